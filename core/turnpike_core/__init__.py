@@ -1,0 +1,1 @@
+"""What the relay and the handlers share: the contract, the store, the broker, settings and errors."""

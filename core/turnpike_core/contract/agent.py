@@ -1,0 +1,118 @@
+"""What one agent adds to the contract. Queueing, locking, delivery and recovery see agents only through this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from turnpike_core.contract.base import Section
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.requests import RunRequest
+from turnpike_core.contract.turns import Closing, Outcome, Record
+from turnpike_core.errors import InvalidRequest
+from turnpike_core.jsonio import JsonObject
+
+
+class AgentConfig(Section):
+    """The keys that both stock workers' configurations have."""
+
+    iii_context: bool = True
+    """Teach the agent to use the iii bus."""
+    events_stream: str = "agent::events"
+    """The stream for AgentEvent frames."""
+    raw_events_stream: str = ""
+    """The stream for the agent's own lines."""
+
+    @property
+    def executable(self) -> str:
+        """The configured CLI, or empty."""
+        return ""
+
+
+RequestT = TypeVar("RequestT", bound=RunRequest)
+ConfigT = TypeVar("ConfigT", bound=AgentConfig)
+
+
+class Contract(ABC, Generic[RequestT, ConfigT]):
+    name: ClassVar[str]
+    """The noun of its function ids: `claude`."""
+    title: ClassVar[str]
+    """For people: `Claude Code`."""
+    worker: ClassVar[str]
+    """The stock worker's name, which is also its configuration id: `claude-code`."""
+    native_id_field: ClassVar[str]
+    """What records and replies call the agent's own conversation id."""
+    reports_cost: ClassVar[bool] = False
+    has_tasks: ClassVar[bool] = False
+    """Whether it offers `<name>::task`."""
+    run_alias: ClassVar[str | None] = None
+    """A second id for `<name>::run`."""
+    stopped_reply: ClassVar[JsonObject] = {}
+    """Further fields of a successful stop's reply."""
+    config_change_reply: ClassVar[JsonObject | None] = None
+
+    request_model: type[RequestT]
+    config_model: type[ConfigT]
+
+    @abstractmethod
+    def prompt(self, request: RequestT) -> str:
+        """The prompt that the request holds. Raises `InvalidRequest` if it has none."""
+
+    def promptless_reply(self, session_id: str, error: InvalidRequest) -> JsonObject | None:
+        """The reply to a request without a prompt, or None where that is a bus error."""
+        return None
+
+    @abstractmethod
+    def check(self, request: RequestT, config: ConfigT, live: LiveSettings) -> None:
+        """Raise `InvalidRequest`, naming the field, for anything that a handler could not honour."""
+
+    @abstractmethod
+    def sticky(self, request: RequestT, record: Record, config: ConfigT) -> tuple[str, str]:
+        """The session's model and cwd from this turn on; empty for the agent's default and for a workspace."""
+
+    def overrides(self, request: RequestT, live: LiveSettings) -> tuple[str | None, str | None]:
+        """A model and a cwd for this turn alone, which do not stick to the session."""
+        return None, None
+
+    @abstractmethod
+    def closing_frames(self, closing: Closing, frames: Sequence[JsonObject]) -> tuple[JsonObject, JsonObject]:
+        """`turn_end` and `agent_end`, from the turn's earlier frames. The same input gives the same frames."""
+
+    @property
+    def record_scope(self) -> str:
+        """The `state` scope in which the stock worker keeps its records."""
+        return f"{self.name}_sessions"
+
+    def record(self, record: Record) -> JsonObject:
+        """The record as callers read it."""
+        return {
+            "session_id": record.session_id,
+            self.native_id_field: record.native_id,
+            "cwd": record.cwd or "",
+            "model": record.model or "",
+            "status": record.status,
+            "turns": record.turns,
+            **self._cost(record),
+            "usage": record.usage,
+            "updated_at_ms": record.updated_at_ms,
+            "pool": record.pool,
+            **({"parent_session_id": record.parent_session_id} if record.parent_session_id else {}),
+        }
+
+    def reply(self, turn_id: str, outcome: Outcome, record: Record) -> JsonObject:
+        return {
+            **outcome.extra,
+            "session_id": record.session_id,
+            self.native_id_field: record.native_id,
+            "result": outcome.result,
+            "stop_reason": outcome.stop_reason,
+            "is_error": outcome.is_error,
+            "num_turns": record.turns,
+            **self._cost(record),
+            "usage": record.usage,
+            "turn_id": turn_id,
+            **({"error_code": outcome.error_code} if outcome.error_code else {}),
+            **({"ended_commands": outcome.ended_commands} if outcome.ended_commands else {}),
+        }
+
+    def _cost(self, record: Record) -> JsonObject:
+        return {"total_cost_usd": record.cost_usd} if self.reports_cost or record.cost_usd else {}

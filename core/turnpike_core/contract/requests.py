@@ -1,0 +1,66 @@
+"""The fields of a run request that every agent has."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from turnpike_core.contract.base import Payload
+from turnpike_core.contract.workspace import WorkspaceSource
+from turnpike_core.settings import Name
+
+
+def _fits_an_argument(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not contain a NUL character")
+    if len(text.encode(errors="replace")) > 32_000:
+        raise ValueError("must be at most 32,000 bytes long")
+    return text
+
+
+# Text that becomes a path or an argument of a command.
+Argument = Annotated[str, AfterValidator(_fits_an_argument)]
+TurnId = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class Message(Payload):
+    role: str
+    content: Any = None
+
+
+class RunRequest(Payload):
+    session_id: str | None = None
+    """Names the conversation; reuse it to continue. Without it a new session starts."""
+    prompt: str | None = None
+    """What to ask the agent."""
+    messages: list[Message] | None = None
+    """In place of `prompt`: the last message with the role `user` is the prompt."""
+    model: Argument | None = None
+    """The model to use. It sticks to the session."""
+    cwd: Argument | None = None
+    """A directory on the handler to work in. It sticks to the session. Without one the session has a workspace."""
+    iii_context: bool | None = None
+    """Teach the agent to use the iii bus. By default as configured."""
+    turn_id: TurnId | None = None
+    """Makes a retry safe: a call that repeats it joins that turn or returns its outcome."""
+    on_busy: Literal["reject", "enqueue", "interrupt"] = "reject"
+    """If the session has a live turn: `reject` this one, `enqueue` it, or `interrupt` that one and go next."""
+    on_crash: Literal["fail", "continue"] = "fail"
+    """If the handler is lost: `fail` the turn, or `continue` it elsewhere from its last checkpoint."""
+    pool: Name | None = None
+    """The pool of handlers to run in. It sticks to the session."""
+    workspace: WorkspaceSource | None = None
+    """Start the session's workspace from `{repo, ref?, setup?}`."""
+    new_conversation: bool = False
+    """Forget the session's conversation and begin another. Its workspace, totals and feeds stay."""
+    max_duration_ms: PositiveInt | None = Field(None, le=2**40)
+    """End the turn once it has run for this long."""
+    max_session_cost_usd: PositiveFloat | None = None
+    """End the turn once the session has cost this much in all."""
+    parent_session_id: str | None = None
+    """Show this session in the console as a child of that one."""
+
+    @model_validator(mode="after")
+    def _one_place_to_work(self) -> Self:
+        if self.cwd and self.workspace:
+            raise ValueError("cwd and workspace exclude each other: a cwd is your own directory, and is never cloned")
+        return self

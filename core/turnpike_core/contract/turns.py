@@ -1,0 +1,83 @@
+"""A turn as it is stored: what was asked, and how it ended."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.errors import TurnpikeError
+from turnpike_core.jsonio import JsonObject
+
+TurnState = Literal["waiting", "queued", "running", "settled"]
+
+
+class TurnSpec(BaseModel, frozen=True):
+    """A request with a snapshot of the configuration. It may hold secrets, and is erased when the turn settles."""
+
+    prompt: str
+    request: JsonObject
+    """The agent's request model as a dictionary, without `prompt` and `messages`."""
+    config: JsonObject = {}
+    """The agent's configuration model as a dictionary."""
+    live: LiveSettings = LiveSettings()
+    iii_context: str | None = None
+    """The text that teaches the agent the bus, or None if that is switched off for this turn."""
+    engine_url: str = ""
+    namespace: str | None = None
+    subdir: str = ""
+    """Where in the workspace to work, when a route mapped the caller's `cwd` onto it."""
+
+
+class Outcome(BaseModel, frozen=True):
+    result: str = ""
+    stop_reason: str = "end"
+    is_error: bool = False
+    error_code: str | None = None
+    num_turns: int = 0
+    """What this turn adds to the record's `turns`."""
+    cost_usd: float = 0
+    """What this turn adds to the session's cost."""
+    usage: dict[str, int] | None = None
+    """Replaces the record's `usage`, unless None."""
+    ended_commands: list[str] = []
+    """Commands that were still running when the turn ended."""
+    extra: JsonObject = {}
+    """Further fields of the reply, such as `structured_output`."""
+
+    def aborted(self) -> Self:
+        """The same spending, for a turn that was stopped."""
+        return self.model_copy(update={"result": "", "stop_reason": "aborted", "is_error": False, "error_code": None})
+
+    def failed(self, error: TurnpikeError) -> Self:
+        """The same spending, for a turn that failed."""
+        return self.model_copy(
+            update={"result": str(error), "stop_reason": "error", "is_error": True, "error_code": error.code}
+        )
+
+
+class Record(BaseModel, frozen=True):
+    """A session, in words that fit every agent."""
+
+    session_id: str
+    native_id: str | None = None
+    """The agent's own id for the conversation, once its transcript is stored."""
+    cwd: str | None = None
+    """Empty for a workspace; None until a turn has got as far as its prompt."""
+    model: str | None = None
+    """Empty for the agent's default; None until a request or a turn has set it."""
+    pool: str = "default"
+    status: Literal["working", "done", "error"] = "working"
+    turns: int = 0
+    cost_usd: float = 0
+    usage: dict[str, int] | None = None
+    parent_session_id: str | None = None
+    updated_at_ms: int = 0
+
+
+class Closing(BaseModel, frozen=True):
+    """What a turn's closing frames are made from, besides the frames that came before them."""
+
+    outcome: Outcome
+    record: Record
+    """The session as the turn left it."""
+    at_ms: int

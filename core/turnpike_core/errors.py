@@ -1,0 +1,177 @@
+"""Every error that Turnpike names, with its stable code.
+
+    TurnpikeError
+    ├── ConfigError                 a setting or a configuration file is wrong
+    ├── Refused                     a call was not accepted and nothing changed; callers get a bus error
+    │   ├── InvalidRequest
+    │   │   └── RequestTooLarge
+    │   ├── UnknownPool, UnknownTurn, UnknownSession, UnknownCursor
+    │   ├── TurnConflict, SessionBusy, SessionExpired, QueueFull
+    │   └── RelayDraining
+    ├── StoreUnavailable            Redis does not answer
+    ├── LeaseLost                   this handler may no longer write for the turn
+    └── TurnFailed                  ends an admitted turn; callers get a reply with `error_code`
+        ├── NoHandler, HandlerLost, StoreFull, DiskFull
+        ├── CwdNotFound, AgentStartFailed, AgentCrashed, AgentIdle, LineTooLong
+        ├── TranscriptLost, TranscriptNotSaved, TranscriptTooLarge
+        ├── WorkspaceFailed
+        │   └── WorkspaceLost, WorkspaceTooLarge, WorkspaceSetupFailed, BlobsUnavailable
+        └── DurationExceeded, CostExceeded, RateLimited, AuthFailed
+
+A message says what happened, to which thing, and what to do.
+"""
+
+from typing import ClassVar
+
+
+class TurnpikeError(Exception):
+    code: ClassVar[str] = "internal_error"
+
+
+class ConfigError(TurnpikeError):
+    code = "invalid_configuration"
+
+
+class Refused(TurnpikeError):
+    code = "refused"
+
+
+class InvalidRequest(Refused):
+    # The code that the stock workers' SDK gives to a request that fails validation.
+    code = "invocation_failed"
+
+
+class RequestTooLarge(InvalidRequest):
+    code = "request_too_large"
+
+
+class UnknownPool(Refused):
+    code = "unknown_pool"
+
+
+class UnknownTurn(Refused):
+    code = "unknown_turn"
+
+
+class UnknownSession(Refused):
+    code = "unknown_session"
+
+
+class UnknownCursor(Refused):
+    code = "unknown_cursor"
+
+
+class TurnConflict(Refused):
+    code = "turn_conflict"
+
+
+class SessionBusy(Refused):
+    code = "session_busy"
+
+
+class SessionExpired(Refused):
+    code = "session_expired"
+
+
+class QueueFull(Refused):
+    code = "queue_full"
+
+
+class RelayDraining(Refused):
+    code = "relay_draining"
+
+
+class StoreUnavailable(TurnpikeError):
+    code = "store_unavailable"
+
+
+class LeaseLost(TurnpikeError):
+    code = "lease_lost"
+
+
+class TurnFailed(TurnpikeError):
+    pass
+
+
+class NoHandler(TurnFailed):
+    code = "no_handler"
+
+
+class HandlerLost(TurnFailed):
+    code = "handler_lost"
+
+
+class StoreFull(TurnFailed):
+    code = "store_full"
+
+
+class DiskFull(TurnFailed):
+    code = "disk_full"
+
+
+class CwdNotFound(TurnFailed):
+    code = "cwd_not_found"
+
+
+class AgentStartFailed(TurnFailed):
+    code = "agent_start_failed"
+
+
+class AgentCrashed(TurnFailed):
+    code = "agent_crashed"
+
+
+class AgentIdle(TurnFailed):
+    code = "agent_idle"
+
+
+class LineTooLong(TurnFailed):
+    code = "line_too_long"
+
+
+class TranscriptLost(TurnFailed):
+    code = "transcript_lost"
+
+
+class TranscriptNotSaved(TurnFailed):
+    code = "transcript_not_saved"
+
+
+class TranscriptTooLarge(TurnFailed):
+    code = "transcript_too_large"
+
+
+class WorkspaceFailed(TurnFailed):
+    code = "workspace_failed"
+
+
+class WorkspaceLost(WorkspaceFailed):
+    code = "workspace_lost"
+
+
+class WorkspaceTooLarge(WorkspaceFailed):
+    code = "workspace_too_large"
+
+
+class WorkspaceSetupFailed(WorkspaceFailed):
+    code = "workspace_setup_failed"
+
+
+class BlobsUnavailable(WorkspaceFailed):
+    code = "blobs_unavailable"
+
+
+class DurationExceeded(TurnFailed):
+    code = "max_duration_exceeded"
+
+
+class CostExceeded(TurnFailed):
+    code = "max_session_cost_exceeded"
+
+
+class RateLimited(TurnFailed):
+    code = "rate_limited"
+
+
+class AuthFailed(TurnFailed):
+    code = "auth_failed"

@@ -1,0 +1,1 @@
+"""The handler: claims turns and runs the agents."""
