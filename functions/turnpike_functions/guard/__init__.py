@@ -1,0 +1,5 @@
+"""The guard: a small process that outlives its handler just long enough to end the handler's agents."""
+
+from turnpike_functions.guard.client import Guard, Watch
+
+__all__ = ["Guard", "Watch"]

@@ -1,0 +1,86 @@
+"""The handler's end of the guard's pipe."""
+
+import asyncio
+import json
+import sys
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from turnpike_core.errors import TurnpikeError
+from turnpike_functions.guard.family import TAG, Family
+
+
+class Guard:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process = process
+
+    @classmethod
+    @asynccontextmanager
+    async def start(cls) -> AsyncIterator[Self]:
+        # Run as a script, it imports nothing but psutil. In its own session, no signal to our group reaches it.
+        process = await asyncio.create_subprocess_exec(
+            sys.executable,
+            Path(__file__).with_name("process.py"),
+            stdin=asyncio.subprocess.PIPE,
+            start_new_session=True,
+        )
+        try:
+            yield cls(process)
+        finally:
+            assert process.stdin
+            process.stdin.close()
+            await process.wait()
+
+    async def died(self) -> None:
+        """Raise if the guard ever exits: a handler must not run agents without one."""
+        status = await self._process.wait()
+        raise TurnpikeError(f"the guard process exited with status {status}")
+
+    def watch(self) -> "Watch":
+        return Watch(self)
+
+    def tell(self, order: str, tag: str, value: float | None = None) -> None:
+        assert self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(json.dumps([order, tag, value]).encode() + b"\n")
+
+
+class Watch:
+    """The processes of one agent, or of one set-up command. The guard pauses and resumes them; either side kills."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._family = Family(uuid.uuid4().hex)
+        self._used = False
+
+    def environment(self) -> dict[str, str]:
+        """What to add to the environment of a process that is about to start."""
+        self._used = True
+        self._guard.tell("watch", self._family.tag)
+        return {TAG: self._family.tag}
+
+    def adopt(self, pid: int) -> None:
+        """Name the process that was started, in a session of its own."""
+        self._family.adopt(pid)
+        self._guard.tell("adopt", self._family.tag, pid)
+        with suppress(OSError):  # Linux, short of memory, then kills an agent and not the handler
+            Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+
+    def allow_until(self, deadline: float) -> None:
+        """Let the processes run until this `time.monotonic()`, resuming them if they were paused."""
+        self._guard.tell("allow", self._family.tag, deadline)
+
+    def park(self) -> None:
+        """Pause an idle agent until the next `allow_until`."""
+        self._guard.tell("park", self._family.tag)
+
+    async def commands(self) -> list[str]:
+        return await asyncio.to_thread(self._family.commands) if self._used else []
+
+    async def end(self) -> None:
+        if self._used:
+            await asyncio.to_thread(self._family.kill)
+        self._guard.tell("forget", self._family.tag)
