@@ -1,0 +1,205 @@
+"""Codex's requests, configuration and closing frames."""
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+from urllib.parse import unquote_to_bytes
+
+from pydantic import NonNegativeInt
+
+from turnpike_core.contract.agent import AgentConfig, Contract
+from turnpike_core.contract.base import Section
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.requests import Argument, RunRequest
+from turnpike_core.contract.turns import Closing, Record
+from turnpike_core.errors import InvalidRequest
+from turnpike_core.jsonio import JsonObject
+
+IMAGE_TYPES = {"image/png": "png", "image/jpeg": "jpg", "image/gif": "gif", "image/webp": "webp"}
+
+_MIRROR = "Turnpike decides where Codex keeps a thread, so that it can carry it between handlers"
+_TAG = "commands must keep the variable III_AGENT_TAG, by which they are ended with their turn"
+# Paths into `codex_config` that cannot be honoured; `*` is any key.
+_REFUSED = {
+    "ephemeral": _MIRROR,
+    "sqlite_home": _MIRROR,
+    "log_dir": _MIRROR,
+    "experimental_thread_store": _MIRROR,
+    "experimental_thread_store_endpoint": _MIRROR,
+    "features.local_thread_store_compression": _MIRROR,
+    "features.background_paginated_rollout_migration": _MIRROR,
+    "profile": "Turnpike passes a turn's settings as a profile of its own; give the profile's keys directly",
+    "shell_environment_policy.set.III_AGENT_TAG": _TAG,
+    "mcp_servers.*.env.III_AGENT_TAG": _TAG,
+}
+
+
+class CodexRequest(RunRequest):
+    sandbox_mode: Argument | None = None
+    """`read-only`, `workspace-write` or `danger-full-access`. By default as configured."""
+    approval_policy: Argument | None = None
+    """When Codex would ask before acting. Nobody can answer, so `never` is the useful value."""
+    reasoning_effort: Argument | None = None
+    """`minimal`, `low`, `medium`, `high` or `xhigh`. By default as configured."""
+    skip_git_repo_check: bool | None = None
+    """Allow a directory that is not in a git repository. By default as configured."""
+    additional_directories: list[Argument] | None = None
+    """Further directories on the handler that the sandbox lets Codex write to."""
+    images: list[str] | None = None
+    """Images to attach to the prompt: data URLs, or paths on the handler."""
+    output_schema: Any = None
+    """A JSON Schema for the final message. `result` stays a string, which holds the JSON."""
+    codex_config: Any = None
+    """Keys of Codex's `config.toml` for this turn, as an object. Anything else is ignored."""
+    timeout_ms: NonNegativeInt | None = None
+    """Accepted and ignored, as by the stock worker; `max_duration_ms` limits a turn."""
+
+
+class CodexDefaults(Section):
+    model: Argument = ""
+    """The model of a session that names none; empty for Codex's own default."""
+    sandbox_mode: Argument = "workspace-write"
+    """`read-only`, `workspace-write` or `danger-full-access`."""
+    approval_policy: Argument = "never"
+    """When Codex would ask before acting."""
+    reasoning_effort: Argument = ""
+    """`minimal`, `low`, `medium`, `high` or `xhigh`; empty for the model's default."""
+    cwd: Argument = ""
+    """The directory of a session that names none; empty for a workspace of its own."""
+    skip_git_repo_check: bool = True
+    """Allow directories that are not in a git repository."""
+
+
+class CodexConfig(AgentConfig):
+    defaults: CodexDefaults = CodexDefaults()
+    """What applies when a request leaves a field out."""
+    codex_executable: Argument = ""
+    """The Codex CLI to run; empty for the pinned one."""
+    base_url: Argument = ""
+    """The address of the OpenAI API, if not the usual one."""
+    raw_events_stream: str = "codex::events"
+    """The stream for Codex's own lines."""
+
+    @property
+    def executable(self) -> str:
+        return self.codex_executable
+
+
+class CodexContract(Contract[CodexRequest, CodexConfig]):
+    name = "codex"
+    title = "Codex"
+    worker = "codex"
+    native_id_field = "codex_thread_id"
+    stopped_reply: ClassVar[JsonObject] = {"reason": None}
+    config_change_reply: ClassVar[JsonObject | None] = {"ok": True}
+    request_model = CodexRequest
+    config_model = CodexConfig
+
+    def prompt(self, request: CodexRequest) -> str:
+        if request.prompt is not None:
+            return request.prompt
+        message = next((message for message in reversed(request.messages or []) if message.role == "user"), None)
+        if message is None:
+            raise InvalidRequest("codex::run requires `prompt` or a user message in `messages`")
+        if isinstance(message.content, str):
+            return message.content
+        if not isinstance(message.content, list):
+            raise InvalidRequest("unsupported message content: expected a string or a list of blocks")
+        texts = (block.get("text") for block in message.content if isinstance(block, dict))
+        return "\n".join(text for text in texts if isinstance(text, str))
+
+    def promptless_reply(self, session_id: str, error: InvalidRequest) -> JsonObject:
+        return {"session_id": session_id, "is_error": True, "result": str(error)}
+
+    def check(self, request: CodexRequest, config: CodexConfig, live: LiveSettings) -> None:
+        if request.max_session_cost_usd is not None and not live.codex_prices:
+            raise InvalidRequest(
+                "max_session_cost_usd cannot be kept: Codex reports no cost, and no codex_prices are configured"
+            )
+        for index, image in enumerate(request.images or []):
+            try:
+                if decode_image(image) is None:
+                    _check_image_path(image)
+            except ValueError as error:
+                raise InvalidRequest(f"images.{index}: {error}") from None
+        for path in _paths(merged_config(request, live)):
+            for pattern, reason in _REFUSED.items():
+                if _is_under(path, pattern.split(".")):
+                    raise InvalidRequest(f"codex_config.{pattern} is refused: {reason}")
+
+    def sticky(self, request: CodexRequest, record: Record, config: CodexConfig) -> tuple[str, str]:
+        model = request.model or record.model or config.defaults.model
+        if request.workspace or (not request.cwd and record.cwd == ""):
+            return model, ""  # a default configured later must not take a session away from its files
+        return model, request.cwd or record.cwd or config.defaults.cwd
+
+    def closing_frames(self, closing: Closing, frames: Sequence[JsonObject]) -> tuple[JsonObject, JsonObject]:
+        outcome, record = closing.outcome, closing.record
+        message = assistant_message({"type": "text", "text": outcome.result}, record.model or "", closing.at_ms) | {
+            "stop_reason": outcome.stop_reason,
+            "error_message": outcome.result if outcome.is_error else None,
+            "usage": record.usage,
+        }
+        return {"type": "turn_end", "message": message, "function_results": []}, {"type": "agent_end", "messages": []}
+
+
+CODEX = CodexContract()
+
+
+def assistant_message(block: JsonObject, model: str, at_ms: int) -> JsonObject:
+    return {
+        "role": "assistant",
+        "content": [block],
+        "stop_reason": "end",
+        "model": model,
+        "provider": "codex",
+        "usage": None,
+        "timestamp": at_ms,
+    }
+
+
+def merged_config(request: CodexRequest, live: LiveSettings) -> JsonObject:
+    """The operator's default `codex_config` under the request's own."""
+    return {**live.codex_config, **(request.codex_config if isinstance(request.codex_config, dict) else {})}
+
+
+def decode_image(image: str) -> tuple[str, bytes] | None:
+    """A data URL's file extension and bytes, or None for a path. Raises `ValueError` for a bad URL."""
+    if image[:5].lower() != "data:":
+        return None
+    header, _, body = image[5:].partition(",")
+    media_type, *parameters = header.lower().split(";")
+    if media_type not in IMAGE_TYPES:
+        raise ValueError(f"a data URL must have one of the types {', '.join(IMAGE_TYPES)}")
+    data = unquote_to_bytes(body.encode(errors="replace"))
+    if "base64" in parameters:
+        digits = b"".join(data.split()).rstrip(b"=")
+        try:
+            data = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+        except ValueError:
+            raise ValueError("the data URL is not valid base64") from None
+    if not data:
+        raise ValueError("the data URL holds no data")
+    return IMAGE_TYPES[media_type], data
+
+
+def _check_image_path(path: str) -> None:
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", path):
+        raise ValueError("URLs are not fetched; send a data URL, or a path on the handler")
+    if not 0 < len(path) <= 4096 or "\0" in path:
+        raise ValueError("must be a data URL, or a path of 1 to 4,096 characters with no NUL")
+
+
+def _paths(config: JsonObject) -> Iterator[list[str]]:
+    """The path of every value. As in `codex --config`, dots in a top-level key nest."""
+    pending = [(key.strip().split("."), value) for key, value in config.items()]
+    while pending:
+        path, value = pending.pop()
+        yield path
+        if isinstance(value, dict):
+            pending.extend(([*path, key], child) for key, child in value.items())
+
+
+def _is_under(path: list[str], pattern: list[str]) -> bool:
+    return len(path) >= len(pattern) and all(wanted in ("*", key) for key, wanted in zip(path, pattern, strict=False))
