@@ -31,6 +31,7 @@ _REFUSED = {
     "features.background_paginated_rollout_migration": _MIRROR,
     "profile": "Turnpike passes a turn's settings as a profile of its own; give the profile's keys directly",
     "shell_environment_policy.set.III_AGENT_TAG": _TAG,
+    "shell_environment_policy.include_only": _TAG + "; use `inherit`, `exclude` and `set`",
     "mcp_servers.*.env.III_AGENT_TAG": _TAG,
 }
 

@@ -55,32 +55,42 @@ class Watch:
         self._guard = guard
         self._family = Family(uuid.uuid4().hex)
         self._used = False
+        self._ended = False
 
     def environment(self) -> dict[str, str]:
         """What to add to the environment of a process that is about to start."""
-        self._used = True
-        self._guard.tell("watch", self._family.tag)
+        self._used, self._ended = True, False
+        self._tell("watch")
         return {TAG: self._family.tag}
 
     def adopt(self, pid: int) -> None:
         """Name the process that was started, in a session of its own."""
         self._family.adopt(pid)
-        self._guard.tell("adopt", self._family.tag, pid)
+        self._tell("adopt", pid)
         with suppress(OSError):  # Linux, short of memory, then kills an agent and not the handler
             Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
 
     def allow_until(self, deadline: float) -> None:
         """Let the processes run until this `time.monotonic()`, resuming them if they were paused."""
-        self._guard.tell("allow", self._family.tag, deadline)
+        self._tell("allow", deadline)
 
     def park(self) -> None:
         """Pause an idle agent until the next `allow_until`."""
-        self._guard.tell("park", self._family.tag)
+        self._tell("park")
 
     async def commands(self) -> list[str]:
         return await asyncio.to_thread(self._family.commands) if self._used else []
 
     async def end(self) -> None:
-        if self._used:
-            await asyncio.to_thread(self._family.kill)
-        self._guard.tell("forget", self._family.tag)
+        order = "end"  # if this is cancelled, the guard finishes the job
+        try:
+            if self._used:
+                await asyncio.to_thread(self._family.kill)
+            order = "forget"
+        finally:
+            self._tell(order)
+            self._ended = True
+
+    def _tell(self, order: str, value: float | None = None) -> None:
+        if not self._ended:  # a late renewal would make the guard remember this family for ever
+            self._guard.tell(order, self._family.tag, value)

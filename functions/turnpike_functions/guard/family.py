@@ -1,109 +1,130 @@
 """Finding and signalling all of an agent's processes.
 
-They are known by descent and by a tag in their environment: a daemon that has left its parent still has the tag,
-and a command that cleared its environment still has a parent.
+They are known by descent, by the agent's session and by a tag in their environment: a daemon that has left its parent
+still has the tag, a command that cleared its environment still has a parent, and an orphaned MCP server, which Codex
+gives no tag, is still in the session.
 """
 
 import os
 import shlex
 import signal
-from collections.abc import Callable, Iterator
+import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import psutil
 
+if TYPE_CHECKING or __package__:
+    from turnpike_functions.guard.table import Row, row, rows
+else:
+    from table import Row, row, rows
+
 TAG = "III_AGENT_TAG"
 _ROUNDS = 20  # a process may fork between being found and being stopped
+_DYING_SECONDS = 1.0
+_SANDBOXES = ("codex-linux-sandbox", "bwrap", "sandbox-exec")
 
 
 class Family:
     def __init__(self, tag: str) -> None:
         self.tag = tag
-        self._root: psutil.Process | None = None
-        self._known: set[psutil.Process] = set()  # compared by id and start time, so a reused id is a stranger
-        self._paused: set[psutil.Process] = set()
+        self._root: Row | None = None
+        self._session: int | None = None
+        self._known: set[tuple[int, float]] = set()
+        self._paused: list[Row] = []
 
     def adopt(self, pid: int) -> None:
-        with suppress(psutil.Error):
-            self._root = psutil.Process(pid)
-            self._known.add(self._root)
+        if root := row(pid):
+            self._root = self._root or root
+            self._session = pid
+            self._known = self._known | {_identity(root)}
 
-    def members(self) -> set[psutil.Process]:
-        children: dict[int, list[psutil.Process]] = {}
-        found = []
-        for process, parent in _living():
-            children.setdefault(parent, []).append(process)
-            if process in self._known or self._is_tagged(process):
+    def members(self) -> list[Row]:
+        born = self._root.started if self._root else 0
+        candidates = [process for process in rows() if process.started >= born and not process.ended]
+        self._drop_lapsed_session(candidates)
+        found: list[Row] = []
+        children: dict[int, list[Row]] = {}
+        for process in candidates:
+            if _identity(process) in self._known or process.session == self._session or self._is_tagged(process):
                 found.append(process)
+            else:
+                children.setdefault(process.parent, []).append(process)
         for process in found:
             found.extend(children.pop(process.pid, ()))
-        self._known = set(found)
-        return set(found)
+        self._known = set(map(_identity, found))
+        return found
 
     def commands(self) -> list[str]:
-        """The commands that the agent has running.
+        """The innermost commands that the agent has running.
 
-        Both CLIs start a command in a process group of its own, and keep helpers such as MCP servers in theirs.
+        Both CLIs start a command in a session of its own, and keep helpers such as MCP servers in theirs.
         """
-        own_group = self._root.pid if self._root else None
-        running = {}
-        for process in self.members():
-            with suppress(psutil.Error, OSError):
-                if os.getpgid(process.pid) != own_group:
-                    running[process.pid] = (process.ppid(), shlex.join(process.cmdline())[:500])
-        parents = {parent for parent, _ in running.values()}
-        return sorted(line for pid, (_, line) in running.items() if pid not in parents and line)
+        running = [process for process in self.members() if process.session != self._session]
+        parents = {process.parent for process in running}
+        return sorted(line for process in running if process.pid not in parents and (line := _command_line(process)))
 
     def pause(self) -> None:
-        self._paused |= self._until_none_is_new(_sender(signal.SIGSTOP))
-
-    def pause_known(self) -> None:
-        """Pause those that were last seen, which spares a search when no other can have started."""
-        for process in self._known:
-            _sender(signal.SIGSTOP)(process)
-        self._paused |= self._known
+        self._paused = self._stop_all()
 
     def resume(self) -> None:
-        while self._paused:
-            _sender(signal.SIGCONT)(self._paused.pop())
+        paused, self._paused = self._paused, []
+        for process in paused:
+            _send(process, signal.SIGCONT)
 
     def kill(self) -> None:
-        self.pause()  # first, so that no parent sees its child die and reacts
-        while self._paused:
-            _sender(signal.SIGKILL)(self._paused.pop())
+        """Return once they are gone, so that nothing writes to a file that the caller goes on to read."""
+        dying = self._stop_all()  # first, so that no parent sees its child die and reacts
+        for process in dying:
+            _send(process, signal.SIGKILL)
+        deadline = time.monotonic() + _DYING_SECONDS
+        while (dying := list(filter(_is_alive, dying))) and time.monotonic() < deadline:
+            time.sleep(0.002)
 
-    def _until_none_is_new(self, send: Callable[[psutil.Process], None]) -> set[psutil.Process]:
-        done: set[psutil.Process] = set()
+    def _stop_all(self) -> list[Row]:
+        stopped: dict[tuple[int, float], Row] = {}
         for _ in range(_ROUNDS):
-            if not (new := self.members() - done):
+            if not (new := [process for process in self.members() if _identity(process) not in stopped]):
                 break
             for process in new:
-                send(process)
-            done |= new
-        return done
+                _send(process, signal.SIGSTOP)
+                stopped[_identity(process)] = process
+        return list(stopped.values())
 
-    def _is_tagged(self, process: psutil.Process) -> bool:
+    def _drop_lapsed_session(self, candidates: list[Row]) -> None:
+        """Once a session is empty, its id may be given to a stranger."""
+        inside = [process for process in candidates if self._session in (process.session, process.pid)]
+        leaders = [process for process in inside if process.pid == self._session]
+        if not inside or any(_identity(leader) not in self._known for leader in leaders):
+            self._session = None
+
+    def _is_tagged(self, process: Row) -> bool:
         try:
-            return process.environ().get(TAG) == self.tag
+            return psutil.Process(process.pid).environ().get(TAG) == self.tag
         except (psutil.Error, OSError):
             return False
 
 
-def _living() -> Iterator[tuple[psutil.Process, int]]:
-    for pid in psutil.pids():
-        try:
-            process = psutil.Process(pid)
-            with process.oneshot():
-                parent, alive = process.ppid(), process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            continue
-        if alive:
-            yield process, parent
+def _identity(process: Row) -> tuple[int, float]:
+    return process.pid, process.started
 
 
-def _sender(number: signal.Signals) -> Callable[[psutil.Process], None]:
-    def send(process: psutil.Process) -> None:
-        with suppress(psutil.Error):
-            process.send_signal(number)
+def _is_alive(process: Row) -> bool:
+    now = row(process.pid)
+    return now is not None and now.started == process.started and not now.ended
 
-    return send
+
+def _send(process: Row, number: signal.Signals) -> None:
+    if _is_alive(process):
+        with suppress(OSError):
+            os.kill(process.pid, number)
+
+
+def _command_line(process: Row) -> str:
+    try:
+        words = psutil.Process(process.pid).cmdline()
+    except (psutil.Error, OSError):
+        return ""
+    while "--" in words and words[0].endswith(_SANDBOXES):
+        words = words[words.index("--") + 1 :]
+    return shlex.join(words)[:500].encode(errors="replace").decode()

@@ -21,37 +21,60 @@ class Ward:
     def __init__(self) -> None:
         self.families: dict[str, Family] = {}
         self.deadlines: dict[str, float] = {}
+        self.paused: set[str] = set()
 
     def obey(self, order: str, tag: str, value: Any) -> None:
         family = self.families.setdefault(tag, Family(tag))
         match order:
             case "adopt":
                 family.adopt(value)
+                if tag in self.paused:  # the deadline passed while it was being started
+                    family.pause()
             case "allow":
                 self.deadlines[tag] = value
                 if value > time.monotonic():
+                    self.paused.discard(tag)
                     family.resume()
             case "park":
+                self.pause(tag)
+            case "end" | "forget":
+                if order == "end":
+                    family.kill()
                 self.deadlines.pop(tag, None)
-                family.pause_known()
-            case "forget":
-                self.deadlines.pop(tag, None)
+                self.paused.discard(tag)
                 del self.families[tag]
+
+    def pause(self, tag: str) -> None:
+        self.deadlines.pop(tag, None)
+        self.paused.add(tag)
+        self.families[tag].pause()
 
     def pause_overdue(self) -> None:
         for tag, deadline in list(self.deadlines.items()):
             if deadline <= time.monotonic():
-                del self.deadlines[tag]
-                self.families[tag].pause()
+                self.pause(tag)
 
     def seconds_to_next_deadline(self) -> float | None:
-        return max(0, min(self.deadlines.values()) - time.monotonic()) if self.deadlines else None
+        if not self.deadlines:
+            return None
+        return max(0, min(min(self.deadlines.values()) - time.monotonic(), 3600))  # `select` refuses huge timeouts
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # a service manager signals every process; only the pipe ends this one
-    ward, unread = Ward(), b""
+    ward = Ward()
+    try:
+        serve(ward)
+    finally:
+        for family in ward.families.values():
+            family.pause()  # all of them first, since a kill waits for the dead
+        for family in ward.families.values():
+            family.kill()
+
+
+def serve(ward: Ward) -> None:
+    unread = b""
     while True:
         if select.select([0], [], [], ward.seconds_to_next_deadline())[0]:
             if not (data := os.read(0, 1 << 16)):
@@ -60,8 +83,6 @@ def main() -> None:
             for line in lines:
                 ward.obey(*json.loads(line))
         ward.pause_overdue()
-    for family in ward.families.values():
-        family.kill()
 
 
 if __name__ == "__main__":

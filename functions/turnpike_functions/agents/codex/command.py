@@ -1,0 +1,136 @@
+"""From a turn to Codex's arguments and settings. Nothing here does I/O.
+
+Settings travel in a profile file: an argument holds only 128 KiB, and every user of the machine can read it.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+import tomlkit
+from tomlkit.items import String, StringType, Trivia
+
+from turnpike_core import jsonio
+from turnpike_core.contract.codex import CodexConfig, CodexDefaults, CodexRequest, merged_config
+from turnpike_core.jsonio import JsonObject
+from turnpike_functions.agents.base import Launch
+
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]{1,100}")
+_MAX_OVERRIDES = 200
+_PLAIN_SETTINGS = ("approval_policy", "model_reasoning_effort", "web_search")
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a turn's arguments refer to."""
+
+    profile: str
+    state: Path
+    schema: Path | None = None
+    images: Sequence[Path] = ()
+
+
+@dataclass(frozen=True)
+class Options:
+    """A request, resolved against the configuration."""
+
+    launch: Launch
+    request: CodexRequest
+    config: CodexConfig
+    settings: JsonObject
+    """This turn's `config.toml`."""
+
+    @classmethod
+    def of(cls, launch: Launch) -> Self:
+        request, config = CodexRequest.parse(launch.spec.request), CodexConfig.parse(launch.spec.config)
+        derived = {
+            "openai_base_url": config.base_url,
+            "model_reasoning_effort": request.reasoning_effort or config.defaults.reasoning_effort,
+            "approval_policy": request.approval_policy or config.defaults.approval_policy,
+            "developer_instructions": launch.spec.iii_context,
+        }
+        settings: JsonObject = {key: value for key, value in derived.items() if value}
+        for key, value in merged_config(request, launch.spec.live).items():
+            # TOML has no null; the stock worker sends such a value as the text of its JSON.
+            _put(settings, key.strip().split("."), jsonio.dumps(value).decode() if _holds_null(value) else value)
+        return cls(launch, request, config, settings)
+
+    @property
+    def instructions(self) -> str:
+        value = self.settings.get("developer_instructions")
+        return clean(value) if isinstance(value, str) else ""
+
+    @property
+    def directories(self) -> list[Path]:
+        return [self.launch.cwd / directory for directory in self.request.additional_directories or []]
+
+    def profile(self) -> str:
+        return tomlkit.dumps(_for_toml(self.settings))
+
+    def arguments(self, files: Files, tag: dict[str, str]) -> list[str]:
+        """Every value is joined to its option by `=`, so that none can be read as an option itself."""
+        launch, request, defaults = self.launch, self.request, self.config.defaults
+        overrides = [
+            *islice(_switches(self.settings), _MAX_OVERRIDES),
+            ("sqlite_home", str(files.state)),
+            *((f"shell_environment_policy.set.{name}", value) for name, value in tag.items()),
+        ]
+        words = ["exec", "--json", f"--profile={files.profile}"]
+        words += [f"--config={key}={tomlkit.item(_for_toml(value)).as_string()}" for key, value in overrides]
+        if launch.model:
+            words.append(f"--model={launch.model}")
+        sandbox = request.sandbox_mode or defaults.sandbox_mode or CodexDefaults().sandbox_mode
+        words += [f"--sandbox={sandbox}", f"--cd={launch.cwd}"]
+        if defaults.skip_git_repo_check if request.skip_git_repo_check is None else request.skip_git_repo_check:
+            words.append("--skip-git-repo-check")
+        if files.schema:
+            words.append(f"--output-schema={files.schema}")
+        words += [f"--add-dir={directory}" for directory in self.directories]
+        if launch.native_id:
+            words += ["resume", launch.native_id]
+        # Last, since `--image` takes the words after it for more images.
+        return words + [f"--image={image}" for image in files.images]
+
+
+def clean(text: str) -> str:
+    """Text without lone surrogates, which JSON can carry and Codex refuses."""
+    return text.encode(errors="replace").decode()
+
+
+def _switches(table: JsonObject, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Settings that hold no secret, to repeat as arguments: those outrank a project's file, and a profile does not."""
+    for key, value in table.items():
+        if not _BARE_KEY.fullmatch(key):
+            continue
+        if isinstance(value, dict):
+            yield from _switches(value, f"{prefix}{key}.")
+        elif isinstance(value, bool) or (prefix + key in _PLAIN_SETTINGS and _BARE_KEY.fullmatch(str(value))):
+            yield prefix + key, value
+
+
+def _put(table: JsonObject, path: list[str], value: object) -> None:
+    for key in path[:-1]:
+        table[key] = dict(table[key]) if isinstance(table.get(key), dict) else {}  # a copy: the request is not ours
+        table = table[key]
+    table[path[-1]] = value
+
+
+def _holds_null(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_null, value.values() if isinstance(value, dict) else value))
+    return value is None
+
+
+def _for_toml(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {clean(key): _for_toml(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_for_toml(item) for item in value]
+    if isinstance(value, str):
+        # JSON's escapes are TOML's too, and tomlkit's own take seconds on megabytes.
+        text = clean(value)
+        return String(StringType.SLB, text, jsonio.dumps(text).decode()[1:-1].replace("\x7f", "\\u007f"), Trivia())
+    return value

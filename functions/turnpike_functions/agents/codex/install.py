@@ -1,0 +1,60 @@
+"""This machine's Codex: where its executable is, and whether it is logged in."""
+
+import os
+import shutil
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+from turnpike_core.errors import AgentStartFailed
+from turnpike_functions.agents.codex.translate import as_object, as_text
+
+_KEY_VARIABLES = ("CODEX_API_KEY", "CODEX_ACCESS_TOKEN", "OPENAI_API_KEY")
+
+
+class Installation(NamedTuple):
+    executable: Path
+    search_path: str
+    """The `PATH` to run it with."""
+
+
+def locate(named: str) -> Installation:
+    """The named CLI, else the pinned one, else the one on `PATH`."""
+    search_path = os.environ.get("PATH", os.defpath)
+    if not named and (pinned := _pinned(search_path)):
+        return pinned
+    if found := shutil.which(os.path.expanduser(named or "codex")):  # noqa: PTH111 - a Path would drop "./"
+        return Installation(Path(found).absolute(), search_path)
+    if named:
+        raise AgentStartFailed(f'failed to spawn codex: "{named}" is not an executable file; correct codex_executable')
+    raise AgentStartFailed("failed to spawn codex: it is not installed; install iii-turnpike[codex], or put it on PATH")
+
+
+def login_problem(home: Path) -> str | None:
+    """Looks for signs of a login and opens none; whether it is valid shows only in a turn."""
+    try:
+        config = tomllib.loads((home / "config.toml").read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        config = {}
+    except (OSError, ValueError) as error:
+        return f"Codex's {home / 'config.toml'} cannot be read: {error}"
+    name = as_text(config.get("model_provider")) or "openai"
+    provider = as_object(as_object(config.get("model_providers")).get(name))
+    if variable := as_text(provider.get("env_key")):
+        return None if os.environ.get(variable) else f'Codex\'s model provider "{name}" has no key; set {variable}'
+    if name != "openai" and not provider.get("requires_openai_auth"):
+        return None
+    in_keyring = config.get("cli_auth_credentials_store") in ("keyring", "auto")
+    if in_keyring or (home / "auth.json").is_file() or any(map(os.environ.get, _KEY_VARIABLES)):
+        return None
+    return f"Codex is not logged in under {home}; run `codex login` there, or set CODEX_API_KEY"
+
+
+def _pinned(search_path: str) -> Installation | None:
+    try:
+        import codex_cli_bin
+
+        executable, tools = codex_cli_bin.bundled_codex_path(), codex_cli_bin.bundled_path_dir()
+    except (ImportError, FileNotFoundError):
+        return None
+    return Installation(executable, f"{tools}{os.pathsep}{search_path}" if tools else search_path)

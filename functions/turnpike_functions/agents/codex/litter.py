@@ -1,0 +1,46 @@
+"""What a Codex process leaves outside its scratch directory, above all when it is killed."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+# The sandbox keeps commands from creating these by mounting over empty ones, which it makes for each command.
+_MOUNT_POINTS = (".git", ".codex", ".agents", ".aws")
+
+
+class Litter:
+    def __init__(self, home: Path, writable: Iterable[Path]) -> None:
+        self.profile = f"turnpike-{uuid.uuid4().hex}"
+        self.profile_link = home / f"{self.profile}.config.toml"
+        """Codex looks for a profile only in its home. The file that this points to is in the scratch directory."""
+        self._home = home
+        paths = (root / name for root in writable for name in _MOUNT_POINTS)
+        self._mount_points = [path for path in paths if not os.path.lexists(path)]
+
+    def remove(self, thread_id: str | None) -> None:
+        with suppress(OSError):
+            self.profile_link.unlink()
+        while self._mount_points:
+            with suppress(OSError):  # absent, or no longer empty and so the agent's work
+                self._mount_points.pop().rmdir()
+        if thread_id:
+            with suppress(OSError):
+                remove_thread_files(self._home, thread_id)
+
+
+def remove_thread_files(home: Path, thread_id: str) -> None:
+    """Delete a thread's lock, and its shell snapshots, which hold the environment."""
+    for folder in ("shell_snapshots", "thread-writer-locks"):
+        for path in (home / folder).glob("*"):
+            if path.name.startswith(f"{thread_id}."):
+                path.unlink(missing_ok=True)
+
+
+def remove_dead_profiles(home: Path) -> None:
+    """Delete the links that a killed handler left."""
+    for link in home.glob("turnpike-*.config.toml"):
+        with suppress(OSError):
+            if link.is_symlink() and not link.exists():
+                link.unlink()

@@ -1,0 +1,158 @@
+"""From Codex's lines to AgentEvent frames. Nothing here does I/O, and no shape of JSON makes it fail."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from turnpike_core import jsonio
+from turnpike_core.contract.codex import assistant_message
+from turnpike_core.contract.live import Price
+from turnpike_core.jsonio import JsonObject
+
+Usage = dict[str, int]
+
+_USAGE_NAMES = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "cache_read_tokens": "cached_input_tokens",
+    "reasoning_tokens": "reasoning_output_tokens",
+}
+
+
+class Call(NamedTuple):
+    function_id: str
+    args: object
+    output: str
+    failed: bool
+
+
+@dataclass
+class Translator:
+    """Follows one process's lines, and remembers what they say about the turn."""
+
+    model: str = ""
+    thread_id: str | None = None
+    began: bool = False
+    completed: bool = False
+    failure: str | None = None
+    """Why the turn failed, if it did."""
+    notice: str = ""
+    """The last `error` line. Retries print these too, so one fails nothing by itself."""
+    result: str = ""
+    usage: Usage | None = None
+    open_calls: dict[str, Call] = field(default_factory=dict)
+    _started: set[str] = field(default_factory=set)
+
+    @property
+    def finished(self) -> bool:
+        return self.completed or self.failure is not None
+
+    @property
+    def running_commands(self) -> list[str]:
+        shells = (call for call in self.open_calls.values() if call.function_id == "codex::shell")
+        return [_without_shell(as_text(as_object(call.args).get("command")))[:500] for call in shells]
+
+    def frames(self, line: JsonObject, at_ms: int) -> list[JsonObject]:
+        match line.get("type"):
+            case "thread.started":
+                self.thread_id = as_text(line.get("thread_id")) or self.thread_id
+            case "turn.started":
+                self.began = True
+            case "turn.completed":
+                self.completed, self.usage = True, usage_of(line.get("usage")) or self.usage
+            case "turn.failed":
+                self.failure = as_text(as_object(line.get("error")).get("message")) or self.notice or "the turn failed"
+            case "error":
+                self.notice = as_text(line.get("message"))
+            case "item.started" | "item.updated":
+                return self._call_frames(as_object(line.get("item")), done=False)
+            case "item.completed":
+                item = as_object(line.get("item"))
+                return self._message_frames(item, at_ms) or self._call_frames(item, done=True)
+        return []
+
+    def _message_frames(self, item: JsonObject, at_ms: int) -> list[JsonObject]:
+        text = as_text(item.get("text"))
+        match item.get("type"):
+            case "agent_message":
+                kind, self.result = "text", text
+            case "reasoning":
+                kind = "thinking"
+            case _:
+                return []
+        message = assistant_message({"type": kind, "text": text}, self.model, at_ms)
+        return [{"type": "message_complete", "message": message}]
+
+    def _call_frames(self, item: JsonObject, *, done: bool) -> list[JsonObject]:
+        if (call := _call_of(item)) is None:
+            return []
+        call_id = as_text(item.get("id"))
+        names = {"function_call_id": call_id, "function_id": call.function_id}
+        frames: list[JsonObject] = []
+        if call_id not in self._started:
+            self._started.add(call_id)
+            self.open_calls[call_id] = call
+            frames.append({"type": "function_execution_start", **names, "args": call.args})
+        if done:
+            if item.get("status") != "in_progress":  # how Codex closes a command that outlives the turn
+                self.open_calls.pop(call_id, None)
+            result = {"content": [{"type": "text", "text": call.output}], "details": None}
+            frames.append(
+                {"type": "function_execution_end", **names, "result": result, "is_error": call.failed, "duration_ms": 0}
+            )
+        return frames
+
+
+def usage_of(reported: object) -> Usage | None:
+    if not isinstance(reported, dict):
+        return None
+    counts = {ours: reported.get(theirs) for ours, theirs in _USAGE_NAMES.items()}
+    return {name: count if type(count) is int and 0 <= count < 2**63 else 0 for name, count in counts.items()}
+
+
+def cost_of(before: Usage | None, after: Usage | None, price: Price | None) -> float:
+    """What the tokens between two of a thread's totals cost. Input includes cached tokens, and output reasoning."""
+    if after is None or price is None:
+        return 0
+    used = {name: max(0, count - (before or {}).get(name, 0)) for name, count in after.items()}
+    cached = min(used["cache_read_tokens"], used["input_tokens"])
+    cached_price = price.input if price.cached_input is None else price.cached_input
+    fresh = used["input_tokens"] - cached
+    return (fresh * price.input + cached * cached_price + used["output_tokens"] * price.output) / 1e6
+
+
+def as_object(value: object) -> JsonObject:
+    return value if isinstance(value, dict) else {}
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _call_of(item: JsonObject) -> Call | None:
+    failed = item.get("status") == "failed"
+    match item.get("type"):
+        case "command_execution":
+            args, output = {"command": as_text(item.get("command"))}, as_text(item.get("aggregated_output"))
+            return Call("codex::shell", args, output, failed or item.get("exit_code") not in (None, 0))
+        case "file_change":
+            changes = item.get("changes", [])
+            return Call("codex::apply_patch", {"changes": changes}, jsonio.dumps(changes).decode(), failed)
+        case "mcp_tool_call":
+            name = f"{as_text(item.get('server')) or 'mcp'}::{as_text(item.get('tool')) or 'tool'}"
+            error = item.get("error")
+            output = as_text(as_object(error).get("message")) or jsonio.dumps(item.get("result")).decode()
+            return Call(name, item.get("arguments"), output, failed or error is not None)
+        case "web_search":
+            query = as_text(item.get("query"))
+            return Call("codex::web_search", {"query": query}, query, False)
+    return None
+
+
+def _without_shell(command: str) -> str:
+    """`sleep 20` for `/bin/bash -lc 'sleep 20'`."""
+    try:
+        words = shlex.split(command[:4096])
+    except ValueError:
+        return command
+    return words[2] if len(words) == 3 and words[1] in ("-c", "-lc") else command
