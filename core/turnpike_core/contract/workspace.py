@@ -1,7 +1,20 @@
 """Where a session's workspace starts from."""
 
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
 from turnpike_core.contract.base import Section
+from turnpike_core.errors import InvalidRequest
 from turnpike_core.settings import Settings
+
+_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?P<authority>[^/]*)(?P<path>.*)")
+_HELPER = re.compile(r"([A-Za-z0-9+.-]+)::")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_NOT_A_REF = re.compile(r"^[+/]|[ ~^:?*\[\\]|\.\.|@\{|//|(^|/)\.|\.lock(/|$)|[/.]$|^@$")
+_MAX_LENGTH = 2000
+_MAX_SETUP_BYTES = 32_768
 
 
 class WorkspaceSource(Section):
@@ -14,5 +27,62 @@ class WorkspaceSource(Section):
 
 
 def check_source(source: WorkspaceSource, settings: Settings) -> None:
-    """Raise `InvalidRequest` unless the operator allows this source."""
-    raise NotImplementedError
+    """Raise `InvalidRequest` unless the operator allows this source. No message repeats the URL."""
+    for field, value in (("repo", source.repo), ("ref", source.ref)):
+        if value is None:
+            continue
+        if not 0 < len(value) <= _MAX_LENGTH or _CONTROL.search(value) or value != value.strip():
+            raise InvalidRequest(
+                f"workspace.{field} must be 1 to {_MAX_LENGTH} characters, with no control characters or outer spaces"
+            )
+        if value.startswith("-"):
+            raise InvalidRequest(f'workspace.{field} starts with "-", so git would read it as an option')
+    if source.ref is not None:
+        if source.repo is None:
+            raise InvalidRequest("workspace.ref needs workspace.repo")
+        if _NOT_A_REF.search(source.ref):
+            raise InvalidRequest("workspace.ref is not the name of a branch, a tag or a commit")
+    if source.setup and ("\0" in source.setup or len(source.setup.encode(errors="replace")) > _MAX_SETUP_BYTES):
+        raise InvalidRequest(f"workspace.setup must be at most {_MAX_SETUP_BYTES} bytes, with no NUL; call a script")
+    if source.repo is not None:
+        _check_repo(source.repo, settings)
+
+
+def _check_repo(repo: str, settings: Settings) -> None:
+    if helper := _HELPER.match(repo):
+        raise InvalidRequest(f'workspace.repo names the remote helper "{helper[1]}", which is not allowed; use a URL')
+    if url := _URL.fullmatch(repo):
+        transport, authority = url["scheme"], unquote(url["authority"])
+        if transport == "file":
+            return _check_path(authority + unquote(url["path"]), settings)
+        transport = "ssh" if transport in ("git+ssh", "ssh+git") else transport
+        user, _, host = authority.rpartition("@")
+        # Over HTTP a token may stand in the user's place or in the query; ssh needs a user and takes no password.
+        secret = ":" in user if transport == "ssh" else bool(user) or "?" in repo
+    elif ":" in repo.partition("/")[0]:  # [user@]host:path
+        user, _, host = repo.partition("/")[0].rpartition("@")
+        transport, secret = "ssh", ":" in user
+    else:
+        return _check_path(repo, settings)
+    if secret:
+        raise InvalidRequest(
+            "workspace.repo holds credentials, which would be stored; "
+            "take them out, and give the handlers a git credential helper or an ssh key"
+        )
+    if transport not in settings.repo_transports:
+        allowed = ", ".join(settings.repo_transports) or "none"
+        raise InvalidRequest(
+            f'workspace.repo uses the transport "{transport}", which TURNPIKE_REPO_TRANSPORTS does not allow '
+            f"(allowed: {allowed})"
+        )
+    if not host or host.lstrip("[").startswith("-") or user.startswith("-"):
+        raise InvalidRequest("workspace.repo has no host, or one that ssh would read as an option")
+    return None
+
+
+def _check_path(path: str, settings: Settings) -> None:
+    if not path.startswith("/") or "\0" in path:
+        raise InvalidRequest("workspace.repo is neither a URL nor an absolute local path")
+    real = Path(os.path.realpath(path))
+    if not any(real.is_relative_to(Path(allowed).expanduser().resolve()) for allowed in settings.repo_paths):
+        raise InvalidRequest(f'workspace.repo is the local path "{path}", which is not under TURNPIKE_REPO_PATHS')

@@ -1,0 +1,32 @@
+"""Where the bytes of workspaces are kept: the NATS object store, or S3."""
+
+from pathlib import Path
+from typing import Protocol
+
+from nats.aio.client import Client
+
+from turnpike_core.blobs.object_store import NatsBlobs
+from turnpike_core.blobs.s3 import S3Blobs
+from turnpike_core.settings import Settings
+
+__all__ = ["Blobs", "open_blobs"]
+
+
+class Blobs(Protocol):
+    """Files by name. A name's parts are separated by `/`. A store that fails raises `BlobsUnavailable`."""
+
+    async def put(self, name: str, file: Path) -> None: ...
+
+    async def get(self, name: str, file: Path) -> bool:
+        """Write the blob to `file`. False if the store does not have all of it."""
+
+    async def exists(self, name: str) -> bool: ...
+
+    async def delete(self, name: str) -> None: ...
+
+    async def delete_prefix(self, prefix: str) -> None:
+        """Delete every blob under `prefix/`, unfinished uploads included."""
+
+
+def open_blobs(settings: Settings, nats_client: Client) -> Blobs:
+    return S3Blobs(settings) if settings.blob_url else NatsBlobs(nats_client, settings)

@@ -1,0 +1,142 @@
+"""Blobs in a NATS object store bucket.
+
+The layout is the standard one, so `nats object` reads it, but the client library's calls are not used: they put chunks
+on random subjects and leave a tombstone for each object. Here a chunk's subject spells its blob's name, so the server
+can find and purge one session's blobs, unfinished ones too.
+"""
+
+import hashlib
+import json
+import secrets
+from base64 import b64decode, urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import nats.errors
+from nats.aio.client import Client
+
+from turnpike_core.errors import BlobsUnavailable
+from turnpike_core.settings import KiB, Settings
+
+_CHUNK = 256 * KiB
+_HEADROOM = KiB  # the server counts headers against max_payload
+_TIMEOUT = 10
+_ABSENT = (10037, 10059)  # JetStream's codes for no such message, and no such stream
+
+
+class NatsBlobs:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._replicas = settings.nats_replicas
+        self._bucket = f"{settings.prefix}-blobs"
+        self._stream = f"OBJ_{self._bucket}"
+
+    async def put(self, name: str, file: Path) -> None:
+        nuid = f"{_tokens(name)}.{secrets.token_hex(8)}"
+        chunk_size = min(_CHUNK, self._client.max_payload - _HEADROOM)
+        digest, size, chunks = hashlib.sha256(), 0, 0
+        with self._failures(), file.open("rb") as source:
+            # An empty blob gets one chunk too, since blobs are found by their chunks.
+            while (chunk := source.read(chunk_size)) or not chunks:
+                await self._publish(self._chunks(nuid), chunk)
+                digest.update(chunk)
+                size, chunks = size + len(chunk), chunks + 1
+            info = {
+                "name": name,
+                "bucket": self._bucket,
+                "nuid": nuid,
+                "size": size,
+                "chunks": chunks,
+                "digest": _digest(digest.digest()),
+                "options": {"max_chunk_size": chunk_size},
+            }
+            await self._publish(self._meta(name), json.dumps(info).encode(), {"Nats-Rollup": "sub"})
+
+    async def get(self, name: str, file: Path) -> bool:
+        if not (meta := await self._api("MSG.GET", last_by_subj=self._meta(name))):
+            return False
+        info = json.loads(b64decode(meta["message"]["data"]))
+        digest, position = hashlib.sha256(), 0
+        with file.open("wb") as target:
+            for _ in range(info["chunks"]):
+                # Asking the stream's leader needs no consumer, and never reads from a replica that is behind.
+                if not (reply := await self._api("MSG.GET", seq=position + 1, next_by_subj=self._chunks(info["nuid"]))):
+                    return False
+                position, chunk = reply["message"]["seq"], b64decode(reply["message"].get("data", ""))
+                digest.update(chunk)
+                target.write(chunk)
+        return bool(info["digest"] == _digest(digest.digest()))
+
+    async def exists(self, name: str) -> bool:
+        return bool(await self._api("MSG.GET", last_by_subj=self._meta(name)))
+
+    async def delete(self, name: str) -> None:
+        await self._api("PURGE", filter=self._meta(name))
+        await self._api("PURGE", filter=self._chunks(f"{_tokens(name)}.*"))
+
+    async def delete_prefix(self, prefix: str) -> None:
+        under = self._chunks(f"{_tokens(prefix.rstrip('/'))}.>")
+        info = await self._api("INFO", subjects_filter=under)
+        for subject in info.get("state", {}).get("subjects") or ():
+            tokens = subject.removeprefix(self._chunks("")).split(".")[:-1]
+            name = "/".join(urlsafe_b64decode(token[1:]).decode() for token in tokens)
+            await self._api("PURGE", filter=self._meta(name))
+        await self._api("PURGE", filter=under)  # last, so that an interrupted call can be repeated
+
+    async def _publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
+        try:
+            reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
+        except nats.errors.NoRespondersError:
+            await self._api(
+                "CREATE",
+                name=self._stream,
+                subjects=[self._chunks(">"), f"$O.{self._bucket}.M.>"],
+                storage="file",
+                discard="new",
+                num_replicas=self._replicas,
+                allow_rollup_hdrs=True,
+            )
+            reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
+        if error := json.loads(reply.data).get("error"):
+            raise self._unavailable(error.get("description"))
+
+    async def _api(self, action: str, /, **request: object) -> dict[str, Any]:
+        """A JetStream call on the bucket's stream; empty if the stream or the message is not there."""
+        with self._failures():
+            subject = f"$JS.API.STREAM.{action}.{self._stream}"
+            message = await self._client.request(subject, json.dumps(request).encode(), _TIMEOUT)
+        reply: dict[str, Any] = json.loads(message.data)
+        if not (error := reply.get("error")):
+            return reply
+        if error.get("err_code") in _ABSENT:
+            return {}
+        raise self._unavailable(error.get("description"))
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (TimeoutError, nats.errors.Error) as error:
+            raise self._unavailable(str(error) or "no answer") from error
+
+    def _unavailable(self, cause: str) -> BlobsUnavailable:
+        return BlobsUnavailable(
+            f'the NATS object store "{self._bucket}" failed: {cause}; check that JetStream is up and has room'
+        )
+
+    def _chunks(self, nuid: str) -> str:
+        return f"$O.{self._bucket}.C.{nuid}"
+
+    def _meta(self, name: str) -> str:
+        return f"$O.{self._bucket}.M.{urlsafe_b64encode(name.encode()).decode()}"
+
+
+def _tokens(name: str) -> str:
+    """One subject token for each part of a name: never empty, never a wildcard."""
+    return ".".join("_" + urlsafe_b64encode(part.encode()).decode() for part in name.split("/"))
+
+
+def _digest(sha256: bytes) -> str:
+    return "SHA-256=" + urlsafe_b64encode(sha256).decode()

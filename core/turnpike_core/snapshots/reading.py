@@ -1,0 +1,131 @@
+"""Getting the work out of a snapshot, with nothing but its blobs."""
+
+import re
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from turnpike_core.blobs import Blobs
+from turnpike_core.errors import InvalidRequest
+from turnpike_core.snapshots.format import Snapshot
+from turnpike_core.snapshots.git import disk_errors, in_thread, printable, split_paths
+from turnpike_core.snapshots.listing import remove
+from turnpike_core.snapshots.restore import restore
+from turnpike_core.snapshots.vault import Vault
+
+Status = Literal["added", "modified", "deleted", "type_changed"]
+_STATUS: dict[str, Status] = {"A": "added", "M": "modified", "D": "deleted", "T": "type_changed"}
+_NEXT_FILE = b"\ndiff --git "
+_ROW_BYTES = 80  # of a FileChange as JSON, beside its path
+
+
+class FileChange(BaseModel):
+    path: str
+    status: Status
+    additions: int | None
+    """Lines added; null for a binary file."""
+    deletions: int | None
+    """Lines deleted; null for a binary file."""
+
+
+class Diff(BaseModel):
+    base: str | None
+    """The commit that the workspace started from; null if it started empty."""
+    files: list[FileChange]
+    patch: str
+    """For `git apply`."""
+    truncated: bool
+    """Whether files were left out of the patch or the list. What is there still applies."""
+
+
+async def export(snapshot: Snapshot, blobs: Blobs, directory: Path) -> None:
+    """Write the workspace into a new or empty directory, which stays empty if that fails."""
+    directory = directory.absolute()
+    with disk_errors():
+        if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+            raise InvalidRequest(f'"{directory}" is not an empty directory; export to a new one')
+        directory.mkdir(parents=True, exist_ok=True)
+        try:
+            async with _temporary_vault(directory) as vault:
+                await restore(snapshot, blobs, vault)
+        except BaseException:
+            for child in directory.iterdir():
+                await in_thread(remove, child)
+            raise
+
+
+async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
+    """All that changed since the workspace started, committed or not. Patch and list each keep to `max_bytes`."""
+    trees = (f"{snapshot.commit}:start", f"{snapshot.commit}:files")
+    with disk_errors():
+        async with _temporary_vault() as vault:
+            await vault.fetch(snapshot, blobs)
+            files = _changes(split_paths(await vault.git("diff-tree", "-r", "-z", "--raw", "--numstat", *trees)))
+            patch, cut = await _patch(vault, trees, max_bytes)
+            if not_text := [part for part in patch.split(_NEXT_FILE) if not _is_utf8(part)]:
+                # JSON cannot carry text in another encoding, so those files get binary patches, which are ASCII.
+                _treat_as_binary(vault, not_text)
+                patch, cut = await _patch(vault, trees, max_bytes)
+    listed, room = [], max_bytes
+    for change in files:
+        if (room := room - len(change.path.encode()) - _ROW_BYTES) >= 0:
+            listed.append(change)
+    # A symlink's target in another encoding has no binary form, and is left out.
+    parts = [b"diff --git " + part + b"\n" for part in (b"\n" + patch[:-1]).split(_NEXT_FILE)[1:]]
+    text = [part.decode() for part in parts if _is_utf8(part)]
+    truncated = cut or len(listed) < len(files) or len(text) < len(parts)
+    return Diff(base=snapshot.start_commit, files=listed, patch="".join(text), truncated=truncated)
+
+
+@asynccontextmanager
+async def _temporary_vault(work_tree: Path | None = None) -> AsyncIterator[Vault]:
+    path = Path(tempfile.mkdtemp(prefix="turnpike-"))
+    try:
+        vault = Vault(path / "vault", work_tree or path)
+        vault.prepare()
+        yield vault
+    finally:
+        await in_thread(remove, path)
+
+
+def _changes(fields: list[str]) -> list[FileChange]:
+    """Git prints two fields of `--raw` for each file, and then one of `--numstat` for each."""
+    count, changes = len(fields) // 3, []
+    for raw, counts in zip(fields[: 2 * count : 2], fields[2 * count :], strict=True):
+        added, deleted, path = counts.split("\t", 2)
+        additions, deletions = (None, None) if added == "-" else (int(added), int(deleted))
+        changes.append(
+            FileChange(path=printable(path), status=_STATUS[raw[-1]], additions=additions, deletions=deletions)
+        )
+    return changes
+
+
+async def _patch(vault: Vault, trees: tuple[str, str], max_bytes: int) -> tuple[bytes, bool]:
+    """As many whole files' patches as fit, and whether there were more."""
+    with vault.scratch() as file, file.open("w+b") as output:
+        await vault.git("diff-tree", "-r", "--patch", "--binary", "--full-index", *trees, stdout=output)
+        output.seek(0)
+        patch = output.read(max_bytes + len(_NEXT_FILE))
+    if len(patch) <= max_bytes:
+        return patch, False
+    return patch[: patch.rfind(_NEXT_FILE, 0, max_bytes + len(_NEXT_FILE) - 1) + 1], True
+
+
+def _treat_as_binary(vault: Vault, patches: list[bytes]) -> None:
+    with (vault.path / "info" / "attributes").open("ab") as attributes:
+        for patch in patches:
+            names = patch.partition(b"\n")[0].removeprefix(b"diff --git ")
+            name = names[: len(names) // 2].strip(b'"').removeprefix(b"a/")  # C-quoted, as attributes may be too
+            attributes.write(b'"/' + re.sub(rb"[*?\[]|\\\\", b"?", name) + b'" -diff\n')
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

@@ -1,0 +1,107 @@
+"""Carrying the contents of each `.git` as plain files."""
+
+import json
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from turnpike_core.snapshots.format import EXECUTABLE, FILE, SYMLINK
+from turnpike_core.snapshots.scrub import without_credentials, without_file_times
+from turnpike_core.snapshots.vault import Vault
+
+# Locks, half-written files, and what git can do without but a credential may be in.
+_LEFT_BEHIND = re.compile(
+    r"(\.lock|/gc\.pid|/gc\.log|/FETCH_HEAD|/objects/(\w+/)?(tmp_|\.tmp-).*|\.git/[^/]*credentials?)$"
+)
+_MAY_HOLD_URLS = re.compile(r"/(config|config\.worktree|MERGE_MSG)$|/logs/(HEAD$|refs/)")
+_CLOCK_TICK_NS = 20_000_000
+_KNOWN = "git-files.json"
+
+
+class Entry(NamedTuple):
+    mode: str
+    oid: str
+    stamp: str  # of the file when it had these contents; empty if it cannot be trusted
+
+
+@dataclass
+class Survey:
+    files: dict[str, os.stat_result] = field(default_factory=dict)
+    empty_directories: list[str] = field(default_factory=list)
+
+
+def survey(root: Path, dot_gits: Iterable[str]) -> Survey:
+    found, pending = Survey(), list(dot_gits)
+    while pending:
+        path = pending.pop()
+        try:
+            status = os.lstat(f"{root}/{path}")
+            if not stat.S_ISDIR(status.st_mode):
+                found.files[path] = status
+            elif names := os.listdir(f"{root}/{path}"):  # noqa: PTH208 - thousands of loose objects, every snapshot
+                # Objects come last: git writes them first, so whatever a ref or an index names is then found.
+                pending += (f"{path}/{name}" for name in sorted(names, key=lambda name: name != "objects"))
+            else:
+                found.empty_directories.append(path)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+    return found
+
+
+def travels(path: str, status: os.stat_result) -> bool:
+    return stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK) and not _LEFT_BEHIND.search(path)
+
+
+def stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_mode} {status.st_size} {status.st_mtime_ns}"
+
+
+def store(vault: Vault, files: dict[str, os.stat_result], known: dict[str, Entry]) -> dict[str, Entry]:
+    """Put the files in the vault. One that was replaced since the survey raises, as it may name unseen objects."""
+    entries = {}
+    for path, status in files.items():
+        if (entry := known.get(path)) is None or entry.stamp != stamp(status):
+            settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS  # else a write could go unnoticed
+            entry = Entry(*_store_file(vault, path, status), stamp(status) if settled else "")
+        entries[path] = entry
+    return entries
+
+
+def _store_file(vault: Vault, path: str, status: os.stat_result) -> tuple[str, str]:
+    file = vault.work_tree / path
+    if stat.S_ISLNK(status.st_mode):
+        return SYMLINK, vault.write_object("blob", os.readlink(os.fsencode(file)))
+    mode = EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE
+    with file.open("rb") as source:
+        if "/objects/" not in path and stamp(os.fstat(source.fileno())) != stamp(status):
+            raise EOFError(f"{path!r} changed while it was read")
+        if _MAY_HOLD_URLS.search(path):
+            return mode, vault.write_object("blob", without_credentials(source.read()))
+        if file.name == "index":
+            return mode, vault.write_object("blob", without_file_times(source.read()))
+        return mode, vault.write_stream("blob", source, status.st_size)
+
+
+def index_of(root: Path, dot_git: str) -> Path:
+    """A repository's index; the `.git` of a submodule or a worktree is a file that says where."""
+    path = root / dot_git
+    if path.is_file():
+        with path.open("rb") as file:
+            path = path.parent / os.fsdecode(file.readline(4096).removeprefix(b"gitdir:").strip().replace(b"\0", b""))
+    return Path(os.path.normpath(path / "index"))
+
+
+def load_known(vault: Vault) -> dict[str, Entry]:
+    try:
+        return {path: Entry(*entry) for path, entry in json.loads((vault.path / _KNOWN).read_bytes()).items()}
+    except FileNotFoundError:
+        return {}
+
+
+def save_known(vault: Vault, entries: dict[str, Entry]) -> None:
+    vault.replace(_KNOWN, json.dumps(entries).encode())

@@ -1,0 +1,35 @@
+"""What is known about the local copy of a workspace. It is on disk, since handlers may share a machine."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+NOTHING = "nothing"
+
+
+class Marker(BaseModel):
+    life: str
+    """The session's blob prefix: a session that is deleted and started again has another."""
+    turn: str
+    """A token of the last `open`. Only its holder may write here."""
+    equals: str | None = None
+    """The commit that the directory is known to equal, or NOTHING for a workspace that is still empty."""
+    setup: str | None = None
+    """The set-up command that succeeded here."""
+
+    def write(self, file: Path) -> None:
+        # In place, as a rename over a file makes ext4 flush it. A torn marker is unreadable, which is safe.
+        data = self.model_dump_json().encode()
+        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.write(descriptor, data.ljust(os.fstat(descriptor).st_size))
+        finally:
+            os.close(descriptor)
+
+
+def read_marker(file: Path) -> Marker | None:
+    try:
+        return Marker.model_validate_json(file.read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
