@@ -122,7 +122,7 @@ class TaskBudget(_CamelCase):
 
 
 class Options(_CamelCase):
-    """The keys that are honoured. Those without a `Flag` or `Initialize` have a few lines of their own in the driver."""
+    """The keys that are honoured. Those without a `Flag` or `Initialize` have their own lines in the driver."""
 
     additional_directories: Names = Field(default=[])
     agent: Annotated[Argument | None, Flag("--agent")] = None

@@ -1,0 +1,109 @@
+"""Claude Code, as a handler sees it."""
+
+import asyncio
+import os
+import uuid
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from turnpike_core.contract.claude import CLAUDE, ClaudeContract
+from turnpike_core.errors import AgentStartFailed
+from turnpike_core.settings import Settings
+from turnpike_functions.agents.base import Launch
+from turnpike_functions.agents.claude import command
+from turnpike_functions.agents.claude.home import Home
+from turnpike_functions.agents.claude.pipe import BUNDLED_CLI, Pipe
+from turnpike_functions.agents.claude.plan import plan_for
+from turnpike_functions.agents.claude.process import ClaudeProcess
+from turnpike_functions.guard import Watch
+
+_LOGIN_VARIABLES = (
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "CLAUDE_CODE_OAUTH_TOKEN",
+    "CLAUDE_CODE_USE_BEDROCK",
+    "CLAUDE_CODE_USE_VERTEX",
+    "CLAUDE_CODE_USE_FOUNDRY",
+)
+_LOGIN_CHECK_SECONDS = 20
+
+
+class ClaudeAgent:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._home = Home(Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute())
+
+    @property
+    def contract(self) -> ClaudeContract:
+        return CLAUDE
+
+    @property
+    def home(self) -> Path:
+        return self._home.path
+
+    async def problem(self, configured_executable: str) -> str | None:
+        executable = self._executable(configured_executable)
+        if not (executable.is_file() and os.access(executable, os.X_OK)):
+            return f'there is no Claude Code CLI at "{executable}"; set claude_executable to the path of one'
+        if not self._settings.require_login or any(map(os.environ.get, _LOGIN_VARIABLES)):
+            return None
+        return await _login_problem(executable)
+
+    def transcript_files(self, native_id: str) -> list[str]:
+        return self._home.transcript_files(native_id)
+
+    def forget(self, native_id: str) -> None:
+        self._home.forget(native_id)
+
+    async def start(self, launch: Launch, watch: Watch, scratch: Path) -> ClaudeProcess:
+        plan = plan_for(launch)
+        options = plan.options
+        native_id = launch.native_id if launch.native_id and not options.fork_session else str(uuid.uuid4())
+        executable = options.path_to_claude_code_executable or self._executable(plan.configured_executable)
+        try:
+            argv = [str(launch.cwd / executable), *command.arguments(plan, launch.native_id, native_id, scratch)]
+            environment = command.environment(plan, scratch)
+        except OSError as error:
+            raise AgentStartFailed(f"Claude Code's files could not be written: {error}") from None
+        if "CLAUDE_CONFIG_DIR" in environment:  # a relative one would follow the turn's cwd
+            environment["CLAUDE_CONFIG_DIR"] = str(self.home)
+        self._home.expect(native_id, launch.cwd)
+
+        pipe = Pipe(command.initialization(options), scratch / "stderr", self._settings.max_line_bytes)
+        await pipe.spawn(argv, launch.cwd, environment | watch.environment())
+        watch.adopt(pipe.pid)
+        process = ClaudeProcess(plan, pipe, native_id, partial(self._home.tidy, pipe.pid, scratch))
+        try:
+            await process.connect()
+        except BaseException:  # the caller never gets this process, so it cannot close it
+            await watch.end()
+            await process.close()
+            raise
+        return process
+
+    def _executable(self, configured: str) -> Path:
+        return Path(self._settings.claude_executable or configured or BUNDLED_CLI).expanduser().absolute()
+
+
+async def _login_problem(executable: Path) -> str | None:
+    """Only the CLI knows all the places where a login can be, a keychain among them."""
+    quiet = asyncio.subprocess.DEVNULL
+    try:
+        check = await asyncio.create_subprocess_exec(
+            executable, "auth", "status", stdin=quiet, stdout=quiet, stderr=quiet
+        )
+    except OSError as error:
+        return f'the Claude Code CLI at "{executable}" cannot be run: {error}'
+    try:
+        if await asyncio.wait_for(check.wait(), _LOGIN_CHECK_SECONDS) == 0:
+            return None
+    except TimeoutError:
+        return f"`{executable} auth status` gave no answer in {_LOGIN_CHECK_SECONDS} s"
+    finally:
+        with suppress(ProcessLookupError):
+            check.kill()
+    return (
+        f"Claude Code is not logged in; set ANTHROPIC_API_KEY or run `{executable} auth login` "
+        "(or switch require_login off, if requests bring their own keys)"
+    )

@@ -1,0 +1,156 @@
+"""A plan as the CLI takes it. What may be large or secret goes in a file or the `initialize` request, never on argv."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import claude_agent_sdk
+
+from turnpike_core import jsonio
+from turnpike_core.contract.claude.frames import as_object
+from turnpike_core.contract.claude.options import CustomPrompt, Flag, Initialize, Options
+from turnpike_core.contract.claude.refusals import HOOKLESS_VARIABLES, check_values
+from turnpike_core.errors import AgentStartFailed, InvalidRequest
+from turnpike_core.jsonio import JsonObject
+from turnpike_functions.agents.claude.plan import Plan
+
+# Nothing would honour what these schedule, since the process ends with the turn.
+SCHEDULING_TOOLS = ("CronCreate", "CronDelete", "CronList", "Monitor", "ScheduleWakeup")
+# Left by an enclosing Claude Code, or set for other uses; each would break the mirror or revive a stopped turn.
+_NOT_INHERITED = ("CLAUDECODE", "CLAUDE_CODE_SKIP_PROMPT_HISTORY", "CLAUDE_CODE_RESUME_INTERRUPTED_TURN")
+_GATED_SETTINGS = {"disableAllHooks": False, "disableSkillShellExecution": True}
+_MAX_RULES_ON_ARGV = 16_000
+
+
+def arguments(plan: Plan, resumed: str | None, native_id: str, scratch: Path) -> list[str]:
+    options = plan.options
+    argv = ["--output-format=stream-json", "--input-format=stream-json", "--verbose", *_table_flags(options)]
+    values = {
+        "resume": resumed,
+        "session-id": native_id if native_id != resumed else None,
+        "resume-session-at": options.resume_session_at,
+        "resume-drops-turn": options.resume_drops_turn,
+        "model": options.model or None,
+        "max-turns": options.max_turns,
+        "max-budget-usd": options.max_budget_usd,
+        "task-budget": options.task_budget and options.task_budget.total,
+        "tools": ",".join(options.tools) if isinstance(options.tools, list) else options.tools and "default",
+        "permission-prompt-tool": "stdio" if plan.gate else None,
+        "prompt-suggestions": "true" if options.prompt_suggestions else None,
+        **_thinking(options),
+    }
+    argv += [f"--{name}={value}" for name, value in values.items() if value is not None]
+    argv += ["--fork-session"] if options.fork_session else []
+    argv += [f"--add-dir={directory}" for directory in options.additional_directories]
+    argv += [f"--plugin-dir={plugin.path}" for plugin in options.plugins]
+
+    settings = _settings(plan)
+    for flag, key, rules in (
+        ("allowedTools", "allow", _allowed(options)),
+        ("disallowedTools", "deny", _denied(options)),
+    ):
+        if sum(map(len, rules)) + len(rules) > _MAX_RULES_ON_ARGV:
+            permissions = as_object(settings.get("permissions"))
+            settings["permissions"] = permissions | {key: [*(permissions.get(key) or ()), *rules]}
+        elif rules:
+            argv.append(f"--{flag}={','.join(rules)}")
+    if settings:
+        argv.append(f"--settings={_write(scratch / 'settings.json', settings)}")
+    if options.mcp_servers:
+        argv.append(f"--mcp-config={_write(scratch / 'mcp.json', {'mcpServers': options.mcp_servers})}")
+    return argv + [f"--{flag}" if value is None else f"--{flag}={value}" for flag, value in options.extra_args.items()]
+
+
+def initialization(options: Options) -> JsonObject:
+    """What the `initialize` request carries besides the hooks."""
+    names = {name for name, field in Options.model_fields.items() if Initialize() in field.metadata}
+    request = options.model_dump(include=names, by_alias=True, exclude_none=True)
+    prompt = options.system_prompt
+    request["systemPromptSnapshot"] = prompt.snapshot
+    if isinstance(prompt, CustomPrompt):
+        request["systemPrompt"] = [prompt.prompt] if isinstance(prompt.prompt, str) else prompt.prompt
+    else:
+        request["appendSystemPrompt"] = prompt.append or None
+        request["excludeDynamicSections"] = prompt.exclude_dynamic_sections
+    request["jsonSchema"] = options.output_format and options.output_format.json_schema
+    request["skills"] = options.skills if isinstance(options.skills, list) else None
+    return {key: value for key, value in request.items() if value is not None}
+
+
+def environment(plan: Plan, scratch: Path) -> dict[str, str]:
+    temporary = scratch / "tmp"
+    temporary.mkdir(exist_ok=True)
+    dropped = (*_NOT_INHERITED, *(HOOKLESS_VARIABLES if plan.gate else ()))
+    variables = {
+        # The CLI's own notes stay on one machine, and would outlive a deleted session.
+        "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+        **{name: value for name, value in os.environ.items() if name not in dropped},
+        "CLAUDE_CODE_ENTRYPOINT": "sdk-py",
+        "CLAUDE_AGENT_SDK_VERSION": claude_agent_sdk.__version__,
+        "CLAUDE_CODE_SDK_READS_SESSION_STATE": "1",
+        "PWD": str(plan.cwd),
+        "TMPDIR": str(temporary),
+        "CLAUDE_CODE_TMPDIR": str(temporary),
+        **({"CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING": "true"} if plan.options.enable_file_checkpointing else {}),
+        **plan.bus,
+        **plan.options.env,
+    }
+    # The CLI copies PATH into its shell snapshots, and nothing else in them says whose they are.
+    variables["PATH"] = os.pathsep.join((variables.get("PATH") or os.defpath, str(scratch / "bin")))
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _table_flags(options: Options) -> Iterator[str]:
+    for name, field in Options.model_fields.items():
+        value = getattr(options, name)
+        for flag in field.metadata:
+            if not isinstance(flag, Flag) or value is None or value is False:
+                continue
+            text = ",".join(value) if isinstance(value, list) else value
+            yield flag.name if value is True else f"{flag.name}={text}"
+
+
+def _thinking(options: Options) -> dict[str, object]:
+    if (thinking := options.thinking) is None:
+        return {"max-thinking-tokens": options.max_thinking_tokens}
+    if thinking.type == "disabled":
+        return {"thinking": "disabled"}
+    amount = {"max-thinking-tokens": thinking.budget_tokens} if thinking.budget_tokens else {"thinking": "adaptive"}
+    return {**amount, "thinking-display": thinking.display}
+
+
+def _allowed(options: Options) -> list[str]:
+    skills = ["Skill"] if options.skills == "all" else [f"Skill({name})" for name in options.skills or ()]
+    return [*options.allowed_tools, *skills]
+
+
+def _denied(options: Options) -> list[str]:
+    named = [*options.allowed_tools, *(options.tools if isinstance(options.tools, list) else ())]
+    asked_for = {rule.partition("(")[0] for rule in named}
+    return [*options.disallowed_tools, *(tool for tool in SCHEDULING_TOOLS if tool not in asked_for)]
+
+
+def _settings(plan: Plan) -> JsonObject:
+    given = plan.options.settings
+    settings = _read_settings(plan.cwd / given, plan) if isinstance(given, str) else dict(given or {})
+    if plan.options.sandbox is not None:
+        settings["sandbox"] = plan.options.sandbox
+    return settings | _GATED_SETTINGS if plan.gate else settings
+
+
+def _read_settings(path: Path, plan: Plan) -> JsonObject:
+    try:
+        if not path.is_file():
+            raise ValueError("it is not a file on this handler")
+        if not isinstance(settings := jsonio.loads(path.read_bytes()), dict):
+            raise ValueError("it does not hold a JSON object")
+        check_values(Options.model_validate({"settings": settings}), "options", gate=plan.gate)
+    except (OSError, ValueError, InvalidRequest) as error:
+        raise AgentStartFailed(f'options.settings "{path}" cannot be used: {error}') from None
+    return settings
+
+
+def _write(path: Path, value: JsonObject) -> Path:
+    path.touch(mode=0o600)
+    path.write_bytes(jsonio.dumps(value))
+    return path

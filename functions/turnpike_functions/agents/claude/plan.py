@@ -1,0 +1,56 @@
+"""What a launch asks of the CLI. Two launches with equal plans can share a process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from turnpike_core.contract.claude import ClaudeConfig, ClaudeRequest
+from turnpike_core.contract.claude.options import Options
+from turnpike_core.contract.claude.resolve import resolve
+from turnpike_functions.agents.base import Launch
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Options
+    cwd: Path
+    gate: bool
+    configured_executable: str
+    bus: dict[str, str]
+    """The variables that lead the `iii` command to the engine."""
+    capped_by_session: bool
+    """Whether `options.max_budget_usd` is the session's cap rather than the caller's own."""
+
+    @property
+    def outlives_a_turn(self) -> bool:
+        """Whether a process that ran this plan would run it again as a new process would.
+
+        The CLI reads files and starts servers once, counts its budget per process, and forks only as it starts.
+        """
+        options = self.options
+        reads_files = options.setting_sources or options.plugins or isinstance(options.settings, str)
+        has_hooks = isinstance(options.settings, dict) and "hooks" in options.settings
+        acts_once = options.fork_session or options.resume_session_at or options.max_budget_usd
+        return not (reads_files or has_hooks or acts_once or options.mcp_servers or options.extra_args)
+
+
+def plan_for(launch: Launch) -> Plan:
+    spec = launch.spec
+    config = ClaudeConfig.parse(spec.config)
+    options = resolve(ClaudeRequest.parse(spec.request), config, spec.live, spec.iii_context)
+    budgets = [usd for usd in (launch.budget_usd, options.max_budget_usd) if usd is not None]
+    changes: dict[str, object] = {
+        "model": launch.model or options.model,
+        "max_turns": options.max_turns and max(1, options.max_turns - launch.turns_used),
+        "max_budget_usd": min(budgets, default=None),
+    }
+    if launch.continuing or launch.native_id is None:  # these apply once, to the conversation before this turn
+        changes |= {"fork_session": False, "resume_session_at": None, "resume_drops_turn": None}
+    bus = {"III_URL": spec.engine_url, "III_NAMESPACE": spec.namespace} if spec.iii_context is not None else {}
+    return Plan(
+        options=options.model_copy(update=changes),
+        cwd=launch.cwd,
+        gate=config.approval_gate,
+        configured_executable=config.claude_executable,
+        bus={name: value for name, value in bus.items() if value},
+        capped_by_session=launch.budget_usd is not None and launch.budget_usd == min(budgets),
+    )

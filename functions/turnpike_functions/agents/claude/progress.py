@@ -1,0 +1,138 @@
+"""Where a turn stands and what it has come to, read from the CLI's lines. No I/O."""
+
+import math
+
+from turnpike_core.contract.claude.frames import as_object, as_text, usage
+from turnpike_core.contract.turns import Outcome
+from turnpike_core.errors import AuthFailed, CostExceeded, RateLimited, TranscriptLost
+from turnpike_core.jsonio import JsonObject
+
+_SUBAGENT_TASKS = ("local_agent", "local_workflow")
+_FINISHED = ("completed", "failed", "stopped", "killed")
+_NO_CONVERSATION = "No conversation found"
+
+
+class Progress:
+    def __init__(self, prompt_id: str, process_cost_usd: float = 0) -> None:
+        self.prompt_id = prompt_id
+        self.process_cost_usd = process_cost_usd
+        """The CLI's own running total."""
+        self.native_id: str | None = None
+        self.result: JsonObject | None = None
+        self.last_message_id: str | None = None
+        self.subagents: set[str] = set()
+        self.commands: set[str] = set()
+        self.working = False
+        """Whether the main conversation is between an `init` and its result."""
+        self._answered = False
+        self._idle = False
+        self._cost_usd = 0.0
+        self._num_turns = 0
+
+    @property
+    def resting(self) -> bool:
+        """The prompt has its result and nothing is seen to run, though the CLI may be about to go on."""
+        return self._answered and not self.working and not self.subagents
+
+    @property
+    def over(self) -> bool:
+        return self.resting and self._idle
+
+    def note(self, line: JsonObject) -> None:
+        match line:
+            case {"type": "system", "subtype": "init"}:
+                self.working, self._idle = True, False
+                self.native_id = as_text(line.get("session_id")) or self.native_id
+            case {"type": "system", "subtype": "session_state_changed"}:
+                self._idle = line.get("state") == "idle"
+            case {"type": "system", "subtype": "task_started", "task_id": str(task)}:
+                (self.subagents if line.get("task_type") in _SUBAGENT_TASKS else self.commands).add(task)
+            case {"type": "system", "subtype": "task_notification", "task_id": str(task)}:
+                self._finish(task)
+            case {"type": "system", "subtype": "task_updated", "task_id": str(task), "patch": {"status": status}}:
+                if status in _FINISHED:
+                    self._finish(task)
+            case {"type": "command_lifecycle", "state": "completed" | "cancelled" | "discarded"}:
+                self._answered |= line.get("command_uuid") == self.prompt_id
+            case {"type": "assistant" | "user", "uuid": str(message_id)} if not line.get("parent_tool_use_id"):
+                if _is_stored(line):
+                    self.last_message_id = message_id
+            case {"type": "result"}:
+                self._add_result(line)
+
+    def outcome(self, *, capped_by_session: bool) -> Outcome:
+        result = self.result or {}
+        spent = Outcome(num_turns=self._num_turns, cost_usd=self._cost_usd, usage=usage(result.get("usage")))
+        subtype = as_text(result.get("subtype")) or "success"
+        if subtype == "success" and not result.get("is_error"):
+            extra = {key: result[key] for key in ("structured_output",) if key in result}
+            return spent.model_copy(update={"result": as_text(result.get("result")), "extra": extra})
+        if lost := lost_transcript(result):
+            return spent.failed(lost)
+        if subtype == "error_max_budget_usd" and capped_by_session:
+            return spent.failed(CostExceeded("the session has reached max_session_cost_usd; raise it to go on"))
+        status = result.get("api_error_status")
+        return spent.model_copy(
+            update={
+                "result": cause(result),
+                "stop_reason": "error" if subtype == "success" else subtype,
+                "is_error": True,
+                "error_code": RateLimited.code if status == 429 else AuthFailed.code if _no_login(result) else None,
+            }
+        )
+
+    def _finish(self, task: str) -> None:
+        if task in self.subagents:
+            self._idle = False  # its report starts another round, so an earlier "idle" no longer holds
+        self.subagents.discard(task)
+        self.commands.discard(task)
+
+    def _add_result(self, result: JsonObject) -> None:
+        self.result, self.working = result, False
+        self.native_id = as_text(result.get("session_id")) or self.native_id
+        # A resumed CLI may first report on an earlier turn's tasks; that result does not answer the prompt.
+        prompts = result.get("user_message_uuids")
+        if isinstance(prompts, list) and self.prompt_id in prompts:
+            self._answered = True
+        else:
+            self._answered |= as_object(result.get("origin")).get("kind") in (None, "human")
+        self._num_turns += turns if type(turns := result.get("num_turns")) is int else 1
+        total = _amount(result.get("total_cost_usd"))
+        if isinstance(models := result.get("model_usage_since_last_result"), dict):
+            self._cost_usd += sum(_amount(as_object(used).get("costUSD")) for used in models.values())
+        elif result.get("modelUsage") != {} and result.get("num_turns") != 0:
+            self._cost_usd += total - self.process_cost_usd if total >= self.process_cost_usd else total
+        self.process_cost_usd = total
+
+
+def is_for_callers(line: JsonObject) -> bool:
+    """False for what the CLI prints only because the driver asks for it."""
+    return line.get("sdk_host_only") is not True and line.get("type") not in ("command_lifecycle", "keep_alive")
+
+
+def cause(result: JsonObject) -> str:
+    errors = result.get("errors")
+    listed = "; ".join(filter(None, map(as_text, errors))) if isinstance(errors, list) else as_text(errors)
+    return listed or as_text(result.get("result")) or f"Claude Code failed: {as_text(result.get('subtype'))}"
+
+
+def lost_transcript(result: JsonObject) -> TranscriptLost | None:
+    if not (said := cause(result)).startswith(_NO_CONVERSATION):
+        return None
+    return TranscriptLost(f"{said}; send new_conversation: true to start the session afresh")
+
+
+def _no_login(result: JsonObject) -> bool:
+    return result.get("api_error_status") in (401, 403) or cause(result).startswith("Not logged in")
+
+
+def _is_stored(line: JsonObject) -> bool:
+    """A slash command's output is printed as a message that the transcript may never hold."""
+    message = as_object(line.get("message"))
+    if line["type"] == "assistant":
+        return message.get("model") != "<synthetic>"
+    return "tool_use_result" in line
+
+
+def _amount(value: object) -> float:
+    return float(value) if isinstance(value, int | float) and 0 <= value < 1e12 and math.isfinite(value) else 0
