@@ -1,0 +1,25 @@
+"""The ways in which engines differ, by version or by configuration."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BusOptions:
+    last_wins: bool = False
+    """As before 0.23: a function goes to the last worker to register it, and workers may share a name."""
+    streams: bool = True
+    """Serve `stream::*` and the `stream` trigger."""
+    state: bool = True
+    """Serve `state::*`."""
+    ensure: bool = False
+    """Serve `configuration::ensure`, as from 0.24.1."""
+    reorder: bool = False
+    """Let every other call be overtaken, which on an engine happens now and then."""
+    features: tuple[str, ...] = ()
+    """Announced in the handshake, as from 0.25. With `observe.v2`, trigger frames are ignored, as from 0.26."""
+
+    def arguments(self) -> list[str]:
+        """These options on the command line."""
+        switches = {name: value for name, value in vars(self).items() if isinstance(value, bool)}
+        flags = [f"--{'' if on else 'no-'}{name.replace('_', '-')}" for name, on in switches.items()]
+        return flags + [f"--feature={feature}" for feature in self.features]

@@ -1,0 +1,95 @@
+"""Fixtures with real servers. `tests/harness` shows how they are used."""
+
+import os
+
+import pytest
+
+from tests.harness import Fleet, scaled
+from turnpike_cli.dev.fleet import LocalFleet
+from turnpike_cli.dev.model import ScriptedModel
+
+# The fleets that a test uses, each with where its logs stood when the test began.
+FLEETS = pytest.StashKey[dict]()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fleet(bus, redis_config, nats_config): how the `fleet` fixture is built")
+    if config.option.timeout is None:
+        config.option.timeout = scaled(float(config.getini("timeout")))
+    # A developer's own deployment must not reach the settings or the SDK that tests make in this process.
+    for name in list(os.environ):
+        if name.startswith(("TURNPIKE_", "III_", "OTEL_")) and name != "III_BIN":
+            del os.environ[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        for fleet, since in item.stash.get(FLEETS, {}).items():
+            report.sections.extend(fleet.logs(since).items())
+    return report
+
+
+@pytest.fixture
+def fleet(request, tmp_path_factory):
+    """Servers, an engine and a model for this test alone, with no relay or handler yet.
+
+    To vary them: `@pytest.mark.fleet(bus=BusOptions(streams=False), redis_config="maxmemory 8mb")`.
+    """
+    marker = request.node.get_closest_marker("fleet")
+    # Not under `tmp_path`, whose long name leaves no room for the agents' Unix sockets.
+    with Fleet(tmp_path_factory.mktemp("fleet"), **(marker.kwargs if marker else {})) as fleet:
+        request.node.stash.setdefault(FLEETS, {})[fleet] = {}
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def running_fleet(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("shared")) as fleet:
+        fleet.add_services(handlers=["a", "b"])
+        yield fleet
+
+
+@pytest.fixture
+def shared_fleet(request, running_fleet):
+    """One relay and the handlers "a" and "b", started once for all tests. Use new session ids, and break nothing.
+
+    Each test finds the model with no requests and no holds, and its callers are closed after it.
+    """
+    since = running_fleet.log_positions()
+    request.node.stash.setdefault(FLEETS, {})[running_fleet] = since
+    running_fleet.model.reset()
+    yield running_fleet
+    running_fleet.model.reset()
+    running_fleet.close_callers()
+    running_fleet.check(since)
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    with LocalFleet(tmp_path_factory.mktemp("servers"), timeout=scaled(60)) as servers:
+        yield servers
+
+
+@pytest.fixture(scope="session")
+def redis_url(servers):
+    """A Redis that tests share; keep apart with a prefix."""
+    server = servers.add_redis()
+    server.wait_ready()
+    return server.url
+
+
+@pytest.fixture(scope="session")
+def nats_url(servers):
+    """A NATS with JetStream that tests share; keep apart with a prefix."""
+    server = servers.add_nats()
+    server.wait_ready()
+    return server.url
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model

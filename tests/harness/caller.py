@@ -1,0 +1,93 @@
+"""A caller on the bus, which is the official Python SDK and nothing of ours."""
+
+import os
+import threading
+import uuid
+from concurrent.futures import Future
+from unittest import mock
+
+from iii import InitOptions, InvocationError, TriggerAction, register_worker
+
+from tests.harness.collector import Collector
+from tests.harness.waiting import eventually, scaled
+
+CALL_TIMEOUT = 60
+_environment_lock = threading.Lock()
+
+
+class Caller:
+    def __init__(self, url, home, namespace=None):
+        self.name = f"caller-{uuid.uuid4().hex[:8]}"
+        self.namespace = namespace
+        options = InitOptions(
+            worker_name=self.name, namespace=namespace, enable_metrics_reporting=False, otel={"enabled": False}
+        )
+        # The SDK writes a marker under HOME as it starts.
+        with _environment_lock, mock.patch.dict(os.environ, HOME=str(home), OTEL_ENABLED="false"):
+            self.sdk = register_worker(url, options)
+
+    def call(self, function_id, payload=None, *, timeout=CALL_TIMEOUT, **request):
+        """The function's result. A bus error raises `InvocationError`, which has `.code` and `.message`."""
+        payload = {} if payload is None else payload
+        timeout_ms = int(scaled(timeout) * 1000)
+        return self.sdk.trigger({"function_id": function_id, "payload": payload, "timeout_ms": timeout_ms, **request})
+
+    def call_later(self, function_id, payload=None, **request):
+        """A `Future` of `call`'s outcome."""
+        future = Future()
+
+        def run():
+            try:
+                future.set_result(self.call(function_id, payload, **request))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def call_void(self, function_id, payload=None):
+        self.call(function_id, payload, action=TriggerAction.Void())
+
+    def serve(self, function_id, function):
+        """Register `function(payload)`, and return once others can call it. The result has `.unregister()`."""
+        # Without `local_dispatch=False`, our own calls would never reach the bus.
+        registration = self.sdk.register_function(function_id, function, local_dispatch=False)
+        self.wait_for_function(function_id)
+        return registration
+
+    def bind(self, trigger_type, session_id=None, *, config=None, metadata=None):
+        """Collect a trigger type's events. The engine has the binding before any call that is made after this."""
+        collector, function_id = Collector(), f"test::collect-{uuid.uuid4().hex[:8]}"
+
+        # As a coroutine it runs on the SDK's loop, and so sees the order of arrival.
+        async def collect(payload):
+            collector.received.append(payload)
+
+        self.serve(function_id, collect)
+        if config is None:
+            config = {} if session_id is None else {"session_id": session_id}
+        binding = {"type": trigger_type, "function_id": function_id, "config": config, "metadata": metadata}
+        collector.unbind = self.sdk.register_trigger(binding).unregister
+        self.has_function(function_id)  # a round trip, behind the binding
+        return collector
+
+    def stream(self, name, session_id):
+        """The items that a session has in a stream, in the order that they were first set."""
+        return self.call("stream::list", {"stream_name": name, "group_id": session_id}, namespace="default")
+
+    def has_function(self, function_id):
+        try:
+            self.call("engine::functions::info", {"function_id": function_id, "namespace": self.namespace or "default"})
+        except InvocationError as error:
+            if error.code != "NOT_FOUND":
+                raise
+            return False
+        return True
+
+    def wait_for_function(self, function_id):
+        eventually(lambda: self.has_function(function_id), f"{function_id} to be registered")
+
+    def close(self):
+        if self.sdk:
+            self.sdk.shutdown()
+            self.sdk = None

@@ -1,0 +1,155 @@
+"""A whole deployment for a test, and the checks that it passes when the test is over."""
+
+import contextlib
+import dataclasses
+
+import psutil
+import redis
+import yaml
+
+from tests.harness.caller import Caller
+from tests.harness.engine import III_BIN, RealEngine
+from tests.harness.waiting import eventually, scaled
+from turnpike_cli.dev.bus import BusOptions
+from turnpike_cli.dev.fleet import LocalFleet
+from turnpike_cli.dev.model import ScriptedModel
+
+_LOG_LINES_SHOWN = 80
+
+
+class Fleet:
+    """Redis, NATS, an engine and a scripted model, to which a test adds relays, handlers and callers.
+
+    Every process has `signal`, `terminate`, `kill`, `freeze`, `thaw`, `wait`, `start`, `restart` and `log`.
+    """
+
+    def __init__(self, directory, *, bus=None, redis_config="", nats_config=""):
+        self.directory = directory
+        self.local = LocalFleet(directory, timeout=scaled(60))
+        self.settings = self.local.settings
+        """Given to every service that is added from now on."""
+        self.relays, self.handlers = [], {}
+        self.keys_without_expiry = []
+        """Patterns of keys that this test expects to have no expiry."""
+        self._callers = []
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.local.close, grace=0)
+            self.engine = self._add_engine(bus or BusOptions())
+            self.redis_server = self.local.add_redis(config=redis_config)
+            self.nats_server = self.local.add_nats(config=nats_config)
+            self.model = stack.enter_context(ScriptedModel())
+            self.redis = stack.enter_context(redis.Redis(port=self.redis_server.port, host="127.0.0.1"))
+            self.local.wait_ready()
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, error_type, *details):
+        self.close(check=error_type is None)
+
+    def add_relay(self, name=None, *, wait=True, env=None, config=None, **settings):
+        """`config` is the configuration file, as a dictionary or as text; `env` is more variables."""
+        name = name or f"relay-{len(self.relays) + 1}"
+        relay = self.local.add_relay(name, settings, self._variables(name, env, config))
+        self.relays.append(relay)
+        if wait:
+            relay.wait_ready()
+        return relay
+
+    def add_handler(self, name, *, wait=True, env=None, config=None, **settings):
+        handler = self.local.add_scripted_handler(name, self.model.url, settings, self._variables(name, env, config))
+        self.handlers[name] = handler
+        if wait:
+            handler.wait_ready()
+        return handler
+
+    def add_services(self, *, relays=1, handlers=("a",), **options):
+        """Start several at once, all with the same options. Returns the relays and then the handlers, ready."""
+        services = [self.add_relay(wait=False, **options) for _ in range(relays)]
+        services += [self.add_handler(name, wait=False, **options) for name in handlers]
+        self.wait_ready(*services)
+        return services
+
+    def wait_ready(self, *services):
+        """Wait for services that were added with `wait=False`; by default for all that are running."""
+        for service in services or [s for s in self._services() if s.running]:
+            service.wait_ready()
+
+    def caller(self, namespace=None):
+        caller = Caller(self.engine.url, self.directory / "callers", namespace)
+        self._callers.append(caller)
+        return caller
+
+    def close_callers(self):
+        while self._callers:
+            self._callers.pop().close()
+
+    def log_positions(self):
+        return {name: len(process.log) for name, process in self.local.processes.items()}
+
+    def logs(self, since=None):
+        """The end of each process's log, by a title that says where the whole of it is."""
+        return {
+            f"{name}: {process.log_path}": "\n".join(lines[-_LOG_LINES_SHOWN:])
+            for name, process in self.local.processes.items()
+            if (lines := process.log[(since or {}).get(name, 0) :].splitlines())
+        }
+
+    def check(self, since=None):
+        """Fail if a frame was sent that an engine cannot read, or if a key would stay in Redis for ever."""
+        earlier = self.engine.log[: (since or {}).get(self.engine.name, 0)]
+        dropped = [line for line in self.engine.dropped if line not in earlier]
+        assert not dropped, f"the bus dropped frames: {dropped}"
+        if self.redis_server.running:
+            self.redis_server.thaw()
+            immortal = keys_without_expiry(self.redis, self.keys_without_expiry)
+            assert not immortal, f"these Redis keys have no expiry: {immortal}"
+
+    def close(self, *, check=True):
+        with self._cleanup:
+            self.close_callers()
+            # SIGKILL, since a drain would wait for turns that the test left running. The guards must do the rest.
+            for service in self._services():
+                service.kill()
+            if check:
+                eventually(self._nothing_is_left, "the services' children to end", timeout=10)
+                self.check()
+
+    def _nothing_is_left(self):
+        left = []
+        for stray in self.local.strays():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                left.append(f"{stray.pid} {' '.join(stray.cmdline())[:200]}")
+        assert not left, f"processes are left: {left}"
+        return True
+
+    def _services(self):
+        return [*self.handlers.values(), *self.relays]
+
+    def _add_engine(self, options):
+        # A real engine can do without streams or state; for anything else, only the stand-in has a switch.
+        if not III_BIN or dataclasses.replace(options, streams=True, state=True) != BusOptions():
+            return self.local.add_bus("engine", options)
+        ports = self.local.reserve_port(), self.local.reserve_port()
+        engine = self.local.add(RealEngine(self.directory / "engine", *ports, options))
+        self.settings["engine_url"] = engine.url
+        return engine
+
+    def _variables(self, name, env, config):
+        variables = {key: str(value) for key, value in (env or {}).items()}
+        if config is not None:
+            path = self.directory / name / "config.yaml"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(config if isinstance(config, str) else yaml.safe_dump(config))
+            variables["TURNPIKE_CONFIG"] = str(path)
+        return variables
+
+
+def keys_without_expiry(client, allowed=()):
+    keys = set(client.scan_iter(count=1000))
+    keys = sorted(keys.difference(*(client.scan_iter(pattern, count=1000) for pattern in allowed)))
+    with client.pipeline(transaction=False) as pipeline:
+        for key in keys:
+            pipeline.pttl(key)
+        return [key for key, ttl in zip(keys, pipeline.execute(), strict=True) if ttl == -1]

@@ -1,0 +1,65 @@
+"""A real S3 service, SeaweedFS, on loopback and with its telemetry off."""
+
+import json
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+WEED = Path(__file__).parents[2] / ".tools" / "env" / "bin" / "weed"
+ACCESS_KEY, SECRET_KEY, BUCKET = "dummy-access", "dummy-secret", "workspaces"
+PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+
+
+@contextmanager
+def s3_server(directory):
+    """Yields the settings that use it. Set AWS_EC2_METADATA_DISABLED=true around it."""
+    assert WEED.exists(), "SeaweedFS is not installed; run infra/tools.sh"
+    with ExitStack() as stack:
+        ports = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in PORTS}
+    credentials = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
+    identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
+    (directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    command = [
+        *(WEED, "server", f"-dir={directory}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+        *("-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0", "-master.raftHashicorp"),
+        *("-s3", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", f"-s3.config={directory / 's3.json'}"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    endpoint, log = f"http://127.0.0.1:{ports['s3.port']}", directory / "log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, cwd=directory, env={"HOME": str(directory)}, stdout=output, stderr=output)
+    try:
+        _create_bucket(endpoint, process, log)
+        yield {
+            "blob_url": f"s3://{BUCKET}/tests",
+            "s3_endpoint": endpoint,
+            "s3_access_key": ACCESS_KEY,
+            "s3_secret_key": SECRET_KEY,
+        }
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _create_bucket(endpoint, process, log):
+    client = boto3.Session().client(
+        "s3",
+        endpoint_url=endpoint,
+        aws_access_key_id=ACCESS_KEY,
+        aws_secret_access_key=SECRET_KEY,
+        config=Config(retries={"total_max_attempts": 1}),
+    )
+    deadline = time.monotonic() + 90
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            client.create_bucket(Bucket=BUCKET)
+            return
+        except (BotoCoreError, ClientError):
+            time.sleep(0.1)
+    raise AssertionError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
