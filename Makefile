@@ -1,0 +1,30 @@
+# Every target sets up what it needs. ARGS goes to its last command: make test ARGS="-k stop"
+BIN := .venv/bin
+WORKERS ?= 3
+
+.PHONY: setup demo test lint lock chaos bench
+
+setup:
+	@bash infra/setup.sh
+
+demo: setup
+	@$(BIN)/turnpike demo $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: setup
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--generate-hashes --no-header --no-annotate -o requirements.lock --quiet $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: setup
+	$(BIN)/python -m bench $(ARGS)
