@@ -15,6 +15,7 @@ FLEETS = pytest.StashKey[dict]()
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     config.addinivalue_line("markers", "fleet(bus, redis_config, nats_config): how the `fleet` fixture is built")
+    config.addinivalue_line("filterwarnings", "ignore:register_trigger is deprecated:DeprecationWarning")
     if config.option.timeout is None:
         config.option.timeout = scaled(float(config.getini("timeout")))
     # A developer's own deployment must not reach the settings or the SDK that tests make in this process.

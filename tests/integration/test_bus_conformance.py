@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import uuid
 
 import pytest
@@ -279,7 +280,7 @@ def test_a_frame_over_16_mib_closes_the_connection(join):
 
 def test_the_engine_says_what_is_registered(join):
     name = unique("worker")
-    worker = join(name=name, namespace="blue", runtime="python")
+    worker, without_pid = join(name=name, namespace="blue", runtime="python", pid=os.getpid()), join()
     function_id = worker.register(description="d", request_format={"type": "object"})
     hidden = worker.register(f"{function_id}-hidden", metadata={"internal": True})
     summary = {"function_id": function_id, "namespace": "blue", "worker_name": name, "description": "d"}
@@ -288,7 +289,8 @@ def test_the_engine_says_what_is_registered(join):
     detail = summary | {"request_schema": {"type": "object"}, "registered_triggers": []}
     assert worker.result("engine::functions::info", function_id=function_id) == detail
     assert worker.error("engine::functions::info", function_id=function_id, namespace="default") == "NOT_FOUND"
-    listed = next(each for each in worker.result("engine::workers::list")["workers"] if each["id"] == worker.id)
+    everyone = worker.result("engine::workers::list")["workers"]
+    [listed] = [each for each in everyone if each["id"] in (worker.id, without_pid.id)]
     assert {"name": name, "namespace": "blue", "runtime": "python", "function_count": 2}.items() <= listed.items()
     worker.provide(name, trigger_request_format={"type": "object"})
     described = worker.result("engine::triggers::info", id=name, namespace="blue")

@@ -79,6 +79,7 @@ def _list_workers(router: Router, query: JsonObject) -> JsonObject:
             "active_invocations": sum(invocation.target is worker for invocation in router.invocations.values()),
         }
         for worker in router.workers.values()
+        if worker.announcement.get("pid") is not None  # the engine lists no others
     ]
     return {"workers": workers}
 

@@ -52,7 +52,7 @@ def answer(body: JsonObject, position: Position) -> JsonObject:
 
 def events(body: JsonObject, position: Position) -> Iterator[JsonObject]:
     message = answer(body, position)
-    opening = {"content": [], "stop_reason": None, "usage": _USAGE | {"output_tokens": 1}}
+    opening: JsonObject = {"content": [], "stop_reason": None, "usage": _USAGE | {"output_tokens": 1}}
     yield {"type": "message_start", "message": message | opening}
     for index, block in enumerate(message["content"]):
         empty, deltas = _split(block, position)
