@@ -73,7 +73,7 @@ class Camera:
         self._note(present)
         self._check_size(git_files)
         _, entries = await together(
-            self._add(present), in_thread(repositories.store, self.vault, git_files, self._git_files)
+            self._add(present), in_thread(repositories.store, self.vault, dot_gits, git_files, self._git_files)
         )
         assert entries is not None
 
@@ -103,6 +103,8 @@ class Camera:
         if files:
             options = ("-z", "--add", "--remove", "--replace", "--stdin")
             await self.vault.git("update-index", *options, stdin=join_paths(sorted(files)))
+            remaining = await in_thread(listing.stat_files, self._root, files)
+            await self._drop([path for path in files if path not in remaining])  # or they would count for ever
         if files or not self.files_tree:
             self.files_tree = (await self.vault.git("write-tree", "--missing-ok")).decode().strip()
 

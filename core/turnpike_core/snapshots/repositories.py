@@ -19,6 +19,7 @@ _LEFT_BEHIND = re.compile(
     r"(\.lock|/gc\.pid|/gc\.log|/FETCH_HEAD|/objects/(\w+/)?(tmp_|\.tmp-).*|\.git/[^/]*credentials?)$"
 )
 _MAY_HOLD_URLS = re.compile(r"/(config|config\.worktree|MERGE_MSG)$|/logs/(HEAD$|refs/)")
+_OBJECT = re.compile(r"/objects/([0-9a-f]{2}/[0-9a-f]{38,}|pack/[^/]+)$")
 _CLOCK_TICK_NS = 20_000_000
 _KNOWN = "git-files.json"
 
@@ -61,30 +62,45 @@ def stamp(status: os.stat_result) -> str:
     return f"{status.st_ino} {status.st_mode} {status.st_size} {status.st_mtime_ns}"
 
 
-def store(vault: Vault, files: dict[str, os.stat_result], known: dict[str, Entry]) -> dict[str, Entry]:
-    """Put the files in the vault. One that was replaced since the survey raises, as it may name unseen objects."""
-    entries = {}
+def is_object(path: str) -> bool:
+    return _OBJECT.search(path) is not None
+
+
+def store(
+    vault: Vault, dot_gits: list[str], files: dict[str, os.stat_result], known: dict[str, Entry]
+) -> dict[str, Entry]:
+    """Put the surveyed files in the vault, with every object that the stored refs and indexes name."""
+    entries: dict[str, Entry] = {}
+
+    def keep(path: str, status: os.stat_result) -> None:
+        entry = known.get(path)
+        entries[path] = entry if entry and entry.stamp == stamp(status) else _store_file(vault, path, status)
+
     for path, status in files.items():
-        if (entry := known.get(path)) is None or entry.stamp != stamp(status):
-            settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS  # else a write could go unnoticed
-            entry = Entry(*_store_file(vault, path, status), stamp(status) if settled else "")
-        entries[path] = entry
+        if not is_object(path):
+            keep(path, status)
+    if any(entry.stamp != stamp(files[path]) for path, entry in entries.items()):
+        files = survey(vault.work_tree, dot_gits).files  # git is at work, and may have written objects since
+    for path, status in files.items():
+        if is_object(path) and travels(path, status):
+            keep(path, status)
     return entries
 
 
-def _store_file(vault: Vault, path: str, status: os.stat_result) -> tuple[str, str]:
+def _store_file(vault: Vault, path: str, status: os.stat_result) -> Entry:
     file = vault.work_tree / path
     if stat.S_ISLNK(status.st_mode):
-        return SYMLINK, vault.write_object("blob", os.readlink(os.fsencode(file)))
-    mode = EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE
+        return Entry(SYMLINK, vault.write_object("blob", os.fsencode(file.readlink())), stamp(status))
     with file.open("rb") as source:
-        if "/objects/" not in path and stamp(os.fstat(source.fileno())) != stamp(status):
-            raise EOFError(f"{path!r} changed while it was read")
+        status = os.fstat(source.fileno())
+        settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS  # else a later write could go unnoticed
         if _MAY_HOLD_URLS.search(path):
-            return mode, vault.write_object("blob", without_credentials(source.read()))
-        if file.name == "index":
-            return mode, vault.write_object("blob", without_file_times(source.read()))
-        return mode, vault.write_stream("blob", source, status.st_size)
+            oid = vault.write_object("blob", without_credentials(source.read()))
+        elif file.name == "index":
+            oid = vault.write_object("blob", without_file_times(source.read()))
+        else:
+            oid = vault.write_stream("blob", source, status.st_size)
+    return Entry(EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE, oid, stamp(status) if settled else "")
 
 
 def index_of(root: Path, dot_git: str) -> Path:

@@ -91,7 +91,7 @@ def _write_files(root: Path, entries: dict[str, Entry], contents: IO[bytes]) -> 
         if entry.mode == SYMLINK:
             file.symlink_to(os.fsdecode(contents.read(size)))
         else:
-            mode = 0o777 if entry.mode == EXECUTABLE else 0o444 if "/objects/" in path else 0o666
+            mode = 0o777 if entry.mode == EXECUTABLE else 0o444 if repositories.is_object(path) else 0o666
             with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as target:
                 while chunk := contents.read(min(size, MiB)):
                     size -= target.write(chunk)

@@ -21,7 +21,7 @@ def without_file_times(index: bytes) -> bytes:
     """
     data = bytearray(index[:-_CHECKSUM])
     intact = index[-_CHECKSUM:] in (hashlib.sha1(data).digest(), bytes(_CHECKSUM))
-    if not intact or data[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
+    if not intact or index[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3"):
         return index
     at, times, owner_and_size = _HEADER, bytes(24), bytes(12)
     try:

@@ -10,7 +10,7 @@ from turnpike_core.errors import InvalidRequest, WorkspaceFailed
 from turnpike_core.settings import Settings
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.snapshots.capture import Camera
-from turnpike_core.snapshots.git import disk_errors, in_thread
+from turnpike_core.snapshots.git import GitFailed, disk_errors, in_thread
 from turnpike_core.snapshots.listing import remove
 from turnpike_core.snapshots.restore import restore
 from turnpike_core.snapshots.vault import Vault
@@ -44,7 +44,7 @@ class Workspaces:
             if found and (found.life != blob_prefix or path.is_symlink() or not path.is_dir()):
                 found = None
             wanted = stored.commit if stored else NOTHING
-            current = found is not None and found.equals == wanted and (stored is not None or source.repo is None)
+            current = found is not None and found.vouches_for(wanted) and (stored is not None or source.repo is None)
             if not current and not (found and stored):
                 await self.forget(key)
                 found = None
@@ -63,7 +63,7 @@ class Workspaces:
 
             workspace = Workspace(camera, self._blobs, marker, marker_file, source, stored)
             if stored and not current:
-                await restore(stored, self._blobs, camera.vault)
+                await self._restore(stored, camera.vault)
             elif not stored and source.repo:
                 commit = await self._clones.check_out(source.repo, source.ref, path)
                 await in_thread(lend_packs, camera.vault)
@@ -91,6 +91,13 @@ class Workspaces:
         """Delete the least recently used clones until the rest fit, and return their size."""
         with disk_errors():
             return await in_thread(self._clones.trim, max_bytes)
+
+    async def _restore(self, stored: Snapshot, vault: Vault) -> None:
+        try:
+            await restore(stored, self._blobs, vault)
+        except GitFailed:  # the vault is a cache that is never flushed to disk, so it may be damaged
+            await in_thread(remove, vault.path)
+            await restore(stored, self._blobs, vault)
 
     def _paths(self, key: str) -> tuple[Path, Path, Path]:
         if not key or key.startswith(".") or "/" in key:

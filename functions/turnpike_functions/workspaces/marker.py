@@ -7,6 +7,9 @@ from pydantic import BaseModel, ValidationError
 
 NOTHING = "nothing"
 
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_BOOT = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
+
 
 class Marker(BaseModel):
     life: str
@@ -17,6 +20,11 @@ class Marker(BaseModel):
     """The commit that the directory is known to equal, or NOTHING for a workspace that is still empty."""
     setup: str | None = None
     """The set-up command that succeeded here."""
+    boot: str = _BOOT
+    """A machine that lost power may have kept the marker and not the files."""
+
+    def vouches_for(self, commit: str) -> bool:
+        return self.equals == commit and self.boot == _BOOT
 
     def write(self, file: Path) -> None:
         # In place, as a rename over a file makes ext4 flush it. A torn marker is unreadable, which is safe.

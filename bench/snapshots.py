@@ -1,0 +1,129 @@
+"""Snapshots against git itself, on 10,000 files of which three change: `python -m bench.snapshots`.
+
+Each round times both sides of a ratio back to back, taking turns to go first, so that a busy machine slows both.
+Blobs go to a real NATS server. The clone is `git clone --no-local`, which moves a pack as a clone over a network does.
+"""
+
+import asyncio
+import json
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+import nats
+
+from turnpike_cli.dev.fleet import LocalFleet
+from turnpike_core.blobs import Blobs, open_blobs
+from turnpike_core.contract.workspace import WorkspaceSource
+from turnpike_core.settings import Settings
+from turnpike_functions.guard.client import Guard, Watch
+from turnpike_functions.workspaces import Workspaces
+
+Samples = dict[str, list[float]]
+Step = Callable[[], Awaitable[object]]
+
+
+def measure(files: int = 10_000, rounds: int = 11, restores: int = 5) -> dict[str, dict[str, float]]:
+    """Each figure's median, least and greatest value."""
+    with tempfile.TemporaryDirectory() as directory, LocalFleet(Path(directory) / "servers") as fleet:
+        server = fleet.add_nats()
+        server.wait_ready()
+
+        async def run() -> Samples:
+            async with await nats.connect(server.url) as client, Guard.start() as guard:
+                blobs = open_blobs(Settings(blob_url=None), client)
+                return await _sample(Path(directory), blobs, guard.watch(), files, rounds, restores)
+
+        samples = asyncio.run(run())
+    summaries = {"median": statistics.median, "min": min, "max": max}
+    return {name: {key: round(of(values), 2) for key, of in summaries.items()} for name, values in samples.items()}
+
+
+async def _sample(root: Path, blobs: Blobs, watch: Watch, files: int, rounds: int, restores: int) -> Samples:
+    samples: Samples = defaultdict(list)
+    names = await _make_repository(root / "origin", files)
+
+    def machine(name: str) -> Workspaces:
+        return Workspaces(Settings(data_dir=root / name, workspace_root=None, repo_paths=(str(root),)), blobs)
+
+    async def timed(name: str, step: Step) -> None:
+        start = time.perf_counter()
+        await step()
+        samples[f"{name}_ms"].append((time.perf_counter() - start) * 1000)
+
+    async def compare(number: int, **steps: Step) -> None:
+        for name in list(steps)[:: -1 if number % 2 else 1]:
+            await timed(name, steps[name])
+        ours, theirs = steps
+        samples[f"{ours}_to_{theirs}"].append(samples[f"{ours}_ms"][-1] / samples[f"{theirs}_ms"][-1])
+
+    home = machine("home")
+    workspace = await home.open("key", "bench", WorkspaceSource(repo=str(root / "origin")), None, watch)
+    stored = None
+
+    async def save() -> None:
+        nonlocal stored
+        stored = await workspace.snapshot()
+        assert stored
+        await workspace.stored(stored)
+
+    await timed("first_snapshot", save)
+    for number in range(-2, rounds):
+        for name in random.Random(number).sample(names, 3):
+            with (workspace.path / name).open("a") as file:
+                file.write(f"changed = {number}\n")
+        status = partial(_git, workspace.path, "status", "--porcelain")
+        if number < 0:  # git reads every file that is as new as its index, so both sides first get past that second
+            await asyncio.sleep(1)
+            await status()
+            await save()
+            continue
+        await compare(number, snapshot=save, git_status=status)
+        assert stored
+        samples["snapshot_bytes"].append(stored.packs[-1].size)
+
+    for number in range(restores):
+        await compare(
+            number,
+            restore=partial(machine(f"machine-{number}").open, "key", "bench", None, stored, watch),
+            clone=partial(_git, root, "clone", "-q", "--no-local", "origin", f"clone-{number}"),
+        )
+
+    async def reopen(key: str) -> None:
+        (await home.open(key, "bench", None, stored if key == "key" else None, watch)).release(True)
+
+    workspace.release(True)
+    for number in range(rounds):
+        await timed("open_current", partial(reopen, "key"))
+        await timed("open_empty", partial(reopen, f"new-{number}"))
+    return samples
+
+
+async def _make_repository(path: Path, files: int) -> list[str]:
+    chance = random.Random(0)
+    names = [f"package{number // 1000}/module{number // 50}/file{number}.py" for number in range(files)]
+    for name in names:
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_text("".join(f"value_{line} = {chance.getrandbits(48)}\n" for line in range(40)))
+    await _git(path, "init", "-q")
+    await _git(path, "add", ".")
+    await _git(path, "-c", "gc.auto=0", "-c", "user.name=Bench", "-c", "user.email=b@example.invalid", "commit", "-qm.")
+    await _git(path, "repack", "-adq")
+    return names
+
+
+async def _git(directory: Path, *arguments: str) -> None:
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    subprocess.run(["git", *arguments], cwd=directory, env=env, check=True, stdout=subprocess.DEVNULL)
+
+
+if __name__ == "__main__":
+    for figure, summary in measure().items():
+        print(f"{figure:24}{json.dumps(summary)}")

@@ -1,0 +1,110 @@
+import os
+import random
+import sys
+import uuid
+
+import nats
+import pytest
+
+from tests.harness.s3 import s3_server
+from turnpike_cli.dev.fleet import LocalFleet
+from turnpike_core.blobs import open_blobs
+from turnpike_core.errors import BlobsUnavailable, ConfigError
+from turnpike_core.settings import Settings
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("no_proxy", "127.0.0.1")
+        with s3_server(tmp_path_factory.mktemp("s3")) as settings:
+            yield settings
+
+
+@pytest.fixture
+async def client(nats_url):
+    client = await nats.connect(nats_url)
+    yield client
+    await client.close()
+
+
+@pytest.fixture
+def prefix():
+    return f"t{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(params=["nats", "s3"])
+def blobs(request, client, prefix):
+    return open_blobs(
+        Settings(prefix=prefix, **(request.getfixturevalue("s3") if request.param == "s3" else {})), client
+    )
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "in").write_bytes(random.randbytes(600_000))
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize("size", [0, 9_000_000])
+async def test_a_blob_comes_back_whole_until_it_is_deleted(blobs, file, tmp_path, size):
+    file.write_bytes(random.randbytes(size))
+    assert not await blobs.get("s/a", tmp_path / "out")
+    await blobs.put("s/a", file)
+    assert await blobs.get("s/a", tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == file.read_bytes()
+    await blobs.delete("s/a")
+    await blobs.delete("s/a")
+    assert not await blobs.exists("s/a")
+
+
+async def test_deleting_a_sessions_blobs_spares_its_neighbours(blobs, file):
+    names = ["s.*/a", "s.*/deeper/b", "s.*2/a", "s.x/a"]
+    await blobs.delete_prefix("s.*")
+    for name in names:
+        await blobs.put(name, file)
+    await blobs.delete_prefix("s.*")
+    assert [await blobs.exists(name) for name in names] == [False, False, True, True]
+
+
+async def test_nats_keeps_nothing_of_a_deleted_session_and_recovers_from_losing_its_bucket(client, prefix, file):
+    blobs, js = open_blobs(Settings(prefix=prefix), client), client.jetstream()
+    await blobs.put("s/a", file)
+    await js.delete_object_store(f"{prefix}-blobs")
+    assert not await blobs.exists("s/a")
+    await blobs.put("s/b", file)
+    standard = await js.object_store(f"{prefix}-blobs")
+    assert (await standard.get("s/b")).data == file.read_bytes()
+    await blobs.delete_prefix("s/")
+    assert (await js.stream_info(f"OBJ_{prefix}-blobs")).state.messages == 0
+
+
+async def test_a_blob_passes_a_server_with_a_small_max_payload(tmp_path, file):
+    with LocalFleet(tmp_path / "fleet") as fleet:
+        server = fleet.add_nats("max_payload: 65536")
+        server.wait_ready()
+        async with await nats.connect(server.url) as client:
+            assert client.max_payload == 65536
+            blobs = open_blobs(Settings(), client)
+            await blobs.put("s/a", file)
+            assert await blobs.get("s/a", tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == file.read_bytes()
+
+
+async def test_a_store_that_fails_is_a_named_error(client, s3, file):
+    await client.close()
+    with pytest.raises(BlobsUnavailable, match="NATS object store"):
+        await open_blobs(Settings(), client).put("s/a", file)
+    with pytest.raises(BlobsUnavailable, match="S3 bucket"):
+        await open_blobs(Settings(**s3 | {"s3_secret_key": "wrong"}), client).put("s/a", file)
+
+
+def test_s3_without_its_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with pytest.raises(ConfigError, match=r"iii-turnpike\[s3\]"):
+        open_blobs(Settings(blob_url="s3://bucket"), None)
