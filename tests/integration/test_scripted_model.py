@@ -1,6 +1,7 @@
 """The scripted model, as the real CLIs and a plain HTTP client meet it."""
 
 import json
+import signal
 import subprocess
 import urllib.error
 import urllib.request
@@ -102,3 +103,19 @@ def test_a_held_answer_waits_for_its_release(model):
         model.release("go")
         assert answer.result()["content"][0]["text"] == "late"
     assert not model.held("go")
+
+
+@pytest.mark.parametrize(("agent", "resume"), [("claude", ["--continue"]), ("codex", ["resume", "--last"])])
+def test_the_real_cli_carries_on_with_a_script_after_an_interruption(agent, resume, model, tmp_path):
+    prompt = script({"shell": "echo 0 >>steps"}, {"hold": "cut", "shell": "echo 1 >>steps"}, {"text": "done"})
+    place = {"env": agent_environment(tmp_path / "home", model.url), "cwd": tmp_path, "stdin": subprocess.DEVNULL}
+    with subprocess.Popen([*COMMANDS[agent], prompt], **place) as first:
+        try:
+            eventually(lambda: model.held("cut"))
+        finally:
+            first.send_signal(signal.SIGINT)
+    eventually(lambda: not model.held("cut"))
+    model.release("cut")
+    second = subprocess.run([*COMMANDS[agent], *resume, CARRY_ON], capture_output=True, text=True, **place)
+    assert second.stdout.strip() == "done", second.stderr
+    assert (tmp_path / "steps").read_text() == "0\n1\n"
