@@ -11,6 +11,11 @@ _STATUS = re.compile(r"\bstatus:? (\d{3})\b")
 _RATE_LIMIT = re.compile(r"hit your usage limit|rate limit (reached|exceeded)", re.IGNORECASE)
 _LOGGED_OUT = re.compile(r"access token could not be refreshed|Missing environment variable")
 _NO_ROLLOUT = re.compile(r"no rollout found|failed to (read|load) (thread|rollout)|rollout at .* is empty")
+_SANDBOX = re.compile(
+    r"bwrap: |sandbox-exec: |landlock|(sandbox|bubblewrap).*(fail|cannot|could not|unavailable|needs access)"
+    r"|(fail|cannot|could not).*sandbox",
+    re.IGNORECASE,
+)
 _CAUSE_CHARACTERS = 2000
 
 
@@ -21,10 +26,15 @@ def api_error_code(message: str) -> str | None:
     return AuthFailed.code if status == "401" or _LOGGED_OUT.search(message) else None
 
 
+def sandbox_complaint(stderr: bytes) -> str:
+    """The last thing that stderr says about a sandbox that does not work, or nothing."""
+    lines = (line[:_CAUSE_CHARACTERS] for line in reversed(_lines(stderr)))
+    return next((line for line in lines if _SANDBOX.search(line)), "")
+
+
 def exit_error(status: int | None, stderr: bytes, notice: str, *, began: bool) -> TurnFailed:
     """Why a CLI that reported no end of its turn has exited."""
-    lines = _COLOUR.sub("", stderr.decode(errors="replace")).splitlines()
-    cause = "\n".join(line for line in (*lines, notice) if line.strip() and not line.startswith(_CHATTER))
+    cause = "\n".join([*_lines(stderr), notice]).strip()
     if len(cause) > _CAUSE_CHARACTERS:  # an error may quote a long value between its subject and its reason
         cause = f"{cause[: _CAUSE_CHARACTERS // 2]} ... {cause[-_CAUSE_CHARACTERS // 2 :]}"
     suffix = f": {cause}" if cause else ""
@@ -43,3 +53,8 @@ def lost_thread(cause: str) -> TranscriptLost:
     return TranscriptLost(
         f"codex cannot resume the conversation ({cause}); send new_conversation: true to start afresh"
     )
+
+
+def _lines(stderr: bytes) -> list[str]:
+    lines = _COLOUR.sub("", stderr.decode(errors="replace")).splitlines()
+    return [line for line in lines if line.strip() and not line.startswith(_CHATTER)]

@@ -125,6 +125,9 @@ class CodexProcess:
 
     def _ending(self, spent: Outcome) -> Ending:
         turn, pipes = self._turn, self._pipes
+        # Codex goes on when its sandbox cannot start, and the model may well leave that out of its answer.
+        if complaint := turn.sandbox_failure or failures.sandbox_complaint(pipes.stderr):
+            spent = spent.model_copy(update={"extra": {"sandbox_error": complaint}})
         if self._strayed:
             return Ending(spent.failed(failures.lost_thread(f"it began a new thread in place of {self._resumed}")))
         if turn.completed and turn.failure is None:

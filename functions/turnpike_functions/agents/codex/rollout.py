@@ -42,13 +42,15 @@ def last_model(path: Path) -> str:
 def is_between_calls(path: Path) -> bool:
     """Whether the current turn has made tool calls, has the result of each, and the model has said nothing since."""
     answered: set[str] = set()
+    counted = False  # a step's tokens are written after its results
     for kind, payload in _newest_first(path):
         what, call_id = as_text(payload.get("type")), as_text(payload.get("call_id"))
         if what in ("task_started", "task_complete", "turn_aborted"):
             return what == "task_started" and bool(answered)
+        counted = counted or what == "token_count"
         if kind != "response_item":
             continue
-        if what.endswith("_output"):
+        if what.endswith("_output") and counted:
             answered.add(call_id)
         elif (call_id and call_id not in answered) or (payload.get("role") == "assistant" and not answered):
             return False

@@ -6,6 +6,8 @@ would first index every rollout in its home; so it is given the files that it ma
 
 import asyncio
 import logging
+import os
+import signal
 import sqlite3
 import tempfile
 from collections.abc import Collection
@@ -14,7 +16,7 @@ from pathlib import Path
 
 log = logging.getLogger(__name__)
 
-_SET_UP_SECONDS = 20
+_SET_UP_SECONDS = 10
 
 
 async def blank_state(executable: Path, search_path: str, scratch: Path) -> dict[str, bytes]:
@@ -24,6 +26,7 @@ async def blank_state(executable: Path, search_path: str, scratch: Path) -> dict
             *(executable, "migrate-rollouts", "--apply"),
             env={"HOME": home, "CODEX_HOME": home, "PATH": search_path},
             cwd=home,
+            start_new_session=True,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.DEVNULL,
@@ -37,7 +40,7 @@ async def blank_state(executable: Path, search_path: str, scratch: Path) -> dict
         finally:
             if process.returncode is None:
                 with suppress(ProcessLookupError):
-                    process.kill()
+                    os.killpg(process.pid, signal.SIGKILL)
                 await process.wait()
 
 

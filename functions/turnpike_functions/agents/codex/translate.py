@@ -11,6 +11,7 @@ from turnpike_core.jsonio import JsonObject
 
 Usage = dict[str, int]
 
+_SANDBOX_VOICES = ("bwrap: ", "sandbox-exec: ")
 _USAGE_NAMES = {
     "input_tokens": "input_tokens",
     "output_tokens": "output_tokens",
@@ -40,6 +41,8 @@ class Translator:
     """The last `error` line. Retries print these too, so one fails nothing by itself."""
     result: str = ""
     usage: Usage | None = None
+    sandbox_failure: str = ""
+    """What the sandbox said in place of a command that it could not start."""
     open_calls: dict[str, Call] = field(default_factory=dict)
     _started: set[str] = field(default_factory=set)
 
@@ -94,6 +97,8 @@ class Translator:
             self.open_calls[call_id] = call
             frames.append({"type": "function_execution_start", **names, "args": call.args})
         if done:
+            if call.failed and call.output.startswith(_SANDBOX_VOICES):
+                self.sandbox_failure = call.output[:2000].strip()
             if item.get("status") != "in_progress":  # how Codex closes a command that outlives the turn
                 self.open_calls.pop(call_id, None)
             result = {"content": [{"type": "text", "text": call.output}], "details": None}

@@ -1,0 +1,304 @@
+import asyncio
+import base64
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import codex_cli_bin
+import psutil
+import pytest
+
+from tests.integration.codex_rig import MCP_SERVER, codex_rig, until
+from turnpike_cli.dev.model import ScriptedModel, openai, script
+from turnpike_core import jsonio
+from turnpike_core.errors import AgentStartFailed, TranscriptLost
+from turnpike_core.settings import Settings
+from turnpike_functions.agents.codex import CodexAgent
+
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
+PRICES = {"codex_prices": {"gpt-5.5": {"input": 1e4, "output": 1e5}, "*": {"input": 0, "output": 0}}}
+RECORDED = Path(__file__).parents[1] / "recorded/codex-text.jsonl"
+THREAD = "01a2ac44-946c-74b3-9c67-8a9a68ee82c9"
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture
+async def rig(tmp_path, model):
+    async with codex_rig(tmp_path, model) as rig:
+        yield rig
+
+
+def files_holding(home, text):
+    return [path for path in home.rglob("*") if path.is_file() and not path.is_symlink() and text in path.read_bytes()]
+
+
+def move_to_another_home(rig, thread):
+    old, new = rig.agent.home, rig.agent.home.with_name("elsewhere")
+    for name in ["config.toml", *rig.agent.transcript_files(thread)]:
+        (new / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(old / name, new / name)
+    shutil.rmtree(old)
+    os.environ["CODEX_HOME"] = str(new)
+    rig.agent = CodexAgent(Settings())
+
+
+def bare_cli(rig, *words):
+    command = [codex_cli_bin.bundled_codex_path(), "exec", "--json", "--skip-git-repo-check", *words]
+    done = subprocess.run(command, cwd=rig.cwd, input=b"", capture_output=True, check=True)
+    return jsonio.loads(done.stdout.splitlines()[0])["thread_id"]
+
+
+def use_fake_cli(rig, body, **settings):
+    path = rig.cwd.with_name("fake-codex")
+    path.write_text(f'#!/bin/sh\n[ "$1" = exec ] || exit 2\ncat >/dev/null\n{body}\n')
+    path.chmod(0o755)
+    rig.agent = CodexAgent(Settings(codex_executable=str(path), **settings))
+
+
+async def test_a_thread_resumes_elsewhere_with_images_and_each_turn_has_its_own_cost(rig, model):
+    steps = script({"shell": "echo $III_URL $III_AGENT_TAG"}, {"text": "done"})
+    no_environment = {"shell_environment_policy": {"include_only": [], "exclude": ["III_AGENT_*"]}}
+    first = await rig.turn(f'--é "PLUM"\n{steps}', context="bus", live=PRICES, codex_config=no_environment)
+    assert (first.outcome.result, first.outcome.num_turns, first.outcome.cost_usd) == ("done", 1, pytest.approx(4))
+    assert first.outcome.extra == {}
+    assert first.frames[1]["result"]["content"][0]["text"].split() == [
+        "ws://engine.invalid",
+        first.watch.environment()["III_AGENT_TAG"],
+    ]
+    stored = rig.rollout(first.thread).read_bytes()
+    assert first.process.prompt_mark in stored
+    assert first.ending.last_mark in stored
+
+    move_to_another_home(rig, first.thread)
+    (rig.cwd / "-a,b.png").write_bytes(base64.b64decode(PNG))
+    images = [f"data:image/png;base64,{PNG}", "-a,b.png"]
+    second = await rig.turn("and now?", first.thread, context="bus", live=PRICES, images=images)
+    assert (second.lines[0]["thread_id"], second.outcome.result) == (first.thread, "reply 3")
+    assert (second.outcome.usage["input_tokens"], second.outcome.cost_usd) == (300, pytest.approx(2))
+    assert "PLUM" in model.requests[-1].text
+    assert model.requests[-1].text.count('"input_image"') == 2
+    assert "instructions replace" not in model.requests[-1].text
+    assert second.process.prompt_mark in rig.rollout(first.thread).read_bytes().removeprefix(stored)
+
+
+async def test_changed_instructions_reach_a_resumed_thread_once(rig, model):
+    thread = (await rig.turn("one", context="RULE-A")).thread
+    await rig.turn("two", thread, context="RULE-B")
+    await rig.turn("three", thread, context="RULE-B")
+    assert model.requests[-1].text.count("RULE-B") == 1
+    assert (await rig.turn("four", thread)).outcome.result == "reply 4"
+    assert "no longer apply" in model.requests[-1].text
+
+
+async def test_a_rollout_that_was_rolled_back_wins_over_the_homes_state(rig, model):
+    thread = bare_cli(rig, "KEPT")
+    kept = rig.rollout(thread).read_bytes()
+    bare_cli(rig, "resume", thread, "DROPPED")
+    rig.rollout(thread).write_bytes(kept)
+    assert (await rig.turn("again", thread)).outcome.result == "reply 2"
+    assert "DROPPED" not in model.requests[-1].text
+
+    rig.rollout(thread).write_bytes(kept.splitlines(keepends=True)[0])
+    assert (await rig.turn("from its first line alone", thread)).outcome.result == "reply 1"
+
+
+async def test_a_fork_travels_with_its_parent(rig, model):
+    fork = bare_cli(rig, "fork", bare_cli(rig, "PARENT"), "child")
+    move_to_another_home(rig, fork)
+    assert (await rig.turn("again", fork)).outcome.result == "reply 3"
+    assert "PARENT" in model.requests[-1].text
+
+
+async def test_subagents_travel_and_are_forgotten_with_their_thread(rig, model, monkeypatch):
+    plain = openai._function_call
+    in_namespace = {"spawn_agent": {"namespace": "multi_agent_v1"}}
+    monkeypatch.setattr(openai, "_function_call", lambda call, at: plain(call, at) | in_namespace.get(call.tool, {}))
+    steps = script({"tool": "spawn_agent", "input": {"message": "QUINCE"}}, {"hold": "parent"})
+    async with rig.started(steps) as turn:
+        running = turn.run()
+        await until(lambda: len(model.requests) == 3)
+        model.release("parent")
+        await running
+    assert len(rig.agent.transcript_files(turn.process.native_id)) == 2
+    rig.agent.forget(turn.process.native_id)
+    assert files_holding(rig.agent.home, b"QUINCE") == []
+
+
+async def test_forgetting_leaves_no_prompt_and_spares_other_threads(rig):
+    imported, other = bare_cli(rig, "PLUM one"), bare_cli(rig, "PEAR")
+    await rig.turn("PLUM two", imported, codex_config={"developer_instructions": "PLUM three"})
+    rig.agent.forget(imported)
+    assert files_holding(rig.agent.home, b"PLUM") == []
+    assert [path for path in rig.agent.home.rglob("*") if imported in path.name or "turnpike" in path.name] == []
+    assert rig.agent.transcript_files(imported) == []
+    assert rig.agent.transcript_files(other)
+
+
+async def test_huge_settings_arrive_whole_and_stay_off_the_command_line(rig, model):
+    text = 'SECRET "\\\x1b\x7f\n' + "x" * (8 << 20)
+    schema = {"type": "object", "description": text}
+    async with rig.started("hi", codex_config={"developer_instructions": text}, output_schema=schema) as turn:
+        assert not any("SECRET" in " ".join(child.cmdline()) for child in psutil.Process().children())
+        assert model.requests == []
+        assert (await turn.run()).outcome.result == "reply 1"
+    assert model.requests[0]["text"]["format"]["schema"] == schema
+    assert any(block["text"] == text for item in model.requests[0]["input"] for block in item.get("content", []))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "code", "cause"),
+    [
+        pytest.param("x" * (8 << 20), {}, "agent_start_failed", "maximum length of 1048576", id="long"),
+        pytest.param("", {}, "agent_start_failed", "No prompt", id="empty"),
+        pytest.param("hi", {"sandbox_mode": "--help"}, "agent_start_failed", "invalid value '--help'", id="option"),
+        pytest.param(script({"error": 429}), {}, "rate_limited", "429", id="429"),
+        pytest.param(script({"error": 401}), {}, "auth_failed", "401", id="401"),
+    ],
+)
+async def test_the_caller_reads_why_a_turn_failed(rig, prompt, fields, code, cause):
+    outcome = (await rig.turn(prompt, **fields)).outcome
+    assert (outcome.is_error, outcome.error_code, outcome.num_turns) == (True, code, 1)
+    assert cause in outcome.result
+
+
+async def test_a_retry_that_succeeds_is_not_an_error(rig):
+    retry = {"model_providers.scripted.stream_max_retries": 1}
+    turn = await rig.turn(script({"error": 500, "times": 1, "text": "fine"}), codex_config=retry)
+    assert any(line["type"] == "error" for line in turn.lines)
+    assert (turn.outcome.result, turn.outcome.is_error) == ("fine", False)
+
+
+@pytest.mark.parametrize("thread", [THREAD, "th-1", "--last"])
+async def test_an_unknown_thread_is_never_started_afresh(rig, thread):
+    with pytest.raises(TranscriptLost, match="new_conversation"):
+        await rig.turn("hi", thread)
+
+
+async def test_a_missing_image_is_named(rig):
+    with pytest.raises(AgentStartFailed, match=r"images\.0.*absent\.png"):
+        await rig.turn("hi", images=["absent.png"])
+
+
+async def test_a_stop_in_a_command_leaves_no_litter_and_is_not_carried_on(rig, model):
+    async with rig.started(script({"shell": "true"}, {"shell": "sleep 20; touch done"}), live=PRICES) as turn:
+        running = turn.run()
+        await until(lambda: has_commands(turn, ["sleep 20"]))
+        await turn.process.interrupt()
+        outcome = (await running).outcome
+    assert (outcome.stop_reason, outcome.is_error, outcome.num_turns) == ("aborted", False, 1)
+    assert outcome.cost_usd >= 2
+    assert list(rig.cwd.iterdir()) == []
+    assert not (await rig.turn("hi", turn.process.native_id)).outcome.is_error
+    assert model.requests[-1].text.count("<turn_aborted>") == 1
+
+
+async def has_commands(turn, expected):
+    return await turn.watch.commands() == expected
+
+
+async def test_a_stop_before_the_prompt_or_just_after_it_leaves_the_session_usable(rig, model):
+    async with rig.started("never") as turn:
+        await turn.process.interrupt()
+        assert (await turn.run()).outcome.stop_reason == "aborted"
+    assert (model.requests, turn.process.native_id) == ([], None)
+
+    async with rig.started(script({"hold": "for ever"})) as turn:
+        running = turn.run()
+        await until(lambda: turn.lines)
+        await turn.process.interrupt()
+        assert (await running).outcome.stop_reason == "aborted"
+    thread = turn.process.native_id
+    assert (await rig.turn("hi", thread if rig.agent.transcript_files(thread) else None)).outcome.result == "reply 1"
+
+
+async def test_a_killed_cli_names_the_signal_and_its_thread_resumes(rig, model):
+    async with rig.started(script({"shell": "sleep 20; true"})) as turn:
+        running = turn.run()
+        await until(lambda: has_commands(turn, ["sleep 20"]))
+        next(child for child in psutil.Process().children() if child.name() == "codex").send_signal(signal.SIGKILL)
+        outcome = (await running).outcome
+    assert outcome.error_code == "agent_crashed"
+    assert "SIGKILL" in outcome.result
+    assert not (await rig.turn("hi", turn.process.native_id)).outcome.is_error
+    assert "<turn_aborted>" in model.requests[-1].text
+
+
+async def test_a_turn_that_is_handed_over_at_every_step_runs_each_once(rig, model):
+    # As with a real model, an answer takes longer than a look at the rollout; here it waits for the next process.
+    steps = [{"shell": f"echo {step} >> steps", "hold": str(step)} for step in range(4)]
+    prompt, thread, outcomes = "PLUM " + script(*steps, {"text": "done", "hold": "4"}), None, []
+    images = [f"data:image/png;base64,{PNG}"]
+    for leg in range(5):
+        model.release(str(leg))
+        async with rig.started(prompt, thread, continuing=leg > 0, images=images, live=PRICES) as turn:
+            turn.process.hand_over()
+            ending = await turn.run()
+        assert ending.unfinished == (leg < 4)
+        thread = turn.process.native_id
+        outcomes.append(ending.outcome)
+    assert (rig.cwd / "steps").read_text().split() == ["0", "1", "2", "3"]
+    assert (outcomes[-1].result, sum(outcome.num_turns for outcome in outcomes)) == ("done", 1)
+    assert sum(outcome.cost_usd for outcome in outcomes) == pytest.approx(10)
+    seen = model.requests[-1].text
+    assert (seen.count("PLUM"), seen.count('"input_image"'), seen.count("<turn_aborted>")) == (1, 1, 0)
+
+
+async def test_a_command_that_outlives_the_turn_is_named(rig):
+    background = {"tool": "exec_command", "input": {"cmd": "sleep 20", "login": False, "yield_time_ms": 250}}
+    outcome = (await rig.turn(script(background, {"text": "waiting"}))).outcome
+    assert (outcome.result, outcome.ended_commands) == ("waiting", ["sleep 20"])
+    assert list(rig.cwd.iterdir()) == []
+
+
+async def test_an_mcp_server_is_not_a_command_and_ends_with_the_turn(rig):
+    config = {"mcp_servers": {"pinger": MCP_SERVER | {"required": True}}}
+    async with rig.started(script({"shell": "sleep 20; true"}), codex_config=config) as turn:
+        running = turn.run()
+        await until(lambda: has_commands(turn, ["sleep 20"]))
+        [server] = [child for child in psutil.Process().children(True) if child.cmdline()[1:] == MCP_SERVER["args"]]
+    await running
+    assert not server.is_running() or server.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize("where", ["stderr, then exits", "stderr, then goes on", "a command's output"])
+async def test_the_caller_reads_why_the_sandbox_cannot_start(rig, where):
+    cause = "bwrap: Creating new namespace failed"
+    item = {"id": "item_0", "type": "command_execution", "aggregated_output": cause, "exit_code": 1}
+    line = jsonio.dumps({"type": "item.completed", "item": item}).decode()
+    complain = f"echo '{cause}' >&2" if where.startswith("stderr") else f"echo '{line}'"
+    use_fake_cli(rig, f"{complain}; " + ("exit 1" if where.endswith("exits") else f"cat {RECORDED}"))
+    outcome = (await rig.turn("hi")).outcome
+    assert outcome.extra == {"sandbox_error": cause}
+    assert outcome.is_error == (cause in outcome.result) == where.endswith("exits")
+
+
+async def test_a_cli_that_never_exits_still_gives_its_result(rig):
+    use_fake_cli(rig, f"echo not json; cat {RECORDED}; sleep 60")
+    assert (await asyncio.wait_for(rig.turn("hi"), 20)).outcome.result == "reply 1"
+
+
+async def test_lines_arrive_whole_up_to_the_limit(rig):
+    line = """printf '{"type":"x","text":"%s"}\\n' "$(head -c SIZE /dev/zero | tr '\\0' x)"\n"""
+    use_fake_cli(rig, line.replace("SIZE", "5000000") + line.replace("SIZE", "7000000"), max_line_bytes=6_000_000)
+    turn = await rig.turn("hi")
+    assert [len(line["text"]) for line in turn.lines] == [5_000_000]
+    assert turn.outcome.error_code == "line_too_long"
+
+
+async def test_a_handler_says_what_keeps_it_from_running_codex(rig):
+    assert await rig.agent.problem("") is None
+    assert "/absent/codex" in await rig.agent.problem("/absent/codex")
+    del os.environ["OPENAI_API_KEY"]
+    assert "set OPENAI_API_KEY" in await rig.agent.problem("")
+    (rig.agent.home / "config.toml").unlink()
+    assert "codex login" in await rig.agent.problem("")
+    assert await CodexAgent(Settings(require_login=False)).problem("") is None
+    (rig.agent.home / "auth.json").write_text("{}")
+    assert await rig.agent.problem("") is None

@@ -1,0 +1,194 @@
+import asyncio
+import sys
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import claude_agent_sdk
+import psutil
+import pytest
+
+from tests.integration.codex_rig import MCP_SERVER, until
+from turnpike_cli.dev.environment import agent_environment
+from turnpike_cli.dev.model import ScriptedModel, script
+from turnpike_core import jsonio
+from turnpike_core.errors import TurnpikeError
+from turnpike_functions.guard import Guard
+
+PATH = {"PATH": "/usr/bin:/bin"}
+# An agent with a command that has no tag, a daemon that has no parent, and a helper that has neither.
+AGENT = """
+env -i setsid sleep 61 & echo $!
+(setsid sleep 62 & echo $!)
+(env -i sleep 63 & echo $!)
+echo $$
+exec sleep 64
+"""
+HANDLER = """
+import asyncio, sys
+from turnpike_functions.guard import Guard
+
+async def main():
+    async with Guard.start() as guard:
+        watch = guard.watch()
+        env = {"PATH": "/usr/bin:/bin"} | watch.environment()
+        agent = await asyncio.create_subprocess_exec("sh", "-c", sys.argv[1], env=env, start_new_session=True)
+        watch.adopt(agent.pid)
+        print(guard._process.pid, flush=True)
+        await asyncio.sleep(60)
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+async def guard():
+    async with Guard.start() as guard:
+        yield guard
+
+
+def states(processes):
+    def state(process):
+        try:
+            status = process.status()
+        except psutil.NoSuchProcess:
+            return "gone"
+        return {psutil.STATUS_ZOMBIE: "gone", psutil.STATUS_STOPPED: "paused"}.get(status, "running")
+
+    return set(map(state, processes))
+
+
+async def read_processes(stream, count):
+    return [psutil.Process(int(await stream.readline())) for _ in range(count)]
+
+
+@asynccontextmanager
+async def watched(watch, *command, env=PATH, cwd=None):
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        env=env | watch.environment(),
+        cwd=cwd,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        start_new_session=True,
+    )
+    watch.adopt(process.pid)
+    try:
+        yield process
+    finally:
+        await watch.end()
+        await process.communicate()
+
+
+@asynccontextmanager
+async def agent(watch):
+    async with watched(watch, "sh", "-c", AGENT) as process:
+        family = await read_processes(process.stdout, 4)
+        await until(lambda: all(member.cmdline()[:1] == ["sleep"] for member in family))
+        yield family
+
+
+async def test_killing_a_handler_ends_its_agents_commands_and_daemons():
+    handler = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", HANDLER, AGENT, env=PATH, stdout=asyncio.subprocess.PIPE
+    )
+    try:
+        processes = await read_processes(handler.stdout, 5)
+        assert states(processes) == {"running"}
+    finally:
+        handler.kill()
+    await until(lambda: states(processes) == {"gone"}, seconds=2)
+    await handler.communicate()
+
+
+async def test_an_agent_pauses_at_its_deadline_and_resumes_on_renewal(guard):
+    watch, other = guard.watch(), guard.watch()
+    async with agent(watch) as family, agent(other) as neighbours:
+        other.allow_until(float("inf"))
+        watch.allow_until(deadline := time.monotonic() + 0.3)
+        await until(lambda: states(family) == {"paused"})
+        assert time.monotonic() >= deadline
+        assert states(neighbours) == {"running"}
+        watch.allow_until(time.monotonic() + 60)
+        await until(lambda: states(family) == {"running"})
+
+
+async def test_an_agent_that_starts_after_its_deadline_is_paused(guard):
+    watch, witness = guard.watch(), guard.watch()
+    async with agent(witness) as family:
+        watch.allow_until(time.monotonic() - 1)
+        witness.park()
+        await until(lambda: states(family) == {"paused"})  # so the guard has seen the deadline pass
+    async with watched(watch, "sleep", "60") as process:
+        await until(lambda: states([psutil.Process(process.pid)]) == {"paused"})
+
+
+async def test_a_parked_agent_resumes_and_a_paused_one_can_be_ended(guard):
+    watch = guard.watch()
+    async with agent(watch) as family:
+        watch.park()
+        await until(lambda: states(family) == {"paused"})
+        watch.allow_until(time.monotonic() + 60)
+        await until(lambda: states(family) == {"running"})
+        watch.park()
+        await watch.end()
+        assert states(family) == {"gone"}
+
+
+async def test_a_late_renewal_leaves_nothing_in_the_guard(guard, monkeypatch):
+    from turnpike_functions.guard import family
+
+    monkeypatch.setitem(sys.modules, "family", family)
+    from turnpike_functions.guard.process import Ward
+
+    ward, watch = Ward(), guard.watch()
+    monkeypatch.setattr(guard, "tell", ward.obey)
+    watch.environment()
+    watch.allow_until(time.monotonic() + 60)
+    assert ward.families
+    await watch.end()
+    watch.allow_until(time.monotonic() + 60)
+    watch.park()
+    assert not any(vars(ward).values())
+
+
+async def test_commands_are_told_from_helpers_also_after_the_agent_has_exited(guard):
+    watch = guard.watch()
+    async with agent(watch) as family:
+        assert await watch.commands() == ["sleep 61", "sleep 62"]
+        family[-1].kill()
+        await until(lambda: states(family[-1:]) == {"gone"})
+        assert await watch.commands() == ["sleep 61", "sleep 62"]
+    assert states(family) == {"gone"}
+
+
+async def test_claudes_commands_are_told_from_its_mcp_servers(guard, tmp_path):
+    claude, watch = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude", guard.watch()
+    prompt = script({"shell": "nohup sleep 20 >/dev/null 2>&1 &"}, {"hold": "end", "text": "waiting"})
+    servers = jsonio.dumps({"mcpServers": {"pinger": MCP_SERVER}}).decode()
+    command = (claude, "-p", prompt, "--allowedTools=Bash", "--permission-mode=default", f"--mcp-config={servers}")
+
+    async def only_sleep_runs():
+        return await watch.commands() == ["sleep 20"]
+
+    with ScriptedModel() as model:
+        async with watched(watch, *command, env=agent_environment(tmp_path, model.url), cwd=tmp_path) as process:
+            await until(lambda: model.held("end"))
+            await until(only_sleep_runs)
+            assert any(child.cmdline()[1:] == MCP_SERVER["args"] for child in psutil.Process(process.pid).children())
+            model.release("end")
+            await process.wait()
+            await until(only_sleep_runs)
+
+
+if sys.platform == "linux":
+
+    async def test_the_kernel_picks_an_agent_before_its_handler(guard):
+        async with watched(guard.watch(), "sleep", "60") as process:
+            assert Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n"
+
+
+async def test_a_handler_learns_that_its_guard_died(guard):
+    guard._process.kill()
+    with pytest.raises(TurnpikeError, match="guard process exited"):
+        await guard.died()

@@ -1,0 +1,73 @@
+import tomllib
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.turns import TurnSpec
+from turnpike_functions.agents.base import Launch
+from turnpike_functions.agents.codex.command import Files, Options
+
+FILES = Files("p", Path("/state"))
+VALUES = st.recursive(
+    st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=10,
+)
+
+
+def options(request=None, *, context=None, live=None, config=None, **launch):
+    spec = TurnSpec(
+        prompt="hi", request=request or {}, config=config or {}, iii_context=context, live=LiveSettings.parse(live)
+    )
+    return Options.of(Launch(spec, Path("/w"), **launch))
+
+
+def test_empty_fields_mean_the_defaults():
+    assert options({"sandbox_mode": "", "approval_policy": ""}).arguments(FILES, {"TAG": "t"}) == [
+        *("exec", "--json", "--profile=p", '--config=approval_policy="never"', '--config=sqlite_home="/state"'),
+        *('--config=shell_environment_policy.set.TAG="t"', "--sandbox=workspace-write", "--cd=/w"),
+        "--skip-git-repo-check",
+    ]
+
+
+def test_values_stay_text_and_images_follow_the_thread():
+    request = {"additional_directories": ["--oss"], "skip_git_repo_check": False}
+    files = Files("p", Path("/state"), Path("/schema"), [Path("/i.png")])
+    assert options(request, model="--help", native_id="th-1").arguments(files, {})[5:] == [
+        *("--model=--help", "--sandbox=workspace-write", "--cd=/w", "--output-schema=/schema", "--add-dir=/w/--oss"),
+        *("resume", "th-1", "--image=/i.png"),
+    ]
+
+
+def test_a_request_wins_over_the_operator_who_wins_over_derived_settings():
+    live = {"codex_config": {"a": 1, "b": {"c": 1}, "model_reasoning_effort": "low"}}
+    request = {
+        "reasoning_effort": "high",
+        "codex_config": {"a": {"n": None}, "b.d": 2, "developer_instructions": "own"},
+    }
+    resolved = options(request, context="bus", live=live, config={"base_url": "http://u"})
+    assert tomllib.loads(resolved.profile()) == {
+        "openai_base_url": "http://u",
+        "model_reasoning_effort": "low",
+        "approval_policy": "never",
+        "developer_instructions": "own",
+        "a": '{"n":null}',
+        "b": {"c": 1, "d": 2},
+    }
+    assert resolved.launch.spec.live.codex_config["b"] == {"c": 1}
+    assert options(context="bus").instructions == "bus"
+
+
+def test_switches_are_arguments_and_secrets_are_not():
+    config = {"sandbox_workspace_write": {"network_access": False}, "mcp_servers": {"a": {"env": {"KEY": "SECRET"}}}}
+    arguments = options({"codex_config": config}).arguments(FILES, {})
+    assert "--config=sandbox_workspace_write.network_access=false" in arguments
+    assert "SECRET" not in " ".join(arguments)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(VALUES)
+def test_any_setting_reads_back_equal(value):
+    assert tomllib.loads(options({"codex_config": {"key": value}}).profile())["key"] == value

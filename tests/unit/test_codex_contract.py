@@ -1,0 +1,122 @@
+import pytest
+
+from turnpike_core.contract.codex import CODEX, CodexConfig, CodexRequest, decode_image
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.turns import Closing, Outcome, Record
+from turnpike_core.errors import HandlerLost, InvalidRequest
+
+
+def check(live=None, **fields):
+    CODEX.check(CodexRequest.parse(fields), CodexConfig(), LiveSettings.parse(live))
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+@pytest.mark.parametrize(
+    ("fields", "prompt"),
+    [
+        ({"prompt": "", "messages": [user("no")]}, ""),
+        ({"messages": [user("first"), {"role": "assistant", "content": "reply"}, user("second")]}, "second"),
+        ({"messages": [user([{"text": "a"}, {"text": ""}, {"type": "image"}, 7, {"text": "b"}])]}, "a\n\nb"),
+    ],
+)
+def test_the_prompt_is_found_as_by_the_stock_worker(fields, prompt):
+    assert CODEX.prompt(CodexRequest.parse(fields)) == prompt
+
+
+@pytest.mark.parametrize(("messages", "cause"), [([], "requires `prompt`"), ([user({})], "unsupported message")])
+def test_a_missing_prompt_is_a_reply(messages, cause):
+    with pytest.raises(InvalidRequest, match=cause) as raised:
+        CODEX.prompt(CodexRequest.parse({"messages": messages}))
+    assert CODEX.promptless_reply("s", raised.value) == {
+        "session_id": "s",
+        "is_error": True,
+        "result": str(raised.value),
+    }
+
+
+def test_requests_are_as_tolerant_as_the_stock_workers_and_survive_storage():
+    fields = {"sandbox_mode": "new", "timeout_ms": 0, "model": None, "system_prompt": "x", "codex_config": [None]}
+    request = CodexRequest.parse(fields | {"output_schema": {"const": None}})
+    assert CodexRequest.model_validate(request.model_dump(mode="json")) == request
+    check(**fields)
+
+
+def test_a_partial_stock_configuration_merges_over_the_defaults():
+    config = CodexConfig.parse({"defaults": {"model": "m"}, "events_stream": "e", "raw_events_stream": "r"})
+    assert (config.defaults.sandbox_mode, config.defaults.approval_policy) == ("workspace-write", "never")
+    assert (config.defaults.skip_git_repo_check, config.iii_context) == (True, True)
+    assert CodexConfig.model_validate(config.model_dump(mode="json")) == config
+
+
+@pytest.mark.parametrize(
+    ("fields", "record", "expected"),
+    [
+        ({"model": "a", "cwd": "/a"}, {"model": "b", "cwd": "/b"}, ("a", "/a")),
+        ({"model": "", "cwd": ""}, {"model": "b", "cwd": "/b"}, ("b", "/b")),
+        ({}, {}, ("c", "/c")),
+        ({}, {"model": "", "cwd": ""}, ("c", "")),
+        ({"workspace": {}}, {}, ("c", "")),
+    ],
+)
+def test_model_and_cwd_stick(fields, record, expected):
+    config = CodexConfig.parse({"defaults": {"model": "c", "cwd": "/c"}})
+    assert CODEX.sticky(CodexRequest.parse(fields), Record(session_id="s", **record), config) == expected
+
+
+@pytest.mark.parametrize(
+    "image",
+    ["data:text/plain,hi", "data:image/png;base64,!!", "data:image/png;base64,", "https://a.invalid", "", "a\0"],
+)
+def test_a_bad_image_is_refused_by_name(image):
+    with pytest.raises(InvalidRequest, match=r"images\.1: "):
+        check(images=["--fine.png", image])
+
+
+@pytest.mark.parametrize("url", ["data:image/png;base64,aGk=", "DATA:image/PNG;base64,aG\nk", "data:image/png,h%69"])
+def test_data_urls_are_decoded(url):
+    assert decode_image(url) == ("png", b"hi")
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"sqlite_home": "/x"}, "sqlite_home"),
+        ({"features": {"local_thread_store_compression": True}}, "local_thread_store_compression"),
+        ({"shell_environment_policy.set": {"III_AGENT_TAG": ""}}, "III_AGENT_TAG"),
+        ({"shell_environment_policy.include_only": ["PATH"]}, "include_only"),
+        ({"mcp_servers": {"a.b": {"env": {"III_AGENT_TAG": ""}}}}, "III_AGENT_TAG"),
+    ],
+)
+def test_settings_that_get_round_the_mirror_or_the_guard_are_refused(config, name):
+    with pytest.raises(InvalidRequest, match=name):
+        check(codex_config=config)
+    with pytest.raises(InvalidRequest, match=name):
+        check({"codex_config": config})
+
+
+def test_a_cost_cap_needs_prices():
+    with pytest.raises(InvalidRequest, match="max_session_cost_usd"):
+        check(max_session_cost_usd=1)
+    check({"codex_prices": {"*": {"input": 1, "output": 1}}}, max_session_cost_usd=1)
+
+
+def test_closing_frames_carry_the_failure():
+    record = Record(session_id="s", model="m", usage={"input_tokens": 1})
+    closing = Closing(outcome=Outcome().failed(HandlerLost("gone")), record=record, at_ms=5)
+    message = {
+        "role": "assistant",
+        "content": [{"type": "text", "text": "gone"}],
+        "stop_reason": "error",
+        "error_message": "gone",
+        "model": "m",
+        "provider": "codex",
+        "usage": {"input_tokens": 1},
+        "timestamp": 5,
+    }
+    assert CODEX.closing_frames(closing, []) == (
+        {"type": "turn_end", "message": message, "function_results": []},
+        {"type": "agent_end", "messages": []},
+    )
