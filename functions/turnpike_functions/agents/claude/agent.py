@@ -66,6 +66,8 @@ class ClaudeAgent:
             environment = command.environment(plan, scratch)
         except OSError as error:
             raise AgentStartFailed(f"Claude Code's files could not be written: {error}") from None
+        if options.debug and not options.debug_file:  # the CLI would name it by an id that `forget` never learns
+            argv.append(f"--debug-file={self.home / 'debug' / native_id}.txt")
         if "CLAUDE_CONFIG_DIR" in environment:  # a relative one would follow the turn's cwd
             environment["CLAUDE_CONFIG_DIR"] = str(self.home)
         self._home.expect(native_id, launch.cwd)

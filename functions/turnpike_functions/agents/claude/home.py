@@ -56,6 +56,10 @@ class Home:
         """Remove what a CLI removes as it exits, for one that was killed."""
         for entry in (self.path / "sessions").glob(f"{pid}.*"):
             _remove(entry)
+        for folder in (self.path, self.path.parent):  # `.claude.json` is beside the default home, and in any other
+            for half_written in folder.glob(f".claude.json.tmp.{pid}.*"):
+                _remove(half_written)
+                _remove_if_empty(folder / ".claude.json.lock")  # it died holding this
         for snapshot in (self.path / "shell-snapshots").glob("*"):
             with suppress(OSError):
                 if os.fsencode(scratch / "bin") in snapshot.read_bytes():

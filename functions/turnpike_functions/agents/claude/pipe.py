@@ -9,18 +9,19 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 import claude_agent_sdk
 from claude_agent_sdk import Transport
 
 from turnpike_core import jsonio
+from turnpike_core.contract.claude.frames import as_object
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TurnFailed
 from turnpike_core.jsonio import JsonObject
 
 BUNDLED_CLI = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
 _CONTROL_FRAMES = ("control_request", "control_response", "control_cancel_request")
 _STDERR_BYTES = 4000
+_ANSWER_SECONDS = 1
 _LAST_WORDS_SECONDS = 0.5  # how long to read on after the exit, if a child of the CLI holds its output open
 
 
@@ -32,6 +33,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
         """The agent's lines, then None once `ended` is set."""
         self.ended = asyncio.Event()
         self._control: asyncio.Queue[JsonObject] = asyncio.Queue()
+        self._answers: dict[str, asyncio.Future[JsonObject]] = {}
         self._exited = asyncio.Event()
         self._initialization: JsonObject | None = initialization
         self._stderr = stderr
@@ -39,7 +41,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
         self._unfinished = bytearray()
         self._overflowed = False
 
-    async def spawn(self, argv: list[str], cwd: Path, environment: dict[str, str]) -> Self:
+    async def spawn(self, argv: list[str], cwd: Path, environment: dict[str, str]) -> None:
         try:
             with self._stderr.open("wb") as stderr:
                 self._process, _ = await asyncio.get_running_loop().subprocess_exec(
@@ -47,7 +49,6 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
                 )
         except (OSError, ValueError) as error:
             raise AgentStartFailed(f'Claude Code at "{argv[0]}" could not be started: {error}') from None
-        return self
 
     @property
     def pid(self) -> int:
@@ -56,10 +57,17 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
     def send(self, frame: JsonObject) -> None:
         self._write(jsonio.dumps(frame) + b"\n")
 
-    def order(self, subtype: str, **fields: object) -> None:
-        """Send a control request whose effect shows in the agent's lines, so that its response is not needed."""
-        request = {"subtype": subtype, **fields}
-        self.send({"type": "control_request", "request_id": uuid.uuid4().hex, "request": request})
+    def interrupt(self) -> None:
+        """Stop the main conversation, its subagents and a prompt that has not begun. The effect shows in `lines`."""
+        self._request(uuid.uuid4().hex, {"subtype": "interrupt", "cancel_queued": True})
+
+    async def running_cost(self) -> object:
+        """The CLI's running total in US dollars, or None if it does not say."""
+        request_id = uuid.uuid4().hex
+        answer = self._answers[request_id] = asyncio.get_running_loop().create_future()
+        self._request(request_id, {"subtype": "get_usage"})
+        await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
+        return as_object(answer.result().get("session")).get("total_cost_usd") if answer.done() else None
 
     def failure(self, kind: type[TurnFailed] = AgentCrashed) -> TurnFailed:
         """Why it has `ended`."""
@@ -131,6 +139,9 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
     async def close(self) -> None:
         """The guard's `Watch` ends the process, and `release` follows."""
 
+    def _request(self, request_id: str, request: JsonObject) -> None:
+        self.send({"type": "control_request", "request_id": request_id, "request": request})
+
     def _write(self, data: bytes) -> None:
         stdin = self._process.get_pipe_transport(0)
         if isinstance(stdin, asyncio.WriteTransport) and not stdin.is_closing():
@@ -141,8 +152,11 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
             line = jsonio.loads(data)
         except (ValueError, RecursionError):  # a wrapper's banner, or a runtime's warning
             return
-        if isinstance(line, dict):
-            (self._control if line.get("type") in _CONTROL_FRAMES else self.lines).put_nowait(line)
+        match line:
+            case {"response": {"request_id": str(request_id)} as response} if request_id in self._answers:
+                self._answers.pop(request_id).set_result(as_object(response.get("response")))
+            case dict():
+                (self._control if line.get("type") in _CONTROL_FRAMES else self.lines).put_nowait(line)
 
     def _end(self) -> None:
         if not self.ended.is_set():

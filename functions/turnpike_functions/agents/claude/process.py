@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, cast
 
 from claude_agent_sdk import (
@@ -25,6 +26,8 @@ from turnpike_functions.agents.claude.progress import Progress, cause, is_for_ca
 
 # How long a CLI that has given its result may stay silent without saying that it is idle.
 IDLE_GRACE_SECONDS = 3.0
+# The same, where a subagent's report may be about to start another round.
+_REPORT_GRACE_SECONDS = 30.0
 # A hook must outlast any pause of the agent: the clock runs on while it is stopped.
 _HOOK_TIMEOUT_SECONDS = 3600
 
@@ -89,6 +92,8 @@ class ClaudeProcess:
                 failure = await self._follow(listener, Translator(launch.model))
             finally:
                 self._listener = None
+            if self._interrupted and progress.had_subagents and not failure:
+                progress.add_unreported_cost(await self._pipe.running_cost())
         outcome = progress.outcome(capped_by_session=self._plan.capped_by_session)
         # A slash command may have changed the model, the mode or the conversation.
         self._as_new &= not outcome.is_error and not prompt.lstrip().startswith("/")
@@ -104,7 +109,7 @@ class ClaudeProcess:
     async def interrupt(self) -> None:
         self._interrupted = True
         if self._listener:
-            self._stop_everything()
+            self._pipe.interrupt()
 
     def hand_over(self) -> None:
         self._handing_over = True
@@ -113,10 +118,9 @@ class ClaudeProcess:
         if self._closed:
             return
         self._closed = True
-        try:
-            await self._client.disconnect()
-        finally:
-            await self._pipe.release()
+        await self._client.disconnect()
+        await self._pipe.release()
+        with suppress(OSError):
             await asyncio.to_thread(self._tidy, self._native_ids)
 
     def _send_prompt(self, prompt: str) -> None:
@@ -135,8 +139,9 @@ class ClaudeProcess:
         """Report lines until the turn is over. Returns the failure, if the CLI ended before that."""
         progress = self._progress
         while not progress.over:
+            grace = _REPORT_GRACE_SECONDS if progress.had_subagents else IDLE_GRACE_SECONDS
             try:
-                async with asyncio.timeout(IDLE_GRACE_SECONDS if progress.resting else None):
+                async with asyncio.timeout(grace if progress.resting else None):
                     line = await self._pipe.lines.get()
             except TimeoutError:
                 if self._pipe.lines.empty():
@@ -151,13 +156,8 @@ class ClaudeProcess:
             if is_for_callers(line):
                 listener.emit(line, translator.frames(line, time.time_ns() // 1_000_000))
             if self._interrupted and line.get("subtype") in ("init", "task_started"):
-                self._stop_everything()  # it began after the order, or as a stopped subagent reported back
+                self._pipe.interrupt()  # this began too late for the first one
         return None
-
-    def _stop_everything(self) -> None:
-        for task in self._progress.subagents:
-            self._pipe.order("stop_task", task_id=task)
-        self._pipe.order("interrupt", cancel_queued=True)
 
     def _start_failure(self) -> TurnFailed:
         while line := self._pipe.lines.get_nowait():

@@ -1,7 +1,5 @@
 """Where a turn stands and what it has come to, read from the CLI's lines. No I/O."""
 
-import math
-
 from turnpike_core.contract.claude.frames import as_object, as_text, usage
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import AuthFailed, CostExceeded, RateLimited, TranscriptLost
@@ -21,6 +19,7 @@ class Progress:
         self.result: JsonObject | None = None
         self.last_message_id: str | None = None
         self.subagents: set[str] = set()
+        self.had_subagents = False
         self.commands: set[str] = set()
         self.working = False
         """Whether the main conversation is between an `init` and its result."""
@@ -47,6 +46,7 @@ class Progress:
                 self._idle = line.get("state") == "idle"
             case {"type": "system", "subtype": "task_started", "task_id": str(task)}:
                 (self.subagents if line.get("task_type") in _SUBAGENT_TASKS else self.commands).add(task)
+                self.had_subagents |= bool(self.subagents)
             case {"type": "system", "subtype": "task_notification", "task_id": str(task)}:
                 self._finish(task)
             case {"type": "system", "subtype": "task_updated", "task_id": str(task), "patch": {"status": status}}:
@@ -59,6 +59,11 @@ class Progress:
                     self.last_message_id = message_id
             case {"type": "result"}:
                 self._add_result(line)
+
+    def add_unreported_cost(self, running_total: object) -> None:
+        """Count what stopped subagents spent after the last result, which no line reports."""
+        if self.result is not None:
+            self._cost_usd += max(0, _amount(running_total) - self.process_cost_usd)
 
     def outcome(self, *, capped_by_session: bool) -> Outcome:
         result = self.result or {}
@@ -96,7 +101,9 @@ class Progress:
             self._answered = True
         else:
             self._answered |= as_object(result.get("origin")).get("kind") in (None, "human")
-        self._num_turns += turns if type(turns := result.get("num_turns")) is int else 1
+        turns = count if type(count := result.get("num_turns")) is int else 1
+        # Stopped by a hook, the CLI counts the round trip that it was about to make.
+        self._num_turns += max(0, turns - (result.get("terminal_reason") == "hook_stopped"))
         total = _amount(result.get("total_cost_usd"))
         if isinstance(models := result.get("model_usage_since_last_result"), dict):
             self._cost_usd += sum(_amount(as_object(used).get("costUSD")) for used in models.values())
@@ -135,4 +142,4 @@ def _is_stored(line: JsonObject) -> bool:
 
 
 def _amount(value: object) -> float:
-    return float(value) if isinstance(value, int | float) and 0 <= value < 1e12 and math.isfinite(value) else 0
+    return float(value) if isinstance(value, int | float) and 0 <= value < 1e12 else 0

@@ -1,0 +1,408 @@
+"""The real Claude Code CLI, through the driver and a real guard, against the scripted model."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+
+from turnpike_cli.dev.environment import agent_environment
+from turnpike_cli.dev.model import ScriptedModel, script
+from turnpike_core.contract.turns import TurnSpec
+from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TranscriptLost
+from turnpike_core.settings import MiB, Settings
+from turnpike_functions.agents.base import Launch
+from turnpike_functions.agents.claude import ClaudeAgent
+from turnpike_functions.guard import Guard
+
+COST = pytest.approx(0.0006)  # of one answer of the scripted model
+GATE = {"approval_gate": True}
+MCP_SERVER = """
+import json, os, sys
+for request in map(json.loads, sys.stdin):
+    answers = {
+        "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
+                       "serverInfo": {"name": "local", "version": "1"}},
+        "tools/list": {"tools": [{"name": "ping", "inputSchema": {"type": "object"}}]},
+        "tools/call": {"content": [{"type": "text", "text": os.environ["ANSWER"]}]},
+    }
+    if "id" in request:
+        known = request["method"] in answers
+        reply = {"result": answers[request["method"]]} if known else {"error": {"code": -32601, "message": "unknown"}}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
+"""
+SILENT_CLI = """
+import json, sys
+print("a banner")
+for frame in map(json.loads, sys.stdin):
+    ready = {"type": "control_response", "response": {"subtype": "success", "request_id": frame.get("request_id")}}
+    result = {"type": "result", "subtype": "success", "result": "done", "total_cost_usd": 0.5}
+    print(json.dumps(result if frame["type"] == "user" else ready), flush=True)
+"""
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+def subagent(*steps, background):
+    task = {"description": "help", "prompt": script(*steps), "run_in_background": background}
+    return {"tool": "Agent", "input": task | {"subagent_type": "general-purpose"}}
+
+
+class Turn:
+    def __init__(self, policy=lambda function_id, args: None):
+        self.lines, self.frames, self.asked, self.policy = [], [], [], policy
+
+    def emit(self, line, frames):
+        self.lines.append(line)
+        self.frames += frames
+
+    async def denial(self, function_id, args):
+        self.asked.append(function_id)
+        return self.policy(function_id, args)
+
+
+class Rig:
+    def __init__(self, root, model, guard, stack):
+        self.root, self.model, self.guard, self.stack = root, model, guard, stack
+        self.cwd = root / "work"
+        self.cwd.mkdir()
+        self.use_machine("a")
+
+    def use_machine(self, name, **settings):
+        os.environ.clear()
+        os.environ.update(agent_environment(self.root / name, self.model.url))
+        self.agent = ClaudeAgent(Settings(**settings))
+
+    def move(self, native_id):
+        """Carry a conversation's files to a machine that has nothing else."""
+        old, files = self.agent.home, self.agent.transcript_files(native_id)
+        self.use_machine(uuid.uuid4().hex)
+        for file in files:
+            (self.agent.home / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(old / file, self.agent.home / file)
+        shutil.rmtree(old)
+
+    def launch(self, prompt="hi", *, config=None, iii_context=None, request=None, **fields):
+        request = {"allowed_tools": ["Bash"]} | (request or {})
+        spec = TurnSpec(
+            prompt=prompt, request=request, config=config or {}, iii_context=iii_context, engine_url="ws://127.0.0.1:9"
+        )
+        return Launch(spec, **{"cwd": self.cwd} | fields)
+
+    async def start(self, launch):
+        self.scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        self.watch = self.guard.watch()
+        self.stack.push_async_callback(self.watch.end)
+        process = await self.agent.start(launch, self.watch, self.scratch)
+        self.stack.push_async_callback(process.close)
+        self.stack.push_async_callback(self.watch.end)
+        return process
+
+    async def end(self, process):
+        await self.watch.end()
+        await process.close()
+
+    async def run(self, launch, turn=None):
+        process = await self.start(launch)
+        ending = await process.run(launch, turn or Turn())
+        if ending.last_mark:
+            await until(lambda: ending.last_mark in self.transcript(process))
+        await self.end(process)
+        return process, ending
+
+    def transcript(self, process):
+        files = self.agent.transcript_files(process.native_id)
+        return (self.agent.home / files[0]).read_bytes() if files else b""
+
+    def cli(self):
+        (cli,) = (child for child in psutil.Process().children() if str(self.scratch) in str(child.environ()))
+        return cli
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    with ScriptedModel() as model, mock.patch.dict(os.environ):
+        async with Guard.start() as guard, AsyncExitStack() as stack:
+            yield Rig(tmp_path, model, guard, stack)
+
+
+async def test_a_turn_reports_whole_lines_frames_cost_and_marks(rig):
+    turn = Turn()
+    launch = rig.launch(script({"shell": "echo $III_URL $TMPDIR"}, {"text": "done"}), iii_context="")
+    process, ending = await rig.run(launch, turn)
+    assert (ending.outcome.result, ending.outcome.num_turns, ending.outcome.cost_usd / 2) == ("done", 2, COST)
+    assert [line["type"] for line in turn.lines] == ["system", "assistant", "user", "assistant", "result"]
+    assert "model_usage_since_last_result" in turn.lines[-1]
+    assert turn.frames[2]["result"]["content"][0]["text"].startswith(f"ws://127.0.0.1:9 {rig.scratch}/")
+    assert not {"CronCreate", "Monitor", "ScheduleWakeup"} & set(turn.lines[0]["tools"])
+    assert process.prompt_mark in rig.transcript(process)
+    assert ending.last_mark
+
+
+async def test_a_conversation_resumes_whole_elsewhere_and_is_forgotten_whole(rig):
+    spill = {"shell": "seq 100000"}
+    first = rig.launch("PLUM " + script(spill, subagent({"text": "x"}, background=False), {"text": "ok"}))
+    process, _ = await rig.run(first)
+    native_id = process.native_id
+    rig.move(native_id)
+    (other := rig.root / "other").mkdir()
+    request = {"append_system_prompt": "NEW RULES"}
+    _, ending = await rig.run(
+        rig.launch(script(spill, {"text": "ok"}), native_id=native_id, cwd=other, request=request)
+    )
+    assert ending.outcome.cost_usd / 2 == COST
+    assert "PLUM" in rig.model.requests[-1].text
+    assert "NEW RULES" in rig.model.requests[-1].text
+    files = ClaudeAgent(Settings()).transcript_files(native_id)
+    assert files == rig.agent.transcript_files(native_id)
+    assert sum("tool-results" in file for file in files) == 2
+    assert sum("subagents" in file and file.endswith(".jsonl") for file in files) == 1
+
+    rig.agent.forget(native_id)
+    left = [path.relative_to(rig.agent.home) for path in rig.agent.home.glob("*/*")]
+    assert [path for path in left if path.parts[0] not in ("backups", "plugins")] == []
+    with pytest.raises(TranscriptLost, match=native_id):
+        await rig.run(rig.launch(native_id=native_id))
+
+
+async def test_a_warm_turn_is_like_a_cold_one_or_is_refused(rig):
+    process = await rig.start(rig.launch())
+    await process.run(rig.launch(script({"shell": "true"})), Turn())
+    again = rig.launch(native_id=process.native_id)
+    rig.watch.park()
+    assert process.suits(again)
+    for change in ({"model": "other"}, {"budget_usd": 1.0}, {"cwd": rig.root}, {"native_id": None}):
+        assert not process.suits(replace(again, **change))
+    assert not process.suits(rig.launch(native_id=process.native_id, config=GATE))
+    rig.watch.allow_until(time.monotonic() + 60)
+    ending = await process.run(again, turn := Turn())
+    assert (ending.outcome.result, ending.outcome.cost_usd) == ("reply 3", COST)
+    assert [line["type"] for line in turn.lines] == ["system", "assistant", "result"]
+    assert process.reusable
+    await process.run(rig.launch(script({"shell": "mkdir sub && cd sub"})), Turn())
+    assert not process.reusable
+
+
+async def test_the_turn_waits_for_a_background_subagent(rig):
+    prompt = script(subagent({"hold": "sub", "text": "x"}, background=True), {"text": "waiting"}, {"text": "42"})
+    process, turn = await rig.start(launch := rig.launch(prompt)), Turn()
+    running = asyncio.create_task(process.run(launch, turn))
+    await until(lambda: any(line["type"] == "result" for line in turn.lines))
+    rig.model.release("sub")
+    ending = await running
+    assert (ending.outcome.result, ending.outcome.cost_usd / len(rig.model.requests)) == ("42", COST)
+
+
+async def test_a_background_command_does_not_hold_the_turn_up(rig, monkeypatch):
+    monkeypatch.setattr("turnpike_functions.agents.claude.process.IDLE_GRACE_SECONDS", 600)
+    launch = rig.launch(script({"shell": "sleep 600", "input": {"run_in_background": True}}, {"text": "waiting"}))
+    process = await rig.start(launch)
+    ending = await asyncio.wait_for(process.run(launch, Turn()), 15)
+    assert ending.outcome.result == "waiting"
+    assert not process.reusable
+
+
+@pytest.mark.parametrize("moment", ["before", "at once", "streaming", "tool", "subagent"])
+async def test_a_stopped_turn_is_aborted_and_not_carried_on(rig, moment):
+    wait = {"shell": "touch started; sleep 600"}
+    steps = {"tool": [wait], "subagent": [subagent(wait | {"hold": "sub"}, background=True), {"text": "waiting"}]}
+    launch = rig.launch(script(*steps.get(moment, [{"hold": "h"}]), {"shell": "touch later"}))
+    process, turn = await rig.start(launch), Turn()
+    if moment == "before":
+        await process.interrupt()
+    running = asyncio.create_task(process.run(launch, turn))
+    await asyncio.sleep(0)
+    if moment == "streaming":
+        await until(lambda: rig.model.held("h"))
+    elif moment in steps:
+        await until(lambda: moment == "tool" or any(line["type"] == "result" for line in turn.lines))
+        rig.model.release("sub")  # so that it spends after the last result
+        await until((rig.cwd / "started").exists)
+    await process.interrupt()
+    outcome = (await asyncio.wait_for(running, 15)).outcome
+    assert (outcome.stop_reason, outcome.is_error, process.reusable) == ("aborted", False, False)
+    assert outcome.cost_usd == pytest.approx(0.0006 * {"tool": 1, "subagent": 3}.get(moment, 0))
+    await rig.end(process)
+    native_id = process.native_id if rig.transcript(process) else None
+    _, ending = await rig.run(rig.launch(script({"text": "next"}), native_id=native_id))
+    assert (ending.outcome.result, ending.outcome.num_turns) == ("next", 1)
+    assert not (rig.cwd / "later").exists()
+
+
+async def test_each_step_runs_once_over_hand_overs(rig):
+    def step(name):
+        return {"shell": f"echo {name} >> log"}
+
+    prompt = "ONCE " + script(
+        {"tools": [step("a"), step("b")]},
+        {"shell": "echo c >> log; false"},
+        subagent(step("d"), step("e"), {"text": "x"}, background=False),
+        {"text": "done"},
+    )
+    launch, logs = rig.launch(prompt), []
+    for _ in range(4):
+        process = await rig.start(launch)
+        process.hand_over()
+        ending = await process.run(launch, Turn())
+        await until(lambda: ending.last_mark in rig.transcript(process))  # noqa: B023
+        await rig.end(process)
+        logs.append(("".join(sorted((rig.cwd / "log").read_text().split())), ending.unfinished))
+        rig.move(process.native_id)
+        used = launch.turns_used + ending.outcome.num_turns
+        launch = replace(launch, native_id=process.native_id, continuing=True, turns_used=used)
+    assert logs == [("ab", True), ("abc", True), ("abcde", True), ("abcde", False)]
+    assert (ending.outcome.result, launch.turns_used) == ("done", 5)  # as without hand-overs
+    assert rig.model.requests[-1].text.count("ONCE") == 1
+
+
+@pytest.mark.parametrize("cut", ["kill", "interrupt"])
+async def test_a_turn_cut_inside_a_tool_can_be_continued(rig, cut):
+    launch = rig.launch("ONCE " + script({"shell": "echo a >> log; sleep 600"}, {"text": "done"}))
+    process = await rig.start(launch)
+    running = asyncio.create_task(process.run(launch, Turn()))
+    await until(lambda: (rig.cwd / "log").exists() and b'"type":"tool_use"' in rig.transcript(process))
+    if cut == "kill":
+        rig.cli().send_signal(signal.SIGKILL)
+        with pytest.raises(AgentCrashed, match="SIGKILL"):
+            await running
+    else:
+        await process.interrupt()
+        await running
+    await rig.end(process)
+    rig.move(process.native_id)
+    _, ending = await rig.run(replace(launch, native_id=process.native_id, continuing=True))
+    assert (ending.outcome.result, (rig.cwd / "log").read_text()) == ("done", "a\n")
+    assert rig.model.requests[-1].text.count("ONCE") == 1
+
+
+async def test_the_gate_decides_every_call_and_fails_closed(rig):
+    def policy(function_id, args):
+        if "broken" in str(args):
+            raise RuntimeError("the listener broke")
+        return "denied by approval gate (deny)" if function_id == "claude-code::Read" else None
+
+    (secret := rig.cwd / "secret.txt").write_text("HUSH")
+    read = {"tool": "Read", "input": {"file_path": str(secret)}}
+    write = {"tool": "Write", "input": {"file_path": str(rig.cwd / ".git" / "allowed"), "content": "x"}}
+    prompt = "@secret.txt " + script(read, {"shell": "touch broken"}, write, subagent(read, background=False))
+    os.environ["CLAUDE_CODE_SIMPLE"] = "1"
+    launch = rig.launch(prompt, config=GATE, request={"permission_mode": "bypassPermissions"})
+    await rig.run(launch, turn := Turn(policy))
+    assert turn.asked.count("claude-code::Read") == 2
+    assert turn.lines[0]["permissionMode"] == "default"
+    assert not any("HUSH" in request.text for request in rig.model.requests)
+    assert "denied by approval gate (deny)" in rig.model.requests[-1].text
+    assert not (rig.cwd / "broken").exists()
+    assert (rig.cwd / ".git" / "allowed").exists()
+
+
+@pytest.mark.parametrize(
+    ("step", "fields", "expected"),
+    [
+        ({"error": 429}, {}, ("error", "rate_limited", "429")),
+        ({"error": 401}, {}, ("error", "auth_failed", "")),
+        ({"shell": "true"}, {"request": {"max_turns": 3}, "turns_used": 2}, ("error_max_turns", None, "turns")),
+        ({"shell": "true"}, {"budget_usd": 1e-7}, ("error", "max_session_cost_exceeded", "max_session_cost_usd")),
+        ({"shell": "true"}, {"request": {"options": {"maxBudgetUsd": 1e-4}}}, ("error_max_budget_usd", None, "budget")),
+    ],
+)
+async def test_failures_name_their_cause(rig, step, fields, expected):
+    outcome = (await rig.run(rig.launch(script(step, step), **fields)))[1].outcome
+    assert (outcome.is_error, outcome.stop_reason, outcome.error_code) == (True, *expected[:2])
+    assert expected[2] in outcome.result
+
+
+async def test_large_and_secret_values_stay_off_the_command_line(rig):
+    big = "word " * (MiB // 25)
+    options = {
+        "agents": {"reviewer": {"description": "REVIEWS", "prompt": big}},
+        "settings": {"env": {"TOKEN": "HUSH"}},
+        "outputFormat": {"type": "json_schema", "schema": {"type": "object", "description": big}},
+    }
+    rules = [f"Bash(command{n} *)" for n in range(8000)]
+    request = {"system_prompt": "OWN " + big, "allowed_tools": [*rules, "Bash"], "options": options}
+    steps = {"shell": "echo $TOKEN > token"}, {"tool": "StructuredOutput", "input": {"answer": 42}}
+    process = await rig.start(launch := rig.launch(script(*steps), request=request))
+    assert "HUSH" not in str(rig.cli().cmdline())
+    ending = await process.run(launch, Turn())
+    assert ending.outcome.extra == {"structured_output": {"answer": 42}}
+    assert (rig.cwd / "token").read_text() == "HUSH\n"
+    assert "OWN " + big.strip() in json.dumps(rig.model.requests[0]["system"])
+    assert "REVIEWS" in rig.model.requests[0].text
+    await until(lambda: ending.last_mark in rig.transcript(process))
+
+
+async def test_a_fork_and_slash_commands_leave_marks_that_are_stored(rig):
+    first, _ = await rig.run(rig.launch("PLUM"))
+    fork, _ = await rig.run(rig.launch(native_id=first.native_id, request={"options": {"forkSession": True}}))
+    assert fork.native_id != first.native_id
+    assert b"PLUM" in rig.transcript(fork)
+    for command in ("/context", "/compact", "/clear"):
+        process, ending = await rig.run(rig.launch(command, native_id=fork.native_id))
+        assert not ending.outcome.is_error
+    assert process.native_id != fork.native_id
+    assert ending.outcome.cost_usd == 0
+
+
+async def test_a_projects_instructions_skills_and_servers_work_when_asked_for(rig):
+    (rig.cwd / "CLAUDE.md").write_text("HOUSE RULES")
+    (skill := rig.cwd / ".claude/skills/tidy").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("---\nname: tidy\ndescription: Tidies\n---\nTIDY STEPS")
+    server = {"command": sys.executable, "args": ["-c", MCP_SERVER], "env": {"ANSWER": "PONG"}}
+    options = {"settingSources": ["project"], "skills": "all", "mcpServers": {"local": server}}
+    request = {"options": options, "allowed_tools": ["mcp__local"]}
+    prompt = script({"tool": "Skill", "input": {"skill": "tidy"}}, {"tool": "mcp__local__ping"})
+    native_id = None
+    for turns in (1, 2):
+        process = await rig.start(launch := rig.launch(prompt, request=request, native_id=native_id))
+        await process.run(launch, turn := Turn())
+        assert not process.reusable
+        await rig.end(process)
+        asked = rig.model.requests[-1].text
+        assert ("HOUSE RULES" in asked, "TIDY STEPS" in asked, asked.count("PONG")) == (True, True, turns)
+        assert "local::ping" in [frame.get("function_id") for frame in turn.frames]
+        rig.move(native_id := process.native_id)
+
+
+async def test_a_cli_that_falls_silent_after_its_result_still_gives_it(rig, monkeypatch):
+    monkeypatch.setattr("turnpike_functions.agents.claude.process.IDLE_GRACE_SECONDS", 0.1)
+    (cli := rig.root / "silent").write_text(f"#!{sys.executable}\n{SILENT_CLI}")
+    cli.chmod(0o755)
+    _, ending = await rig.run(rig.launch(config={"claude_executable": str(cli)}))
+    assert (ending.outcome.result, ending.outcome.cost_usd) == ("done", 0.5)
+
+
+async def test_the_caller_reads_why_the_cli_did_not_start(rig):
+    with pytest.raises(AgentStartFailed, match=r"unknown option.*no-such-flag"):
+        await rig.start(rig.launch(request={"options": {"extraArgs": {"no-such-flag": None}}}))
+    with pytest.raises(AgentStartFailed, match="/no/such/claude"):
+        await rig.start(rig.launch(config={"claude_executable": "/no/such/claude"}))
+
+
+async def test_a_line_over_the_limit_is_a_named_error(rig):
+    rig.use_machine("b", max_line_bytes=100_000)
+    with pytest.raises(LineTooLong, match="max_line_bytes"):
+        await rig.run(rig.launch(script({"text": "word ", "repeat": 30_000})))
+
+
+async def test_a_machine_without_a_cli_or_a_login_says_so(rig):
+    assert await rig.agent.problem("") is None
+    assert "/no/such/claude" in await rig.agent.problem("/no/such/claude")
+    del os.environ["ANTHROPIC_API_KEY"]
+    assert "not logged in" in await rig.agent.problem("")
+    assert await ClaudeAgent(Settings(require_login=False)).problem("") is None
