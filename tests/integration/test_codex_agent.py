@@ -82,6 +82,7 @@ async def test_a_thread_resumes_elsewhere_with_images_and_each_turn_has_its_own_
     second = await rig.turn("and now?", first.thread, context="bus", live=PRICES, images=images)
     assert (second.lines[0]["thread_id"], second.outcome.result) == (first.thread, "reply 3")
     assert (second.outcome.usage["input_tokens"], second.outcome.cost_usd) == (300, pytest.approx(2))
+    assert second.outcome.tokens["input_tokens"] == 100
     assert "PLUM" in model.requests[-1].text
     assert model.requests[-1].text.count('"input_image"') == 2
     assert "instructions replace" not in model.requests[-1].text

@@ -13,7 +13,7 @@ from turnpike_cli.dev.environment import agent_environment
 from turnpike_cli.dev.model import ScriptedModel, script
 from turnpike_core import jsonio
 from turnpike_core.errors import TurnpikeError
-from turnpike_functions.guard import Guard
+from turnpike_functions.guard import Guard, table
 
 PATH = {"PATH": "/usr/bin:/bin"}
 # An agent with a command that has no tag, a daemon that has no parent, and a helper that has neither.
@@ -182,6 +182,10 @@ async def test_claudes_commands_are_told_from_its_mcp_servers(guard, tmp_path):
 
 
 if sys.platform == "linux":
+
+    def test_the_portable_process_table_agrees_with_the_fast_one():
+        pid = psutil.Process().pid
+        assert table._from_psutil(pid)._replace(started=0) == table._from_proc(pid)._replace(started=0)
 
     async def test_the_kernel_picks_an_agent_before_its_handler(guard):
         async with watched(guard.watch(), "sleep", "60") as process:

@@ -22,12 +22,14 @@ class Litter:
     def remove(self, thread_id: str | None) -> None:
         with suppress(OSError):
             self.profile_link.unlink()
-        while self._mount_points:
-            with suppress(OSError):  # absent, or no longer empty and so the agent's work
-                self._mount_points.pop().rmdir()
         if thread_id:
             with suppress(OSError):
                 remove_thread_files(self._home, thread_id)
+
+    def remove_mount_points(self) -> None:
+        while self._mount_points:
+            with suppress(OSError):  # absent, or no longer empty and so the agent's work
+                self._mount_points.pop().rmdir()
 
 
 def remove_thread_files(home: Path, thread_id: str) -> None:

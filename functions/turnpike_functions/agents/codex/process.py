@@ -14,7 +14,7 @@ from turnpike_functions.agents.codex.command import clean
 from turnpike_functions.agents.codex.litter import Litter
 from turnpike_functions.agents.codex.pipes import Pipes
 from turnpike_functions.agents.codex.threads import Threads
-from turnpike_functions.agents.codex.translate import Translator, Usage, cost_of
+from turnpike_functions.agents.codex.translate import Translator, Usage, cost_of, tokens_between
 
 _EXIT_SECONDS = 1.5
 _POLL_SECONDS = 0.002
@@ -74,6 +74,9 @@ class CodexProcess:
             await self._pipes.close()
         finally:
             self._litter.remove(self.native_id)
+            # Only if a command may have been killed: in a shared directory they could be another session's.
+            if self._turn.open_calls or (self._turn.began and not (self._turn.finished or self._left_off)):
+                self._litter.remove_mount_points()
 
     async def _report_lines(self, listener: Listener) -> None:
         while (data := await self._pipes.lines.get()) is not None:
@@ -120,8 +123,9 @@ class CodexProcess:
             # Only a completed turn prints its usage, and none prints its model.
             if (usage is None or (prices and not model)) and (path := self._rollout()):
                 usage, model = usage or rollout.total_usage(path), model or rollout.last_model(path)
-        cost = cost_of(self._usage_before, usage, prices.get(model) or prices.get("*"))
-        return Outcome(num_turns=0 if launch.turns_used else 1, usage=usage, cost_usd=cost)
+        tokens = tokens_between(self._usage_before, usage)
+        cost = cost_of(tokens, prices.get(model) or prices.get("*"))
+        return Outcome(num_turns=0 if launch.turns_used else 1, usage=usage, tokens=tokens, cost_usd=cost)
 
     def _ending(self, spent: Outcome) -> Ending:
         turn, pipes = self._turn, self._pipes

@@ -115,11 +115,15 @@ def usage_of(reported: object) -> Usage | None:
     return {name: count if type(count) is int and 0 <= count < 2**63 else 0 for name, count in counts.items()}
 
 
-def cost_of(before: Usage | None, after: Usage | None, price: Price | None) -> float:
-    """What the tokens between two of a thread's totals cost. Input includes cached tokens, and output reasoning."""
-    if after is None or price is None:
+def tokens_between(before: Usage | None, after: Usage | None) -> Usage:
+    """What was used between two of a thread's totals."""
+    return {name: max(0, (after or {}).get(name, 0) - (before or {}).get(name, 0)) for name in _USAGE_NAMES}
+
+
+def cost_of(used: Usage, price: Price | None) -> float:
+    """Input includes cached tokens, and output includes reasoning."""
+    if price is None:
         return 0
-    used = {name: max(0, count - (before or {}).get(name, 0)) for name, count in after.items()}
     cached = min(used["cache_read_tokens"], used["input_tokens"])
     cached_price = price.input if price.cached_input is None else price.cached_input
     fresh = used["input_tokens"] - cached
