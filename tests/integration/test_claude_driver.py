@@ -336,13 +336,20 @@ async def test_large_and_secret_values_stay_off_the_command_line(rig):
     }
     rules = [f"Bash(command{n} *)" for n in range(8000)]
     request = {"system_prompt": "OWN " + big, "allowed_tools": [*rules, "Bash"], "options": options}
-    steps = {"shell": "echo $TOKEN > token"}, {"tool": "StructuredOutput", "input": {"answer": 42}}
+    request["disallowed_tools"] = ["Write", "Bash(touch *)"]
+    steps = (
+        {"shell": "touch denied"},
+        {"shell": "sh -c 'echo $TOKEN > token'"},
+        {"tool": "StructuredOutput", "input": {"answer": 42}},
+    )
     process = await rig.start(launch := rig.launch(script(*steps), request=request))
     assert "HUSH" not in str(rig.cli().cmdline())
     ending = await process.run(launch, Turn())
     assert ending.outcome.extra == {"structured_output": {"answer": 42}}
     assert (rig.cwd / "token").read_text() == "HUSH\n"
     assert "OWN " + big.strip() in json.dumps(rig.model.requests[0]["system"])
+    assert not {"Write", "CronCreate"} & {tool["name"] for tool in rig.model.requests[0]["tools"]}
+    assert not (rig.cwd / "denied").exists()
     assert "REVIEWS" in rig.model.requests[0].text
     await until(lambda: ending.last_mark in rig.transcript(process))
 

@@ -78,6 +78,8 @@ class ClaudeAgent:
         process = ClaudeProcess(plan, pipe, native_id, partial(self._home.tidy, pipe.pid, scratch))
         try:
             await process.connect()
+            if settings := command.late_settings(plan):
+                await pipe.apply_settings(settings)
         except BaseException:  # the caller never gets this process, so it cannot close it
             await watch.end()
             await process.close()

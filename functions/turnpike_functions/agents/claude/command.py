@@ -1,6 +1,7 @@
 """A plan as the CLI takes it. What may be large or secret goes in a file or the `initialize` request, never on argv."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,7 @@ SCHEDULING_TOOLS = ("CronCreate", "CronDelete", "CronList", "Monitor", "Schedule
 _NOT_INHERITED = ("CLAUDECODE", "CLAUDE_CODE_SKIP_PROMPT_HISTORY", "CLAUDE_CODE_RESUME_INTERRUPTED_TURN")
 _GATED_SETTINGS = {"disableAllHooks": False, "disableSkillShellExecution": True}
 _MAX_RULES_ON_ARGV = 16_000
+_BUILT_IN_TOOL = re.compile(r"[A-Za-z]{1,40}")
 
 
 def arguments(plan: Plan, resumed: str | None, native_id: str, scratch: Path) -> list[str]:
@@ -44,21 +46,24 @@ def arguments(plan: Plan, resumed: str | None, native_id: str, scratch: Path) ->
     argv += [f"--add-dir={directory}" for directory in options.additional_directories]
     argv += [f"--plugin-dir={plugin.path}" for plugin in options.plugins]
 
-    settings = _settings(plan)
-    for flag, key, rules in (
-        ("allowedTools", "allow", _allowed(options)),
-        ("disallowedTools", "deny", _denied(options)),
-    ):
-        if sum(map(len, rules)) + len(rules) > _MAX_RULES_ON_ARGV:
-            permissions = as_object(settings.get("permissions"))
-            settings["permissions"] = permissions | {key: [*(permissions.get(key) or ()), *rules]}
-        elif rules:
-            argv.append(f"--{flag}={','.join(rules)}")
-    if settings:
+    lists = {"allowedTools": _allowed(options), "disallowedTools": _denied(options)}
+    if _has_many_rules(options):  # `late_settings` has them all, but only a flag takes a whole tool off the offer
+        lists = {"disallowedTools": sorted(filter(_BUILT_IN_TOOL.fullmatch, set(_denied(options))))[:400]}
+    argv += [f"--{flag}={','.join(rules)}" for flag, rules in lists.items() if rules]
+    if settings := _settings(plan):
         argv.append(f"--settings={_write(scratch / 'settings.json', settings)}")
     if options.mcp_servers:
         argv.append(f"--mcp-config={_write(scratch / 'mcp.json', {'mcpServers': options.mcp_servers})}")
     return argv + [f"--{flag}" if value is None else f"--{flag}={value}" for flag, value in options.extra_args.items()]
+
+
+def late_settings(plan: Plan) -> JsonObject | None:
+    """Tool rules that are too many for argv. They are sent once the CLI runs, as it reads no settings over 2 MiB."""
+    if not _has_many_rules(plan.options):
+        return None
+    own = as_object(_settings(plan).get("permissions"))
+    lists = {"allow": _allowed(plan.options), "deny": _denied(plan.options)}
+    return {"permissions": own | {key: [*(own.get(key) or ()), *rules] for key, rules in lists.items()}}
 
 
 def initialization(options: Options) -> JsonObject:
@@ -117,6 +122,10 @@ def _thinking(options: Options) -> dict[str, object]:
         return {"thinking": "disabled"}
     amount = {"max-thinking-tokens": thinking.budget_tokens} if thinking.budget_tokens else {"thinking": "adaptive"}
     return {**amount, "thinking-display": thinking.display}
+
+
+def _has_many_rules(options: Options) -> bool:
+    return sum(len(rule) + 1 for rule in (*_allowed(options), *_denied(options))) > _MAX_RULES_ON_ARGV
 
 
 def _allowed(options: Options) -> list[str]:

@@ -21,7 +21,6 @@ from turnpike_core.jsonio import JsonObject
 BUNDLED_CLI = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
 _CONTROL_FRAMES = ("control_request", "control_response", "control_cancel_request")
 _STDERR_BYTES = 4000
-_ANSWER_SECONDS = 1
 _LAST_WORDS_SECONDS = 0.5  # how long to read on after the exit, if a child of the CLI holds its output open
 
 
@@ -63,11 +62,14 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
 
     async def running_cost(self) -> object:
         """The CLI's running total in US dollars, or None if it does not say."""
-        request_id = uuid.uuid4().hex
-        answer = self._answers[request_id] = asyncio.get_running_loop().create_future()
-        self._request(request_id, {"subtype": "get_usage"})
-        await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
-        return as_object(answer.result().get("session")).get("total_cost_usd") if answer.done() else None
+        answer = await self._ask({"subtype": "get_usage"}, seconds=1)
+        return as_object(as_object(answer.get("response")).get("session")).get("total_cost_usd")
+
+    async def apply_settings(self, settings: JsonObject) -> None:
+        answer = await self._ask({"subtype": "apply_flag_settings", "settings": settings}, seconds=60)
+        if answer.get("subtype") != "success":
+            reason = str(answer.get("error", "it gave no answer"))[:_STDERR_BYTES]
+            raise AgentStartFailed(f"Claude Code did not take allowed_tools and disallowed_tools: {reason}")
 
     def failure(self, kind: type[TurnFailed] = AgentCrashed) -> TurnFailed:
         """Why it has `ended`."""
@@ -139,6 +141,14 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
     async def close(self) -> None:
         """The guard's `Watch` ends the process, and `release` follows."""
 
+    async def _ask(self, request: JsonObject, seconds: float) -> JsonObject:
+        """The response, or an empty object if there is none in time."""
+        request_id = uuid.uuid4().hex
+        answer = self._answers[request_id] = asyncio.get_running_loop().create_future()
+        self._request(request_id, request)
+        await asyncio.wait([answer], timeout=0 if self.ended.is_set() else seconds)
+        return answer.result() if answer.done() else {}
+
     def _request(self, request_id: str, request: JsonObject) -> None:
         self.send({"type": "control_request", "request_id": request_id, "request": request})
 
@@ -154,7 +164,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
             return
         match line:
             case {"response": {"request_id": str(request_id)} as response} if request_id in self._answers:
-                self._answers.pop(request_id).set_result(as_object(response.get("response")))
+                self._answers.pop(request_id).set_result(dict(response))
             case dict():
                 (self._control if line.get("type") in _CONTROL_FRAMES else self.lines).put_nowait(line)
 
@@ -163,6 +173,8 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
             if not self._overflowed:
                 self._route(bytes(self._unfinished))
             self._unfinished.clear()
+            while self._answers:
+                self._answers.popitem()[1].set_result({})
             self.ended.set()
             self.lines.put_nowait(None)
 
