@@ -27,13 +27,14 @@ def s3_server(directory):
     (directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
     command = [
         *(WEED, "server", f"-dir={directory}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
-        *("-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0", "-master.raftHashicorp"),
+        *("-master.volumeSizeLimitMB=1024", "-volume.max=32", "-volume.minFreeSpace=0", "-master.raftHashicorp"),
         *("-s3", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", f"-s3.config={directory / 's3.json'}"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
     endpoint, log = f"http://127.0.0.1:{ports['s3.port']}", directory / "log"
+    env = {"HOME": str(directory)}
     with log.open("wb") as output:
-        process = subprocess.Popen(command, cwd=directory, env={"HOME": str(directory)}, stdout=output, stderr=output)
+        process = subprocess.Popen(command, cwd=directory, env=env, stdout=output, stderr=output)
     try:
         _create_bucket(endpoint, process, log)
         yield {
@@ -45,6 +46,9 @@ def s3_server(directory):
     finally:
         process.kill()
         process.wait()
+        for port in ports.values():
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
 
 
 def _create_bucket(endpoint, process, log):

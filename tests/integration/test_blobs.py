@@ -86,7 +86,7 @@ async def test_nats_keeps_nothing_of_a_deleted_session_and_recovers_from_losing_
 
 async def test_a_blob_passes_a_server_with_a_small_max_payload(tmp_path, file):
     with LocalFleet(tmp_path / "fleet") as fleet:
-        server = fleet.add_nats("max_payload: 65536")
+        server = fleet.add_nats(config="max_payload: 65536")
         server.wait_ready()
         async with await nats.connect(server.url) as client:
             assert client.max_payload == 65536

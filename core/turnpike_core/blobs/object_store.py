@@ -10,7 +10,7 @@ import json
 import secrets
 from base64 import b64decode, urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from turnpike_core.errors import BlobsUnavailable
 from turnpike_core.settings import KiB, Settings
 
 _CHUNK = 256 * KiB
-_HEADROOM = KiB  # the server counts headers against max_payload
+_HEADROOM = 4 * KiB  # the server counts headers against max_payload
 _TIMEOUT = 10
 _ABSENT = (10037, 10059)  # JetStream's codes for no such message, and no such stream
 
@@ -61,10 +61,9 @@ class NatsBlobs:
         digest, position = hashlib.sha256(), 0
         with file.open("wb") as target:
             for _ in range(info["chunks"]):
-                # Asking the stream's leader needs no consumer, and never reads from a replica that is behind.
-                if not (reply := await self._api("MSG.GET", seq=position + 1, next_by_subj=self._chunks(info["nuid"]))):
+                if not (found := await self._next_chunk(self._chunks(info["nuid"]), position)):
                     return False
-                position, chunk = reply["message"]["seq"], b64decode(reply["message"].get("data", ""))
+                position, chunk = found
                 digest.update(chunk)
                 target.write(chunk)
         return bool(info["digest"] == _digest(digest.digest()))
@@ -85,6 +84,17 @@ class NatsBlobs:
             await self._api("PURGE", filter=self._meta(name))
         await self._api("PURGE", filter=under)  # last, so that an interrupted call can be repeated
 
+    async def _next_chunk(self, subject: str, after: int) -> tuple[int, bytes] | None:
+        """Any replica may answer, which spares base64. One that is behind finds nothing, so then the leader decides."""
+        request = {"seq": after + 1, "next_by_subj": subject}
+        with self._failures(), suppress(nats.errors.NoRespondersError):
+            direct = f"$JS.API.DIRECT.GET.{self._stream}"
+            message = await self._client.request(direct, json.dumps(request).encode(), _TIMEOUT)
+            if position := (message.headers or {}).get("Nats-Sequence"):
+                return int(position), message.data
+        stored = (await self._api("MSG.GET", **request)).get("message")
+        return (stored["seq"], b64decode(stored.get("data", ""))) if stored else None
+
     async def _publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
         try:
             reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
@@ -97,6 +107,7 @@ class NatsBlobs:
                 discard="new",
                 num_replicas=self._replicas,
                 allow_rollup_hdrs=True,
+                allow_direct=True,
             )
             reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
         if error := json.loads(reply.data).get("error"):

@@ -79,6 +79,7 @@ async def _finish(work: Callable[[], T], hasten: Callable[[], None]) -> T:
 async def together(*work: Awaitable[T]) -> list[T]:
     """Run at once, and let all finish before raising the first failure."""
     results = []
+    # With return_exceptions, a cancelled gather also waits for each of its tasks to clean up.
     for result in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(result, BaseException):
             raise result

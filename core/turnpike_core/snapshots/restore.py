@@ -3,6 +3,7 @@
 import os
 import stat
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote_to_bytes
@@ -12,7 +13,7 @@ from turnpike_core.errors import WorkspaceLost
 from turnpike_core.settings import MiB
 from turnpike_core.snapshots import listing, repositories
 from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Manifest, Snapshot
-from turnpike_core.snapshots.git import in_thread, printable, split_paths
+from turnpike_core.snapshots.git import in_thread, printable, split_paths, together
 from turnpike_core.snapshots.repositories import Entry
 from turnpike_core.snapshots.vault import Vault
 
@@ -27,10 +28,15 @@ async def restore(snapshot: Snapshot, blobs: Blobs, vault: Vault) -> None:
 
     await in_thread(_forget_modes, vault, manifest)
     await vault.git("read-tree", "--reset", f"{commit}:files")
-    await vault.git("checkout-index", "--all", "--force", "--index")
-    await _restore_repositories(vault, git_files)
+    dot_gits = {_dot_git(path) for path in git_files}
+    check_out = partial(vault.git, "checkout-index", "--all", "--force", "--index")
+    if was_empty and dot_gits == {".git"}:  # the two then touch no path in common
+        await together(check_out(), _restore_repositories(vault, git_files))
+    else:
+        await check_out()
+        await _restore_repositories(vault, git_files)
     if not was_empty:
-        await _remove_strays(vault, {_dot_git(path) for path in git_files})
+        await _remove_strays(vault, dot_gits)
     await in_thread(_apply_manifest, root, manifest)
 
 

@@ -27,9 +27,12 @@ protectNTFS = false
 fsync = none
 compression = 1
 bigFileThreshold = 32m
+[checkout]
+workers = 4
 [pack]
 useSparse = false
 [index]
+version = 4
 skipHash = true
 """
 # These outrank every .gitattributes, so no file is converted on its way in or out.
