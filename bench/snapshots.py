@@ -30,7 +30,7 @@ Samples = dict[str, list[float]]
 Step = Callable[[], Awaitable[object]]
 
 
-def measure(files: int = 10_000, rounds: int = 11, restores: int = 3) -> dict[str, dict[str, float]]:
+def measure(files: int = 10_000, rounds: int = 11, restores: int = 5) -> dict[str, dict[str, float]]:
     """Each figure's median, least and greatest value."""
     with tempfile.TemporaryDirectory() as directory, LocalFleet(Path(directory) / "servers") as fleet:
         server = fleet.add_nats()
