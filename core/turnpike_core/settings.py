@@ -1,5 +1,7 @@
 """A process's settings. Each is a flag, a variable and a key in the configuration file, in that order."""
 
+import os
+import socket
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -153,6 +155,8 @@ class Settings(BaseSettings):
     """Turns that may be queued in a pool that sets no limit of its own."""
     max_waiting: PositiveInt = 100
     """Turns that may wait behind a session's live turn."""
+    max_bindings: PositiveInt = 256
+    """Bindings of each trigger type."""
     max_continuations: int = Field(3, ge=0)
     """How often a turn with `on_crash: "continue"` is carried on after losing its handler."""
 
@@ -169,6 +173,10 @@ class Settings(BaseSettings):
     """`text`, `json`, or `auto`: text on a terminal and JSON elsewhere."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages that are logged."""
+
+    @property
+    def process_name(self) -> str:
+        return self.name or f"{socket.gethostname()}-{os.getpid()}"
 
     @property
     def workspaces_dir(self) -> Path:

@@ -39,6 +39,8 @@ class Outcome(BaseModel, frozen=True):
     """What this turn adds to the session's cost."""
     usage: dict[str, int] | None = None
     """Replaces the record's `usage`, unless None."""
+    tokens: dict[str, int] | None = None
+    """The tokens of this turn alone, where `usage` is something else."""
     ended_commands: list[str] = []
     """Commands that were still running when the turn ended."""
     extra: JsonObject = {}
@@ -81,3 +83,6 @@ class Closing(BaseModel, frozen=True):
     record: Record
     """The session as the turn left it."""
     at_ms: int
+    turn_id: str = ""
+    task: str | None = None
+    """Set if the turn was started as a task."""

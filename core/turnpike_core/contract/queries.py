@@ -1,0 +1,60 @@
+"""The requests of the functions that do not start a turn."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt
+
+from turnpike_core.contract.base import Payload
+from turnpike_core.contract.requests import TurnId
+
+MAX_PAGE = 10_000
+
+
+class SessionQuery(Payload):
+    session_id: str
+    """The session."""
+
+
+class StopRequest(SessionQuery):
+    turn_id: TurnId | None = None
+    """Stop only this turn. Without it, the live turn and all that wait behind it are stopped."""
+
+
+class ResultQuery(Payload):
+    turn_id: TurnId
+    """The turn."""
+    wait_ms: NonNegativeInt = Field(0, le=2**40)
+    """How long to wait for it to settle."""
+
+
+class SessionsQuery(Payload):
+    limit: int = Field(MAX_PAGE, ge=1, le=MAX_PAGE)
+    """The most sessions to return."""
+    cursor: str | None = None
+    """The `next_cursor` of the page before."""
+    status: Literal["working", "done", "error"] | None = None
+    """Only sessions with this status."""
+    pool: str | None = None
+    """Only sessions of this pool."""
+    prefix: str | None = None
+    """Only sessions whose id starts with this."""
+    parent_session_id: str | None = None
+    """Only children of this session."""
+    updated_since_ms: NonNegativeInt | None = None
+    """Only sessions that have changed since this time, in milliseconds since 1970."""
+
+
+class EventsQuery(SessionQuery):
+    feed: Literal["agent", "raw"] = "agent"
+    """`agent` for AgentEvent frames, or `raw` for the agent's own lines."""
+    from_seq: NonNegativeInt = Field(0, le=2**40)
+    """The first `seq` to return."""
+    epoch: str | None = None
+    """The epoch that `from_seq` belongs to. If the feed has another by now, the call is refused."""
+    limit: int = Field(500, ge=1, le=500)
+    """The most events to return."""
+
+
+class TaskFields(Payload):
+    task: str = Field(min_length=1)
+    """What the agent should do."""

@@ -1,0 +1,37 @@
+"""Redis: the truth about sessions and turns. Each change of state is one script in `lua/`, behind a typed method."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Self
+
+from turnpike_core.settings import Settings
+from turnpike_core.store.database import Database
+from turnpike_core.store.feeds import Feeds
+from turnpike_core.store.fleet import Fleet
+from turnpike_core.store.leases import Leases
+from turnpike_core.store.sessions import Sessions
+from turnpike_core.store.sweeps import Sweeps
+from turnpike_core.store.transcripts import Transcripts
+from turnpike_core.store.turns import Turns
+
+
+class Store:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self.database = database
+        self.turns = Turns(database, settings)
+        self.leases = Leases(database, settings)
+        self.sweeps = Sweeps(database)
+        self.sessions = Sessions(database, settings)
+        self.transcripts = Transcripts(database)
+        self.feeds = Feeds(database)
+        self.fleet = Fleet(database, settings)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Settings) -> AsyncIterator[Self]:
+        """Connections are made when they are first needed."""
+        database = Database(settings)
+        try:
+            yield cls(database, settings)
+        finally:
+            await database.close()

@@ -1,0 +1,159 @@
+"""Running scripts and commands, and turning Redis's failures into two of our own."""
+
+import asyncio
+import hashlib
+import logging
+import math
+import re
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from typing import Any, TypeVar
+
+from redis import exceptions
+from redis.asyncio import Redis
+
+from turnpike_core import jsonio
+from turnpike_core.errors import StoreFull, StoreUnavailable
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import DAY, Settings
+from turnpike_core.store.connection import connect
+from turnpike_core.urls import without_credentials
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+FOREVER = math.inf
+SHARED_KEY_SECONDS = int(365 * DAY)
+_PATIENCE = 10.0  # long enough for a restart or a failover, and well inside a caller's 30 s
+_CONNECTIONS = 32
+_PASSING = ("BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED", "MISCONF")
+
+
+@dataclass(frozen=True)
+class Script:
+    source: str
+    sha: str
+    needs_room: bool
+
+
+@cache
+def script(name: str) -> Script:
+    """A script with the shared parts that its `--use` line names, between its first line and its body."""
+    folder = resources.files("turnpike_core.store") / "lua"
+    shebang, _, body = (folder / f"{name}.lua").read_text().partition("\n")
+    uses = re.search(r"^--use (.+)$", body, re.MULTILINE)
+    parts = [(folder / f"_{part}.lua").read_text() for part in ("keys", *(uses[1].split() if uses else ()))]
+    source = "\n".join([shebang, *parts, body])
+    return Script(source, hashlib.sha1(source.encode()).hexdigest(), needs_room=shebang == "#!lua")
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        self.address = without_credentials(settings.redis_url.get_secret_value())
+        self.patience = _PATIENCE
+        self._prefix = settings.prefix
+        self._replicas = settings.redis_replicas
+        self._redis = connect(settings)
+        self._lane = asyncio.Semaphore(_CONNECTIONS)
+        self._urgent_lane = asyncio.Semaphore(2)
+
+    def key(self, *parts: str) -> str:
+        return ":".join((self._prefix, *parts))
+
+    async def run(
+        self,
+        name: str,
+        args: JsonObject,
+        *blobs: bytes,
+        patience: float | None = None,
+        replicated: bool = False,
+        urgent: bool = False,
+    ) -> tuple[JsonObject, Any]:
+        """Run a script, and return its JSON and its one further value.
+
+        Every script is idempotent, so it is repeated for `patience` seconds while Redis is unavailable. A `replicated`
+        one also waits for the replicas. An `urgent` one does not queue behind others for a connection.
+        """
+        chosen = script(name)
+        argv = (self._prefix, jsonio.dumps({key: value for key, value in args.items() if value is not None}), *blobs)
+
+        async def attempt(redis: Redis) -> Any:
+            try:
+                reply = await redis.execute_command("EVALSHA", chosen.sha, 0, *argv)  # type: ignore[no-untyped-call]
+            except exceptions.NoScriptError:
+                reply = await redis.execute_command("EVAL", chosen.source, 0, *argv)  # type: ignore[no-untyped-call]
+            if replicated and self._replicas:
+                await self._wait_for_replicas(redis)
+            return reply
+
+        reply = await self.command(attempt, patience=patience, urgent=urgent, needs_room=chosen.needs_room)
+        return jsonio.loads(reply[0]), reply[1] if len(reply) > 1 else None
+
+    async def command(
+        self,
+        send: Callable[[Redis], Awaitable[T]],
+        *,
+        patience: float | None = None,
+        urgent: bool = False,
+        needs_room: bool = False,
+    ) -> T:
+        give_up = time.monotonic() + (self.patience if patience is None else patience)
+        pause = 0.0  # the first failure is often just a connection from before a restart
+        while True:
+            try:
+                async with self._urgent_lane if urgent else self._lane:
+                    return await send(self._redis)
+            except (exceptions.ConnectionError, exceptions.TimeoutError, OSError) as error:
+                cause: Exception = error
+            except exceptions.ResponseError as error:
+                if isinstance(error, exceptions.OutOfMemoryError) or (needs_room and "MISCONF" in str(error)):
+                    raise StoreFull(
+                        f"Redis at {self.address} is full ({error}); give it more memory or disk, or delete sessions"
+                    ) from error
+                if not _will_pass(error):
+                    raise
+                cause = error
+            await self._redis.connection_pool.disconnect(inuse_connections=False)
+            if pause and time.monotonic() + pause > give_up:
+                raise StoreUnavailable(f"Redis at {self.address} is unavailable: {cause}") from cause
+            await asyncio.sleep(pause)
+            pause = min(0.25, pause + 0.05)
+
+    async def _wait_for_replicas(self, redis: Redis) -> None:
+        # WAIT covers the writes of its own connection and all before them, so a write goes in front of it.
+        pipeline = redis.pipeline(transaction=False)
+        pipeline.expire(self.key("agents"), SHARED_KEY_SECONDS)
+        pipeline.wait(self._replicas, 2000)
+        _, copies = await pipeline.execute()
+        if copies < self._replicas:
+            raise exceptions.TimeoutError(f"{copies} of {self._replicas} replicas answered")
+
+    async def reached(self) -> None:
+        """Wait for Redis, saying why it cannot be used yet."""
+        said = ""
+        while True:
+            try:
+                await self.command(lambda redis: redis.exists(self.key("agents")), patience=0)
+            except StoreUnavailable as error:
+                if str(error) != said:
+                    log.warning("waiting for %s", said := str(error))
+                await asyncio.sleep(0.25)
+            else:
+                return
+
+    async def server_settings(self) -> JsonObject:
+        """What INFO says: the version, memory, eviction, persistence and replication."""
+        info: JsonObject = await self.command(lambda redis: redis.info())
+        return info
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+        await self._redis.connection_pool.disconnect()
+
+
+def _will_pass(error: exceptions.ResponseError) -> bool:
+    demoted = isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError)
+    return demoted or any(word in str(error) for word in _PASSING)

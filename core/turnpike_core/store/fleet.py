@@ -1,0 +1,153 @@
+"""The deployment as a whole: its leader, handlers, pools, counters and last good configuration."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, SecretStr
+from redis.asyncio import Redis
+
+from turnpike_core import jsonio
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import Settings
+from turnpike_core.store.database import SHARED_KEY_SECONDS, Database
+from turnpike_core.store.encoding import milliseconds
+from turnpike_core.store.keys import FORMAT
+from turnpike_core.version import VERSION
+
+# The upper bounds, in seconds, that `lua/_turns.lua` counts phases under.
+PHASE_BUCKETS = ("0.01", "0.05", "0.25", "1", "5", "30", "120", "600", "3600", "+Inf")
+
+
+class Presence(BaseModel):
+    """What a handler says of itself with each heartbeat."""
+
+    id: str
+    name: str
+    pool: str
+    slots: int
+    running: int = 0
+    warm: int = 0
+    draining: bool = False
+    agents: list[str] = []
+    """The agents that it takes turns for."""
+    problems: dict[str, str] = {}
+    """For each other agent, why not."""
+    version: str = VERSION
+    format: int = FORMAT
+
+
+class PoolLoad(BaseModel):
+    name: str
+    queued: int = 0
+    running: int = 0
+    held: int = 0
+    """Those of `queued` that wait for room under `max_running`."""
+    oldest_queued_ms: int = 0
+    max_running: int | None = None
+    """0 while the pool is paused."""
+
+
+class RunningTurn(BaseModel):
+    turn_id: str
+    session_id: str
+    agent: str
+    pool: str
+    handler: str
+    phase: str
+    since_ms: int
+
+
+class Overview(BaseModel):
+    now_ms: int
+    relay: str | None
+    """The active relay."""
+    pools: list[PoolLoad]
+    handlers: list[Presence]
+    turns: list[RunningTurn]
+    delivery_lag_ms: int
+    """How long the feed that has waited longest has made no progress."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    leading: bool
+    leader: str
+    connection: SecretStr | None
+    """What the last leader left for evicting its engine connection."""
+
+
+@dataclass(frozen=True)
+class Count:
+    agent: str
+    pool: str
+    name: str
+    """`turns`, `cost`, `tokens`, `lost` or `phase`."""
+    labels: tuple[str, ...]
+    value: float
+
+
+class Fleet:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._db = database
+        self._lease_ms = milliseconds(settings.lease_seconds)
+
+    async def lead(
+        self, relay: str, name: str, *, may_depose: bool, yielding: bool = False, connection: str | None = None
+    ) -> Standing:
+        args = {
+            "relay": relay,
+            "name": name,
+            "lease_ms": self._lease_ms,
+            "may_depose": may_depose,
+            "yielding": yielding,
+            "connection": connection,
+        }
+        reply, _ = await self._db.run("lead", args, patience=0, urgent=True)
+        left = reply.get("connection")
+        return Standing(reply["leading"], reply["leader"], SecretStr(left) if left else None)
+
+    async def overview(self, turns: int = 0, patience: float | None = None) -> Overview:
+        found, _ = await self._db.run("overview", {"turns": turns}, patience=patience)
+        running = [RunningTurn(handler=t["handler_name"], since_ms=t["since"], **t) for t in found["turns"]]
+        return Overview(
+            now_ms=found["now_ms"],
+            relay=found.get("relay"),
+            pools=sorted((PoolLoad(**pool) for pool in found["pools"]), key=lambda pool: pool.name),
+            handlers=sorted(map(Presence.model_validate_json, found["handlers"]), key=lambda handler: handler.name),
+            turns=sorted(running, key=lambda turn: turn.since_ms),
+            delivery_lag_ms=found["delivery_lag_ms"],
+        )
+
+    async def counts(self) -> list[Count]:
+        """Totals that the scripts keep, so that they are exact and outlive handlers."""
+        found = await self._db.command(lambda redis: redis.hgetall(self._db.key("stats")), patience=0)
+        rows = ((_text(field).split("|"), float(value)) for field, value in found.items())
+        return [Count(agent, pool, name, tuple(labels), value) for (agent, pool, name, *labels), value in rows]
+
+    async def leave(self, handler: str) -> None:
+        await self._db.command(lambda redis: redis.hdel(self._db.key("handlers"), handler), patience=0)
+
+    async def set_paused(self, pool: str, paused: bool) -> None:
+        await self._write_shared("SADD" if paused else "SREM", "paused", pool)
+
+    async def save_config(self, name: str, value: JsonObject) -> None:
+        await self._write_shared("HSET", "config", name, jsonio.dumps(value))
+
+    async def saved_configs(self) -> dict[str, JsonObject]:
+        found = await self._db.command(lambda redis: redis.hgetall(self._db.key("config")))
+        return {_text(name): jsonio.loads(value) for name, value in found.items()}
+
+    async def _write_shared(self, command: str, name: str, *values: str | bytes) -> None:
+        key = self._db.key(name)
+
+        async def write(redis: Redis) -> Any:
+            pipeline = redis.pipeline()
+            pipeline.execute_command(command, key, *values)
+            pipeline.expire(key, SHARED_KEY_SECONDS)
+            return await pipeline.execute()
+
+        await self._db.command(write, needs_room=True)
+
+
+def _text(value: bytes | str) -> str:
+    return value.decode() if isinstance(value, bytes) else value

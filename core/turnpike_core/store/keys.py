@@ -1,0 +1,31 @@
+"""Sessions and turns under names that are safe in a key, a subject and a path, whatever their ids hold."""
+
+import hashlib
+from typing import NewType
+
+# Raised when stored data gains something that older handlers would get wrong. They leave such turns to others.
+FORMAT = 1
+
+SessionKey = NewType("SessionKey", str)
+TurnKey = NewType("TurnKey", str)
+
+
+def session_key(agent: str, session_id: str) -> SessionKey:
+    return SessionKey(f"{agent}-{_digest(session_id)}")
+
+
+def turn_key(agent: str, turn_id: str) -> TurnKey:
+    return TurnKey(f"{agent}-{_digest(turn_id)}")
+
+
+def agent_of(key: SessionKey | TurnKey) -> str:
+    return key.rpartition("-")[0]
+
+
+def blob_prefix(session: SessionKey, life: str) -> str:
+    """`life` tells a session from an earlier one that had the same id."""
+    return f"{session}/{life}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]

@@ -1,0 +1,29 @@
+-- Storing a transcript's growth. The chunks of `args.files` are ARGV[3] onwards, in order.
+
+local function drop_transcript(s)
+  call('UNLINK', key('manifest', s), key('transcript', s))
+  call('HDEL', key('session', s), 'native_id')
+end
+
+local function write_transcript(s, keep_ms)
+  local manifest, chunks, argument = key('manifest', s), key('transcript', s), 3
+  if args.replace then
+    drop_transcript(s)
+  end
+  for _, file in ipairs(args.files) do
+    local had = tonumber((call('HGET', manifest, file.name) or ':0'):match(':(%d+)$'))
+    for n = file.first_chunk, file.chunks - 1 do
+      call('HSET', chunks, file.name .. ':' .. n, ARGV[argument])
+      argument = argument + 1
+    end
+    for n = file.chunks, had - 1 do
+      call('HDEL', chunks, file.name .. ':' .. n)
+    end
+    call('HSET', manifest, file.name, table.concat({ file.size, file.crc, file.chunks }, ':'))
+  end
+  call('PEXPIRE', manifest, keep_ms)
+  call('PEXPIRE', chunks, keep_ms)
+  if args.native_id then
+    call('HSET', key('session', s), 'native_id', args.native_id)
+  end
+end

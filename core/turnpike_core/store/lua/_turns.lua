@@ -1,0 +1,220 @@
+-- A turn's changes of state: waiting -> queued <-> running -> settled.
+
+-- Added to retention while a turn is live, and to keys that the sweeper removes itself on time.
+local GRACE = 7 * DAY
+local BUCKETS = { 0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600 }
+
+local function count(turn, amount, ...)
+  local field = table.concat({ turn.agent, turn.pool, ... }, '|')
+  write_shared('HINCRBYFLOAT', key('stats'), field, amount)
+end
+
+local function enter_phase(turn, phase)
+  if turn.phase then
+    local ms, bucket = math.max(0, now - turn.since), '+Inf'
+    for i = #BUCKETS, 1, -1 do
+      bucket = ms <= BUCKETS[i] * 1000 and BUCKETS[i] or bucket
+    end
+    call('HINCRBY', key('turn', turn.key), turn.phase .. '_ms', ms)
+    count(turn, 1, 'phase', turn.phase, bucket)
+    count(turn, ms / 1000, 'phase', turn.phase, 'sum')
+  end
+  turn.phase, turn.since = phase, now
+  call('HSET', key('turn', turn.key), 'phase', phase, 'since', now)
+end
+
+local function set_state(turn, state, phase, deadline)
+  turn.state = state
+  call('HSET', key('turn', turn.key), 'state', state)
+  enter_phase(turn, phase)
+  if deadline then
+    write_shared('ZADD', key('deadlines'), deadline, turn.key)
+  else
+    call('ZREM', key('deadlines'), turn.key)
+  end
+end
+
+local function keep_session(turn)
+  local s = turn.session
+  local feed_ms = turn.keep_feed + (turn.state == 'settled' and 0 or GRACE)
+  for _, name in ipairs({ 'waiting', 'owed', 'manifest', 'transcript' }) do
+    call('PEXPIRE', key(name, s), turn.keep_session + GRACE)
+  end
+  for _, name in ipairs({ key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent') }) do
+    call('PEXPIRE', name, feed_ms)
+  end
+  call('PEXPIRE', key('session', s), turn.keep_session + YEAR) -- outlives the rest, to say that it expired
+  write_shared('ZADD', key('expiry'), now + turn.keep_session, s)
+end
+
+local function pool_limits(pool)
+  local limits = cjson.decode(call('HGET', key('limits'), pool) or '{}')
+  if call('SISMEMBER', key('paused'), pool) == 1 then
+    limits.max_running = 0
+  end
+  limits.room = (limits.max_running or math.huge) - call('SCARD', key('running', pool))
+  return limits
+end
+
+local function queue_deadline(turn, limits)
+  return now + (limits.queue_seconds and math.ceil(limits.queue_seconds * 1000) or turn.queue_ms)
+end
+
+local function invoke(turn, last_handler)
+  table.insert(effects.invocations, {
+    turn = turn.key, agent = turn.agent, pool = turn.pool, handler = last_handler or nil,
+    traceparent = call('HGET', key('turn', turn.key), 'traceparent') or nil,
+  })
+end
+
+-- A held turn waits for room in its pool, not for a handler, so its queue time does not run.
+local function hold(turn)
+  write_shared('ZADD', key('held', turn.pool), turn.admitted_at, turn.key)
+  call('ZADD', key('deadlines'), '+inf', turn.key)
+  call('HDEL', key('turn', turn.key), 'released')
+end
+
+local function release_held(pool)
+  local limits = pool_limits(pool)
+  if limits.room <= 0 then
+    return
+  end
+  local oldest = call('ZPOPMIN', key('held', pool), math.min(limits.room, 500))
+  for i = 1, #oldest, 2 do
+    local turn = load_turn(oldest[i])
+    if turn.state == 'queued' then
+      call('HSET', key('turn', turn.key), 'released', 1)
+      write_shared('ZADD', key('deadlines'), queue_deadline(turn, limits), turn.key)
+      invoke(turn)
+    end
+  end
+end
+
+local function queue(turn, last_handler)
+  local limits = pool_limits(turn.pool)
+  set_state(turn, 'queued', 'queued', queue_deadline(turn, limits))
+  write_shared('ZADD', key('queued', turn.pool, turn.agent), turn.admitted_at, turn.key)
+  if limits.room <= 0 then
+    hold(turn)
+  else
+    invoke(turn, last_handler)
+  end
+end
+
+-- The turn becomes its session's live one, and its fields that stick to the session take effect.
+local function take_lock(turn)
+  local session = key('session', turn.session)
+  local asked = fields(key('turn', turn.key), { 'set_model', 'set_pool', 'set_workspace', 'set_parent_session_id' })
+  for field, value in pairs(asked) do
+    call('HSET', session, field:sub(5), value)
+  end
+  local trace = call('HMGET', key('turn', turn.key), 'traceparent', 'baggage')
+  call('HSET', session, 'live', turn.key, 'status', 'working', 'updated_at_ms', now,
+    'traceparent', trace[1] or '', 'baggage', trace[2] or '')
+  local last = fields(session, { 'pool', 'handler', 'handler_pool' })
+  turn.pool = last.pool
+  call('HSET', key('turn', turn.key), 'pool', turn.pool, 'first', call('XLEN', key('feed', turn.session, 'agent')))
+  write_shared('SADD', key('pools'), turn.pool)
+  queue(turn, last.handler_pool == turn.pool and last.handler)
+  keep_session(turn)
+end
+
+local function leave_pool(turn)
+  call('ZREM', key('queued', turn.pool, turn.agent), turn.key)
+  call('ZREM', key('held', turn.pool), turn.key)
+  call('SREM', key('running', turn.pool), turn.key)
+end
+
+-- Adds what one handler spent on the turn to the session's totals.
+local function add_spending(turn, spent)
+  local session = key('session', turn.session)
+  call('HINCRBY', session, 'turns', spent.num_turns)
+  call('HINCRBY', key('turn', turn.key), 'turns_used', spent.num_turns)
+  call('HINCRBYFLOAT', session, 'cost_usd', spent.cost_usd)
+  count(turn, spent.cost_usd, 'cost')
+  if spent.usage then
+    call('HSET', session, 'usage', spent.usage)
+  end
+  for kind, tokens in pairs(spent.tokens) do
+    count(turn, tokens, 'tokens', kind)
+  end
+end
+
+local function append_closing(turn, closing, first)
+  local s = turn.session
+  first = first or call('XLEN', key('feed', s, 'agent'))
+  return append(s, 'agent', { { 'turn_end', closing, 'first', first }, { 'agent_end', '' } }, turn.keep_feed) + 2
+end
+
+-- The only way that a turn ends. `summary` is what the record needs of `outcome`, which is stored as it is.
+local function settle(turn, summary, outcome)
+  local s, name = turn.session, key('turn', turn.key)
+  local session, was_live = key('session', s), turn.state ~= 'waiting'
+  set_state(turn, 'settled', 'settled')
+  count(turn, 1, 'turns', summary.label)
+  if was_live then
+    leave_pool(turn)
+    add_spending(turn, summary)
+    call('HSET', session, 'status', summary.status, 'updated_at_ms', now)
+    call('HDEL', session, 'live')
+  end
+
+  local about = fields(name, { 'turn_id', 'task' })
+  about.record, about.at_ms = record(s), now
+  local closing = cjson.encode(about):sub(1, -2) .. ',"outcome":' .. outcome .. '}'
+  call('HSET', name, 'closing', closing)
+  call('HDEL', name, 'spec', 'task', 'set_workspace')
+  call('PEXPIRE', name, turn.keep_turn)
+  call('ZREMRANGEBYSCORE', key('turns', s), 0, now)
+  call('ZADD', key('turns', s), now + turn.keep_turn, turn.key)
+  call('PEXPIREAT', key('turns', s), call('ZRANGE', key('turns', s), -1, -1, 'WITHSCORES')[2])
+  table.insert(effects.settled, turn.key)
+
+  if not was_live then
+    -- Its frames follow the live turn's: in the middle of them, they would seem to end that turn.
+    call('LREM', key('waiting', s), 1, turn.key)
+    call('RPUSH', key('owed', s), closing)
+    call('PEXPIRE', key('owed', s), turn.keep_session + GRACE)
+    return
+  end
+  call('HSET', name, 'next', append_closing(turn, closing, turn.first))
+  for _, owed in ipairs(call('LRANGE', key('owed', s), 0, -1)) do
+    append_closing(turn, owed)
+  end
+  call('DEL', key('owed', s))
+  keep_session(turn)
+  release_held(turn.pool)
+  local waiting = call('LPOP', key('waiting', s))
+  if waiting then
+    take_lock(load_turn(waiting))
+  end
+end
+
+-- A running turn is flagged, and its handler settles it. Any other settles here.
+local function stop(turn, summary, outcome)
+  if turn.state == 'running' then
+    call('HSET', key('turn', turn.key), 'stop', 1)
+    table.insert(effects.stops, { turn = turn.key, handler = turn.handler })
+  else
+    settle(turn, summary, outcome)
+  end
+end
+
+-- Whether the caller may end this turn's present state: its handler by the lease, the sweeper once it is overdue.
+local function may_end(turn)
+  if args.overdue then
+    local deadline = tonumber(call('ZSCORE', key('deadlines'), turn.key))
+    return turn.state == args.overdue and turn.token == args.token and deadline ~= nil and deadline <= now
+  end
+  return holds_lease(turn)
+end
+
+local function add_session(s, agent, session_id)
+  local index = key('sessions', agent)
+  local serial = (call('ZRANGE', index, -1, -1, 'WITHSCORES')[2] or 0) + 1
+  call('DEL', key('session', s))
+  call('HSET', key('session', s), 'session_id', session_id, 'life', args.seed, 'format', args.format,
+    'pool', 'default', 'turns', 0, 'cost_usd', 0)
+  write_shared('ZADD', index, serial, s)
+  write_shared('SADD', key('agents'), agent)
+end

@@ -1,0 +1,70 @@
+#!lua
+-- Admits a turn: it takes its session's lock, or waits behind the turn that has it. Any refusal changes nothing,
+-- and a repeated turn id changes nothing. ARGV[3] is the request, ARGV[4] the outcome of a stopped turn.
+--use feeds turns
+
+local name, s = key('turn', args.turn), args.session
+
+local known = fields(name, { 'fingerprint', 'session' })
+if known.fingerprint then
+  if known.fingerprint ~= args.fingerprint then
+    return reply({ answer = 'conflict' })
+  end
+  return reply({ answer = 'joined', session_id = call('HGET', key('session', known.session), 'session_id') or nil })
+end
+
+local session = fields(key('session', s), { 'life', 'live', 'pool', 'expired_at' })
+if session.expired_at and not args.new_conversation then
+  return reply({ answer = 'expired', at_ms = tonumber(session.expired_at) })
+end
+if args.pool and not args.pool_is_configured and call('SISMEMBER', key('pools'), args.pool) == 0 then
+  return reply({ answer = 'unknown_pool', pools = call('SMEMBERS', key('pools')) })
+end
+
+local pool = args.pool or session.pool or 'default'
+if session.live then
+  if args.on_busy == 'reject' then
+    return reply({ answer = 'busy' })
+  end
+  if args.on_busy == 'enqueue' and call('LLEN', key('waiting', s)) >= args.max_waiting then
+    return reply({ answer = 'session_full' })
+  end
+else
+  local queued, limit = 0, pool_limits(pool).max_queued or args.max_queued
+  for _, agent in ipairs(call('SMEMBERS', key('agents'))) do
+    queued = queued + call('ZCARD', key('queued', pool, agent))
+  end
+  if queued >= limit then
+    return reply({ answer = 'pool_full', pool = pool, limit = limit })
+  end
+end
+
+if not session.life then
+  add_session(s, args.agent, args.session_id)
+end
+call('HSET', name, 'session', s, 'agent', args.agent, 'pool', pool, 'admitted_at', now, 'spec', ARGV[3],
+  'fingerprint', args.fingerprint, 'format', args.format, 'on_busy', args.on_busy)
+for field, value in pairs(args.fields) do
+  call('HSET', name, field, value)
+end
+local turn = load_turn(args.turn)
+call('PEXPIRE', name, turn.keep_turn + YEAR)
+
+if not session.live then
+  take_lock(turn)
+  return reply({ answer = 'admitted' })
+end
+
+set_state(turn, 'waiting', 'waiting', '+inf')
+if args.on_busy == 'enqueue' then
+  call('RPUSH', key('waiting', s), turn.key)
+else
+  local ahead = call('LINDEX', key('waiting', s), 0)
+  if ahead and call('HGET', key('turn', ahead), 'on_busy') == 'interrupt' then
+    stop(load_turn(ahead), args.stopped, ARGV[4]) -- it was about to be the live turn
+  end
+  call('LPUSH', key('waiting', s), turn.key)
+  stop(load_turn(session.live), args.stopped, ARGV[4])
+end
+call('PEXPIRE', key('waiting', s), turn.keep_session + GRACE)
+return reply({ answer = 'admitted' })

@@ -1,0 +1,28 @@
+#!lua
+-- Appends a batch of events under the lease: `args.raw` raw ones from ARGV[3], then agent frames.
+-- Batches are numbered, so a repeated one is skipped, and a missing one shows that Redis was rolled back.
+--use feeds turns
+
+local turn = load_turn(args.turn)
+if not holds_lease(turn) then
+  return reply({ answer = 'lease_lost' })
+end
+local stored = tonumber(turn.batches)
+if args.batch <= stored then
+  return reply({ answer = 'ok' })
+end
+if args.batch > stored + 1 then
+  rotate_epochs(turn.session)
+end
+call('HSET', key('turn', turn.key), 'batches', args.batch)
+
+local entries = { raw = {}, agent = {} }
+for i = 3, #ARGV do
+  table.insert(i - 2 <= args.raw and entries.raw or entries.agent, { 'event', ARGV[i] })
+end
+for _, feed in ipairs(FEEDS) do
+  if #entries[feed] > 0 then
+    append(turn.session, feed, entries[feed], turn.keep_feed + GRACE)
+  end
+end
+return reply({ answer = 'ok' })

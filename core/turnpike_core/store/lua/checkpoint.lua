@@ -1,0 +1,26 @@
+#!lua
+-- Stores the transcript's growth and the workspace's snapshot together, under the lease, so that they agree.
+-- Checkpoints are numbered: a repeated one is skipped, and after a missing one only a whole transcript will do.
+--use feeds turns transcripts
+
+local turn = load_turn(args.turn)
+if not holds_lease(turn) then
+  return reply({ answer = 'lease_lost' })
+end
+local stored = tonumber(turn.checkpoints)
+if args.number <= stored then
+  return reply({ answer = 'ok' })
+end
+if args.number > stored + 1 and not args.replace then
+  return reply({ answer = 'rolled_back' })
+end
+
+write_transcript(turn.session, turn.keep_session + GRACE)
+if args.snapshot then
+  call('HSET', key('session', turn.session), 'snapshot', args.snapshot)
+end
+call('HSET', key('turn', turn.key), 'checkpoints', args.number)
+if args.has_prompt then
+  call('HSET', key('turn', turn.key), 'resumable', 1)
+end
+return reply({ answer = 'ok' })

@@ -1,0 +1,23 @@
+#!lua
+-- Stores a session from outside with its whole transcript, unless it has changed since its version was read.
+--use feeds turns transcripts
+
+local s = args.session
+local name = key('session', s)
+local session = fields(name, { 'life', 'live', 'version' })
+if session.version == args.seed then
+  return reply({ answer = 'ok' })
+end
+if session.live or session.version ~= args.version then
+  return reply({ answer = 'changed' })
+end
+if not session.life then
+  add_session(s, args.agent, args.record.session_id)
+end
+for field, value in pairs(args.record) do
+  call('HSET', name, field, value)
+end
+call('HSET', name, 'version', args.seed)
+write_transcript(s, args.keep_session + GRACE)
+keep_session({ session = s, state = 'settled', keep_session = args.keep_session, keep_feed = args.keep_feed })
+return reply({ answer = 'ok' })

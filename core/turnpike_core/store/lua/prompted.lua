@@ -1,0 +1,24 @@
+#!lua
+-- Records that the agent is about to get the prompt, so the turn is never started again. The model and the cwd,
+-- which the handler has found by now, stick to the session. A stopped turn is told so, and nothing changes.
+--use feeds turns transcripts
+
+local turn = load_turn(args.turn)
+if not holds_lease(turn) then
+  return reply({ answer = 'lease_lost' })
+end
+if turn.stop then
+  return reply({ answer = 'stopped' })
+end
+local session = key('session', turn.session)
+if turn.phase ~= 'running' then
+  enter_phase(turn, 'running')
+  if args.new_conversation then
+    drop_transcript(turn.session)
+    call('HDEL', session, 'usage')
+  end
+  call('HSET', key('turn', turn.key), 'prompted', 1)
+  call('HSET', session, 'version', args.token, 'model', args.model, 'cwd', args.cwd, 'subdir', args.subdir,
+    'updated_at_ms', now)
+end
+return reply({ answer = 'ok' })

@@ -1,0 +1,40 @@
+#!lua flags=allow-oom
+-- Removes a session that has no live turn, and puts its blobs in the trash. Deleting leaves nothing. Expiring
+-- happens only when it is due, leaves a note that says so, and lets the turns run out their own retention.
+
+local s = args.session
+local name = key('session', s)
+local session = fields(name, { 'session_id', 'life', 'live', 'parent_session_id' })
+if args.expire then
+  local due = tonumber(call('ZSCORE', key('expiry'), s))
+  if not due or due > now then
+    return reply({ answer = 'absent' })
+  end
+  if session.live then
+    call('ZREM', key('expiry'), s) -- settling puts it back
+  end
+end
+if session.live then
+  return reply({ answer = 'busy' })
+end
+
+local existed = call('DEL', name) == 1
+call('UNLINK', key('manifest', s), key('transcript', s), key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
+call('ZREM', key('sessions', args.agent), s)
+call('ZREM', key('expiry'), s)
+call('ZREM', key('undelivered'), s)
+if session.life then
+  write_shared('SADD', key('trash'), s .. '/' .. session.life)
+end
+if args.expire then
+  write_shared('HSET', name, 'expired_at', now)
+else
+  for _, t in ipairs(call('ZRANGE', key('turns', s), 0, -1)) do
+    if call('HGET', key('turn', t), 'session') == s then
+      call('UNLINK', key('turn', t))
+    end
+  end
+  call('DEL', key('turns', s))
+end
+session.answer = existed and 'removed' or 'absent'
+return reply(session)

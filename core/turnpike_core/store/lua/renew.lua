@@ -1,0 +1,17 @@
+#!lua flags=allow-oom
+-- A handler's heartbeat: extends each lease that it still holds, and says which are lost and which are to stop.
+-- A lease past its deadline is still good, until the sweeper has revoked it.
+
+local answers = {}
+for token, t in pairs(args.leases) do
+  local turn = load_turn(t)
+  if turn.state == 'running' and turn.token == token then
+    call('ZADD', key('deadlines'), now + args.lease_ms, t)
+    answers[token] = turn.stop and 'stop' or 'ok'
+  else
+    answers[token] = 'lost'
+  end
+end
+write_shared('HSET', key('handlers'), args.handler, (now + args.lease_ms) .. ' ' .. args.presence)
+write_shared('SADD', key('pools'), args.pool)
+return reply({ answers = answers })

@@ -1,0 +1,32 @@
+#!lua flags=allow-oom
+-- Takes a running turn from its handler and queues it again, with the lock still held: for a handler that hands it
+-- over, or for the sweeper. A prompted turn goes back only if its prompt is in the stored transcript, and a stopped
+-- turn never does.
+--use feeds turns
+
+local turn = load_turn(args.turn)
+local name = key('turn', args.turn)
+if call('HGET', name, 'requeued_by') == args.seed then
+  return reply({ answer = 'ok' })
+end
+if not may_end(turn) then
+  return reply({ answer = 'lease_lost' })
+end
+if turn.stop then
+  return reply({ answer = 'stopped' })
+end
+if call('HEXISTS', name, 'prompted') > call('HEXISTS', name, 'resumable') then
+  return reply({ answer = 'not_resumable' })
+end
+
+if args.overdue then
+  count(turn, 1, 'lost')
+  call('HINCRBY', name, turn.phase == 'running' and 'continuations' or 'false_starts', 1)
+else
+  add_spending(turn, args.summary)
+end
+leave_pool(turn)
+call('HDEL', name, 'token', 'handler', 'handler_name')
+call('HSET', name, 'requeued_by', args.seed, 'released', 1)
+queue(turn)
+return reply({ answer = 'ok' })

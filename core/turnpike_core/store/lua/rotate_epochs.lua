@@ -1,0 +1,8 @@
+#!lua flags=allow-oom
+-- Gives new epochs to sessions whose feeds were rolled back.
+--use feeds
+
+for _, s in ipairs(args.sessions) do
+  rotate_epochs(s)
+end
+return reply({})

@@ -1,0 +1,27 @@
+#!lua flags=allow-oom
+-- Moves sinks' cursors forward, never back and never across an epoch. A session that every sink has caught up
+-- with leaves the set of undelivered ones.
+--use feeds
+
+for s, cursors in pairs(args.sessions) do
+  local name = key('feed', s)
+  for _, cursor in ipairs(cursors) do
+    local field = cursor.sink .. ':' .. cursor.feed
+    if call('HGET', name, cursor.feed) == cursor.epoch and cursor.next > tonumber(call('HGET', name, field) or 0) then
+      call('HSET', name, field, math.min(cursor.next, call('XLEN', key('feed', s, cursor.feed))))
+    end
+  end
+  local behind = false
+  for _, feed in ipairs(FEEDS) do
+    local length = call('XLEN', key('feed', s, feed))
+    for _, sink in ipairs(args.sinks) do
+      behind = behind or tonumber(call('HGET', name, sink .. ':' .. feed) or 0) < length
+    end
+  end
+  if not behind then
+    call('ZREM', key('undelivered'), s)
+  elseif #cursors > 0 then
+    call('ZADD', key('undelivered'), 'XX', now, s)
+  end
+end
+return reply({})

@@ -1,0 +1,25 @@
+#!lua flags=allow-oom
+-- Ends a turn, for its handler or for the sweeper: stores the outcome (ARGV[3]), updates the record, appends the
+-- closing frames, frees the lock and promotes the next waiting turn. It happens once, and a repeat is told "ok".
+--use feeds turns
+
+local turn = load_turn(args.turn)
+if turn.state == 'settled' and call('HGET', key('turn', turn.key), 'settled_by') == args.seed then
+  return reply({ answer = 'ok' })
+end
+if not may_end(turn) then
+  return reply({ answer = 'lease_lost' })
+end
+if not args.overdue then
+  if args.checkpoints > tonumber(turn.checkpoints) then
+    return reply({ answer = 'rolled_back' })
+  end
+  if args.batches > tonumber(turn.batches) then
+    rotate_epochs(turn.session)
+  end
+elseif turn.state == 'running' then
+  count(turn, 1, 'lost')
+end
+call('HSET', key('turn', turn.key), 'settled_by', args.seed)
+settle(turn, args.summary, ARGV[3])
+return reply({ answer = 'ok' })

@@ -1,0 +1,29 @@
+#!lua flags=allow-oom
+-- Stops one turn, or a session's live turn and all that wait behind it. ARGV[3] is the outcome of a stopped turn.
+-- A repeat gives the first answer, and cannot hit a turn that was admitted in between.
+--use feeds turns
+
+local session = key('session', args.session)
+local last = fields(session, { 'stopped_by', 'stopped_count' })
+if last.stopped_by == args.seed then
+  return reply({ stopped = tonumber(last.stopped_count) })
+end
+
+local chosen = {}
+if args.turn then
+  local turn = load_turn(args.turn)
+  if turn.session ~= args.session then
+    return reply({ stopped = 0, unknown = true })
+  end
+  chosen = turn.state == 'settled' and {} or { args.turn }
+else
+  chosen = call('LRANGE', key('waiting', args.session), 0, -1) -- first, so that none of them is promoted
+  chosen[#chosen + 1] = call('HGET', session, 'live') or nil
+end
+for _, t in ipairs(chosen) do
+  stop(load_turn(t), args.stopped, ARGV[3])
+end
+if #chosen > 0 then
+  call('HSET', session, 'stopped_by', args.seed, 'stopped_count', #chosen)
+end
+return reply({ stopped = #chosen })

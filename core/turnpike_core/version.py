@@ -1,0 +1,3 @@
+from importlib import metadata
+
+VERSION = metadata.version("iii-turnpike")
