@@ -1,0 +1,170 @@
+"""Announcements, offers, nudges and gate requests."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Self
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.errors import NoRespondersError
+
+from turnpike_core.broker import connection, news
+from turnpike_core.broker.news import News
+from turnpike_core.broker.queue import NATS_FAILURES, WorkQueue
+from turnpike_core.errors import TurnpikeError
+from turnpike_core.settings import Settings
+from turnpike_core.store.effects import Effects, FeedName, Invocation
+from turnpike_core.store.keys import SessionKey, TurnKey
+from turnpike_core.tasks import Background, race
+
+log = logging.getLogger(__name__)
+
+_HEADROOM = 2048  # for what a message holds besides its events; overstepping `max_payload` closes the connection
+
+
+class Broker:
+    def __init__(self, settings: Settings) -> None:
+        self.client = Client()
+        self.queue = WorkQueue(self.client, settings)
+        self.address = ",".join(connection.addresses(settings))
+        self.on_reconnect: list[Callable[[], None]] = []
+        self._settings = settings
+        self._background = Background()
+        self._closed = asyncio.Event()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Settings) -> AsyncIterator[Self]:
+        """A broker that is not connected until `reached` returns."""
+        broker = cls(settings)
+        try:
+            yield broker
+        finally:
+            await broker._close()
+
+    async def reached(self) -> None:
+        async def reconnected() -> None:
+            for listener in self.on_reconnect:
+                listener()
+
+        async def closed() -> None:
+            self._closed.set()
+
+        await connection.connect(self.client, self._settings, reconnected=reconnected, closed=closed)
+
+    async def failure(self) -> Any:
+        """Raise if NATS closes the connection for good, or an errand of the broker's goes wrong."""
+        await race(self._closed.wait(), self._background.failure())
+        raise TurnpikeError(f"NATS at {self.address} closed the connection: {self.client.last_error}")
+
+    @property
+    def problem(self) -> str | None:
+        return None if self.client.is_connected else f"waiting for NATS at {self.address}"
+
+    @property
+    def room(self) -> int:
+        """The largest body that is safe to send."""
+        return self.client.max_payload - _HEADROOM
+
+    async def announce(self, effects: Effects, events: Mapping[FeedName, Sequence[bytes]] | None = None) -> None:
+        """Tell those concerned what a script did. It does not wait for them, and never fails."""
+        for invocation in effects.invocations:
+            self._background.start(self._dispatch(invocation))
+        for stop in effects.stops:
+            await self._tell(f"handlers.{stop.handler}.stop", stop.turn.encode())
+        for message in news.encode(effects, events or {}, min(news.INLINE_BYTES, self.room)):
+            await self._tell("news", message)
+
+    async def _dispatch(self, invocation: Invocation) -> None:
+        if not self.client.is_connected:
+            return  # the sweeper publishes it when NATS is back
+        if invocation.handler and (seconds := self._settings.affinity_seconds):
+            subject = self._subject(f"handlers.{invocation.handler}.offer")
+            with suppress(*NATS_FAILURES):
+                if (await self.client.request(subject, invocation.turn.encode(), seconds)).data == b"taken":
+                    return
+        try:
+            await self.queue.publish(invocation)
+        except NATS_FAILURES as error:
+            log.warning("could not publish a turn, which stays queued for the sweeper: %s", error)
+
+    async def hear_news(self, listener: Callable[[News], None]) -> None:
+        await self._listen("news", lambda data: listener(News.decode(data)))
+
+    async def hear_stops(self, handler: str, listener: Callable[[TurnKey], None]) -> None:
+        await self._listen(f"handlers.{handler}.stop", lambda data: listener(TurnKey(data.decode())))
+
+    async def answer_offers(self, handler: str, take: Callable[[TurnKey], Awaitable[bool]]) -> None:
+        async def answer(data: bytes) -> bytes:
+            return b"taken" if await take(TurnKey(data.decode())) else b"declined"
+
+        await self._answer(f"handlers.{handler}.offer", answer)
+
+    async def announce_removal(self, session: SessionKey) -> None:
+        await self._tell("removed", session.encode())
+
+    async def hear_removals(self, listener: Callable[[SessionKey], None]) -> None:
+        await self._listen("removed", lambda data: listener(SessionKey(data.decode())))
+
+    async def announce_leadership(self) -> None:
+        await self._tell("leadership", b"")
+
+    async def hear_leadership(self, listener: Callable[[], None]) -> None:
+        await self._listen("leadership", lambda _: listener())
+
+    async def ask_gate(self, question: bytes, seconds: float) -> bytes | None:
+        """The active relay's answer, or None if there is none in time."""
+        with suppress(*NATS_FAILURES):
+            async with asyncio.timeout(seconds):
+                while True:
+                    with suppress(NoRespondersError):  # one relay may be handing over to another
+                        return (await self.client.request(self._subject("gate"), question, seconds)).data
+                    await asyncio.sleep(0.1)
+        return None
+
+    async def answer_gate(self, answer: Callable[[bytes], Awaitable[bytes]]) -> Callable[[], Awaitable[None]]:
+        """Returns the function that stops answering. No queue group: a frozen relay would keep its share."""
+        return await self._answer("gate", answer)
+
+    async def _tell(self, subject: str, data: bytes) -> None:
+        if self.client.is_connected:
+            with suppress(*NATS_FAILURES):
+                await self.client.publish(self._subject(subject), data)
+
+    async def _listen(self, subject: str, listener: Callable[[bytes], None]) -> None:
+        async def heard(message: Msg) -> None:
+            listener(message.data)
+
+        await self.client.subscribe(self._subject(subject), cb=heard)
+
+    async def _answer(self, subject: str, answer: Callable[[bytes], Awaitable[bytes]]) -> Callable[[], Awaitable[None]]:
+        async def respond(message: Msg) -> None:
+            data = await answer(message.data)
+            with suppress(*NATS_FAILURES):
+                await message.respond(data)
+
+        async def asked(message: Msg) -> None:
+            self._background.start(respond(message))
+
+        async def stop() -> None:
+            with suppress(*NATS_FAILURES):
+                await subscription.unsubscribe()
+
+        subscription = await self.client.subscribe(self._subject(subject), cb=asked)
+        return stop
+
+    def _subject(self, name: str) -> str:
+        return f"{self._settings.prefix}.{name}"
+
+    async def _close(self) -> None:
+        if self.client.is_connected:
+            with suppress(*NATS_FAILURES):
+                async with asyncio.timeout(1):
+                    await self._background.finished()
+                    await self.client.flush()
+        await self._background.cancel()
+        if self.client.is_connected or self.client.is_reconnecting:
+            with suppress(*NATS_FAILURES):
+                await self.client.close()

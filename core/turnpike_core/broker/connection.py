@@ -1,0 +1,91 @@
+"""From settings to a NATS client that never gives up."""
+
+import logging
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from nats.aio.client import Client
+
+from turnpike_core.errors import ConfigError
+from turnpike_core.settings import Settings
+from turnpike_core.urls import without_credentials
+
+log = logging.getLogger(__name__)
+
+
+def addresses(settings: Settings) -> list[str]:
+    return [without_credentials(url.strip()) for url in settings.nats_url.get_secret_value().split(",")]
+
+
+async def connect(
+    client: Client,
+    settings: Settings,
+    *,
+    reconnected: Callable[[], Awaitable[None]],
+    closed: Callable[[], Awaitable[None]],
+) -> None:
+    """Return once connected, saying meanwhile what is in the way."""
+    where, said = ",".join(addresses(settings)), set[str]()
+
+    async def failed(error: Exception) -> None:
+        cause = str(error) or type(error).__name__
+        if cause not in said:
+            said.add(cause)
+            log.warning("%s NATS at %s: %s", "trouble with" if client.is_connected else "waiting for", where, cause)
+
+    async def back() -> None:
+        said.clear()
+        log.info("NATS at %s is back", where)
+        await reconnected()
+
+    options = _security(settings)
+    try:
+        await client.connect(
+            addresses(settings),
+            name="turnpike",
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.25,  # type: ignore[arg-type]
+            ping_interval=5,  # the default takes minutes to notice a silent link
+            error_cb=failed,
+            reconnected_cb=back,
+            closed_cb=closed,
+            **options,
+        )
+    except ValueError as error:
+        raise ConfigError(f"nats_url is not usable: {error}") from None
+
+
+def _security(settings: Settings) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for url in settings.nats_url.get_secret_value().split(","):
+        try:
+            parts = urlsplit(url.strip())
+            usable = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and len(parts.path) < 2
+        except ValueError:  # its message may quote the password
+            usable = False
+        if not usable:
+            raise ConfigError(
+                "nats_url must look like nats://[user:password@]host:port or tls://..., "
+                "with the password percent-encoded and several servers separated by commas"
+            )
+        if parts.password is not None:
+            options |= {"user": unquote(parts.username or ""), "password": unquote(parts.password)}
+        elif parts.username:
+            options["token"] = unquote(parts.username)
+        if parts.scheme == "tls":
+            options["tls"] = _tls(settings)
+    if settings.nats_credentials:
+        options["user_credentials"] = str(settings.nats_credentials)
+    return options
+
+
+def _tls(settings: Settings) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=settings.tls_ca)
+        if settings.tls_cert:
+            context.load_cert_chain(settings.tls_cert, settings.tls_key)
+    except OSError as error:
+        raise ConfigError(f"cannot read tls_ca, tls_cert or tls_key: {error}") from None
+    return context

@@ -1,0 +1,131 @@
+"""The JetStream work queue: one subject and one consumer for each pool and agent."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+from nats import errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js import JetStreamContext, api
+from nats.js.errors import NoStreamResponseError, NotFoundError
+
+from turnpike_core import jsonio
+from turnpike_core.settings import Settings
+from turnpike_core.store.effects import Invocation
+from turnpike_core.store.keys import TurnKey
+
+log = logging.getLogger(__name__)
+
+NATS_FAILURES = (errors.Error, TimeoutError, OSError)
+# A message is acked as soon as its turn is claimed, so this only bounds how long a frozen handler can sit on one.
+ACK_SECONDS = 3
+_PULL_SECONDS = 3
+
+
+class Pulled:
+    """One invocation in a handler's hands. An answer that is lost only makes it come again."""
+
+    def __init__(self, message: Msg) -> None:
+        self.turn = TurnKey(jsonio.loads(message.data)["turn"])
+        self._message = message
+
+    async def done(self) -> None:
+        with suppress(*NATS_FAILURES):
+            await self._message.ack()
+
+    async def give_back(self, delay: float | None = None) -> None:
+        with suppress(*NATS_FAILURES):
+            await self._message.nak(delay)
+
+
+class WorkQueue:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._js = client.jetstream(timeout=3)
+        self._prefix = settings.prefix
+        self._stream = f"{settings.prefix}-turns"
+        self._replicas = settings.nats_replicas
+
+    async def publish(self, invocation: Invocation) -> None:
+        # No message id: JetStream would take a requeued turn for a duplicate.
+        subject = self._subject(invocation.pool, invocation.agent)
+        body = jsonio.dumps({"turn": invocation.turn, "traceparent": invocation.traceparent})
+        try:
+            await self._js.publish(subject, body)
+        except NoStreamResponseError:
+            await self.ensure(invocation.pool, invocation.agent)
+            await self._js.publish(subject, body)
+
+    async def pending(self, pool: str, agent: str) -> int:
+        info = await self.ensure(pool, agent)
+        return (info.num_pending or 0) + (info.num_ack_pending or 0)
+
+    async def ensure(self, pool: str, agent: str) -> api.ConsumerInfo:
+        """Create the stream and the consumer if NATS does not have them, or no longer does."""
+        with suppress(NotFoundError):
+            info: api.ConsumerInfo = await self._js.consumer_info(self._stream, _consumer(pool, agent))
+            return info
+        try:
+            await self._js.stream_info(self._stream)
+        except NotFoundError:
+            await self._js.add_stream(
+                name=self._stream,
+                subjects=[self._subject("*", "*")],
+                retention=api.RetentionPolicy.WORK_QUEUE,
+                num_replicas=self._replicas,
+                max_age=24 * 3600,  # the sweeper publishes again for a turn that is still queued
+            )
+        return await self._js.add_consumer(
+            self._stream,
+            durable_name=_consumer(pool, agent),
+            filter_subject=self._subject(pool, agent),
+            ack_policy=api.AckPolicy.EXPLICIT,
+            ack_wait=ACK_SECONDS,
+            max_ack_pending=-1,
+            max_waiting=10_000,
+        )
+
+    @asynccontextmanager
+    async def pulling(self, pool: str, agent: str) -> AsyncIterator[Callable[[], Awaitable[Pulled | None]]]:
+        """A function that waits a while for one invocation. Leaving closes the pull, so that none goes astray."""
+        pull = await self._js.pull_subscribe_bind(_consumer(pool, agent), self._stream)
+        suspect = True
+
+        async def take() -> Pulled | None:
+            nonlocal suspect
+            try:
+                if suspect:
+                    await self.ensure(pool, agent)
+                suspect = True  # a pull on a consumer that is gone just times out
+                (message,) = await pull.fetch(1, _PULL_SECONDS)
+            except TimeoutError:
+                return None
+            except NATS_FAILURES as error:
+                log.debug("cannot pull %s turns: %s", agent, error)
+                await asyncio.sleep(0.25)
+                return None
+            suspect = False
+            return Pulled(message)
+
+        try:
+            yield take
+        finally:
+            await self._close(pull)
+
+    async def _close(self, pull: JetStreamContext.PullSubscription) -> None:
+        with suppress(*NATS_FAILURES):
+            if pull.pending_msgs:
+                await Pulled((await pull.fetch(1, 0.05))[0]).give_back()
+        with suppress(*NATS_FAILURES):
+            await pull.unsubscribe()
+            if self._client.is_connected:
+                await self._client.flush(1)
+
+    def _subject(self, pool: str, agent: str) -> str:
+        return f"{self._prefix}.turns.{pool}.{agent}"
+
+
+def _consumer(pool: str, agent: str) -> str:
+    return f"{pool}-{agent}"

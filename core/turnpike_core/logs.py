@@ -1,0 +1,48 @@
+"""Logs as JSON lines or as text. They carry session and turn ids, and never a prompt, a result or a credential."""
+
+import json
+import logging
+import sys
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+from turnpike_core.settings import Settings
+from turnpike_core.text import printable, quoted
+
+_about: ContextVar[dict[str, str] | None] = ContextVar("about", default=None)
+
+
+def about(**ids: str) -> None:
+    """Add ids to all that the current task, and those that it starts, log from here on."""
+    _about.set((_about.get() or {}) | {name: value[:200] for name, value in ids.items()})
+
+
+def configure(settings: Settings) -> None:
+    as_text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Text() if as_text else _Json())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    # Libraries stay quiet at every level: their debug output quotes payloads.
+    for package in ("turnpike_core", "turnpike_relay", "turnpike_functions", "turnpike_cli"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **(_about.get() or {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        ids = "".join(f" {name}={quoted(value)}" for name, value in (_about.get() or {}).items())
+        trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
+        when = datetime.fromtimestamp(record.created).strftime("%H:%M:%S")
+        return printable(f"{when} {record.levelname.lower():7} {record.getMessage()}{ids}{trace}")
