@@ -1,0 +1,85 @@
+"""From a caller's request to a turn that can be admitted. Nothing here changes anything."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from turnpike_core import jsonio
+from turnpike_core.contract.agent import AgentConfig, Contract
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.requests import RunRequest
+from turnpike_core.contract.turns import TurnSpec
+from turnpike_core.contract.workspace import check_source
+from turnpike_core.errors import InvalidRequest, RequestTooLarge
+from turnpike_core.settings import Settings
+from turnpike_relay.engine import Call
+from turnpike_relay.iii_context import agents_engine_url
+
+R = TypeVar("R", bound=RunRequest)
+
+
+def check_size(call: Call, settings: Settings) -> None:
+    if call.size > settings.max_request_bytes:
+        raise RequestTooLarge(
+            f"the request has {call.size} bytes, and max_request_bytes is {settings.max_request_bytes}; "
+            "put large content in the workspace, or raise the limit"
+        )
+    if jsonio.nests_deeper_than(call.data, settings.max_nesting):
+        field = next(iter(_too_deep(call.data, settings.max_nesting)), "the request")
+        raise InvalidRequest(f"{field[:200]} nests deeper than max_nesting ({settings.max_nesting} levels)")
+
+
+def _too_deep(data: Any, limit: int) -> list[str]:
+    fields = data.items() if isinstance(data, dict) else ()
+    return [name for name, value in fields if jsonio.nests_deeper_than(value, limit - 1)]
+
+
+def fingerprint(request: RunRequest, prompt: str) -> str:
+    """What a retry must repeat. Its timeout and its messages' timestamps may differ."""
+    asked = request.model_dump(exclude={"prompt", "messages", "turn_id", "timeout_ms"}, exclude_defaults=True)
+    return hashlib.sha256(json.dumps([prompt, asked], sort_keys=True).encode()).hexdigest()
+
+
+def routed(request: R, live: LiveSettings) -> tuple[R, str]:
+    """The request after the operator's routes, and the directory within the workspace that its `cwd` stands for."""
+    matches = [
+        (route, below) for route in live.routes if request.cwd and (below := route.below(request.cwd)) is not None
+    ]
+    if not matches:
+        return request, ""
+    route, below = max(matches, key=lambda match: len(match[0].cwd_prefix))
+    request = request.model_copy(update={"pool": request.pool or route.pool})
+    if route.workspace is None:
+        return request, ""
+    return request.model_copy(update={"cwd": None, "workspace": route.workspace}), below
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The configuration that a turn is admitted under, and keeps."""
+
+    settings: Settings
+    contract: Contract[Any, Any]
+    config: AgentConfig
+    live: LiveSettings
+
+    def check(self, request: RunRequest) -> None:
+        if request.workspace:
+            check_source(request.workspace, self.settings)
+        self.contract.check(request, self.config, self.live)
+
+    def wants_context(self, request: RunRequest) -> bool:
+        return self.config.iii_context if request.iii_context is None else request.iii_context
+
+    def spec(self, request: RunRequest, prompt: str, subdir: str, iii_context: str | None) -> TurnSpec:
+        return TurnSpec(
+            prompt=prompt,
+            request=request.model_dump(exclude={"prompt", "messages"}, exclude_unset=True),
+            config=self.config.model_dump(mode="json", exclude_defaults=True),
+            live=self.live,
+            iii_context=iii_context,
+            engine_url=agents_engine_url(self.settings),
+            namespace=self.settings.namespace,
+            subdir=subdir,
+        )

@@ -1,0 +1,197 @@
+"""One agent on one connection to the engine: its functions, its trigger types and the delivery of its feeds."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pydantic import create_model
+
+from turnpike_core.contract.agent import AgentConfig, Contract
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.queries import (
+    EventsQuery,
+    ResultQuery,
+    SessionQuery,
+    SessionsQuery,
+    StopRequest,
+    TaskFields,
+)
+from turnpike_core.errors import BlobsUnavailable, StoreUnavailable
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.snapshots import Diff
+from turnpike_core.store.effects import FeedName
+from turnpike_core.store.keys import SessionKey, session_key
+from turnpike_core.store.turns import NewTurn
+from turnpike_core.tasks import Background, forever, race
+from turnpike_relay.admission import Terms
+from turnpike_relay.delivery import Delivery
+from turnpike_relay.engine import Call, Function, Link
+from turnpike_relay.functions import replies, sessions
+from turnpike_relay.functions.turns import TurnFunctions
+from turnpike_relay.iii_context import IiiContext
+from turnpike_relay.live_config import LiveConfig
+from turnpike_relay.ownership import Ownership
+from turnpike_relay.parts import Parts
+from turnpike_relay.schemas import schema
+from turnpike_relay.sinks.bindings import BindingSink, FeedTrigger
+from turnpike_relay.sinks.console import ConsoleSink
+from turnpike_relay.sinks.streams import StreamSink
+
+log = logging.getLogger(__name__)
+
+
+class AgentService:
+    def __init__(
+        self,
+        parts: Parts,
+        link: Link,
+        contract: Contract[Any, Any],
+        config: LiveConfig[AgentConfig],
+        live: LiveConfig[LiveSettings],
+        triggers: dict[FeedName, FeedTrigger],
+        context: IiiContext,
+    ) -> None:
+        self.serving = asyncio.Event()
+        self._parts, self._link, self._contract, self._config, self._triggers = parts, link, contract, config, triggers
+        self._agent = contract.name
+        self._console = ConsoleSink(link, parts.store, contract, mirror=parts.settings.state_mirror)
+        sinks = BindingSink(link, self._agent, triggers), StreamSink(link, lambda: config.value), self._console
+        self.delivery = Delivery(parts.store, link, self._agent, sinks)
+        self._errands = Background()
+        self._turns = TurnFunctions(
+            parts,
+            lambda: Terms(parts.settings, contract, config.value, live.value),
+            context,
+            self.delivery,
+            self._admitted,
+        )
+
+    async def run(self, ownership: Ownership) -> Any:
+        functions = self._functions()
+        # The configuration comes first, since it may switch the gate on. The trigger types come last, since the
+        # engine gives them to whoever asks, even while another worker owns the functions.
+        await ownership.take(self._agent, functions, prepare=lambda: self._config.load(self._link))
+        for trigger in self._triggers.values():
+            trigger.reconnected()
+        await self._link.provide(list(self._triggers.values()))
+        log.info("serving %s::*", self._agent)
+        try:
+            await race(
+                self.delivery.run(),
+                self._config.follow(self._link, f"{self._agent}::on-config-change"),
+                self._take_alias(ownership, functions[0]),
+                self._errands.failure(),
+            )
+        finally:
+            await self._errands.cancel()
+
+    async def _take_alias(self, ownership: Ownership, run: Function) -> Any:
+        """Other agent workers register the alias too, so we serve without it for as long as one of them has it."""
+        alias = self._contract.run_alias
+        if alias and self._parts.settings.start_and_wait:
+            await ownership.take(alias, [replace(run, id=alias)], blocked=self.serving.set)
+        self.serving.set()
+        await forever()
+
+    async def remove(self, session: SessionKey, *, expire: bool = False) -> bool:
+        """Remove a session from Redis, the handlers' disks, the console and the blobs."""
+        store = self._parts.store
+        if (removed := await store.sessions.remove(session, expire=expire)) is None:
+            return False
+        await self._parts.broker.announce_removal(session)
+        if removed.session_id is not None and self.serving.is_set():
+            await self._console.removed(session, removed.session_id, was_child=removed.was_child and not expire)
+        if removed.blob_prefix and not expire:
+            with suppress(BlobsUnavailable):  # they stay in the trash, which the sweeper empties
+                await self._parts.blobs.delete_prefix(removed.blob_prefix)
+                await store.sessions.trash_emptied(removed.blob_prefix)
+        return True
+
+    def _admitted(self, turn: NewTurn) -> None:
+        async def show() -> None:
+            with suppress(StoreUnavailable):
+                await self._console.admitted(turn)
+
+        self._errands.start(show())
+
+    def _functions(self) -> list[Function]:
+        contract, turns, title = self._contract, self._turns, self._contract.title
+        request = schema(contract.request_model)
+
+        def function(verb: str, serve: Callable[[Call], Awaitable[Any]], text: str, *formats: JsonObject) -> Function:
+            return Function(f"{self._agent}::{verb}", text, serve, *formats)
+
+        functions = [
+            function(
+                "run",
+                turns.run,
+                f"Run one {title} turn and wait for its result. Turns take minutes: raise the call's timeout.",
+                request,
+                replies.run(contract),
+            ),
+            function("start", turns.start, f"Start one {title} turn and return at once.", request, replies.START),
+            function("result", turns.result, "A turn's state or outcome.", schema(ResultQuery), replies.RESULT),
+            function("stop", turns.stop, "Stop a session's turns, or one of them.", schema(StopRequest), replies.STOP),
+            function("status", self._status, "A session's record and live turn.", schema(SessionQuery), replies.STATUS),
+            function("sessions::list", self._list, "List sessions.", schema(SessionsQuery), replies.SESSIONS),
+            function(
+                "sessions::delete",
+                self._delete,
+                "Delete a session with its transcript, workspace, events and turns.",
+                schema(SessionQuery),
+                replies.DELETE,
+            ),
+            function("events::list", self._events, "Replay a session's events.", schema(EventsQuery), replies.EVENTS),
+            function(
+                "workspace::diff",
+                self._diff,
+                "What has changed in a session's workspace since it began.",
+                schema(SessionQuery),
+                schema(Diff),
+            ),
+            replace(
+                function("on-config-change", self._reload, "Read the configuration again."), metadata={"internal": True}
+            ),
+        ]
+        if contract.has_tasks:
+            text = f"Give {title} a task and return at once. Its outcome is written to the state scope agent_tasks."
+            functions.append(function("task", turns.task, text, _task_schema(contract.request_model), replies.START))
+        return functions
+
+    async def _status(self, call: Call) -> JsonObject:
+        return await sessions.status(self._parts.store, self._contract, SessionQuery.parse(call.data).session_id)
+
+    async def _list(self, call: Call) -> JsonObject:
+        query = SessionsQuery.parse(call.data)
+        return await sessions.list_sessions(
+            self._parts.store, self._contract, query, self._parts.settings.max_bus_bytes
+        )
+
+    async def _delete(self, call: Call) -> JsonObject:
+        session_id = SessionQuery.parse(call.data).session_id
+        return {"session_id": session_id, "deleted": await self.remove(session_key(self._agent, session_id))}
+
+    async def _events(self, call: Call) -> JsonObject:
+        query = EventsQuery.parse(call.data)
+        return await sessions.list_events(self._parts.store, self._agent, query, self._parts.settings.max_bus_bytes)
+
+    async def _diff(self, call: Call) -> JsonObject:
+        parts, session_id = self._parts, SessionQuery.parse(call.data).session_id
+        return await sessions.workspace_diff(
+            parts.store, parts.blobs, self._agent, session_id, parts.settings.max_bus_bytes
+        )
+
+    async def _reload(self, call: Call) -> JsonObject | None:
+        await self._config.refresh(self._link)
+        return self._contract.config_change_reply
+
+
+def _task_schema(request_model: type[Any]) -> JsonObject:
+    flat = schema(create_model("Task", __base__=(request_model, TaskFields)))
+    flat["properties"] = {
+        name: field for name, field in flat["properties"].items() if name not in ("prompt", "messages")
+    }
+    return flat

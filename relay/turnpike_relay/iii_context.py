@@ -1,0 +1,78 @@
+"""The text that teaches an agent to use the bus: the directory worker's where there is one, and else our own."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import Settings
+from turnpike_core.tasks import within
+from turnpike_core.urls import without_credentials
+from turnpike_relay.engine import Absent, Link, Neighbour
+
+_FRESH_SECONDS = 60
+_WAIT_SECONDS = 2  # a slow directory delays no turn by more than this; its text serves a later one
+
+_OWN_WORDS = """\
+# iii runtime
+
+You are working for a caller on an iii bus. Workers connected to its engine offer functions with ids such as
+`noun::verb`, and you can call them from the shell with the `iii` command.
+
+- See what there is: `iii trigger engine::functions::list`. Add `prefix=state::` or `search=queue` to narrow it.
+- Read a function's fields before its first call: `iii trigger <id> --help`.
+- Call it: `iii trigger <id> key=value`, or `iii trigger <id> --json '{"key": "value"}'`. It prints the result as JSON.
+- A call gives up after 30 seconds. For slow work, add `--timeout-ms 600000`.
+
+Look for a function before writing code that does the same, and use only ids that the engine has listed."""
+
+_ALWAYS = """\
+The iii engine is at {url}, which is not necessarily this machine: give every `iii trigger` the flags `{flags}`.
+Ask the user before you install anything, whether a worker, a package or the `iii` command itself."""
+
+
+def agents_engine_url(settings: Settings) -> str:
+    return without_credentials(settings.agent_engine_url or settings.engine_url)
+
+
+class IiiContext:
+    def __init__(self, link: Link, settings: Settings) -> None:
+        self._directory = Neighbour(link, "directory", seconds=15)
+        url = urlsplit(agents_engine_url(settings))
+        flags = f"--address {url.hostname} --port {url.port or (443 if url.scheme == 'wss' else 80)}"
+        flags += f" -n {settings.namespace}" if settings.namespace else ""
+        self._always = _ALWAYS.format(url=url.geturl(), flags=flags)
+        self._texts = ("", "")
+        self._fetched_at = -float("inf")
+        self._wanted, self._fetched = asyncio.Event(), asyncio.Event()
+
+    async def text(self) -> str:
+        fresh = time.monotonic() - self._fetched_at < _FRESH_SECONDS
+        if not fresh and self._directory.expected:
+            first_to_ask = not self._wanted.is_set()
+            if first_to_ask:
+                self._fetched.clear()
+                self._wanted.set()
+            await within(_WAIT_SECONDS, self._fetched)
+        runtime, skills = self._texts
+        return "\n\n".join(part for part in (runtime or _OWN_WORDS, skills, self._always) if part)
+
+    async def keep(self) -> Any:
+        while True:
+            await self._wanted.wait()
+            self._texts = await asyncio.gather(
+                self._body("system-prompts::get", {"name": "iii-runtime"}), self._body("skills::index", {})
+            )
+            if any(self._texts) or self._directory.expected:
+                self._fetched_at = time.monotonic()
+            self._wanted.clear()
+            self._fetched.set()
+
+    async def _body(self, verb: str, data: JsonObject) -> str:
+        with suppress(Absent):
+            reply = await self._directory.call(verb, data)
+            if isinstance(reply, dict) and isinstance(body := reply.get("body"), str):
+                return body.strip()
+        return ""

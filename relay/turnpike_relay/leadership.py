@@ -1,0 +1,91 @@
+"""Which relay is the active one. The engine's rules differ by version, so a lease in Redis decides."""
+
+import asyncio
+import logging
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from turnpike_core.broker import Broker
+from turnpike_core.errors import StoreUnavailable
+from turnpike_core.settings import Settings
+from turnpike_core.store import Store
+from turnpike_core.store.fleet import Standing
+from turnpike_core.tasks import within
+
+log = logging.getLogger(__name__)
+
+
+class Leadership:
+    def __init__(self, settings: Settings, store: Store, broker: Broker, name: str) -> None:
+        self.won = asyncio.Event()
+        self.lost = asyncio.Event()
+        """Set while another relay is known to lead. Losing Redis does not set it."""
+        self.problem: str | None = None
+        self._store, self._broker, self._name = store, broker, name
+        self._id = uuid.uuid4().hex
+        self._lease = settings.lease_seconds
+        self._yielding = False
+        self._nudged = asyncio.Event()
+        self._one_at_a_time = asyncio.Lock()
+        self._started = self._contact_since = self._last_contact = time.monotonic()
+
+    @property
+    def steady(self) -> bool:
+        """Whether Redis has answered for one whole lease, so that anyone alive has had the time to renew theirs."""
+        now = time.monotonic()
+        return now - self._contact_since >= self._lease and now - self._last_contact < self._lease / 2
+
+    async def keep(self) -> Any:
+        await self._broker.hear_leadership(self._nudged.set)
+        self._started = self._contact_since = self._last_contact = time.monotonic()
+        while True:
+            self._nudged.clear()
+            with suppress(StoreUnavailable):
+                await self.confirm()
+            await within(min(0.5, self._lease / 8), self._nudged)
+
+    async def confirm(self, connection: str | None = None) -> Standing:
+        """Take or renew the lease if it is to be had. `connection` is kept with it, for a successor to evict."""
+        async with self._one_at_a_time:
+            never_broken = (
+                self._contact_since == self._started and time.monotonic() - self._last_contact < self._lease / 2
+            )
+            try:
+                standing = await self._store.fleet.lead(
+                    self._id,
+                    self._name,
+                    may_depose=self.steady or never_broken,
+                    yielding=self._yielding,
+                    connection=connection,
+                )
+            except StoreUnavailable as error:
+                if not self.problem:
+                    log.warning("waiting for %s", error)
+                self.problem = f"waiting for {error}"
+                self._contact_since = time.monotonic()
+                raise
+            if self.problem or time.monotonic() - self._last_contact >= self._lease / 2:
+                self._contact_since = time.monotonic()
+            self.problem, self._last_contact = None, time.monotonic()
+            await self._note(standing)
+            return standing
+
+    async def give_way(self) -> None:
+        """Let any other relay take over at once. Until one does, this one still leads."""
+        self._yielding = True
+        with suppress(StoreUnavailable):
+            await self.confirm()
+        await self._broker.announce_leadership()
+
+    async def _note(self, standing: Standing) -> None:
+        if standing.leading and not self.won.is_set():
+            log.info("this relay is now the active one")
+            self.lost.clear()
+            self.won.set()
+            await self._broker.announce_leadership()
+        elif not standing.leading and not self.lost.is_set():
+            log.info("standing by, while %s is the active relay", standing.leader)
+            self.won.clear()
+            self.lost.set()

@@ -1,0 +1,101 @@
+"""The deployment's figures, for Prometheus and for autoscalers."""
+
+from collections import defaultdict
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.store.fleet import PHASE_BUCKETS, Count, Overview
+
+_COUNTERS = {
+    "turns": ("turnpike_turns", "Settled turns, by outcome: success, aborted, error or an error code", ["outcome"]),
+    "cost": ("turnpike_cost_usd", "What turns have cost", []),
+    "tokens": ("turnpike_tokens", "Tokens that turns have used", ["kind"]),
+    "lost": ("turnpike_leases_lost", "Leases revoked because their handler did not renew them", []),
+}
+
+
+def load(overview: Overview, pool: str | None) -> JsonObject:
+    pools = [found for found in overview.pools if pool in (None, found.name)]
+    queued, running = sum(found.queued for found in pools), sum(found.running for found in pools)
+    return {"queued": queued, "running": running, "load": queued + running}
+
+
+def relay_metrics(*, active: bool, serving: bool, held_calls: int) -> list[Metric]:
+    return [
+        GaugeMetricFamily("turnpike_relay_active", "Whether this relay is the active one", active),
+        GaugeMetricFamily("turnpike_relay_serving", "Whether this relay has its functions on the engine", serving),
+        GaugeMetricFamily("turnpike_relay_held_calls", "Calls that wait here for their turn to settle", held_calls),
+    ]
+
+
+def fleet_metrics(overview: Overview, counts: list[Count]) -> list[Metric]:
+    """Only the active relay reports these, so that they can be summed over relays."""
+    lag = overview.delivery_lag_ms / 1000
+    return [
+        *_pool_gauges(overview),
+        GaugeMetricFamily("turnpike_delivery_lag_seconds", "The longest that a feed has waited for a sink", lag),
+        *_counters(overview, counts),
+        _phases(counts),
+    ]
+
+
+def _pool_gauges(overview: Overview) -> list[Metric]:
+    texts = {
+        "turns_queued": "Queued turns",
+        "turns_held": "Queued turns that the pool's max_running holds back",
+        "turns_running": "Running turns",
+        "queue_age_seconds": "The age of the oldest queued turn",
+        "pool_paused": "Whether the pool is paused",
+        "handlers": "Handlers that are alive",
+        "handlers_broken": "Handlers that can run no agent",
+        "slots": "Slots of the handlers that take turns",
+    }
+    gauges = {name: GaugeMetricFamily(f"turnpike_{name}", text, labels=["pool"]) for name, text in texts.items()}
+    for pool in overview.pools:
+        handlers = [handler for handler in overview.handlers if handler.pool == pool.name]
+        values = {
+            "turns_queued": pool.queued,
+            "turns_held": pool.held,
+            "turns_running": pool.running,
+            "queue_age_seconds": pool.oldest_queued_ms / 1000,
+            "pool_paused": pool.max_running == 0,
+            "handlers": len(handlers),
+            "handlers_broken": sum(not handler.agents for handler in handlers),
+            "slots": sum(handler.slots for handler in handlers if handler.agents and not handler.draining),
+        }
+        for name, value in values.items():
+            gauges[name].add_metric([pool.name], value)
+    return list(gauges.values())
+
+
+def _counters(overview: Overview, counts: list[Count]) -> list[Metric]:
+    families = {
+        key: CounterMetricFamily(name, text, labels=["agent", "pool", *labels])
+        for key, (name, text, labels) in _COUNTERS.items()
+    }
+    # A series that first appears at 1 shows no increase, so the first lost lease would raise no alert.
+    values: dict[tuple[str, ...], float] = {("lost", count.agent, count.pool): 0.0 for count in counts}
+    values |= {(count.name, count.agent, count.pool, *count.labels): count.value for count in counts}
+    for (name, *labels), value in values.items():
+        if name in families:
+            families[name].add_metric(labels, value)
+    return list(families.values())
+
+
+def _phases(counts: list[Count]) -> Metric:
+    family = HistogramMetricFamily(
+        "turnpike_phase_seconds",
+        "The time that turns spend waiting, queued, starting and running",
+        labels=["agent", "pool", "phase"],
+    )
+    series: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)
+    for count in counts:
+        if count.name == "phase":
+            series[count.agent, count.pool, count.labels[0]][count.labels[1]] = count.value
+    for labels, found in series.items():
+        totals = accumulate(found.get(bound, 0) for bound in PHASE_BUCKETS)
+        family.add_metric(labels, list(zip(PHASE_BUCKETS, totals, strict=True)), found.get("sum", 0))
+    return family

@@ -1,0 +1,94 @@
+"""Getting our function ids on the engine, without pushing another worker aside."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from turnpike_core.settings import Settings
+from turnpike_relay.engine import EngineError, Function, Link
+
+log = logging.getLogger(__name__)
+
+
+class Ownership:
+    def __init__(self, link: Link, settings: Settings) -> None:
+        self.blocked: dict[str, str] = {}
+        """For each group of functions that we are waiting for, why."""
+        self._link = link
+        self._settings = settings
+        self._owned: set[str] = set()
+        self._withdrawn = False
+
+    async def take(
+        self,
+        group: str,
+        functions: Sequence[Function],
+        *,
+        prepare: Callable[[], Awaitable[None]] | None = None,
+        blocked: Callable[[], None] | None = None,
+    ) -> None:
+        """Register all of the functions or none, waiting while another worker has any.
+
+        `prepare` runs just before they are registered, and `blocked` when the wait begins.
+        """
+        marked = [replace(f, metadata=f.metadata | {"turnpike": self._settings.prefix}) for f in functions]
+        ids, pause = {function.id for function in functions}, 0.02
+        while True:
+            owners = {} if self._settings.take_over else await self._other_owners(ids)
+            if not owners:
+                if prepare:
+                    await prepare()
+                    prepare = None
+                owners = await self._register(marked)
+            if not owners:
+                self.blocked.pop(group, None)
+                return
+            if pause > 0.2:  # before that, it is most likely the relay that is handing over to us
+                self._complain(group, owners)
+                if blocked:
+                    blocked()
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 1)
+
+    async def withdraw(self) -> None:
+        """Give the ids up, and take no more."""
+        self._withdrawn = True
+        owned, self._owned = self._owned, set()
+        await self._link.unregister(owned)
+
+    async def _register(self, functions: Sequence[Function]) -> dict[str, str]:
+        if self._withdrawn:
+            await asyncio.Event().wait()
+        ids = {function.id for function in functions}
+        self._owned |= ids
+        if refused := await self._link.register(functions):
+            self._owned -= ids
+            await self._link.unregister(ids - refused.keys())
+        return refused
+
+    async def _other_owners(self, ids: set[str]) -> dict[str, str]:
+        """Engines before 0.23 give an id to whoever asks last, so we look before we register."""
+        try:
+            listing = await self._link.call("engine::functions::list", {"include_internal": True}, seconds=10)
+        except (EngineError, TimeoutError):
+            return {}
+        return {
+            function["function_id"]: function.get("worker_name") or "another worker"
+            for function in (listing.get("functions", []) if isinstance(listing, dict) else [])
+            if function["function_id"] in ids
+            and function.get("namespace", "default") == (self._link.namespace or "default")
+            and not self._is_ours(function.get("metadata"))
+        }
+
+    def _is_ours(self, metadata: object) -> bool:
+        return isinstance(metadata, dict) and metadata.get("turnpike") == self._settings.prefix
+
+    def _complain(self, group: str, owners: dict[str, str]) -> None:
+        advice = "stop it" if self._settings.take_over else "stop it, or pass --take-over on an engine before 0.23"
+        reason = (
+            f"waiting for {', '.join(sorted(owners))}: owned by {', '.join(sorted(set(owners.values())))}; {advice}"
+        )
+        if self.blocked.get(group) != reason:
+            self.blocked[group] = reason
+            log.warning(reason)

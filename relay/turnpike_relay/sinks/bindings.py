@@ -1,0 +1,124 @@
+"""Events as void calls to the functions that are bound to an agent's two trigger types."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from turnpike_core.contract.events import envelope
+from turnpike_core.errors import InvalidRequest
+from turnpike_core.store.effects import FEEDS, FeedName
+from turnpike_core.store.feeds import Page, Source
+from turnpike_core.store.keys import SessionKey, session_key
+from turnpike_core.tasks import within
+from turnpike_core.text import quoted
+from turnpike_relay.engine import Binding, FrameTooLarge, Link
+from turnpike_relay.schemas import fields
+
+log = logging.getLogger(__name__)
+
+_MAX_SESSION_ID = 512
+# After the engine restarts, consumers reconnect in their own time. Their events are kept back for this long.
+_RETURN_SECONDS = 30
+
+PAYLOAD_FORMAT = fields(
+    session_id=("string", "The session."),
+    event_id=("string", "The same for a repeat of this event."),
+    seq=("integer", "Contiguous from 0 in this session's feed. Calls can overtake each other; order by it."),
+    epoch=("string", "Changes when the feed was deleted or rolled back."),
+    source=("string", "The agent."),
+    event=("object", "The event."),
+)
+
+
+class FeedTrigger:
+    """One trigger type and its bindings. It outlasts connections, to know whom to expect back."""
+
+    payload_format = PAYLOAD_FORMAT
+    config_format = fields(
+        session_id=("string", "The session whose events are wanted."),
+        metadata=("object", "Sent beside each event."),
+    ) | {"required": ["session_id"], "additionalProperties": False}
+
+    def __init__(self, agent: str, feed: FeedName, limit: int) -> None:
+        self.id = f"{agent}::{feed}-event"
+        what = "the lines that the CLI prints" if feed == "raw" else "AgentEvent frames"
+        self.description = f"One session's events: {what}."
+        self._agent, self._limit = agent, limit
+        self._sessions: dict[str, SessionKey] = {}
+        self._bindings: dict[SessionKey, dict[str, Binding]] = {}
+        self._awaited: dict[SessionKey, tuple[int, asyncio.Event]] = {}
+        self._await_until = 0.0
+
+    def reconnected(self) -> None:
+        """Forget the bindings, which the engine sends again as their owners return."""
+        still_awaited = self._awaited if time.monotonic() < self._await_until else {}
+        self._awaited = {session: (len(bound), asyncio.Event()) for session, bound in self._bindings.items()}
+        self._awaited |= still_awaited
+        self._await_until = time.monotonic() + _RETURN_SECONDS
+        self._sessions, self._bindings = {}, {}
+
+    def bind(self, binding: Binding) -> None:
+        session_id, metadata = self._checked(binding.config)
+        if binding.id not in self._sessions and len(self._sessions) >= self._limit:
+            raise InvalidRequest(f"{self.id}: binding limit ({self._limit}) reached")
+        self.unbind(binding.id)
+        session = self._sessions[binding.id] = session_key(self._agent, session_id)
+        bound = self._bindings.setdefault(session, {})
+        bound[binding.id] = binding if metadata is None else replace(binding, metadata=metadata)
+        if session in self._awaited and len(bound) >= self._awaited[session][0]:
+            self._awaited.pop(session)[1].set()
+
+    def unbind(self, binding_id: str) -> None:
+        if session := self._sessions.pop(binding_id, None):
+            del self._bindings[session][binding_id]
+            if not self._bindings[session]:
+                del self._bindings[session]
+
+    def has_takers(self, session: SessionKey) -> bool:
+        return session in self._bindings or (session in self._awaited and time.monotonic() < self._await_until)
+
+    async def takers_returned(self, session: SessionKey) -> None:
+        if session in self._awaited:
+            await within(self._await_until - time.monotonic(), self._awaited[session][1])
+            self._awaited.pop(session, None)
+
+    def takers(self, session: SessionKey) -> list[Binding]:
+        return list(self._bindings.get(session, {}).values())
+
+    def _checked(self, config: object) -> tuple[str, object]:
+        if not isinstance(config, dict):
+            raise InvalidRequest(f"{self.id}: config must be an object with a session_id")
+        if unknown := config.keys() - {"session_id", "metadata"}:
+            raise InvalidRequest(f"{self.id}: unknown config key {quoted(min(unknown))}")
+        session_id = config.get("session_id")
+        if not isinstance(session_id, str) or not 0 < len(session_id) <= _MAX_SESSION_ID:
+            raise InvalidRequest(f"{self.id}: session_id must be a string of 1 to {_MAX_SESSION_ID} characters")
+        if not isinstance(config.get("metadata", {}), dict):
+            raise InvalidRequest(f"{self.id}: metadata must be an object")
+        return session_id, config.get("metadata")
+
+
+def feed_triggers(agent: str, limit: int) -> dict[FeedName, FeedTrigger]:
+    return {feed: FeedTrigger(agent, feed, limit) for feed in FEEDS}
+
+
+class BindingSink:
+    name = "bindings"
+
+    def __init__(self, link: Link, agent: str, triggers: dict[FeedName, FeedTrigger]) -> None:
+        self._link, self._agent, self._triggers = link, agent, triggers
+
+    def wants(self, session: SessionKey, feed: FeedName) -> bool:
+        return self._triggers[feed].has_takers(session)
+
+    async def deliver(self, source: Source, page: Page) -> None:
+        trigger = self._triggers[page.feed]
+        await trigger.takers_returned(source.key)
+        for seq, event in enumerate(page.events, page.first):
+            payload = envelope(self._agent, source.session_id, page.epoch, seq, event)
+            for binding in trigger.takers(source.key):
+                try:
+                    await self._link.fire(binding, payload, trace=source.trace, cut="event")
+                except FrameTooLarge as error:
+                    log.warning("the metadata of a binding of %s leaves no room for events: %s", trigger.id, error)

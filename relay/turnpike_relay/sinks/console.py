@@ -1,0 +1,116 @@
+"""What the iii console reads: records in `state`, and child sessions in the session worker. All of it best effort."""
+
+import asyncio
+import time
+import weakref
+from typing import Any
+
+from turnpike_core.contract.agent import Contract
+from turnpike_core.contract.events import event_id
+from turnpike_core.contract.turns import Closing
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.store import Store
+from turnpike_core.store.effects import FeedName
+from turnpike_core.store.feeds import Page, Source
+from turnpike_core.store.keys import SessionKey, session_key
+from turnpike_core.store.turns import NewTurn
+from turnpike_relay.engine import Link, Neighbour
+
+_TASKS_SCOPE = "agent_tasks"
+
+
+class ConsoleSink:
+    name = "console"
+
+    def __init__(self, link: Link, store: Store, contract: Contract[Any, Any], *, mirror: bool) -> None:
+        self._store, self._contract, self._mirror = store, contract, mirror
+        self._state, self._sessions = Neighbour(link, "state"), Neighbour(link, "session")
+        self._turns_scope = f"{contract.name}_turns"
+        self._locks = weakref.WeakValueDictionary[SessionKey, asyncio.Lock]()
+
+    def wants(self, session: SessionKey, feed: FeedName) -> bool:
+        return feed == "agent"
+
+    async def admitted(self, turn: NewTurn) -> None:
+        session = session_key(turn.agent, turn.session_id)
+        async with self._in_order(session):
+            await self._mirror_record(session)
+            if turn.request.parent_session_id is None:
+                return
+            about = {"session_id": turn.session_id}
+            metadata = {"agent": self._contract.worker, "parent_session_id": turn.request.parent_session_id}
+            title = " ".join(turn.spec.prompt[:1000].split())[:60]
+            content = [{"type": "text", "text": turn.spec.prompt}]
+            prompt = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
+            await self._sessions.tell("ensure", about | {"title": title, "metadata": metadata}, trace=turn.trace)
+            await self._sessions.tell("set-status", about | {"status": "working"}, trace=turn.trace)
+            await self._sessions.tell("append", about | {"message": prompt}, trace=turn.trace, cut="message")
+
+    async def deliver(self, source: Source, page: Page) -> None:
+        async with self._in_order(source.key):
+            for seq, frame in enumerate(page.events, page.first):
+                if closing := page.closings.get(seq):
+                    await self._settled(source, closing)
+                elif source.parent_session_id is not None and (message := _message(frame)):
+                    entry = {"message": message, "entry_id": event_id(source.session_id, page.epoch, seq)}
+                    await self._sessions.tell("append", entry | {"session_id": source.session_id}, cut="message")
+
+    async def removed(self, session: SessionKey, session_id: str, *, was_child: bool) -> None:
+        async with self._in_order(session):
+            scopes = [self._contract.record_scope] + [self._turns_scope, _TASKS_SCOPE] * self._contract.has_tasks
+            for scope in scopes:
+                await self._state.tell("delete", {"scope": scope, "key": session_id})
+            if was_child:
+                await self._sessions.tell("delete", {"session_id": session_id})
+
+    async def _settled(self, source: Source, closing: Closing) -> None:
+        outcome = closing.outcome
+        status = "error" if outcome.is_error else "done"
+        text = {"error" if outcome.is_error else "result": outcome.result}
+        if await self._mirror_record(source.key) and self._contract.has_tasks:
+            await self._set(self._turns_scope, source.session_id, self._turn(closing) | text)
+        if closing.task is not None:
+            task = {"session_id": source.session_id, "agent": self._contract.worker, "task": closing.task}
+            parent = {"parent_session_id": source.parent_session_id} if source.parent_session_id else {}
+            ended = {"status": status, "updated_at_ms": closing.at_ms}
+            await self._set(_TASKS_SCOPE, source.session_id, task | parent | ended | text)
+        if source.parent_session_id is not None:
+            await self._sessions.tell("set-status", {"session_id": source.session_id, "status": status})
+
+    def _turn(self, closing: Closing) -> JsonObject:
+        outcome = closing.outcome
+        return {
+            "id": closing.record.session_id,
+            "source": "run",
+            "status": "error" if outcome.is_error else "stopped" if outcome.stop_reason == "aborted" else "completed",
+            "turn_id": closing.turn_id,
+            self._contract.native_id_field: closing.record.native_id,
+            "stop_reason": outcome.stop_reason,
+            "result": None,
+            "error": None,
+            "settled_at_ms": closing.at_ms,
+        }
+
+    async def _mirror_record(self, session: SessionKey) -> bool:
+        """Writes the record as it is now, so that a late write cannot bring back an earlier one."""
+        if not (self._mirror and self._state.expected):
+            return False
+        if record := (await self._store.sessions.read(session)).record:
+            await self._set(self._contract.record_scope, record.session_id, self._contract.record(record))
+        return record is not None
+
+    async def _set(self, scope: str, key: str, value: JsonObject) -> None:
+        await self._state.tell("set", {"scope": scope, "key": key, "value": value}, cut="value")
+
+    def _in_order(self, session: SessionKey) -> asyncio.Lock:
+        return self._locks.setdefault(session, asyncio.Lock())
+
+
+def _message(frame: JsonObject) -> JsonObject | None:
+    """A frame as an entry of the session worker's transcript, if it is one."""
+    if frame["type"] == "message_complete":
+        return dict(frame["message"])
+    if frame["type"] == "function_execution_end":
+        call = {key: frame[key] for key in ("function_call_id", "function_id", "is_error")}
+        return {"role": "function_result", **call, **frame["result"], "timestamp": int(time.time() * 1000)}
+    return None
