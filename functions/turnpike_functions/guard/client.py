@@ -19,11 +19,13 @@ class Guard:
 
     @classmethod
     @asynccontextmanager
-    async def start(cls) -> AsyncIterator[Self]:
+    async def start(cls, remove: Path | None = None) -> AsyncIterator[Self]:
+        """`remove` is a directory that it deletes last of all, since the agents' files in it may hold secrets."""
         # Run as a script, it imports nothing but psutil. In its own session, no signal to our group reaches it.
         process = await asyncio.create_subprocess_exec(
             sys.executable,
             Path(__file__).with_name("process.py"),
+            *([remove] if remove else []),
             stdin=asyncio.subprocess.PIPE,
             start_new_session=True,
         )

@@ -7,7 +7,9 @@ renewal it resumes them, and when the pipe closes it kills them all.
 import json
 import os
 import select
+import shutil
 import signal
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +73,8 @@ def main() -> None:
             family.pause()  # all of them first, since a kill waits for the dead
         for family in ward.families.values():
             family.kill()
+        for directory in sys.argv[1:]:
+            shutil.rmtree(directory, ignore_errors=True)
 
 
 def serve(ward: Ward) -> None:

@@ -1,0 +1,3 @@
+from turnpike_cli.main import main
+
+main()

@@ -1,0 +1,39 @@
+"""`turnpike relay` and `turnpike handler`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import click
+
+from turnpike_cli.options import with_settings
+from turnpike_core import logs
+from turnpike_core.config_file import Configuration
+from turnpike_core.tasks import Shutdown
+
+
+@click.command()
+@with_settings()
+def relay(configuration: Configuration) -> None:
+    """Join the iii engine and forward its calls to the handlers."""
+    from turnpike_relay.service import serve
+
+    run_service(serve, configuration)
+
+
+@click.command()
+@with_settings()
+def handler(configuration: Configuration) -> None:
+    """Run agents' turns on this machine."""
+    from turnpike_functions.service import serve
+
+    run_service(serve, configuration)
+
+
+def run_service(serve: Callable[[Configuration, Shutdown], Awaitable[None]], configuration: Configuration) -> None:
+    async def until_drained() -> None:
+        shutdown = Shutdown()
+        shutdown.on_signals()
+        await serve(configuration, shutdown)
+
+    logs.configure(configuration.settings)
+    asyncio.run(until_drained())

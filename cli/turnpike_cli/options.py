@@ -1,0 +1,57 @@
+"""A flag for every setting."""
+
+import functools
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import click
+from pydantic import AliasChoices
+
+from turnpike_core import config_file
+from turnpike_core.settings import Settings
+
+# What a command needs to reach the servers.
+SERVERS = ("redis_url", "nats_url", "prefix")
+
+_STOCK_FLAGS = {"engine_url": ("--url",)}
+
+
+def variable(name: str) -> str:
+    alias = Settings.model_fields[name].validation_alias
+    return str(alias.choices[0] if isinstance(alias, AliasChoices) else alias or f"TURNPIKE_{name.upper()}")
+
+
+def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Gives the command `--config` and the settings' flags, and passes it a `Configuration` as its first argument.
+
+    Its help lists only the settings in `shown`, if that is given. Its own parameters hide their namesakes.
+    """
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        own = {parameter.name for parameter in getattr(command, "__click_params__", ())}
+        names = [name for name in Settings.model_fields if name not in own]
+
+        @functools.wraps(command)
+        def configured(config: Path | None, **arguments: Any) -> Any:
+            flags = {name: value for name in names if (value := arguments.pop(name)) is not None}
+            return command(config_file.load(config, flags), **arguments)
+
+        decorated: Callable[..., Any] = configured
+        for name in reversed(names):
+            decorated = _option(name, hidden=shown is not None and name not in shown)(decorated)
+        text = "The configuration file. [TURNPIKE_CONFIG; default: ./config.yaml, if present]"
+        return click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=text)(decorated)
+
+    return decorate
+
+
+def _option(name: str, *, hidden: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    field, flag = Settings.model_fields[name], name.replace("_", "-")
+    text = f"{field.description} [{variable(name)}]"
+    if field.annotation is bool:
+        return click.option(f"--{flag}/--no-{flag}", name, default=None, help=text, hidden=hidden)
+    kind = json.loads if isinstance(field.default, dict) else str
+    flags = f"--{flag}", *_STOCK_FLAGS.get(name, ())
+    return click.option(*flags, name, type=kind, metavar="VALUE", help=text, hidden=hidden)

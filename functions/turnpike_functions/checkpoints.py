@@ -1,0 +1,112 @@
+"""Saving a turn as it goes: its transcript and its workspace, always together."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from turnpike_core.errors import BlobsUnavailable, TranscriptNotSaved, WorkspaceFailed
+from turnpike_core.snapshots import Snapshot
+from turnpike_core.store.leases import Lease, Leases, RolledBack
+from turnpike_core.tasks import within
+from turnpike_functions.agents.base import Process
+from turnpike_functions.transcripts import Growth, Mirror
+from turnpike_functions.workspaces import Workspace
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_FIRST_SECONDS = 0.25  # early, since a turn can be continued only once its prompt is stored
+_INTERVAL = 1.0
+_MARK_SECONDS = 3  # the agents write their files a moment after they print
+_BLOB_SECONDS = 300
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        leases: Leases,
+        lease: Lease,
+        process: Process,
+        mirror: Mirror,
+        workspace: Workspace | None,
+        tools_ran: Callable[[], bool],
+    ) -> None:
+        self._leases, self._lease, self._process = leases, lease, process
+        self._mirror, self._workspace, self._tools_ran = mirror, workspace, tools_ran
+        self._has_prompt = False
+        self._snapshot: Snapshot | None = None
+
+    async def keep(self, until: asyncio.Event) -> None:
+        """Save every so often. It is ended by the event, as cancelling it would leave a write's outcome unknown."""
+        pause, said = _FIRST_SECONDS, ""
+        while not await within(pause, until):
+            started = time.monotonic()
+            try:
+                await self.save(await self.growth())
+            except WorkspaceFailed as error:  # it may pass, as when a large download is deleted again
+                if error.code != said:
+                    log.warning("a checkpoint was skipped: %s", said := error.code)
+            pause = max(_INTERVAL, time.monotonic() - started)
+
+    async def growth(self, *, whole: bool = False, final: bool = False) -> Growth:
+        return await asyncio.to_thread(self._mirror.growth, self._process.native_id, whole=whole, final=final)
+
+    async def growth_up_to(self, mark: bytes | None) -> Growth:
+        """The transcript's growth, once it has a successful turn's last message."""
+        give_up = time.monotonic() + _MARK_SECONDS
+        while True:
+            growth = await self.growth(final=True)
+            if mark is None or self._mirror.has(mark, growth):
+                return growth
+            if time.monotonic() > give_up:
+                raise TranscriptNotSaved(
+                    "the agent finished, but its last message never reached its transcript, so the next turn would "
+                    "not know of it; check the free space and the permissions of the handler's agent home"
+                )
+            await asyncio.sleep(0.01)
+
+    async def save(self, growth: Growth) -> None:
+        """`growth` is read before the snapshot, so the conversation never tells of work that the files lack."""
+        workspace, snapshot = self._workspace, None
+        if workspace and (workspace.unsaved or self._tools_ran()):
+            snapshot = await workspace.snapshot()
+        if not growth and not snapshot:
+            self._mirror.stored(growth)
+            return
+        self._snapshot = snapshot or self._snapshot
+        try:
+            await self._write(growth, snapshot)
+        except RolledBack:
+            await self.save_whole()
+        if workspace and snapshot:
+            await workspace.stored(snapshot)
+
+    async def save_whole(self) -> None:
+        log.warning("Redis has lost a checkpoint; storing the whole transcript again")
+        growth = await self.growth(whole=True)
+        growth.change.replace = True
+        await self._write(growth, self._snapshot)
+
+    async def _write(self, growth: Growth, snapshot: Snapshot | None) -> None:
+        mark = self._process.prompt_mark
+        self._has_prompt = self._has_prompt or (mark is not None and self._mirror.has(mark, growth))
+        await self._leases.checkpoint(
+            self._lease, growth.change, snapshot.model_dump_json() if snapshot else None, self._has_prompt
+        )
+        self._mirror.stored(growth)
+
+
+async def despite_blob_outage(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Sit out a restart of NATS or a bad minute of S3, which would otherwise cost a turn its work."""
+    give_up, pause = time.monotonic() + _BLOB_SECONDS, 0.25
+    while True:
+        try:
+            return await attempt()
+        except BlobsUnavailable as error:
+            if time.monotonic() > give_up:
+                raise
+            log.warning("waiting for the blob store: %s", error)
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, 5)

@@ -1,0 +1,220 @@
+"""The handler's loop: fill free slots with turns, keep their leases, and drain."""
+
+import asyncio
+import logging
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from turnpike_core import logs
+from turnpike_core.broker import Pulled
+from turnpike_core.errors import LeaseLost, StoreFull, StoreUnavailable
+from turnpike_core.store.effects import Effects
+from turnpike_core.store.fleet import Presence
+from turnpike_core.store.keys import SessionKey, TurnKey, agent_of
+from turnpike_core.store.leases import Claim, Lease
+from turnpike_core.tasks import Background, Shutdown, forever, race, within
+from turnpike_functions.parts import Parts
+from turnpike_functions.turn import Cut, Turn
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1
+
+
+class Handler:
+    def __init__(self, parts: Parts, shutdown: Shutdown) -> None:
+        self.id = uuid.uuid4().hex
+        self.store_problem: str | None = "waiting for Redis"
+        self._parts, self._settings, self._shutdown = parts, parts.settings, shutdown
+        self._turns: dict[Turn, SessionKey] = {}
+        self._slots_taken = self._claims = 0  # both count claims that are under way
+        self._idle_since = time.monotonic()
+        self._work = Background()
+        self._changed = asyncio.Event()
+        self._beat_now = asyncio.Event()
+        self._handing_over = False
+        parts.health.on_change = self._changed_for_all
+
+    async def run(self) -> None:
+        parts = self._parts
+        await parts.broker.hear_stops(self.id, self._stop)
+        await parts.broker.answer_offers(self.id, self._offered)
+        try:
+            await race(self._serve(), self._keep_leases(), self._work.failure())
+        finally:
+            await self._work.cancel()
+        with suppress(StoreUnavailable):
+            await parts.store.fleet.leave(self.id)
+
+    def presence(self) -> Presence:
+        problems = self._parts.health.problems
+        return Presence(
+            id=self.id,
+            name=self._parts.name,
+            pool=self._settings.pool,
+            slots=self._settings.slots,
+            running=len(self._turns),
+            warm=len(self._parts.warm),
+            draining=self._shutdown.asked.is_set(),
+            agents=[agent for agent in self._settings.agents if agent not in problems],
+            problems=problems,
+        )
+
+    async def _serve(self) -> None:
+        await race(*map(self._pull, self._settings.agents), self._shutdown.asked.wait(), self._until_used_up())
+        if not self._shutdown.asked.is_set():
+            self._shutdown.ask()
+        log.info("draining, with %d turns running", len(self._turns))
+        self._changed_for_all()
+        await self._parts.warm.close()
+        await race(self._work.finished(), self._hand_over_in_time())
+
+    async def _hand_over_in_time(self) -> Any:
+        """Turns get half of the drain to finish, then leave off between tool calls, and at last are interrupted."""
+        seconds = self._settings.drain_seconds
+        await self._shutdown.after(seconds / 2)
+        self._handing_over = True
+        for turn in self._turns:
+            turn.hand_over()
+        await self._shutdown.after(seconds - min(30, seconds / 4), hurried=1)
+        for turn in self._turns:
+            turn.cut(Cut.HAND_OVER)
+        await forever()
+
+    async def _until_used_up(self) -> None:
+        """Returns when a one-shot handler has done its share."""
+        turns, seconds = self._settings.exit_after_turns, self._settings.exit_when_idle
+        while True:
+            idle_for = None if self._slots_taken else time.monotonic() - self._idle_since
+            if idle_for is not None and ((turns and self._claims >= turns) or (seconds and idle_for >= seconds)):
+                return
+            await within(seconds - idle_for if seconds and idle_for is not None else None, self._changed)
+
+    def _wants(self, agent: str) -> bool:
+        """Whether this handler takes the agent's turns at all, whatever its slots."""
+        usable = agent in self._settings.agents and agent not in self._parts.health.problems
+        return usable and not (self.store_problem or self._shutdown.asked.is_set())
+
+    def _has_room(self) -> bool:
+        return self._slots_taken < self._settings.slots and self._claims != self._settings.exit_after_turns
+
+    async def _pull(self, agent: str) -> Any:
+        while True:
+            while not self._wants(agent):
+                await self._changed.wait()
+            async with self._parts.broker.queue.pulling(self._settings.pool, agent) as take:
+                while self._wants(agent):
+                    if not self._has_room():
+                        await self._changed.wait()
+                    elif (pulled := await take()) is None:
+                        continue
+                    elif self._take_slot(agent):
+                        self._work.start(self._claim_pulled(pulled))
+                    else:  # the slot went to an offer, or to the other agent, while the pull was open
+                        await pulled.give_back()
+
+    async def _claim_pulled(self, pulled: Pulled) -> None:
+        await (pulled.done() if await self._claim(pulled.turn) else pulled.give_back(_RETRY_SECONDS))
+
+    async def _offered(self, turn: TurnKey) -> bool:
+        if not self._take_slot(agent_of(turn)):
+            return False
+        answer = asyncio.ensure_future(self._claim(turn))
+        self._work.start(asyncio.wait([answer]))  # so that a drain waits for it
+        return await answer
+
+    def _take_slot(self, agent: str) -> bool:
+        if free := self._wants(agent) and self._has_room():
+            self._slots_taken += 1
+            self._claims += 1
+        return free
+
+    def _free_slot(self) -> None:
+        self._slots_taken -= 1
+        self._note_change()
+
+    def _return_slot(self) -> None:
+        self._claims -= 1
+        self._free_slot()
+
+    async def _claim(self, key: TurnKey) -> bool:
+        """With a slot in hand. False if the turn is still there for another handler, or for later."""
+        lease = Lease(key)
+        try:
+            claim, effects = await self._parts.store.leases.claim(lease, self.id, self._parts.name)
+        except (StoreUnavailable, StoreFull) as error:
+            log.warning("could not claim a turn: %s", error)
+            self._return_slot()
+            return False
+        if isinstance(claim, Claim):
+            turn = Turn(self._parts, lease, claim)
+            earlier = [other for other, session in self._turns.items() if session == claim.session]
+            self._turns[turn] = claim.session
+            self._work.start(self._run(turn, claim, earlier))
+        else:
+            self._return_slot()
+        await self._parts.broker.announce(effects)
+        return claim != "too_new"
+
+    async def _run(self, turn: Turn, claim: Claim, earlier: list[Turn]) -> None:
+        logs.about(agent=agent_of(claim.session), session_id=claim.record.session_id, turn_id=claim.turn_id)
+        log.debug("claimed a turn")
+        effects = Effects()
+        try:
+            for other in earlier:  # it has lost its lease, and may not have heard yet
+                other.revoke()
+                await other.over.wait()
+            if self._handing_over:
+                turn.hand_over()
+            effects = await turn.run()
+        except LeaseLost:
+            log.warning("the lease was revoked; the agent is ended, and nothing more is written")
+        finally:
+            del self._turns[turn]
+            self._idle_since = time.monotonic()
+            self._free_slot()  # before the announcement, which may offer us the session's next turn
+        await self._parts.broker.announce(effects)
+
+    def _stop(self, key: TurnKey) -> None:
+        stopped = [turn for turn in self._turns if turn.lease.turn == key]
+        for turn in stopped:
+            turn.cut(Cut.STOP)
+        if not stopped:
+            self._beat_now.set()  # its claim may be on its way back to us
+
+    async def _keep_leases(self) -> Any:
+        """One heartbeat renews every lease. Without it the guard pauses the agents when their deadlines pass."""
+        while True:
+            self._beat_now.clear()
+            turns = list(self._turns)
+            try:
+                answers = await self._parts.store.leases.renew([turn.lease for turn in turns], self.presence())
+            except StoreUnavailable as error:
+                self._note_store(f"waiting for {error}")
+                await asyncio.sleep(min(0.25, self._settings.lease_seconds / 8))
+                continue
+            self._note_store(None)
+            for turn in turns:
+                if answers[turn.lease.token] == "lost":
+                    turn.revoke()
+                    continue
+                turn.renewed()
+                if answers[turn.lease.token] == "stop":
+                    turn.cut(Cut.STOP)
+            await within(self._settings.lease_seconds / 3, self._beat_now)
+
+    def _note_store(self, problem: str | None) -> None:
+        if bool(problem) != bool(self.store_problem):
+            log.log(logging.WARNING if problem else logging.DEBUG, problem or "Redis answers")
+            self.store_problem = problem
+            self._note_change()
+
+    def _changed_for_all(self) -> None:
+        self._beat_now.set()
+        self._note_change()
+
+    def _note_change(self) -> None:
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()

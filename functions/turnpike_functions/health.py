@@ -1,0 +1,99 @@
+"""Which agents this handler can run. A broken handler claims nothing, so that it cannot eat the queue."""
+
+import asyncio
+import logging
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from turnpike_core.config_file import Configuration
+from turnpike_core.errors import StoreUnavailable
+from turnpike_core.store import Store
+from turnpike_functions.agents.base import Agent
+
+log = logging.getLogger(__name__)
+
+_INTERVAL = 1
+_LONGEST_PAUSE = 15  # asking a CLI about its login costs a process
+_REFUSALS = 3
+_REFUSED_SECONDS = 60
+
+
+class Health:
+    def __init__(self, configuration: Configuration, store: Store, agents: Mapping[str, Agent], scratch: Path) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.problems = dict.fromkeys(agents, "not checked yet")
+        self._configuration, self._store, self._agents = configuration, store, agents
+        settings = configuration.settings
+        self._min_free = settings.min_free_bytes
+        self._folders = [settings.data_dir.expanduser(), settings.workspaces_dir, scratch]
+        self._own: dict[str, str | None] = {}
+        self._broken_since: dict[str, float] = {}
+        self._next_check = dict.fromkeys(agents, 0.0)
+        self._refusals = Counter[str]()
+
+    @property
+    def checked(self) -> bool:
+        return len(self._own) == len(self._agents)
+
+    async def keep(self) -> Any:
+        while True:
+            for agent in self._agents:
+                await self.check(agent, thoroughly=time.monotonic() >= self._next_check[agent])
+            await asyncio.sleep(_INTERVAL)
+
+    async def check(self, agent: str, *, thoroughly: bool = True) -> str | None:
+        """What is wrong for this agent now. The CLI and its login are looked at only `thoroughly`."""
+        if thoroughly:
+            self._own[agent] = await self._agents[agent].problem(await self._configured_executable(agent))
+            self._schedule(agent)
+        problem = self._own[agent] or disk_problem([*self._folders, self._agents[agent].home], self._min_free)
+        if problem != self.problems.get(agent):
+            if problem:
+                log.warning("not taking %s turns: %s", agent, problem)
+                self.problems[agent] = problem
+            else:
+                log.info("taking %s turns", agent)
+                del self.problems[agent]
+            self.on_change()
+        return problem
+
+    async def login_used(self, agent: str, *, refused: bool) -> None:
+        """A login that exists but is refused shows only in turns. After a few, pause, then try with one more."""
+        self._refusals[agent] = self._refusals[agent] + 1 if refused else 0
+        if refused and not await self.check(agent) and self._refusals[agent] >= _REFUSALS:
+            self._own[agent] = "the model's API keeps refusing this handler's login; renew it"
+            self._next_check[agent] = time.monotonic() + _REFUSED_SECONDS
+            await self.check(agent, thoroughly=False)
+
+    def _schedule(self, agent: str) -> None:
+        now = time.monotonic()
+        if self._own[agent]:
+            broken_for = now - self._broken_since.setdefault(agent, now)
+            self._next_check[agent] = now + min(broken_for / 4, _LONGEST_PAUSE)
+        else:
+            self._broken_since.pop(agent, None)
+            self._next_check[agent] = float("inf")
+
+    async def _configured_executable(self, agent: str) -> str:
+        config = self._configuration.agent(agent)
+        with suppress(StoreUnavailable, KeyError, ValidationError):
+            config = type(config).model_validate((await self._store.fleet.saved_configs())[agent])
+        return config.executable
+
+
+def disk_problem(folders: Iterable[Path], min_free: int) -> str | None:
+    for folder in folders:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            return f"{folder} cannot be written to; check its permissions and its mount"
+        if shutil.disk_usage(nearest).free < min_free:
+            return f"the disk of {folder} is full, with less than min_free_bytes ({min_free}) left; free some space"
+    return None

@@ -1,0 +1,86 @@
+"""What an agent reports to during a turn: its events go to Redis and NATS, and its tool calls to the gate."""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import suppress
+
+from turnpike_core import jsonio
+from turnpike_core.broker import Broker
+from turnpike_core.errors import StoreFull, StoreUnavailable
+from turnpike_core.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import MiB
+from turnpike_core.store import Store
+from turnpike_core.store.leases import Lease
+from turnpike_core.tracing import Span, Trace
+
+_BATCH_LINES = 256
+_BATCH_BYTES = 4 * MiB
+
+
+class Reporter:
+    def __init__(self, store: Store, broker: Broker, lease: Lease, session_id: str, trace: Trace) -> None:
+        self.heard_at = time.monotonic()
+        self.tools_ran = False
+        self._store, self._broker, self._lease, self._session_id, self._trace = store, broker, lease, session_id, trace
+        self._lines: deque[tuple[bytes, list[bytes]]] = deque()
+        self._woken = asyncio.Event()
+        self._closed = False
+        self._open_calls: dict[str, Span] = {}
+
+    @property
+    def in_tool(self) -> bool:
+        return bool(self._open_calls)
+
+    def emit(self, line: JsonObject, frames: list[JsonObject]) -> None:
+        self.heard_at = time.monotonic()
+        for frame in frames:
+            self._follow_calls(frame)
+        self._lines.append((jsonio.dumps(line), [jsonio.dumps(frame) for frame in frames]))
+        self._woken.set()
+
+    async def denial(self, function_id: str, args: JsonObject) -> str | None:
+        question = Question(session_id=self._session_id, function_id=function_id, args=args, trace=self._trace.fields())
+        with suppress(StoreUnavailable, StoreFull):
+            if len(data := jsonio.dumps(dict(question))) > self._broker.room:
+                data = jsonio.dumps(dict(Question(parcel=await self._store.turns.leave_parcel(data))))
+            if answer := await self._broker.ask_gate(data, POLICY_SECONDS + 1):
+                return Verdict(**jsonio.loads(answer)).denial
+        return UNREACHABLE
+
+    async def write(self) -> None:
+        """Store and announce events until `close`, in batches of whatever has queued up meanwhile."""
+        while self._lines or not self._closed:
+            if not self._lines:
+                self._woken.clear()
+                await self._woken.wait()
+                continue
+            raw, frames = self._batch()
+            effects = await self._store.leases.append(self._lease, raw, frames)
+            await self._broker.announce(effects, {"raw": raw, "agent": frames})
+
+    def close(self) -> None:
+        self._closed = True
+        self._woken.set()
+        while self._open_calls:
+            self._open_calls.popitem()[1].end("unfinished")
+
+    def _batch(self) -> tuple[list[bytes], list[bytes]]:
+        raw: list[bytes] = []
+        frames: list[bytes] = []
+        size = 0
+        while self._lines and len(raw) < _BATCH_LINES and size < _BATCH_BYTES:
+            line, translated = self._lines.popleft()
+            raw.append(line)
+            frames += translated
+            size += len(line)
+        return raw, frames
+
+    def _follow_calls(self, frame: JsonObject) -> None:
+        if frame["type"] == "function_execution_start":
+            self.tools_ran = True
+            span = Span(f"tool {frame['function_id']}", self._trace, function_id=frame["function_id"])
+            self._open_calls[frame["function_call_id"]] = span
+        elif frame["type"] == "function_execution_end" and frame["function_call_id"] in self._open_calls:
+            self._open_calls.pop(frame["function_call_id"]).end("failed" if frame["is_error"] else None)

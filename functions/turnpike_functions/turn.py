@@ -1,0 +1,308 @@
+"""One claimed turn, from its lease to its end."""
+
+import asyncio
+import errno
+import logging
+import time
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+from turnpike_core.contract.turns import Outcome
+from turnpike_core.errors import (
+    AgentIdle,
+    AgentStartFailed,
+    AuthFailed,
+    DiskFull,
+    DurationExceeded,
+    HandlerLost,
+    LeaseLost,
+    TranscriptNotSaved,
+    TurnFailed,
+)
+from turnpike_core.store.effects import Effects
+from turnpike_core.store.keys import agent_of
+from turnpike_core.store.leases import Claim, Lease, RolledBack
+from turnpike_core.tasks import forever, race, within
+from turnpike_core.tracing import Span
+from turnpike_functions.agents.base import Ending, Launch, Process
+from turnpike_functions.cache import Entry
+from turnpike_functions.checkpoints import Checkpoints, despite_blob_outage
+from turnpike_functions.parts import Parts
+from turnpike_functions.plan import Plan, make_plan
+from turnpike_functions.reporter import Reporter
+from turnpike_functions.stage import Stage
+
+log = logging.getLogger(__name__)
+
+_INTERRUPT_SECONDS = 3  # for an agent to say what it has spent, before it is killed
+
+
+class Cut(Enum):
+    """Why a turn is ended early, other than by a failure."""
+
+    STOP = "stop"
+    HAND_OVER = "hand over"
+
+
+class Turn:
+    def __init__(self, parts: Parts, lease: Lease, claim: Claim) -> None:
+        self.lease = lease
+        self.revoked = asyncio.Event()
+        self.over = asyncio.Event()
+        self._parts, self._claim = parts, claim
+        self._agent = agent_of(claim.session)
+        self._span = Span(
+            "turn",
+            claim.trace,
+            agent=self._agent,
+            session_id=claim.record.session_id,
+            turn_id=claim.turn_id,
+            handler=parts.name,
+        )
+        self._stage = Stage(parts, lease, claim)
+        self._reporter = Reporter(parts.store, parts.broker, lease, claim.record.session_id, self._span.trace)
+        self._checkpoints: Checkpoints | None = None
+        self._process: Process | None = None  # once it has been prompted
+        self._cut: Cut | TurnFailed | None = None
+        self._was_cut = asyncio.Event()
+        self._began = time.monotonic()
+        self._ending = False
+
+    async def run(self) -> Effects:
+        """Raises `LeaseLost` if the turn is no longer ours. Its agent is ended however this ends."""
+        with self._span:
+            try:
+                return await race(self._live(), self._until_revoked())
+            finally:
+                await self._stage.strike(saved=False)
+                self.over.set()
+
+    async def _live(self) -> Effects:
+        async with AsyncExitStack() as stack:
+            try:
+                plan = make_plan(self._parts.agents[self._agent].contract, self._claim)
+                entry = await stack.enter_async_context(self._parts.cache.using(self._claim.session, self._claim.life))
+                stack.callback(self._limit_duration(plan).cancel)
+                ready = await self._prepare(plan, entry)
+                ending = (
+                    await self._converse(*ready, entry) if ready else self._as_cut(Ending(Outcome(), unfinished=True))
+                )
+            except LeaseLost:
+                raise
+            except Exception as error:
+                ending = await self._failed(error)
+            await self._stage.strike(saved=False)
+        return await self._end(ending)
+
+    def cut(self, why: Cut | TurnFailed) -> None:
+        """End the turn early. The first reason stands, except that any other beats handing over."""
+        if self._cut in (None, Cut.HAND_OVER):
+            self._cut = why
+            self._was_cut.set()
+
+    def hand_over(self) -> None:
+        """Leave the rest of the turn to another handler, at the next point where nothing is lost by it."""
+        if self._process:
+            self._process.hand_over()
+        else:
+            self.cut(Cut.HAND_OVER)
+
+    def renewed(self) -> None:
+        self._stage.renewed()
+
+    def revoke(self) -> None:
+        if not self._ending:  # then the lease is gone because we have ended it, or the script will tell us
+            self.revoked.set()
+
+    async def _until_revoked(self) -> Any:
+        await self.revoked.wait()
+        raise LeaseLost(f"the lease of turn {self.lease.turn} was revoked")
+
+    async def _prepare(self, plan: Plan, entry: Entry) -> tuple[Launch, Process] | None:
+        """An agent that may now be given the prompt, or None if the turn was cut first."""
+        with Span("start agent", self._span.trace) as span:
+            ready = await race(self._stage.set(plan, entry), self._until_cut())
+            span.note(warm=self._stage.was_warm)
+        if ready is None or self._cut:
+            return None
+        launch, process, mirror = ready
+        leases = self._parts.store.leases
+        if not await leases.prompted(
+            self.lease,
+            model=plan.sticky_model,
+            cwd=plan.sticky_cwd,
+            subdir=plan.subdir,
+            new_conversation=plan.new_conversation,
+        ):
+            self.cut(Cut.STOP)
+            return None
+        self._process, reporter = process, self._reporter
+        self._checkpoints = Checkpoints(
+            leases, self.lease, process, mirror, self._stage.workspace, lambda: reporter.tools_ran
+        )
+        return launch, process
+
+    async def _until_cut(self) -> None:
+        await self._was_cut.wait()
+
+    async def _converse(self, launch: Launch, process: Process, entry: Entry) -> Ending:
+        """Run the agent, storing its events and checkpoints as they come, then save what is left."""
+        assert self._checkpoints
+        agent_done = asyncio.Event()
+        writer = asyncio.create_task(self._or_cut(self._reporter.write()))
+        saver = asyncio.create_task(self._or_cut(self._checkpoints.keep(agent_done)))
+        try:
+            try:
+                ending = await race(process.run(launch, self._reporter), self._supervise(process, entry))
+            except TurnFailed as error:
+                ending = Ending(Outcome().failed(error))
+            ending = self._as_cut(ending)
+            agent_done.set()
+            self._reporter.close()
+            with suppress(OSError):
+                entry.note(process.native_id)
+            return await self._save(ending, self._checkpoints, process, writer, saver)
+        finally:
+            writer.cancel()
+            saver.cancel()
+
+    async def _or_cut(self, errand: Awaitable[None]) -> TurnFailed | None:
+        try:
+            await errand
+        except LeaseLost:
+            self.revoke()
+        except Exception as error:
+            self.cut(failure := _named(error))
+            return failure
+        return None
+
+    async def _supervise(self, process: Process, entry: Entry) -> Ending:
+        """Watch for silence, and interrupt the agent when the turn is cut. Returns if the agent does not react."""
+        reporter, limit = self._reporter, self._parts.settings.idle_seconds
+        reporter.heard_at = time.monotonic()
+        while not await within(min(0.2, limit), self._was_cut):
+            with suppress(OSError):
+                entry.note(process.native_id)
+            now = time.monotonic()
+            silent = now - reporter.heard_at > limit
+            # An agent that the guard has paused is not idle, and nor is one whose command is still running.
+            if now > self.lease.deadline or (silent and reporter.in_tool and await self._stage.commands()):
+                reporter.heard_at = now
+            elif silent and reporter.heard_at < now:
+                self.cut(AgentIdle(f"the agent was silent for {limit:g} s (idle_seconds) with no command running"))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_INTERRUPT_SECONDS):
+                await process.interrupt()
+                await forever()
+        return Ending(Outcome().aborted())
+
+    def _limit_duration(self, plan: Plan) -> asyncio.Handle:
+        loop = asyncio.get_running_loop()
+        if plan.max_duration_ms is None:
+            return asyncio.Handle(lambda: None, (), loop)
+        error = DurationExceeded(f"the turn ran for {plan.max_duration_ms} ms, which is its max_duration_ms")
+        return loop.call_later((plan.max_duration_ms - self._claim.running_ms) / 1000, self.cut, error)
+
+    def _as_cut(self, ending: Ending) -> Ending:
+        """The ending, given why the turn was cut. An agent that finished before it noticed has simply finished."""
+        outcome = ending.outcome
+        if self._cut is None or (outcome.stop_reason == "end" and not outcome.is_error and not ending.unfinished):
+            return ending
+        if self._cut is Cut.HAND_OVER:
+            return Ending(outcome, unfinished=not outcome.is_error)
+        return Ending(outcome.aborted() if self._cut is Cut.STOP else outcome.failed(self._cut))
+
+    async def _save(
+        self,
+        ending: Ending,
+        checkpoints: Checkpoints,
+        process: Process,
+        writer: Awaitable[TurnFailed | None],
+        saver: Awaitable[object],
+    ) -> Ending:
+        """Bring the agent to rest and store the turn's end. What cannot be stored is not reported as a success."""
+        stage, outcome = self._stage, ending.outcome
+        went_well = not outcome.is_error and outcome.stop_reason != "aborted"
+        try:
+            if commands := await stage.commands() if self._reporter.tools_ran else []:
+                outcome = outcome.model_copy(update={"ended_commands": sorted({*outcome.ended_commands, *commands})})
+            if went_well:
+                await saver
+                growth = await checkpoints.growth_up_to(ending.last_mark)
+            keep = went_well and not (ending.unfinished or commands or self._cut) and process.reusable
+            await stage.rest_agent(keep=keep)
+            if not went_well:
+                await saver
+                growth = await checkpoints.growth()
+            await despite_blob_outage(lambda: checkpoints.save(growth))
+            if unwritten := await writer:
+                raise unwritten
+            await stage.strike(saved=True)
+        except LeaseLost:
+            raise
+        except Exception as error:
+            await stage.end_agent()
+            await writer
+            await saver
+            return Ending(outcome if outcome.is_error else outcome.failed(_named(error)))
+        return replace(ending, outcome=outcome)
+
+    async def _failed(self, error: Exception) -> Ending:
+        """A turn that this handler could not start goes back to the queue if the fault is the handler's."""
+        failure = _named(error)
+        may_be_ours = self._process is None and isinstance(failure, AgentStartFailed | DiskFull | _Unforeseen)
+        if may_be_ours and await self._parts.health.check(self._agent):
+            return Ending(Outcome(), unfinished=True)
+        return Ending(Outcome().failed(failure))
+
+    async def _end(self, ending: Ending) -> Effects:
+        leases, outcome = self._parts.store.leases, ending.outcome
+        if self._process and (outcome.error_code == AuthFailed.code or not outcome.is_error):
+            await self._parts.health.login_used(self._agent, refused=outcome.is_error)
+        self._ending = True
+        if ending.unfinished:
+            match await leases.requeue(self.lease, outcome):
+                case Effects() as effects:
+                    log.info("handed the turn over")
+                    return effects
+                case "stopped":
+                    outcome = outcome.aborted()
+                case _:
+                    outcome = outcome.failed(HandlerLost(f"handler {self._parts.name} shut down as the turn began"))
+        try:
+            effects = await leases.settle(self.lease, outcome)
+        except RolledBack:
+            outcome = await self._saved_again(outcome)
+            effects = await leases.settle(self.lease, outcome)
+        log.info(
+            "settled the turn: %s, after %.2f s",
+            outcome.error_code or outcome.stop_reason,
+            time.monotonic() - self._began,
+        )
+        self._span.note(stop_reason=outcome.stop_reason, cost_usd=outcome.cost_usd)
+        self._span.end((outcome.error_code or "error") if outcome.is_error else None)
+        return effects
+
+    async def _saved_again(self, outcome: Outcome) -> Outcome:
+        assert self._checkpoints
+        try:
+            await self._checkpoints.save_whole()
+        except (TurnFailed, OSError) as error:
+            return outcome.failed(TranscriptNotSaved(f"Redis lost the turn's checkpoint, and then: {error}"))
+        return outcome
+
+
+class _Unforeseen(TurnFailed):
+    pass
+
+
+def _named(error: Exception) -> TurnFailed:
+    if isinstance(error, TurnFailed):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFull(f"the handler's disk is full ({error}); free some space on it")
+    log.error("the turn failed unexpectedly", exc_info=error)
+    return _Unforeseen(f"the handler failed with {type(error).__name__}; its log has the details")

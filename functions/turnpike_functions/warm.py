@@ -1,0 +1,84 @@
+"""Started agents, and those of them that are kept paused for their session's next turn."""
+
+import asyncio
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from turnpike_core.settings import Settings
+from turnpike_core.store.keys import SessionKey
+from turnpike_core.tasks import Background, race
+from turnpike_functions.agents.base import Process
+from turnpike_functions.guard import Watch
+from turnpike_functions.transcripts import Mirror
+
+
+@dataclass
+class Started:
+    """An agent's process with all that must go when it does."""
+
+    watch: Watch
+    scratch: Path
+    mirror: Mirror
+    process: Process | None = None
+
+    async def end(self) -> None:
+        """A kill, not a request to exit: an agent that was behind would write to its transcript on the way out."""
+        await self.watch.end()
+        if self.process:
+            await self.process.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class _Parked:
+    started: Started
+    version: str
+    since: float = field(default_factory=time.monotonic)
+
+
+class WarmPool:
+    def __init__(self, settings: Settings) -> None:
+        self.capacity = settings.warm_processes
+        self._seconds = settings.warm_seconds
+        self._parked: dict[SessionKey, _Parked] = {}  # oldest first
+        self._ending = Background()
+
+    def __len__(self) -> int:
+        return len(self._parked)
+
+    def park(self, session: SessionKey, version: str, started: Started) -> None:
+        """`version` is the session's, for as long as no other process has been prompted for it."""
+        self._parked[session] = _Parked(started, version)
+        while len(self._parked) > self.capacity:
+            self._ending.start(self._parked.pop(next(iter(self._parked))).started.end())
+
+    async def take(self, session: SessionKey, version: str | None) -> Started | None:
+        """The session's process, if it is up to date. One that is not has ended on return."""
+        parked = self._parked.get(session)
+        if parked and parked.version == version:
+            return self._parked.pop(session).started
+        await self.discard(session)
+        return None
+
+    async def discard(self, session: SessionKey) -> None:
+        if parked := self._parked.pop(session, None):
+            self._ending.start(parked.started.end())
+            await self._ending.finished()
+
+    async def close(self) -> None:
+        self.capacity = 0
+        for session in list(self._parked):
+            await self.discard(session)
+        await self._ending.finished()
+
+    async def keep(self) -> Any:
+        await race(self._ending.failure(), self._retire_old())
+
+    async def _retire_old(self) -> Any:
+        while True:
+            session, oldest = next(iter(self._parked.items()), (None, None))
+            left = oldest.since + self._seconds - time.monotonic() if oldest else self._seconds
+            await (self.discard(session) if session and left <= 0 else asyncio.sleep(left))
