@@ -1,5 +1,6 @@
 """The services' HTTP port: probes, metrics and load."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from http import HTTPStatus
 from urllib.parse import parse_qsl, urlsplit
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.http11 import Request, Response
@@ -37,9 +39,11 @@ def readiness_page(problems: Iterable[str]) -> Page:
 
 
 def metrics_page(metrics: list[Metric]) -> Page:
+    tasks = GaugeMetricFamily("turnpike_asyncio_tasks", "The tasks in this process", len(asyncio.all_tasks()))
+
     class Gathered(Collector):
         def collect(self) -> list[Metric]:
-            return metrics
+            return [*metrics, tasks]
 
     registry = CollectorRegistry()
     registry.register(Gathered())
