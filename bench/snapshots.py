@@ -1,24 +1,23 @@
-"""Snapshots against git itself, on 10,000 files of which three change: `python -m bench.snapshots`.
+"""Snapshots against git itself, on 10,000 files of which three change.
 
 Each round times both sides of a ratio back to back, taking turns to go first, so that a busy machine slows both.
 Blobs go to a real NATS server. The clone is `git clone --no-local`, which moves a pack as a clone over a network does.
 """
 
 import asyncio
-import json
 import os
 import random
-import statistics
 import subprocess
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
 import nats
 
+from bench.figures import Figure, Pairs
 from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_core.blobs import Blobs, open_blobs
 from turnpike_core.contract.workspace import WorkspaceSource
@@ -30,23 +29,20 @@ Samples = dict[str, list[float]]
 Step = Callable[[], Awaitable[object]]
 
 
-def measure(files: int = 10_000, rounds: int = 11, restores: int = 5) -> dict[str, dict[str, float]]:
-    """Each figure's median, least and greatest value."""
+async def snapshots() -> AsyncIterator[Figure]:
     with tempfile.TemporaryDirectory() as directory, LocalFleet(Path(directory) / "servers") as fleet:
         server = fleet.add_nats()
         server.wait_ready()
-
-        async def run() -> Samples:
-            async with await nats.connect(server.url) as client, Guard.start() as guard:
-                blobs = open_blobs(Settings(blob_url=None), client)
-                return await _sample(Path(directory), blobs, guard.watch(), files, rounds, restores)
-
-        samples = asyncio.run(run())
-    summaries = {"median": statistics.median, "min": min, "max": max}
-    return {name: {key: round(of(values), 2) for key, of in summaries.items()} for name, values in samples.items()}
+        async with await nats.connect(server.url) as client, Guard.start() as guard:
+            found = await _sample(Path(directory), open_blobs(Settings(), client), guard.watch())
+    yield Pairs(found["snapshot_ms"], found["git_status_ms"]).figure("A snapshot, to `git status`", "ms", at_most=3)
+    yield Figure("A snapshot's size", [size / 1000 for size in found["snapshot_bytes"]], at_most=50, note="KB")
+    yield Pairs(found["restore_ms"], found["clone_ms"]).figure("A restore, to a clone", "ms", at_most=1.5)
 
 
-async def _sample(root: Path, blobs: Blobs, watch: Watch, files: int, rounds: int, restores: int) -> Samples:
+async def _sample(
+    root: Path, blobs: Blobs, watch: Watch, files: int = 10_000, rounds: int = 11, restores: int = 5
+) -> Samples:
     samples: Samples = defaultdict(list)
     names = await _make_repository(root / "origin", files)
 
@@ -61,8 +57,6 @@ async def _sample(root: Path, blobs: Blobs, watch: Watch, files: int, rounds: in
     async def compare(number: int, **steps: Step) -> None:
         for name in list(steps)[:: -1 if number % 2 else 1]:
             await timed(name, steps[name])
-        ours, theirs = steps
-        samples[f"{ours}_to_{theirs}"].append(samples[f"{ours}_ms"][-1] / samples[f"{theirs}_ms"][-1])
 
     home = machine("home")
     workspace = await home.open("key", "bench", WorkspaceSource(repo=str(root / "origin")), None, watch)
@@ -74,7 +68,7 @@ async def _sample(root: Path, blobs: Blobs, watch: Watch, files: int, rounds: in
         assert stored
         await workspace.stored(stored)
 
-    await timed("first_snapshot", save)
+    await save()
     for number in range(-2, rounds):
         for name in random.Random(number).sample(names, 3):
             with (workspace.path / name).open("a") as file:
@@ -95,14 +89,6 @@ async def _sample(root: Path, blobs: Blobs, watch: Watch, files: int, rounds: in
             restore=partial(machine(f"machine-{number}").open, "key", "bench", None, stored, watch),
             clone=partial(_git, root, "clone", "-q", "--no-local", "origin", f"clone-{number}"),
         )
-
-    async def reopen(key: str) -> None:
-        (await home.open(key, "bench", None, stored if key == "key" else None, watch)).release(True)
-
-    workspace.release(True)
-    for number in range(rounds):
-        await timed("open_current", partial(reopen, "key"))
-        await timed("open_empty", partial(reopen, f"new-{number}"))
     return samples
 
 
@@ -122,8 +108,3 @@ async def _make_repository(path: Path, files: int) -> list[str]:
 async def _git(directory: Path, *arguments: str) -> None:
     env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
     subprocess.run(["git", *arguments], cwd=directory, env=env, check=True, stdout=subprocess.DEVNULL)
-
-
-if __name__ == "__main__":
-    for figure, summary in measure().items():
-        print(f"{figure:24}{json.dumps(summary)}")

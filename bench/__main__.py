@@ -1,0 +1,37 @@
+"""`make bench`, or `make bench ARGS="noop events"` for some groups. It prints the table in docs/performance.md."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+
+import click
+
+from bench import agent_turns, events, overhead, scale, snapshots
+from bench.figures import Figure
+
+GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
+    "agent": agent_turns.agent_turns,
+    "noop": overhead.noop_turns,
+    "events": events.events,
+    "handlers": scale.handlers,
+    "sessions": scale.sessions,
+    "footprint": scale.footprint,
+    "snapshots": snapshots.snapshots,
+}
+
+
+@click.command()
+@click.argument("groups", nargs=-1, type=click.Choice(list(GROUPS)))
+def main(groups: tuple[str, ...]) -> None:
+    async def measure() -> None:
+        for group in groups or GROUPS:
+            async for figure in GROUPS[group]():
+                click.echo(figure.row())
+
+    for name in [name for name in os.environ if name.startswith(("TURNPIKE_", "III_", "OTEL_"))]:
+        del os.environ[name]  # a developer's own deployment is not what is measured
+    click.echo("| Measure | Median (range) | Target | |\n|---|---|---|---|")
+    asyncio.run(measure())
+
+
+main()

@@ -1,0 +1,125 @@
+"""Turns of the real Claude Code CLI, against the Agent SDK's `query()`, which is what the stock worker calls.
+
+Run as a program, it is the scripted model, whose work is thereby counted on neither side.
+"""
+
+import asyncio
+import itertools
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from unittest import mock
+
+import psutil
+from claude_agent_sdk import ClaudeAgentOptions, ResultMessage, query
+
+from bench.figures import Figure, Pairs, Trial, interleaved, median_ms
+from bench.rig import Rig, cpu_seconds, family, rig
+from turnpike_cli.dev.environment import agent_environment
+from turnpike_cli.dev.model import ScriptedModel
+
+_SAME_AS_THE_SDK = {"iii_context": False}
+
+
+async def agent_turns() -> AsyncIterator[Figure]:
+    async with rig(neighbours=True) as ours:
+        port = ours.fleet.reserve_port()
+        ours.add_program("agent_turns", str(port))
+        url, home = f"http://127.0.0.1:{port}", ours.fleet.directory / "sdk-home"
+        ours.fleet.add_scripted_handler("warm", url, {"agents": "claude"})
+        cold = ours.fleet.add_scripted_handler("cold", url, {"agents": "claude", "pool": "cold", "warm_processes": 0})
+        await ours.ready()
+        # The SDK hands its process's whole environment to the CLI.
+        with mock.patch.dict(os.environ, agent_environment(home, url), clear=True):
+            for figure in await _follow_up(ours):
+                yield figure
+            yield await _first(ours)
+            yield await _long_session(ours, cold.home, home)
+
+
+async def _query(cwd: Path, resume: str | None = None) -> str:
+    """One turn as the stock worker runs it, which replies when `query()` has ended."""
+    options = ClaudeAgentOptions(
+        cwd=cwd,
+        resume=resume,
+        system_prompt={"type": "preset", "preset": "claude_code"},
+        setting_sources=[],
+        permission_mode="acceptEdits",
+        max_turns=50,
+    )
+    (result,) = [message async for message in query(prompt="hi", options=options) if isinstance(message, ResultMessage)]
+    return result.session_id
+
+
+async def _follow_up(ours: Rig) -> list[Figure]:
+    conversation = await _query(ours.cwd)
+    await ours.turn("follow-up", "hi", **_SAME_AS_THE_SDK)
+    cpu = Pairs([], [])
+
+    def with_cpu(
+        step: Callable[[], Awaitable[object]], whose: Callable[[], list[psutil.Process]], to: list[float]
+    ) -> Trial:
+        async def trial() -> float:
+            before = cpu_seconds(whose())
+            duration = await median_ms(step, 5)()
+            to.append((cpu_seconds(whose()) - before) * 1000 / 5)
+            return duration
+
+        return trial
+
+    def deployment() -> list[psutil.Process]:
+        names = ("bus", "redis", "nats", "relay", "warm")
+        return [psutil.Process(), *(process for name in names for process in family(ours.fleet.processes[name]))]
+
+    times = await interleaved(
+        with_cpu(lambda: ours.turn("follow-up", "hi", **_SAME_AS_THE_SDK), deployment, cpu.ours),
+        with_cpu(lambda: _query(ours.cwd, conversation), lambda: [psutil.Process()], cpu.theirs),
+        7,
+    )
+    return [
+        times.figure("Follow-up turn, time, to `query()` with resume", "ms", at_most=0.25),
+        Pairs(cpu.ours[1:], cpu.theirs[1:]).figure("Follow-up turn, CPU, to `query()` with resume", "ms", at_most=0.25),
+    ]
+
+
+async def _first(ours: Rig) -> Figure:
+    sessions = (f"first-{number}" for number in itertools.count())
+    first = _after_a_rest(lambda: ours.turn(next(sessions), "hi", **_SAME_AS_THE_SDK))
+    pairs = await interleaved(first, _after_a_rest(lambda: _query(ours.cwd)), 15)
+    return pairs.figure("First turn, to `query()`", "ms", at_most=1.1)
+
+
+async def _long_session(ours: Rig, handler_home: Path, sdk_home: Path) -> Figure:
+    for _ in range(100):
+        reply = await ours.turn("long", "hi", cwd=str(ours.cwd), **_SAME_AS_THE_SDK)
+    await ours.turn("long", "hi", pool="cold", **_SAME_AS_THE_SDK)
+    projects = handler_home / ".claude" / "projects"
+    shutil.copytree(projects, sdk_home / ".claude" / "projects", dirs_exist_ok=True)
+
+    async def with_no_cache() -> float:
+        shutil.rmtree(projects)
+        return await _after_a_rest(lambda: ours.turn("long", "hi", **_SAME_AS_THE_SDK))()
+
+    pairs = await interleaved(with_no_cache, _after_a_rest(lambda: _query(ours.cwd, reply["claude_session_id"])), 15)
+    return pairs.figure("A 100-turn session with no cache, to `query()` from local disk", "ms", at_most=1.2)
+
+
+def _after_a_rest(step: Callable[[], Awaitable[object]]) -> Trial:
+    """So that neither side is timed while the other is still tidying up."""
+
+    async def trial() -> float:
+        await asyncio.sleep(0.1)
+        started = time.perf_counter()
+        await step()
+        return (time.perf_counter() - started) * 1000
+
+    return trial
+
+
+if __name__ == "__main__":
+    with ScriptedModel(port=int(sys.argv[1]), record=False):
+        threading.Event().wait()

@@ -1,0 +1,105 @@
+"""A deployment to measure, and a caller that adds little to what is measured."""
+
+import asyncio
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from turnpike_cli.dev.bus import BusOptions
+from turnpike_cli.dev.fleet import LocalFleet
+from turnpike_cli.dev.processes import Process
+from turnpike_cli.dev.services import Service
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import Settings
+from turnpike_relay.engine import Link
+
+_CHECKOUT = Path(__file__).resolve().parent.parent
+
+
+class Rig:
+    def __init__(self, fleet: LocalFleet, link: Link, relay: Service) -> None:
+        self.fleet, self.link, self.relay = fleet, link, relay
+        self.settings = Settings.model_validate(fleet.settings)
+        self.cwd = fleet.directory / "cwd"
+        self.cwd.mkdir()
+
+    async def ready(self) -> None:
+        await asyncio.to_thread(self.fleet.wait_ready)
+
+    def add_noop_handler(self, name: str, **settings: object) -> Service:
+        values = {**self.fleet.settings, "agents": "claude", **settings}
+        handler = Service("handler", self.fleet.directory / name, self.fleet.reserve_port(), {}, values)
+        handler.command = [sys.executable, "-m", "bench.noop"]
+        handler.environment["PYTHONPATH"] = str(_CHECKOUT)
+        return self.fleet.add(handler)
+
+    def add_program(self, module: str, *arguments: str) -> Process:
+        name = f"{module}-{uuid.uuid4().hex[:6]}"
+        command = [sys.executable, "-m", f"bench.{module}", *arguments]
+        return self.fleet.add(Process(name, command, self.fleet.directory / name, {"PYTHONPATH": str(_CHECKOUT)}))
+
+    async def call(self, function_id: str, **payload: Any) -> Any:
+        return await self.link.call(function_id, payload, seconds=120)
+
+    async def turn(self, session_id: str, prompt: str = "{}", **fields: Any) -> JsonObject:
+        reply: JsonObject = await self.call("claude::run", session_id=session_id, prompt=prompt, **fields)
+        if reply.get("stop_reason") != "end" or reply["is_error"]:
+            raise RuntimeError(f"a turn did not succeed: {reply}")
+        return reply
+
+    async def noop(self, session_id: str, prompt: str = "{}", **fields: Any) -> JsonObject:
+        return await self.turn(session_id, prompt, cwd=str(self.cwd), **fields)
+
+
+@asynccontextmanager
+async def rig(*, neighbours: bool = False) -> AsyncIterator[Rig]:
+    """Servers, the stand-in bus and a relay. With `neighbours`, the bus has streams and state too."""
+    with tempfile.TemporaryDirectory(prefix="bench-") as directory, LocalFleet(Path(directory), timeout=120) as fleet:
+        fleet.add_redis()
+        fleet.add_nats()
+        bus = fleet.add_bus(options=BusOptions(streams=neighbours, state=neighbours))
+        await asyncio.to_thread(fleet.wait_ready)
+        fleet.settings |= {"log_level": "warning", "drain_seconds": 2}
+        relay = fleet.add_relay()
+        await asyncio.to_thread(fleet.wait_ready)
+        async with Link.open(Settings(engine_url=bus.url), "bench") as link:
+            yield Rig(fleet, link, relay)
+
+
+def rate(step: Callable[[int], Awaitable[object]], callers: int, seconds: float) -> Callable[[], Awaitable[float]]:
+    """Steps a second, from callers that each start their next when their last has ended."""
+
+    async def trial() -> float:
+        started = time.perf_counter()
+
+        async def caller(number: int) -> int:
+            done = 0
+            while time.perf_counter() - started < seconds:
+                await step(number)
+                done += 1
+            return done
+
+        return sum(await asyncio.gather(*map(caller, range(callers)))) / (time.perf_counter() - started)
+
+    return trial
+
+
+def family(process: Process) -> list[psutil.Process]:
+    root = psutil.Process(process.pid)
+    return [root, *root.children(recursive=True)]
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """Their own, and that of the children that they have waited for."""
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
