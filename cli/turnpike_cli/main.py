@@ -11,9 +11,55 @@ from turnpike_core.text import printable
 
 # name: "module:attribute" under `turnpike_cli.commands`
 COMMANDS = {
+    "demo": "demo:demo",
+    "dev": "dev:dev",
+    "run": "run:run",
     "relay": "services:relay",
     "handler": "services:handler",
+    "sessions": "sessions:sessions",
+    "status": "sessions:status",
+    "tail": "tail:tail",
+    "stop": "control:stop",
+    "workspace": "workspace:workspace",
+    "top": "top:top",
+    "doctor": "doctor:doctor",
+    "pause": "control:pause",
+    "resume": "control:resume",
+    "rotate-epochs": "control:rotate_epochs",
+    "import": "migrate:import_",
+    "export": "migrate:export",
 }
+
+# Written out here, so that `--help` imports no command.
+SUMMARIES = {
+    "Try it": {
+        "demo": "Watch a session move between handlers. Needs no key.",
+        "dev": "Run all of Turnpike on this machine.",
+        "run": "Run one turn, and show it as it happens.",
+    },
+    "Services": {
+        "relay": "Join the iii engine and forward its calls to the handlers.",
+        "handler": "Run agents' turns on this machine.",
+    },
+    "Sessions": {
+        "sessions": "List sessions.",
+        "status": "Show a session and its live turn.",
+        "tail": "Print a session's events, or follow them.",
+        "stop": "Stop a session's turns, or one of them.",
+        "workspace": "Get a session's files out.",
+        "import": "Bring in the sessions of a stock worker.",
+        "export": "Hand sessions back to a stock worker.",
+    },
+    "The fleet": {
+        "top": "Show pools, handlers and running turns, live.",
+        "doctor": "Check the deployment, and say how to mend each fault.",
+        "pause": "Let a pool start no more turns.",
+        "resume": "Let a paused pool start turns again.",
+        "rotate-epochs": "Mark every feed as rolled back, after restoring Redis.",
+    },
+}
+
+INTERRUPTED = 130
 
 
 class _Commands(click.Group):
@@ -27,15 +73,28 @@ class _Commands(click.Group):
         command: click.Command = getattr(importlib.import_module(f"turnpike_cli.commands.{module}"), attribute)
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for title, summaries in SUMMARIES.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except TurnpikeError as error:
             click.echo(f"turnpike: {printable(str(error))}", err=True)
             sys.exit(2 if isinstance(error, ConfigError) else 1)
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
 
 
-@click.group(cls=_Commands, name="turnpike", context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    name="turnpike",
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="New here? Start with `turnpike demo`.",
+)
 @click.version_option(package_name="iii-turnpike")
 def main() -> None:
     """Claude Code and Codex turns for the iii bus, on any number of machines."""

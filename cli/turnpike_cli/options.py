@@ -10,10 +10,17 @@ import click
 from pydantic import AliasChoices
 
 from turnpike_core import config_file
+from turnpike_core.contract.agents import CONTRACTS
 from turnpike_core.settings import Settings
 
 # What a command needs to reach the servers.
 SERVERS = ("redis_url", "nats_url", "prefix")
+ENGINE = ("engine_url", "namespace", "token")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+agent_option = click.option(
+    "--agent", type=click.Choice(list(CONTRACTS)), help="The session's agent; needed only if both have such a session."
+)
 
 _STOCK_FLAGS = {"engine_url": ("--url",)}
 

@@ -1,0 +1,176 @@
+"""`turnpike sessions` and `turnpike status`."""
+
+import asyncio
+import re
+import sys
+import time
+from typing import Any
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
+from turnpike_cli.servers import agent_of_session, open_store
+from turnpike_cli.terminal import STATUS_STYLES, dollars, duration, line, note, print_json, print_table, table
+from turnpike_core.config_file import Configuration
+from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.contract.queries import MAX_PAGE, SessionsQuery
+from turnpike_core.errors import UnknownCursor
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import Settings
+from turnpike_core.store import Store
+from turnpike_core.store.turns import expired, unknown_pool
+from turnpike_core.text import quoted
+from turnpike_relay.functions import sessions as queries
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def _time_ago(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,9})([smhd])", text)):
+        raise click.BadParameter(f"{quoted(text)} is not a time like 90s, 15m, 2h or 7d")
+    return max(0, int((time.time() - int(found[1]) * _UNIT_SECONDS[found[2]]) * 1000))
+
+
+@click.command()
+@with_settings(SERVERS)
+@click.option("--agent", type=click.Choice(list(CONTRACTS)), help="Only this agent's sessions.")
+@click.option("--status", type=click.Choice(list(STATUS_STYLES)), help="Only sessions with this status.")
+@click.option("--pool", metavar="POOL", help="Only sessions of this pool.")
+@click.option("--starting-with", metavar="TEXT", help="Only sessions whose id starts with this.")
+@click.option("--parent", "parent_session_id", metavar="SESSION", help="Only children of this session.")
+@click.option("--since", "updated_since_ms", metavar="TIME", callback=_time_ago, help="Only those changed within: 2h.")
+@click.option("--limit", type=click.IntRange(min=1), default=100, metavar="N", help="The page's size. [default: 100]")
+@click.option("--all", "everything", is_flag=True, help="Every page.")
+@click.option("--cursor", metavar="CURSOR", help="Go on where the page before ended.")
+@json_option
+def sessions(
+    configuration: Configuration,
+    agent: str | None,
+    starting_with: str | None,
+    limit: int,
+    everything: bool,
+    cursor: str | None,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """List sessions: agent by agent, oldest first."""
+    query = SessionsQuery.parse(filters | {"prefix": starting_with})
+
+    async def read() -> tuple[list[JsonObject], str | None]:
+        async with open_store(configuration.settings) as store:
+            agents = [agent] if agent else list(CONTRACTS)
+            records, following = await _page(store, agents, query, sys.maxsize if everything else limit, cursor)
+            if query.pool is not None and not records:
+                pools = [*configuration.live.pools, *(pool.name for pool in (await store.fleet.overview()).pools)]
+                if query.pool not in ("default", *pools):
+                    raise unknown_pool(query.pool, pools)
+            return records, following
+
+    records, following = asyncio.run(read())
+    if as_json:
+        print_json({"sessions": records, "next_cursor": following})
+    elif not records:
+        note("No sessions match." if agent or query.model_fields_set else "There are no sessions.")
+    else:
+        print_table(_listing(records))
+        if following:
+            note(f"There are more: add --cursor {following}, or --all.")
+
+
+async def _page(
+    store: Store, agents: list[str], query: SessionsQuery, limit: int, cursor: str | None
+) -> tuple[list[JsonObject], str | None]:
+    """A cursor is an agent and that agent's own cursor."""
+    first, _, start = (cursor or f"{agents[0]}:0").partition(":")
+    if first not in agents or not re.fullmatch(r"[0-9]{1,14}", start):
+        raise UnknownCursor(f"cursor {quoted(cursor or '')} is not from a page of this list; omit it to start again")
+    records: list[JsonObject] = []
+    for agent in agents[agents.index(first) :]:
+        position: str | None = start if agent == first else "0"
+        while position is not None:
+            room = limit - len(records)
+            asked = query.model_copy(update={"cursor": position, "limit": min(max(room, 1), MAX_PAGE)})
+            page = await queries.list_sessions(store, CONTRACTS[agent], asked, sys.maxsize)
+            if page["sessions"] and not room:
+                return records, f"{agent}:{position}"
+            records += ({"agent": agent, **record} for record in page["sessions"])
+            position = page["next_cursor"]
+    return records, None
+
+
+def _listing(records: list[JsonObject]) -> Table:
+    columns = "SESSION", "AGENT", "STATUS", "POOL", "TURNS", "COST", "AGO"
+    listing = table(*columns, numbers=("TURNS", "COST", "AGO"), ids=("SESSION", "POOL"))
+    listing.padding = (0, 1, 0, 0)  # so that a UUID fits in 80 columns
+    for record in records:
+        listing.add_row(
+            line(record["session_id"]),
+            record["agent"],
+            line(record["status"], STATUS_STYLES[record["status"]]),
+            line(record["pool"]),
+            str(record["turns"]),
+            _cost(record),
+            _since(record["updated_at_ms"]),
+        )
+    return listing
+
+
+@click.command()
+@with_settings(SERVERS)
+@click.argument("session")
+@agent_option
+@json_option
+def status(configuration: Configuration, session: str, agent: str | None, as_json: bool) -> None:
+    """Show a session's record and its live turn."""
+    found = asyncio.run(_status(configuration.settings, session, agent))
+    if as_json:
+        print_json(found)
+        return
+    record, turn = found["record"], found.get("turn")
+    rows: dict[str, str | Text | None] = {
+        "Session": session,
+        "Agent": CONTRACTS[found["agent"]].title,
+        "Status": line(record["status"], STATUS_STYLES[record["status"]]),
+        "Live turn": turn and turn["turn_id"],
+        "": turn and _whereabouts(turn),
+        "Waiting": str(found["waiting"]) if found.get("waiting") else None,
+        "Pool": record["pool"],
+        "Works in": record["cwd"] or "its workspace",
+        "Model": record["model"] or "the agent's default",
+        "Parent": record.get("parent_session_id"),
+        "Turns": str(record["turns"]),
+        "Cost": _cost(record),
+        "Updated": f"{_since(record['updated_at_ms'])} ago",
+    }
+    facts = table("name", "value", ids=["value"])
+    facts.show_header = False
+    for name, value in rows.items():
+        if value is not None:
+            facts.add_row(line(name, "dim"), value if isinstance(value, Text) else line(value))
+    print_table(facts)
+
+
+async def _status(settings: Settings, session_id: str, agent: str | None) -> JsonObject:
+    async with open_store(settings) as store:
+        agent = await agent_of_session(store, session_id, agent)
+        found = await queries.status(store, CONTRACTS[agent], session_id)
+    if not found["record"]:
+        raise expired(session_id, found.get("expired_at_ms") or int(time.time() * 1000))
+    return {"agent": agent, **found}
+
+
+def _whereabouts(turn: JsonObject) -> str:
+    where = f"on {turn['handler']}" if turn["state"] == "running" else f"in pool {turn['pool']}"
+    return f"{turn['state']} {where} for {_since(turn['since_ms'])}"
+
+
+def _cost(record: JsonObject) -> str:
+    return dollars(record["total_cost_usd"]) if "total_cost_usd" in record else "-"
+
+
+def _since(at_ms: int) -> str:
+    return duration(time.time() * 1000 - at_ms)

@@ -1,0 +1,109 @@
+"""`turnpike tail`. It reads Redis, so events come whole whatever the bus can carry."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import click
+
+from turnpike_cli import frames
+from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
+from turnpike_cli.servers import agent_of_session, open_store
+from turnpike_cli.terminal import dollars, note, out, print_json, say
+from turnpike_core.config_file import Configuration
+from turnpike_core.contract.events import envelope
+from turnpike_core.contract.turns import Closing
+from turnpike_core.errors import UnknownCursor, UnknownSession
+from turnpike_core.store import Store
+from turnpike_core.store.effects import FeedName
+from turnpike_core.store.feeds import Page
+from turnpike_core.store.keys import session_key
+from turnpike_core.store.turns import expired
+from turnpike_core.text import quoted
+
+_POLL_SECONDS = 0.1
+_PATIENCE_WHILE_FOLLOWING = 10  # enough for a failover
+
+
+@click.command()
+@with_settings(SERVERS)
+@click.argument("session")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing events as they come, until Ctrl-C.")
+@click.option("-n", "--last", type=click.IntRange(0, 2**40), metavar="N", help="Begin with the last N events.")
+@click.option("--from-seq", type=click.IntRange(0, 2**40), metavar="SEQ", help="Begin with this event.")
+@click.option("--raw", is_flag=True, help="The agent's own lines, in place of AgentEvent frames.")
+@agent_option
+@json_option
+def tail(
+    configuration: Configuration,
+    session: str,
+    follow: bool,
+    last: int | None,
+    from_seq: int | None,
+    raw: bool,
+    agent: str | None,
+    as_json: bool,
+) -> None:
+    """Print a session's events: all that are stored, unless told where to begin.
+
+    With --json each line is one whole event, in the envelope that a bound function receives.
+    """
+    if last is not None and from_seq is not None:
+        raise click.UsageError("give --last or --from-seq, not both")
+    feed: FeedName = "raw" if raw else "agent"
+
+    async def read() -> None:
+        async with open_store(configuration.settings) as store:
+            owner = await agent_of_session(store, session, agent)
+            length = (await _read(store, owner, session, feed, 2**40)).length
+            start = from_seq or 0 if last is None else max(0, length - last)
+            if start > length:
+                raise UnknownCursor(f"--from-seq {start} is past the end of the {feed} feed, which is {length}")
+            async for page in _pages(store, owner, session, feed, start, follow=follow):
+                for seq, event in enumerate(page.events, page.first):
+                    if as_json or raw:
+                        print_json(envelope(owner, session, page.epoch, seq, event) if as_json else event)
+                    elif seq in page.closings:
+                        _show_end(page.closings[seq])
+                    else:
+                        frames.show(event, words=out, work=out)
+
+    asyncio.run(read())
+
+
+async def _pages(
+    store: Store, agent: str, session_id: str, feed: FeedName, start: int, *, follow: bool
+) -> AsyncIterator[Page]:
+    epoch = ""
+    while True:
+        page = await _read(store, agent, session_id, feed, start)
+        if (epoch and page.epoch != epoch) or page.length < start:
+            note("The feed has expired or was rolled back; reading it again from its start.")
+            epoch, start = "", 0
+            continue
+        yield page
+        epoch, start = page.epoch, page.next
+        if start >= page.length:
+            if not follow:
+                return
+            store.database.patience = _PATIENCE_WHILE_FOLLOWING
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _read(store: Store, agent: str, session_id: str, feed: FeedName, start: int) -> Page:
+    reading = await store.feeds.read(session_key(agent, session_id), {feed: start})
+    if reading.expired_at_ms and reading.source is None:
+        raise expired(session_id, reading.expired_at_ms)
+    if reading.source is None:
+        raise UnknownSession(f"session {quoted(session_id)} has been deleted")
+    return reading.pages[0]
+
+
+def _show_end(closing: Closing) -> None:
+    outcome = closing.outcome
+    cost = f" · {dollars(outcome.cost_usd)}" if outcome.cost_usd else ""
+    if outcome.is_error:
+        say(f"✗ failed ({outcome.error_code or outcome.stop_reason}): {outcome.result}{cost}\n", "red")
+    elif outcome.stop_reason == "aborted":
+        say(f"■ stopped{cost}\n", "yellow")
+    else:
+        say(f"✓ done{cost}\n", "green")

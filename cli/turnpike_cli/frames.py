@@ -1,0 +1,49 @@
+"""AgentEvent frames as people read them: what the agent says, the tools that it calls, and the start of each result."""
+
+import json
+
+from rich.console import Console
+from rich.text import Text
+
+from turnpike_cli.terminal import counted, line, say
+from turnpike_core.contract.claude.frames import as_object, as_objects, as_text
+from turnpike_core.jsonio import JsonObject
+
+_RESULT_LINES = 4
+_LONGEST = 400  # more than a terminal is wide; a result can be megabytes on one line
+# The argument that says most about a call, by the names that the agents' tools use.
+_TELLING = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description", "skill")
+
+
+def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") -> None:
+    """What the agent says goes whole to `words`. Its work goes to `work`, cut to the screen."""
+    for block in as_objects(as_object(frame.get("message")).get("content")):
+        if frame.get("type") == "message_complete" and block.get("type") == "text":
+            say(margin + as_text(block.get("text")).replace("\r\n", "\n"), to=words)
+    for row in _work(frame):
+        work.print(Text(margin) + row, no_wrap=True, overflow="ellipsis", soft_wrap=not work.is_terminal)
+
+
+def result_text(frame: JsonObject) -> str:
+    return "\n".join(as_text(block.get("text")) for block in as_objects(as_object(frame.get("result")).get("content")))
+
+
+def _work(frame: JsonObject) -> list[Text]:
+    match frame.get("type"):
+        case "function_execution_start":
+            tool = as_text(frame.get("function_id")).removeprefix("claude-code::").removeprefix("codex::")
+            return [Text.assemble(("● ", "cyan"), line(tool, "bold"), " ", line(_gist(frame.get("args"))))]
+        case "function_execution_end":
+            lines = result_text(frame).rstrip().splitlines() or ["(no output)"]
+            if len(lines) > _RESULT_LINES + 1:
+                lines[_RESULT_LINES:] = [f"… {counted(len(lines) - _RESULT_LINES, 'more line')}"]
+            style = "red" if frame.get("is_error") else "dim"
+            return [line(f"  {' ' if at else '└'} {text[:_LONGEST]}", style) for at, text in enumerate(lines)]
+    return []
+
+
+def _gist(args: object) -> str:
+    named = as_object(args)
+    paths = ", ".join(as_text(change.get("path")) for change in as_objects(named.get("changes")))
+    gist = next((as_text(named[key]) for key in _TELLING if as_text(named.get(key))), paths)
+    return (gist or json.dumps(args, ensure_ascii=False))[:_LONGEST]

@@ -1,0 +1,60 @@
+"""Reaching Redis and NATS from a command. A service waits for them; a person wants to be told at once."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from turnpike_cli.dev.beacon import located
+from turnpike_core.broker import Broker
+from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.errors import InvalidRequest, StoreUnavailable, TurnpikeError, UnknownSession
+from turnpike_core.settings import Settings
+from turnpike_core.store import Store
+from turnpike_core.store.keys import session_key
+from turnpike_core.text import quoted
+
+_PATIENCE = 0.5
+
+
+class BrokerUnavailable(TurnpikeError):
+    code = "broker_unavailable"
+
+
+@asynccontextmanager
+async def open_store(settings: Settings) -> AsyncIterator[Store]:
+    """The Redis of the settings, or else of a running `turnpike dev`."""
+    async with Store.open(located(settings)[0]) as store:
+        store.database.patience = _PATIENCE
+        try:
+            yield store
+        except StoreUnavailable as error:
+            advice = "check TURNPIKE_REDIS_URL, or start `turnpike dev`"
+            raise StoreUnavailable(f"{str(error).rstrip('.')}; {advice}") from None
+
+
+@asynccontextmanager
+async def open_broker(settings: Settings, seconds: float = 3) -> AsyncIterator[Broker]:
+    logging.getLogger("turnpike_core.broker").setLevel(logging.ERROR)  # it would say that it is waiting
+    async with Broker.open(located(settings)[0]) as broker:
+        try:
+            await asyncio.wait_for(broker.reached(), seconds)
+        except TimeoutError:
+            cause = str(broker.client.last_error or "") or "no answer"
+            raise BrokerUnavailable(f"NATS at {broker.address} is unavailable: {cause}") from None
+        yield broker
+
+
+async def agent_of_session(store: Store, session_id: str, agent: str | None) -> str:
+    """The agent that has this session, or had it until it expired."""
+    found = []
+    for name in [agent] if agent else CONTRACTS:
+        session = await store.sessions.read(session_key(name, session_id))
+        if session.record or session.expired_at_ms:
+            found.append(name)
+    if not found:
+        kind = f"{agent} session" if agent else "session"
+        raise UnknownSession(f"there is no {kind} {quoted(session_id)}; `turnpike sessions` lists them")
+    if len(found) > 1:
+        raise InvalidRequest(f"{' and '.join(found)} each have a session {quoted(session_id)}; choose with --agent")
+    return found[0]

@@ -1,0 +1,69 @@
+"""What commands print with. Text from users and agents stays text: it is never markup, nor an escape sequence."""
+
+import json
+import sys
+from collections.abc import Iterable
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from turnpike_core.text import printable
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+STATUS_STYLES = {"working": "yellow", "done": "green", "error": "red"}
+
+
+def line(text: object, style: str = "") -> Text:
+    """On one line."""
+    return Text(printable(str(text)).replace("\n", "\\n").replace("\t", " "), style)
+
+
+def say(text: str, style: str = "", *, to: Console = out) -> None:
+    """Wrapped by the terminal alone, so that ids and commands can be copied."""
+    to.print(Text(printable(text), style), soft_wrap=True)
+
+
+def note(text: str) -> None:
+    say(text, "dim", to=err)
+
+
+def print_json(value: object) -> None:
+    """One line of ASCII, which no terminal obeys."""
+    sys.stdout.write(json.dumps(value) + "\n")
+    sys.stdout.flush()
+
+
+def table(*columns: str, numbers: Iterable[str] = (), ids: Iterable[str] = ()) -> Table:
+    """`numbers` are set to the right. Only the columns of `ids` give way, by folding, when room is short."""
+    made = Table(box=None, pad_edge=False, header_style="dim")
+    for column in columns:
+        justify = "right" if column in numbers else "left"
+        made.add_column(column, justify=justify, no_wrap=column not in ids, overflow="fold")  # type: ignore[arg-type]
+    return made
+
+
+def print_table(made: RenderableType) -> None:
+    """In a pipe a row is one line, however long."""
+    console = out if out.is_terminal else Console(width=100_000, markup=False, emoji=False, highlight=False)
+    console.print(made)
+
+
+def duration(milliseconds: float) -> str:
+    seconds = max(0, milliseconds) / 1000
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    for limit, unit, size in ((120, "s", 1), (7200, "m", 60), (172_800, "h", 3600)):
+        if seconds < limit:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds // 86_400:.0f}d"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
