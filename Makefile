@@ -11,7 +11,7 @@ demo: setup
 	@$(BIN)/turnpike demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadgroup $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check
