@@ -1,0 +1,300 @@
+"""A session as a test follows it through faults, and the means of causing them."""
+
+import contextlib
+import itertools
+import shlex
+import socket
+import threading
+import time
+import uuid
+
+import psutil
+import pytest
+
+from tests.conftest import FLEETS
+from tests.harness import Fleet, eventually, scaled, script
+from turnpike_core.store.keys import session_key
+from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
+from turnpike_functions.guard.family import TAG
+
+LEASE = scaled(4)
+AGENTS = ("claude", "codex")
+_UNRESTRICTED = {"claude": {"permission_mode": "bypassPermissions"}, "codex": {"sandbox_mode": "danger-full-access"}}
+
+
+class Session:
+    """One new session, with its agent feed collected from the start. `fields` go into each of its requests."""
+
+    def __init__(self, caller, agent="claude", session_id=None, *, collect=True, **fields):
+        self.caller, self.agent = caller, agent
+        self.id = uuid.uuid4().hex if session_id is None else session_id
+        self.key = session_key(agent, self.id)
+        self.events = caller.bind(f"{agent}::agent-event", self.id) if collect else None
+        self.turn_id = None
+        self._fields = {"session_id": self.id, "iii_context": False, **_UNRESTRICTED[agent], **fields}
+
+    def request(self, *steps, prompt="Go.", **fields):
+        self.turn_id = uuid.uuid4().hex
+        text = f"{prompt} {script(*steps)}" if steps else prompt
+        return self._fields | {"prompt": text, "turn_id": self.turn_id} | fields
+
+    def run(self, *steps, **fields):
+        return self.caller.call(f"{self.agent}::run", self.request(*steps, **fields))
+
+    def run_later(self, *steps, **fields):
+        return self.caller.call_later(f"{self.agent}::run", self.request(*steps, **fields), timeout=150)
+
+    def start(self, *steps, **fields):
+        assert self.caller.call(f"{self.agent}::start", self.request(*steps, **fields))["started"]
+
+    def succeed(self, *steps, **fields):
+        return succeeded(self.run(*steps, **fields))
+
+    def ask(self, function, **fields):
+        return self.caller.call(f"{self.agent}::{function}", {"session_id": self.id, **fields})
+
+    def turn(self, wait_ms=0):
+        """What `result` says of the last turn."""
+        return self.caller.call(f"{self.agent}::result", {"turn_id": self.turn_id, "wait_ms": wait_ms}, timeout=90)
+
+    def outcome(self):
+        turn = self.turn(wait_ms=int(scaled(60_000)))
+        assert turn["state"] == "settled", turn
+        return turn["outcome"]
+
+    def stored(self, feed="agent"):
+        """The whole feed, as Redis has it."""
+        events = []
+        while page := self.ask("events::list", feed=feed, from_seq=len(events))["events"]:
+            events += page
+        return events
+
+    def saved_files(self):
+        return {file["path"] for file in self.ask("workspace::diff")["files"]}
+
+    def assert_whole_feed(self, turns):
+        """The consumer has all that is stored, from `seq` 0, with one pair of closing frames for each turn."""
+        self.events.wait_for("agent_end", count=turns)
+        stored = self.stored()
+        eventually(lambda: len(self.events.payloads) >= len(stored))
+        assert [payload["seq"] for payload in self.events.payloads] == list(range(len(stored)))
+        assert self.events.payloads == stored
+        assert (self.events.types.count("turn_end"), self.events.types.count("agent_end")) == (turns, turns)
+
+
+def succeeded(reply):
+    __tracebackhide__ = True
+    assert (reply["is_error"], reply["stop_reason"]) == (False, "end"), reply
+    return reply
+
+
+def failed(reply, code):
+    """The failure's message."""
+    __tracebackhide__ = True
+    assert (reply["is_error"], reply["stop_reason"], reply.get("error_code")) == (True, "error", code), reply
+    return reply["result"]
+
+
+class Gate:
+    """A shell command that runs until the test opens it, and leaves signs of life outside any workspace."""
+
+    def __init__(self, directory):
+        directory = directory / f"gate-{uuid.uuid4().hex[:8]}"
+        directory.mkdir()
+        self._ticks, self._entries, self._open = directory / "ticks", directory / "entries", directory / "open"
+        self.command = f"echo >> {self._entries}; until [ -e {self._open} ]; do echo >> {self._ticks}; sleep 0.2; done"
+        self.step = {"shell": self.command}
+
+    @property
+    def entries(self):
+        return self._entries.stat().st_size if self._entries.exists() else 0
+
+    @property
+    def ticks(self):
+        return self._ticks.stat().st_size if self._ticks.exists() else 0
+
+    def wait_entered(self, times=1):
+        eventually(lambda: self.entries >= times, f"the command to be started {times} times", timeout=60)
+
+    def open(self):
+        self._open.touch()
+
+
+def agent_processes(fleet, handler):
+    """A handler's agents and their commands."""
+    found = []
+    for process in fleet.local.strays():
+        with contextlib.suppress(psutil.Error):
+            if TAG in (variables := process.environ()) and variables["HOME"] == str(handler.home):
+                found.append(process)
+    return found
+
+
+def are_paused(processes):
+    states = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            states.add(process.status())
+    # A parent whose child was stopped between `vfork` and `exec` is held in the kernel.
+    return states - {psutil.STATUS_ZOMBIE, psutil.STATUS_DISK_SLEEP} == {psutil.STATUS_STOPPED}
+
+
+def are_gone(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
+
+
+def why_not_ready(service):
+    with contextlib.suppress(OSError):
+        status, text = service.get("/readyz")
+        return "" if status == 200 else text
+    return ""
+
+
+def drain(handler):
+    """Send SIGTERM, and return once the handler has acted on it."""
+    drains = handler.log.count("draining")
+    handler.terminate()
+    eventually(lambda: handler.log.count("draining") > drains)
+
+
+def packaged_cli(agent):
+    import codex_cli_bin
+
+    return BUNDLED_CLI if agent == "claude" else codex_cli_bin.bundled_codex_path()
+
+
+def wrapped_cli(path, agent, after):
+    """Write a script that runs the packaged CLI, followed by the shell text `after`."""
+    path.write_text(f'#!/bin/sh\n{shlex.quote(str(packaged_cli(agent)))} "$@" {after}\n')
+    path.chmod(0o755)
+    return path
+
+
+def redis_contents(client, pattern="*"):
+    """Each key's value, in a form that can be compared and searched."""
+    readers = {
+        b"string": client.get,
+        b"hash": client.hgetall,
+        b"set": client.smembers,
+        b"stream": client.xrange,
+        b"list": lambda key: client.lrange(key, 0, -1),
+        b"zset": lambda key: client.zrange(key, 0, -1),
+    }
+    return {key: read(key) for key in client.scan_iter(pattern, 1000) if (read := readers.get(client.type(key)))}
+
+
+def stay_for(seconds, condition):
+    """For promises about a length of time: the condition must hold throughout."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        assert condition()
+        time.sleep(0.25)
+
+
+class Proxy:
+    """Forwards a loopback port to another. While it is cut, it ends each connection as soon as it is made."""
+
+    def __init__(self, target_port):
+        self.refused = 0
+        self._target_port, self._cut, self._sockets = target_port, False, set()
+        self._lock = threading.Lock()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *details):
+        self.cut()
+        _hang_up(self._listener)
+        self._listener.close()
+
+    def cut(self):
+        with self._lock:
+            self._cut = True
+            while self._sockets:
+                _hang_up(self._sockets.pop())
+
+    def mend(self):
+        self._cut = False
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self._forward, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _forward(self, near):
+        with near, socket.socket() as far:
+            with self._lock:
+                if self._cut or far.connect_ex(("127.0.0.1", self._target_port)):
+                    self.refused += 1
+                    return
+                self._sockets |= {near, far}
+            back = threading.Thread(target=_copy, args=(far, near), daemon=True)
+            back.start()
+            _copy(near, far)
+            back.join()
+
+
+def _copy(source, target):
+    with contextlib.suppress(OSError):
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := source.recv(65536):
+            target.sendall(data)
+    _hang_up(source)
+    _hang_up(target)
+
+
+def _hang_up(connection):
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+class Site:
+    """One test's view of a fleet that outlives it. The handlers that it adds are killed after it."""
+
+    _numbers = itertools.count(1)
+
+    def __init__(self, fleet):
+        self.fleet, self.model, self.redis, self.caller = fleet, fleet.model, fleet.redis, fleet.caller()
+        self.added = []
+
+    def session(self, agent="claude", session_id=None, **fields):
+        return Session(self.caller, agent, session_id, **fields)
+
+    def gate(self):
+        return Gate(self.fleet.directory)
+
+    def add_handler(self, **options):
+        handler = self.fleet.add_handler(f"h{next(self._numbers)}", **{"agents": "claude", **options})
+        self.added.append(handler)
+        return handler
+
+
+def site_fixtures(prepare, **fleet_options):
+    """The fixtures `module_fleet` and `site`. `prepare(fleet)` adds what the module's tests share."""
+
+    @pytest.fixture(scope="module")
+    def module_fleet(tmp_path_factory):
+        with Fleet(tmp_path_factory.mktemp("site"), **fleet_options) as fleet:
+            prepare(fleet)
+            yield fleet
+
+    @pytest.fixture
+    def site(request, module_fleet):
+        since = module_fleet.log_positions()
+        request.node.stash.setdefault(FLEETS, {})[module_fleet] = since
+        site = Site(module_fleet)
+        yield site
+        for handler in site.added:
+            handler.kill()
+        module_fleet.model.reset()
+        module_fleet.close_callers()
+        module_fleet.check(since)
+
+    return module_fleet, site
