@@ -75,6 +75,7 @@ class Handler:
         """Turns get half of the drain to finish, then leave off between tool calls, and at last are interrupted."""
         seconds = self._settings.drain_seconds
         await self._shutdown.after(seconds / 2)
+        log.info("handing over %d turns", len(self._turns))
         self._handing_over = True
         for turn in self._turns:
             turn.hand_over()
