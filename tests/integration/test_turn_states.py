@@ -1,0 +1,293 @@
+"""Random sequences of changes on a real Redis, each checked against a plain model of a turn's life."""
+
+import asyncio
+import uuid
+from dataclasses import dataclass, field
+
+import pytest
+import redis
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+
+from tests.harness.fleet import keys_without_expiry
+from turnpike_core.contract.live import PoolLimits
+from turnpike_core.contract.requests import RunRequest
+from turnpike_core.contract.turns import Outcome, TurnSpec
+from turnpike_core.errors import HandlerLost, LeaseLost, QueueFull, TurnConflict
+from turnpike_core.settings import Settings
+from turnpike_core.store import Store
+from turnpike_core.store.database import Database
+from turnpike_core.store.keys import session_key, turn_key
+from turnpike_core.store.leases import Claim, Lease
+from turnpike_core.store.transcripts import TranscriptChange
+from turnpike_core.store.turns import NewTurn
+
+SESSIONS = ("one", "two")
+MAX_WAITING = 2
+SPENT = Outcome(result="done", num_turns=1, cost_usd=1)
+LOST = Outcome().failed(HandlerLost("lost"))
+FRAME = b'{"type": "message_update"}'
+sessions, choice = st.sampled_from(SESSIONS), st.integers(0, 100)
+
+
+@dataclass(eq=False)
+class Turn:
+    new: NewTurn
+    session: "Session"
+    state: str = "waiting"
+    lease: Lease | None = None
+    prompted: bool = False
+    resumable: bool = False
+    stopped: bool = False
+    stop_reason: str | None = None
+
+    @property
+    def key(self):
+        return turn_key("claude", self.new.turn_id)
+
+
+@dataclass
+class Session:
+    live: Turn | None = None
+    waiting: list[Turn] = field(default_factory=list)
+    feed: list[str] = field(default_factory=list)
+    owed: int = 0
+    cost: int = 0
+
+    def admit(self, turn, on_busy):
+        if self.live is None:
+            self.live, turn.state = turn, "queued"
+        elif on_busy == "enqueue":
+            self.waiting.append(turn)
+        else:
+            if self.waiting and self.waiting[0].new.request.on_busy == "interrupt":
+                self.stop(self.waiting[0])
+            self.waiting.insert(0, turn)
+            self.stop(self.live)
+
+    def stop(self, turn):
+        if turn.state == "running":
+            turn.stopped = True
+        else:
+            self.settle(turn, "aborted")
+
+    def settle(self, turn, stop_reason):
+        turn.state, turn.stop_reason, turn.lease = "settled", stop_reason, None
+        self.owed += 1
+        if turn is not self.live:
+            self.waiting.remove(turn)
+            return
+        self.feed += ["turn_end", "agent_end"] * self.owed
+        self.live, self.owed = None, 0
+        if self.waiting:
+            self.admit(self.waiting.pop(0), "enqueue")
+
+
+class TurnStates(RuleBasedStateMachine):
+    def __init__(self, redis_url):
+        super().__init__()
+        self.prefix = f"t{uuid.uuid4().hex[:12]}"
+        options = Settings(redis_url=redis_url, prefix=self.prefix, max_waiting=MAX_WAITING)
+        self.runner, self.redis = asyncio.Runner(), redis.Redis.from_url(redis_url)
+        self.store = Store(Database(options), options)
+        self.sessions = {name: Session() for name in SESSIONS}
+        self.turns, self.leases, self.max_running = [], [], None
+
+    def teardown(self):
+        assert not [key for key in keys_without_expiry(self.redis) if key.startswith(self.prefix.encode())]
+        for key in self.keys():
+            self.redis.delete(key)
+        self.run(self.store.database.close())
+        self.runner.close()
+        self.redis.close()
+
+    def run(self, coroutine):
+        return self.runner.run(coroutine)
+
+    def keys(self):
+        return self.redis.keys(f"{self.prefix}:*")
+
+    def dump(self):
+        return {key: self.redis.dump(key) for key in self.keys()}
+
+    def those(self, *states):
+        return [turn for turn in self.turns if turn.state in states]
+
+    def pick(self, number, *states):
+        found = self.those(*states)
+        return found[number % len(found)]
+
+    def look(self):
+        return self.run(self.store.sweeps.look({"default": PoolLimits(max_running=self.max_running)}))
+
+    @rule(name=sessions, on_busy=st.sampled_from(["reject", "enqueue", "interrupt"]))
+    def admit(self, name, on_busy):
+        session, request = self.sessions[name], RunRequest(on_busy=on_busy)
+        new = NewTurn("claude", name, f"turn-{len(self.turns)}", "asked", request, TurnSpec(prompt="hi", request={}))
+        before = self.dump()
+        if session.live and on_busy == "reject":
+            assert self.run(self.store.turns.admit(new)).answer == "busy"
+            assert self.dump() == before
+        elif on_busy == "enqueue" and len(session.waiting) >= MAX_WAITING:
+            with pytest.raises(QueueFull):
+                self.run(self.store.turns.admit(new))
+            assert self.dump() == before
+        else:
+            assert self.run(self.store.turns.admit(new)).answer == "admitted"
+            self.turns.append(turn := Turn(new, session))
+            session.admit(turn, on_busy)
+
+    @precondition(lambda self: self.turns)
+    @rule(number=choice)
+    def retry(self, number):
+        new, before = self.turns[number % len(self.turns)].new, self.dump()
+        assert self.run(self.store.turns.admit(new)).answer == "joined"
+        with pytest.raises(TurnConflict):
+            self.run(self.store.turns.admit(NewTurn(**vars(new) | {"fingerprint": "something else"})))
+        assert self.dump() == before
+
+    @precondition(lambda self: self.those("queued"))
+    @rule(number=choice)
+    def claim(self, number):
+        turn = self.pick(number, "queued")
+        held_before = self.redis.exists(f"{self.prefix}:held:default")
+        claim, _ = self.run(self.store.leases.claim(lease := Lease(turn.key), "handler", "handler"))
+        if self.max_running is not None and len(self.those("running")) >= self.max_running:
+            assert claim == "gone"
+        elif not held_before:  # else it may have to let an older turn go first
+            assert isinstance(claim, Claim)
+        if isinstance(claim, Claim):
+            assert claim.continuing == turn.prompted
+            turn.state, turn.lease = "running", lease
+            self.leases.append(lease)
+
+    @precondition(lambda self: self.those("waiting", "running", "settled"))
+    @rule(number=choice)
+    def receive_a_stale_message(self, number):
+        turn, before = self.pick(number, "waiting", "running", "settled"), self.dump()
+        assert self.run(self.store.leases.claim(Lease(turn.key), "other", "other"))[0] == "gone"
+        assert self.dump() == before
+
+    @precondition(lambda self: self.those("running"))
+    @rule(number=choice, stored=st.booleans())
+    def prompt(self, number, stored):
+        turn = self.pick(number, "running")
+        assert self.run(self.prompted(turn.lease)) is not turn.stopped
+        turn.prompted |= not turn.stopped
+        if turn.prompted and stored:
+            self.run(self.store.leases.checkpoint(turn.lease, TranscriptChange(), None, True))
+            turn.resumable = True
+
+    def prompted(self, lease):
+        return self.store.leases.prompted(lease, model="", cwd="", subdir="", new_conversation=False)
+
+    @precondition(lambda self: self.those("running"))
+    @rule(number=choice, count=st.integers(1, 3), answer_lost=st.booleans())
+    def append(self, number, count, answer_lost):
+        turn = self.pick(number, "running")
+        if answer_lost:
+            self.run(self.store.leases.append(Lease(**vars(turn.lease)), [], [FRAME] * count))
+        self.run(self.store.leases.append(turn.lease, [], [FRAME] * count))
+        turn.session.feed += ["message_update"] * count
+
+    @precondition(lambda self: self.those("running"))
+    @rule(number=choice)
+    def finish(self, number):
+        turn = self.pick(number, "running")
+        self.run(self.store.leases.settle(turn.lease, SPENT))
+        turn.session.cost += 1
+        turn.session.settle(turn, "end")
+
+    @precondition(lambda self: self.those("running"))
+    @rule(number=choice)
+    def hand_over(self, number):
+        turn = self.pick(number, "running")
+        answer = self.run(self.store.leases.requeue(turn.lease, SPENT))
+        if turn.stopped or turn.prompted > turn.resumable:
+            assert answer == ("stopped" if turn.stopped else "not_resumable")
+        else:
+            turn.state, turn.lease = "queued", None
+            turn.session.cost += 1
+
+    @precondition(lambda self: self.those("running"))
+    @rule(number=choice, then=st.sampled_from(["settle", "requeue", "renewed meanwhile"]))
+    def lose_the_handler(self, number, then):
+        turn, deadlines = self.pick(number, "running"), f"{self.prefix}:deadlines"
+        self.redis.zadd(deadlines, {turn.key: 1})
+        (overdue,) = (found for found in self.look().overdue if found.key == turn.key)
+        if then == "renewed meanwhile":
+            self.run(self.store.leases.claim(turn.lease, "handler", "handler"))
+            self.run(self.store.sweeps.requeue(overdue))
+            self.run(self.store.sweeps.settle(overdue, LOST))
+        elif then == "settle":
+            self.run(self.store.sweeps.settle(overdue, LOST))
+            turn.session.settle(turn, "error")
+        else:
+            self.run(self.store.sweeps.requeue(overdue))
+            if not turn.stopped and turn.prompted == turn.resumable:
+                turn.state, turn.lease = "queued", None
+
+    @precondition(lambda self: len(self.leases) > len(self.those("running")))
+    @rule(number=choice)
+    def write_without_the_lease(self, number):
+        stale = [lease for lease in self.leases if not any(turn.lease is lease for turn in self.turns)]
+        lease, leases, before = stale[number % len(stale)], self.store.leases, self.dump()
+        for write in (
+            lambda: self.prompted(lease),
+            lambda: leases.append(lease, [b"{}"], [FRAME]),
+            lambda: leases.checkpoint(lease, TranscriptChange(replace=True), "{}", True),
+            lambda: leases.requeue(lease, SPENT),
+            lambda: leases.settle(lease, SPENT),
+        ):
+            with pytest.raises(LeaseLost):
+                self.run(write())
+        assert self.dump() == before
+
+    @rule(name=sessions)
+    def stop_a_session(self, name):
+        session = self.sessions[name]
+        chosen = [*session.waiting, *filter(None, [session.live])]
+        assert self.run(self.store.turns.stop("claude", name))[0] == len(chosen)
+        for turn in chosen:
+            session.stop(turn)
+
+    @precondition(lambda self: self.turns)
+    @rule(number=choice)
+    def stop_a_turn(self, number):
+        turn = self.turns[number % len(self.turns)]
+        stopped, _ = self.run(self.store.turns.stop("claude", turn.new.session_id, turn.new.turn_id))
+        assert stopped == (turn.state != "settled")
+        if stopped:
+            turn.session.stop(turn)
+
+    @rule(max_running=st.sampled_from([None, 0, 1]))
+    def limit_the_pool(self, max_running):
+        self.max_running = max_running
+        self.look()
+
+    @invariant()
+    def turns_are_as_the_model_has_them(self):
+        for turn in self.turns:
+            view = self.run(self.store.turns.read(turn.key))
+            assert (view.state, view.closing and view.closing.outcome.stop_reason) == (turn.state, turn.stop_reason)
+        pools = self.run(self.store.fleet.overview()).pools
+        counts = sum(pool.queued for pool in pools), sum(pool.running for pool in pools)
+        assert counts == (len(self.those("queued")), len(self.those("running")))
+
+    @invariant()
+    def sessions_are_as_the_model_has_them(self):
+        for name, session in self.sessions.items():
+            key = session_key("claude", name)
+            view = self.run(self.store.sessions.read(key))
+            assert (view.live and view.live.turn_id) == (session.live and session.live.new.turn_id)
+            assert (view.waiting, view.record.cost_usd if view.record else 0) == (len(session.waiting), session.cost)
+            (page,) = self.run(self.store.feeds.read(key, {"agent": 0})).pages
+            assert [frame["type"] for frame in page.events] == session.feed
+
+
+def test_any_sequence_of_changes_keeps_the_promises(redis_url):
+    options = settings(
+        derandomize=True, max_examples=40, stateful_step_count=50, deadline=None, suppress_health_check=HealthCheck
+    )
+    run_state_machine_as_test(lambda: TurnStates(redis_url), settings=options)

@@ -1,0 +1,135 @@
+"""The mirror against a dictionary of chunks, which is what Redis keeps of a transcript."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from turnpike_core.errors import TranscriptLost, TranscriptTooLarge
+from turnpike_core.store.transcripts import StoredFile
+from turnpike_functions.transcripts import Mirror, restore
+
+
+class Home:
+    """An agent whose conversation is every file in the folder of that name."""
+
+    def __init__(self, path):
+        self.home = path
+
+    def transcript_files(self, native_id):
+        return sorted(str(path.relative_to(self.home)) for path in (self.home / native_id).glob("*"))
+
+    def write(self, name, data, mode="ab"):
+        (self.home / name).parent.mkdir(parents=True, exist_ok=True)
+        with (self.home / name).open(mode) as file:
+            file.write(data)
+
+    def contents(self):
+        return {name: (self.home / name).read_bytes() for name in self.transcript_files("talk")}
+
+
+class Stored:
+    def __init__(self):
+        self.manifest, self.data = {}, {}
+
+    def save(self, mirror, native_id="talk"):
+        change = (growth := mirror.growth(native_id)).change
+        if change.replace:
+            self.manifest, self.data = {}, {}
+        chunks = iter(change.chunks)
+        for name, file in change.files.items():
+            self.data |= {(name, n): next(chunks) for n in range(change.first_chunks[name], file.chunks)}
+        self.manifest |= change.files
+        mirror.stored(growth)
+        return change
+
+    async def chunks(self, session, name, count):
+        yield [self.data[name, n] for n in range(count)]
+
+    async def restore(self, home):
+        await restore(home, self, "session", "talk", self.manifest)
+
+
+@pytest.fixture
+def first(tmp_path):
+    return Home(tmp_path / "first")
+
+
+pieces = st.lists(st.sampled_from([b"\n", b"{}", b"\xff", b"x" * 2000]), max_size=5).map(b"".join)
+names = st.sampled_from(["talk/main.jsonl", "talk/subagent.jsonl", "talk/output.txt"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.tuples(names, pieces, st.booleans()), min_size=1, max_size=12), st.dictionaries(names, pieces))
+async def test_another_home_gets_all_whole_lines_and_whole_files_whatever_it_held(writes, leftovers):
+    with tempfile.TemporaryDirectory() as directory:
+        first, second, stored = Home(Path(directory, "first")), Home(Path(directory, "second")), Stored()
+        mirror = Mirror(first, None, {}, 2**30)
+        for name, data, save in writes:
+            first.write(name, data)
+            if save:
+                stored.save(mirror)
+        stored.save(mirror)
+        for name, data in leftovers.items():
+            second.write(name, data)
+
+        await stored.restore(second)
+
+        whole = {n: data[: data.rfind(b"\n") + 1] if ".jsonl" in n else data for n, data in first.contents().items()}
+        assert second.contents() == whole
+
+
+def test_only_what_a_file_has_gained_is_stored(first):
+    mirror, stored = Mirror(first, None, {}, 2**30), Stored()
+    first.write("talk/main.jsonl", b"old\n" * 100_000)
+    stored.save(mirror)
+    assert not mirror.growth("talk")
+    first.write("talk/main.jsonl", b"new\n")
+    change = stored.save(mirror)
+    assert (change.first_chunks, len(b"".join(change.chunks)) < 30) == ({"talk/main.jsonl": 1}, True)
+
+
+async def test_a_file_that_the_agent_rewrote_is_stored_again_whole(first, tmp_path):
+    mirror, stored, second = Mirror(first, None, {}, 2**30), Stored(), Home(tmp_path / "second")
+    first.write("talk/main.jsonl", b"one\n")
+    stored.save(mirror)
+    first.write("talk/main.jsonl", b"two\nthree\n", "wb")
+    stored.save(mirror)
+    await stored.restore(second)
+    assert second.contents() == {"talk/main.jsonl": b"two\nthree\n"}
+
+
+def test_a_mark_counts_only_in_a_whole_line_of_this_turn(first):
+    mirror, stored = Mirror(first, None, {}, 2**30), Stored()
+    first.write("talk/main.jsonl", b"earlier\n")
+    stored.save(mirror)
+    assert mirror.begin_turn()
+    first.write("talk/main.jsonl", b"whole\ntorn")
+    growth = mirror.growth("talk")
+    assert [mirror.has(mark, growth) for mark in (b"earlier", b"whole", b"torn")] == [False, True, False]
+
+
+@pytest.mark.parametrize("word", ["damaged", "incomplete"])
+async def test_a_stored_transcript_that_is_not_whole_is_a_named_error_and_leaves_no_file(first, tmp_path, word):
+    mirror, stored, second = Mirror(first, None, {}, 2**30), Stored(), Home(tmp_path / "second")
+    for line in (b"one\n", b"two\n"):
+        first.write("talk/main.jsonl", line)
+        stored.save(mirror)
+    stored.data["talk/main.jsonl", 1] = b"junk" if word == "damaged" else stored.data["talk/main.jsonl", 0]
+    with pytest.raises(TranscriptLost, match=word):
+        await stored.restore(second)
+    assert second.contents() == {}
+
+
+async def test_a_restore_writes_nothing_outside_the_home(first):
+    with pytest.raises(TranscriptLost, match="outside"):
+        await restore(first, Stored(), "session", "talk", {"../escaped": StoredFile()})
+
+
+def test_the_limit_is_on_all_of_a_conversations_files_together(first):
+    first.write("talk/main.jsonl", b"12345\n")
+    first.write("talk/output.txt", b"12345")
+    with pytest.raises(TranscriptTooLarge, match="11 bytes"):
+        Mirror(first, None, {}, 10).growth("talk")
