@@ -1,4 +1,4 @@
-"""A session as a test follows it through faults, and the means of causing them."""
+"""The means of causing faults, and of seeing what they did."""
 
 import contextlib
 import itertools
@@ -12,87 +12,12 @@ import psutil
 import pytest
 
 from tests.conftest import FLEETS
-from tests.harness import Fleet, eventually, scaled, script
-from turnpike_core.store.keys import session_key
+from tests.harness import Fleet, eventually, scaled
+from tests.harness.watched import WatchedSession
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
 from turnpike_functions.guard.family import TAG
 
-LEASE = scaled(4)
-AGENTS = ("claude", "codex")
-_UNRESTRICTED = {"claude": {"permission_mode": "bypassPermissions"}, "codex": {"sandbox_mode": "danger-full-access"}}
-
-
-class Session:
-    """One new session, with its agent feed collected from the start. `fields` go into each of its requests."""
-
-    def __init__(self, caller, agent="claude", session_id=None, *, collect=True, **fields):
-        self.caller, self.agent = caller, agent
-        self.id = uuid.uuid4().hex if session_id is None else session_id
-        self.key = session_key(agent, self.id)
-        self.events = caller.bind(f"{agent}::agent-event", self.id) if collect else None
-        self.turn_id = None
-        self._fields = {"session_id": self.id, "iii_context": False, **_UNRESTRICTED[agent], **fields}
-
-    def request(self, *steps, prompt="Go.", **fields):
-        self.turn_id = uuid.uuid4().hex
-        text = f"{prompt} {script(*steps)}" if steps else prompt
-        return self._fields | {"prompt": text, "turn_id": self.turn_id} | fields
-
-    def run(self, *steps, **fields):
-        return self.caller.call(f"{self.agent}::run", self.request(*steps, **fields))
-
-    def run_later(self, *steps, **fields):
-        return self.caller.call_later(f"{self.agent}::run", self.request(*steps, **fields), timeout=150)
-
-    def start(self, *steps, **fields):
-        assert self.caller.call(f"{self.agent}::start", self.request(*steps, **fields))["started"]
-
-    def succeed(self, *steps, **fields):
-        return succeeded(self.run(*steps, **fields))
-
-    def ask(self, function, **fields):
-        return self.caller.call(f"{self.agent}::{function}", {"session_id": self.id, **fields})
-
-    def turn(self, wait_ms=0):
-        """What `result` says of the last turn."""
-        return self.caller.call(f"{self.agent}::result", {"turn_id": self.turn_id, "wait_ms": wait_ms}, timeout=90)
-
-    def outcome(self):
-        turn = self.turn(wait_ms=int(scaled(60_000)))
-        assert turn["state"] == "settled", turn
-        return turn["outcome"]
-
-    def stored(self, feed="agent"):
-        """The whole feed, as Redis has it."""
-        events = []
-        while page := self.ask("events::list", feed=feed, from_seq=len(events))["events"]:
-            events += page
-        return events
-
-    def saved_files(self):
-        return {file["path"] for file in self.ask("workspace::diff")["files"]}
-
-    def assert_whole_feed(self, turns):
-        """The consumer has all that is stored, from `seq` 0, with one pair of closing frames for each turn."""
-        self.events.wait_for("agent_end", count=turns)
-        stored = self.stored()
-        eventually(lambda: len(self.events.payloads) >= len(stored))
-        assert [payload["seq"] for payload in self.events.payloads] == list(range(len(stored)))
-        assert self.events.payloads == stored
-        assert (self.events.types.count("turn_end"), self.events.types.count("agent_end")) == (turns, turns)
-
-
-def succeeded(reply):
-    __tracebackhide__ = True
-    assert (reply["is_error"], reply["stop_reason"]) == (False, "end"), reply
-    return reply
-
-
-def failed(reply, code):
-    """The failure's message."""
-    __tracebackhide__ = True
-    assert (reply["is_error"], reply["stop_reason"], reply.get("error_code")) == (True, "error", code), reply
-    return reply["result"]
+LEASE = scaled(3)
 
 
 class Gate:
@@ -265,7 +190,7 @@ class Site:
         self.added = []
 
     def session(self, agent="claude", session_id=None, **fields):
-        return Session(self.caller, agent, session_id, **fields)
+        return WatchedSession(self.caller, agent, session_id, **fields)
 
     def gate(self):
         return Gate(self.fleet.directory)
