@@ -11,7 +11,7 @@ demo: setup
 	@$(BIN)/turnpike demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+	sh infra/test.sh -n $(WORKERS) --dist loadgroup $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

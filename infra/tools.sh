@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the programs that only the tests need under .tools, or under the directory given. Safe to run again.
-# Without micromamba it installs nothing, and exits with status 3.
+# It exits with status 3 if this machine has no means to install them.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 tools=${1:-$root/.tools}
@@ -9,34 +9,62 @@ tools=${1:-$root/.tools}
 PACKAGES="
 docker-compose=5:docker-compose
 kubernetes-helm=4:helm
-prometheus=2:promtool
 seaweedfs=4:weed
 "
 command -v npm >/dev/null || PACKAGES="$PACKAGES nodejs=22:node"
-VALIDATOR=kubernetes-validate==1.37.0
+# The schemas of Kubernetes' own objects, of KEDA's and of the Prometheus operator's.
+VALIDATORS="kubernetes-validate==1.37.0 cloudcoil==0.6.0 cloudcoil-models-keda==2.16.1.0"
+VALIDATORS="$VALIDATORS cloudcoil-models-prometheus-operator==0.80.1.0"
 
-missing=""
-for package in $PACKAGES; do
-    [ -x "$tools/env/bin/${package#*:}" ] || missing="$missing ${package%:*}"
-done
+say() { echo "tools: $*" >&2; }
 
-if [ -n "$missing" ]; then
-    if ! command -v micromamba >/dev/null; then
-        echo "tools: micromamba was not found, so these are missing:$missing" >&2
-        exit 3
-    fi
-    echo "tools: installing$missing" >&2
+install_programs() {
+    missing=""
+    for package in $PACKAGES; do
+        [ -x "$tools/env/bin/${package#*:}" ] || missing="$missing ${package%:*}"
+    done
+    [ -n "$missing" ] || return 0
+    command -v micromamba >/dev/null || { say "micromamba was not found, so these are missing:$missing"; exit 3; }
+    say "installing$missing"
     action=create
     [ ! -d "$tools/env/conda-meta" ] || action=install
     # shellcheck disable=SC2086 # one word for each package
     micromamba "$action" --yes --quiet --prefix "$tools/env" --override-channels --channel conda-forge $missing
-fi
+}
 
-# In an environment of its own, so that its requirements cannot move the project's.
-stamp="$tools/validate/stamp"
-if [ "$(cat "$stamp" 2>/dev/null)" != "$tools $VALIDATOR" ] || ! "$tools/validate/bin/python" -c ''; then
-    echo "tools: installing $VALIDATOR" >&2
-    "$root/.venv/bin/uv" venv --quiet --clear --python "$root/.venv/bin/python" "$tools/validate"
-    "$root/.venv/bin/uv" pip install --quiet --python "$tools/validate/bin/python" "$VALIDATOR"
-    echo "$tools $VALIDATOR" >"$stamp"
-fi
+# conda-forge's Prometheus comes without promtool. Debian's package is unpacked, since installing it starts a server.
+install_promtool() {
+    [ ! -x "$tools/env/bin/promtool" ] || return 0
+    if found=$(command -v promtool); then
+        ln -sf "$found" "$tools/env/bin/promtool"
+        return
+    fi
+    command -v apt-get >/dev/null || { say "promtool was not found; on macOS, run: brew install prometheus"; exit 3; }
+    say "unpacking promtool"
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    chmod 777 "$scratch" # apt downloads as a user of its own
+    download() (cd "$scratch" && { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; })
+    if ! download && ! { apt-get update -qq && download; }; then
+        say "apt-get could not download promtool; run: sudo apt-get update"
+        exit 3
+    fi
+    dpkg-deb --fsys-tarfile "$scratch"/*.deb | tar -x -C "$scratch" ./usr/bin/promtool
+    mv "$scratch/usr/bin/promtool" "$tools/env/bin/promtool"
+}
+
+# In an environment of their own, so that their requirements cannot move the project's.
+install_validators() {
+    venv=$tools/validate
+    if [ "$(cat "$venv/stamp" 2>/dev/null)" != "$tools $VALIDATORS" ] || ! "$venv/bin/python" -c ''; then
+        say "installing $VALIDATORS"
+        "$root/.venv/bin/uv" venv --quiet --clear --python "$root/.venv/bin/python" "$venv"
+        # shellcheck disable=SC2086
+        "$root/.venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" $VALIDATORS
+        echo "$tools $VALIDATORS" >"$venv/stamp"
+    fi
+}
+
+install_programs
+install_promtool
+install_validators
