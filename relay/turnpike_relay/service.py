@@ -248,8 +248,9 @@ class Relay:
         active = parts.leadership.won.is_set()
         serving = any(service.serving.is_set() for service in self._services.values())
         found = metrics.relay_metrics(active=active, serving=serving, held_calls=len(parts.waiting))
+        found.append(metrics.readiness(self._problems()))
         if active:
-            found += metrics.fleet_metrics(
-                await parts.store.fleet.overview(patience=0), await parts.store.fleet.counts()
-            )
+            with suppress(StoreUnavailable):
+                overview = await parts.store.fleet.overview(patience=0)
+                found += metrics.fleet_metrics(overview, await parts.store.fleet.counts())
         return web.metrics_page(found)
