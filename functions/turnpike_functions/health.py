@@ -91,9 +91,16 @@ class Health:
 
 def disk_problem(folders: Iterable[Path], min_free: int) -> str | None:
     for folder in folders:
-        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        if not ((nearest := _nearest(folder)).is_dir() and os.access(nearest, os.W_OK)):
             return f"{folder} cannot be written to; check its permissions and its mount"
-        if shutil.disk_usage(nearest).free < min_free:
+        if is_full(folder, min_free):
             return f"the disk of {folder} is full, with less than min_free_bytes ({min_free}) left; free some space"
     return None
+
+
+def is_full(folder: Path, min_free: int) -> bool:
+    return shutil.disk_usage(_nearest(folder)).free < min_free
+
+
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
