@@ -36,9 +36,10 @@ local function key(...)
 end
 
 -- Writes to a key that all sessions share. Like every key it expires, so an abandoned deployment goes away.
+local shared_keys = {}
 local function write_shared(command, name, ...)
   call(command, name, ...)
-  call('PEXPIRE', name, YEAR)
+  shared_keys[name] = true
 end
 
 local function fields(name, wanted)
@@ -81,6 +82,9 @@ end
 local effects = { invocations = {}, stops = {}, settled = {}, feeds = {} }
 
 local function reply(value, ...)
+  for name in pairs(shared_keys) do
+    call('PEXPIRE', name, YEAR)
+  end
   value.effects = effects
   return { cjson.encode(value), ... }
 end

@@ -29,7 +29,6 @@ else
   call('HSET', name, 'token', args.token, 'handler', args.handler, 'handler_name', args.handler_name,
     'batches', 0, 'checkpoints', 0)
   call('HSET', session, 'handler', args.handler, 'handler_pool', turn.pool)
-  keep_session(turn)
 end
 
 return reply({
