@@ -1,0 +1,244 @@
+"""The promises, as questions to a history. Nothing here does I/O or knows how Turnpike works inside."""
+
+import itertools
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from tests.chaos.index import Index, grouped
+from tests.chaos.witness import file_lines
+
+_OUTAGES = ("redis_restarted", "redis_failed_over", "redis_full", "nats_restarted", "nats_wiped", "nats_leader_killed")
+# For each failure, the faults that can account for it. All of a tuple must have come together.
+_CAUSES = {
+    "handler_lost": [
+        ("handler_killed",),
+        ("handler_frozen",),
+        ("handler_cut_off",),
+        ("handler_hurried",),
+        *(("handler_drained", other) for other in (*_OUTAGES, "agent_hung")),
+    ],
+    "agent_crashed": [("agent_killed",)],
+    "agent_idle": [("agent_hung",)],
+    "agent_start_failed": [("agent_killed",), ("agent_hung",)],
+    "transcript_not_saved": [("agent_killed",), ("agent_hung",)],
+    "store_full": [("redis_full",)],
+}
+# The bus's own errors and Turnpike's passing ones, which a caller answers by trying again.
+_RETRIED = {"timeout", "function_not_found", "invocation_stopped", "invocation_error"}
+_RETRIED |= {"store_unavailable", "store_full", "blobs_unavailable", "relay_draining"}
+
+
+class Violation(NamedTuple):
+    promise: str
+    text: str
+
+
+def check(history):
+    index = Index(history)
+    return [Violation(promise, text) for promise, find in CHECKS.items() for text in dict.fromkeys(find(index))]
+
+
+def one_live_turn(index):
+    for requests in index.requests_in.values():
+        spells = Counter(turn for turn, _ in itertools.groupby(request.turn for request in requests))
+        for turn in (turn for turn, count in spells.items() if count > 1):
+            yield f"{turn} asked the model both before and after another turn of its session"
+    for turns in index.turns_of.values():
+        ran = sorted((turn for turn in turns if turn.id in index.frames), key=lambda turn: index.frames[turn.id].start)
+        for first, second in itertools.pairwise(ran):
+            if index.frames[second.id].start < index.frames[first.id].stop:
+                yield f"the frames of {first.id} and {second.id} overlap"
+        for first, second in itertools.combinations(ran, 2):
+            if first.on_busy != "interrupt" and index.acknowledged(second.id) < index.sent(first.id):
+                yield f"{first.id} overtook {second.id}, which was admitted before it was sent"
+
+
+def settles_once(index):
+    for turn in index.turns:
+        calls = index.calls[turn]
+        if turn not in index.outcomes and (turn in index.results or any(call.admitted for call in calls)):
+            yield f"{turn} was admitted, and is {index.results.get(turn, {}).get('state', 'unknown')} in the end"
+        outcomes = [call.outcome for call in calls if call.outcome]
+        if other := next((outcome for outcome in outcomes if outcome != outcomes[0]), None):
+            yield f"{turn} has two outcomes: {outcomes[0]} and {other}"
+        if turn in index.results and all(call.busy for call in calls if call.verb in ("run", "start")):
+            yield f"{turn} was refused, and admitted all the same"
+    for session, turns in index.turns_of.items():
+        feed = index.stored[session, "agent"]
+        settled = [turn.id for turn in turns if turn.id in index.outcomes]
+        counts = Counter(event.type for event in feed)
+        if not counts["turn_end"] == counts["agent_end"] == len(settled):
+            yield (
+                f"{session} has {len(settled)} settled turns, "
+                f"but {counts['turn_end']} turn_end and {counts['agent_end']} agent_end"
+            )
+        for turn in (turn for turn in settled if turn in index.frames):
+            closing = [(event.type, event.stop_reason) for event in feed if event.seq in index.frames[turn][-2:]]
+            if closing != [("turn_end", index.outcomes[turn]["stop_reason"]), ("agent_end", None)]:
+                yield f"{turn} ended as {index.outcomes[turn]['stop_reason']}, but its last frames are {closing}"
+
+
+def prompted_once(index):
+    for turn in index.turns:
+        requests = index.requests[turn]
+        if len(starts := [request.handler for request in requests if request.latest == "prompt"]) > 1:
+            yield f"{turn} was started {len(starts)} times, on {', '.join(starts)}"
+        if requests and turn not in index.results:
+            yield f"{turn} reached the model, but Turnpike does not know it"
+    for request in index.history.requests:
+        for turn in (turn for turn, count in Counter(request.prompts).items() if count > 1):
+            yield f"the prompt of {turn} is in a conversation more than once"
+
+
+def success_is_remembered(index):
+    for turn in filter(index.succeeded, index.turns):
+        planned, requests = index.turns[turn], index.requests[turn]
+        if not requests or index.outcomes[turn]["result"] != planned.answer:
+            yield f"{turn} succeeded with {index.outcomes[turn]['result']!r}, which the model did not say to it"
+            continue
+        for later in index.requests_in[planned.session]:
+            is_later = later.turn != turn and later.time > requests[-1].time
+            if is_later and not (turn in later.prompts and turn in later.answers):
+                yield f"{turn} succeeded, but is not in the conversation of {later.turn} on {later.handler}"
+                break
+
+
+def nothing_without_the_lease(index):
+    history = index.history
+    for what, acts in (("asked the model", history.requests), ("ran a command", history.commands)):
+        for act in acts:
+            if act.time > index.over(act.turn) + history.slack:
+                yield f"the agent of {act.turn} {what} after the turn was over"
+    for requests in index.requests_in.values():
+        for before, request in itertools.pairwise(requests):
+            if request.handler != before.handler and request.latest == "work":
+                yield f"{request.handler} went on with {request.turn} after {before.handler} had taken the session"
+    for event in history.stored:
+        for turn in event.turns if event.feed == "agent" else ():
+            if turn in index.outcomes and event.seq not in index.frames.get(turn, ()):
+                yield f"{turn} wrote to the feed outside its own frames"
+
+
+def feeds_are_whole(index):
+    for session, feed in sorted({*index.stored, *index.received}):
+        name = f"the {feed} feed of {session}"
+        stored, received = index.stored[session, feed], index.received[session, feed]
+        if [event.seq for event in stored] != list(range(len(stored))):
+            yield f"{name} is not numbered from 0 without a gap"
+        if len({event.epoch for event in (*stored, *received)}) > 1:
+            yield f"{name} changed its epoch, though Redis lost nothing"
+        identities = {(event.seq, event.event_id, event.digest) for event in stored}
+        for event in received:
+            if (event.seq, event.event_id, event.digest) not in identities:
+                yield f"the consumer got an event {event.seq} that is not the one in {name}"
+        for first, last, since, until in _gaps(stored, received):
+            # An engine that is killed takes with it the events that it was offered and had not passed on.
+            if not any(fault.kind == "engine_restarted" for fault in index.faults_between(since, until)):
+                yield f"the consumer never got events {first} to {last} of {name}"
+
+
+def _gaps(stored, received):
+    """Each stretch that never arrived, with the times at which the events on either side of it did."""
+    arrivals = {seq: min(event.time for event in events) for seq, events in grouped(received, "seq").items()}
+    for arrived, stretch in itertools.groupby((event.seq for event in stored), arrivals.__contains__):
+        if not arrived:
+            seqs = list(stretch)
+            yield seqs[0], seqs[-1], arrivals.get(seqs[0] - 1, -math.inf), arrivals.get(seqs[-1] + 1, math.inf)
+
+
+def lock_is_free_when_seen_over(index):
+    for session, calls in index.calls_in.items():
+        for call in calls:
+            live = call.reply.get("turn") if call.verb == "status" and call.reply else None
+            if live and index.over(live["turn_id"]) < call.began:
+                yield f"status showed {live['turn_id']} as live after it was seen to be over"
+            others = (turn.id for turn in index.turns_of[session] if turn.id != call.turn and turn.id in index.results)
+            if call.busy and not any(index.sent(t) < call.ended and index.over(t) > call.began for t in others):
+                yield f"{call.turn} was refused as busy when every other turn was seen to be over"
+
+
+def files_agree(index):
+    for session, requests in index.requests_in.items():
+        settled = []  # the file as the last successful turn left it
+        for request in (request for request in requests if request.file):
+            where = f"the file that {request.turn} saw on {request.handler}"
+            if missing := [step for step in request.steps if step not in request.file]:
+                yield f"{where} lacks {missing[0]}, which its conversation tells of"
+            yield from _file_faults(index, where, request.file, settled)
+            if index.undisturbed(request.turn):
+                settled = request.file
+        for call in index.calls_in[session]:
+            if call.verb == "workspace::diff" and call.reply:
+                yield from _file_faults(
+                    index, f"the stored file of {session}", file_lines(call.reply["patch"]), settled
+                )
+    ran = grouped(index.history.commands, "turn")
+    for turn in filter(index.undisturbed, index.turns):
+        if (steps := [command.step for command in ran[turn]]) != index.turns[turn].steps:
+            yield f"{turn} succeeded on one handler, but its commands ran as {steps}"
+
+
+def _file_faults(index, where, lines, settled):
+    if lines[: len(settled)] != settled:
+        yield f"{where} does not begin with what a successful turn left in it, up to {settled[-1]}"
+    for step, count in Counter(lines).items():
+        turn = step.partition(".")[0]
+        if count > 1 and not (index.turns[turn].on_crash == "continue" and not index.undisturbed(turn)):
+            yield f"{where} has {step} {count} times"
+
+
+def failures_have_a_cause(index):
+    for turn, outcome in index.outcomes.items():
+        if outcome["stop_reason"] == "aborted" and not _was_stopped(index, index.turns[turn]):
+            yield f"{turn} was aborted, and nobody had stopped or interrupted it"
+        elif outcome["is_error"] and not _was_hit(index, index.turns[turn], outcome):
+            yield f"{turn} failed as {outcome.get('error_code')}, which no fault accounts for: {outcome['result']}"
+    for call in index.history.calls:
+        expected = _RETRIED | {"unknown_turn", "unknown_session"}  # P2 says when these are wrong
+        if _was_wiped(index, call.session, call.ended):
+            expected.add("workspace_lost")
+        if call.error and call.error.lower() not in expected:
+            yield f"{call.verb} of {call.turn or call.session} was answered with {call.error}: {call.message}"
+
+
+def _was_stopped(index, turn):
+    for call in index.calls_in[turn.session]:
+        stops = call.verb == "stop" and call.turn in (None, turn.id)
+        interrupts = call.verb in ("run", "start") and index.turns[call.turn].on_busy == "interrupt"
+        until = call.ended if call.reply else math.inf  # a call without an answer may act at any time
+        aimed = stops or (interrupts and call.turn != turn.id)
+        if aimed and call.began < index.over(turn.id) and until > index.sent(turn.id):
+            return True
+    return False
+
+
+def _was_hit(index, turn, outcome):
+    if outcome.get("error_code") == "workspace_lost":
+        return _was_wiped(index, turn.session, index.over(turn.id))
+    kinds = {
+        fault.kind
+        for fault in index.faults_between(index.sent(turn.id), index.over(turn.id))
+        if not fault.kind.startswith(("handler", "agent")) or fault.target == outcome.get("handler")
+    }
+    return any(kinds.issuperset(cause) for cause in _CAUSES.get(outcome.get("error_code"), ()))
+
+
+def _was_wiped(index, session, until):
+    """Workspaces are kept in NATS, and go with its data."""
+    since = min(call.began for call in index.calls_in[session])
+    return any(fault.kind == "nats_wiped" for fault in index.faults_between(since, until))
+
+
+CHECKS = {
+    "P1": one_live_turn,
+    "P2": settles_once,
+    "P3": prompted_once,
+    "P4": success_is_remembered,
+    "P5": nothing_without_the_lease,
+    "P6": feeds_are_whole,
+    "P7": lock_is_free_when_seen_over,
+    "files": files_agree,
+    "causes": failures_have_a_cause,
+    "services": lambda index: index.history.incidents,
+}

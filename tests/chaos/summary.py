@@ -1,0 +1,61 @@
+"""A run's figures, as text."""
+
+import itertools
+import math
+import statistics
+from collections import Counter
+
+from tests.chaos.checker import CHECKS
+from tests.chaos.index import Index
+
+_SHOWN = 8
+
+
+def summary(history, violations):
+    index = Index(history)
+    rows = {
+        "Seed": f"{history.seed}, {history.seconds:.0f} s, with leases of {history.lease:g} s",
+        "Turns": _tally(index.turns[turn].agent for turn in index.results),
+        "Outcomes": _tally(outcome.get("error_code") or outcome["stop_reason"] for outcome in index.outcomes.values()),
+        "Turn times": _times(index),
+        "Moves": _moves(index),
+        "Faults": _tally(fault.kind for fault in history.faults),
+        "Calls": _tally(call.error or ("busy" if call.busy else "answered") for call in history.calls),
+        "Model": f"{len(history.requests)} requests, {len(history.commands)} commands",
+        "Events": _events(history),
+        "Violations": _tally(violation.promise for violation in violations),
+    }
+    lines = [f"{name:<11} {text}" for name, text in rows.items()]
+    for promise in CHECKS:
+        texts = [violation.text for violation in violations if violation.promise == promise]
+        lines += [f"  {promise}: {text}" for text in texts[:_SHOWN]]
+        lines += [f"  {promise}: and {len(texts) - _SHOWN} more"] if len(texts) > _SHOWN else []
+    return "\n".join(lines)
+
+
+def _tally(items):
+    counts = Counter(items)
+    parts = ", ".join(f"{name} {count}" for name, count in counts.most_common())
+    return f"{counts.total()}: {parts}" if counts else "0"
+
+
+def _times(index):
+    times = {turn: index.over(turn) - index.sent(turn) for turn in index.turns if index.over(turn) < math.inf}
+    if not times:
+        return "none"
+    slowest = max(times, key=times.get)
+    return f"median {statistics.median(times.values()):.2f} s, longest {times[slowest]:.1f} s ({slowest})"
+
+
+def _moves(index):
+    pairs = (pair for requests in index.requests_in.values() for pair in itertools.pairwise(requests))
+    moves = sum(before.handler != after.handler for before, after in pairs)
+    continued = {request.turn for request in index.history.requests if request.latest == "carry on"}
+    return f"{moves} of a session to another handler; {len(continued)} turns were carried on"
+
+
+def _events(history):
+    received = {(event.feed, event.event_id) for event in history.received}
+    missed = sum((event.feed, event.event_id) not in received for event in history.stored)
+    repeats = len(history.received) - len(received)
+    return f"{len(history.stored)} stored, {missed} not received, {repeats} repeats received"
