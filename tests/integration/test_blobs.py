@@ -38,7 +38,7 @@ def prefix():
     return f"t{uuid.uuid4().hex[:12]}"
 
 
-@pytest.fixture(params=["nats", "s3"])
+@pytest.fixture(params=["nats", pytest.param("s3", marks=pytest.mark.tools)])
 def blobs(request, client, prefix):
     return open_blobs(
         Settings(prefix=prefix, **(request.getfixturevalue("s3") if request.param == "s3" else {})), client
@@ -96,6 +96,7 @@ async def test_a_blob_passes_a_server_with_a_small_max_payload(tmp_path, file):
     assert (tmp_path / "out").read_bytes() == file.read_bytes()
 
 
+@pytest.mark.tools
 async def test_a_store_that_fails_is_a_named_error(client, s3, file):
     await client.close()
     with pytest.raises(BlobsUnavailable, match="NATS object store"):
