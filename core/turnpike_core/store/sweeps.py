@@ -20,6 +20,7 @@ _PATIENCE_MS = 1000
 
 class Overdue(BaseModel, frozen=True):
     key: TurnKey
+    session_id: str
     turn_id: str
     state: Literal["queued", "running"]
     phase: str

@@ -35,6 +35,7 @@ for _, t in ipairs(call('ZRANGE', key('deadlines'), 0, now, 'BYSCORE', 'LIMIT', 
       'false_starts', 'stop',
     })
     found.key, found.waited_ms = t, now - turn.since
+    found.session_id = call('HGET', key('session', turn.session), 'session_id') or ''
     table.insert(overdue, found)
   end
 end
