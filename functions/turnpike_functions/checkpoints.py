@@ -9,6 +9,7 @@ from typing import TypeVar
 from turnpike_core.errors import BlobsUnavailable, TranscriptNotSaved, WorkspaceFailed
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.leases import Lease, Leases, RolledBack
+from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_core.tasks import within
 from turnpike_functions.agents.base import Process
 from turnpike_functions.transcripts import Growth, Mirror
@@ -51,7 +52,11 @@ class Checkpoints:
             pause = max(_INTERVAL, time.monotonic() - started)
 
     async def growth(self, *, whole: bool = False, final: bool = False) -> Growth:
-        return await asyncio.to_thread(self._mirror.growth, self._process.native_id, whole=whole, final=final)
+        growth = await asyncio.to_thread(self._mirror.growth, self._process.native_id, whole=whole, final=final)
+        # An agent makes a new conversation's file before it writes any message to it, and cannot resume from that.
+        if growth.change.replace and not (whole or final or self._holds_prompt(growth)):
+            return Growth(TranscriptChange())
+        return growth
 
     async def growth_up_to(self, mark: bytes | None) -> Growth:
         """The transcript's growth, once it has a successful turn's last message."""
@@ -90,12 +95,15 @@ class Checkpoints:
         await self._write(growth, self._snapshot)
 
     async def _write(self, growth: Growth, snapshot: Snapshot | None) -> None:
-        mark = self._process.prompt_mark
-        self._has_prompt = self._has_prompt or (mark is not None and self._mirror.has(mark, growth))
+        self._has_prompt = self._has_prompt or self._holds_prompt(growth)
         await self._leases.checkpoint(
             self._lease, growth.change, snapshot.model_dump_json() if snapshot else None, self._has_prompt
         )
         self._mirror.stored(growth)
+
+    def _holds_prompt(self, growth: Growth) -> bool:
+        mark = self._process.prompt_mark
+        return mark is not None and self._mirror.has(mark, growth)
 
 
 async def despite_blob_outage(attempt: Callable[[], Awaitable[T]]) -> T:

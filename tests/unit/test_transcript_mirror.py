@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from turnpike_core.errors import TranscriptLost, TranscriptTooLarge
 from turnpike_core.store.transcripts import StoredFile
+from turnpike_functions.checkpoints import Checkpoints
 from turnpike_functions.transcripts import Mirror, restore
 
 
@@ -99,6 +101,16 @@ async def test_a_file_that_the_agent_rewrote_is_stored_again_whole(first, tmp_pa
     stored.save(mirror)
     await stored.restore(second)
     assert second.contents() == {"talk/main.jsonl": b"two\nthree\n"}
+
+
+async def test_a_new_conversation_is_not_stored_before_it_holds_its_prompt(first):
+    """It could not be resumed, and the session would be lost for good."""
+    process = SimpleNamespace(native_id="talk", prompt_mark=b"the prompt")
+    checkpoints = Checkpoints(None, None, process, Mirror(first, None, {}, 2**30), None, bool)
+    first.write("talk/main.jsonl", b"bookkeeping\n")
+    assert not await checkpoints.growth()
+    first.write("talk/main.jsonl", b"the prompt\n")
+    assert (await checkpoints.growth()).change.files["talk/main.jsonl"].size == 23
 
 
 def test_a_mark_counts_only_in_a_whole_line_of_this_turn(first):
