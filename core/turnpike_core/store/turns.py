@@ -46,6 +46,7 @@ class TurnView:
     turn_id: str
     session: SessionKey
     session_id: str
+    fingerprint: str
     state: TurnState
     pool: str
     handler: str | None
@@ -130,6 +131,7 @@ class Turns:
             turn_id=found["turn_id"],
             session=found["session"],
             session_id=closing.record.session_id if closing else found["session_id"],
+            fingerprint=found["fingerprint"],
             state=found["state"],
             pool=found["pool"],
             handler=found.get("handler_name"),

@@ -4,7 +4,7 @@
 local name = key('turn', args.turn)
 local turn = fields(name, {
   'turn_id', 'session', 'state', 'pool', 'handler_name', 'admitted_at', 'phase', 'since', 'first', 'next',
-  'waiting_ms', 'queued_ms', 'starting_ms', 'running_ms',
+  'fingerprint', 'waiting_ms', 'queued_ms', 'starting_ms', 'running_ms',
 })
 if turn.state and turn.state ~= 'settled' then
   turn.session_id = call('HGET', key('session', turn.session), 'session_id')
