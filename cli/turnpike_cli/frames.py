@@ -24,6 +24,19 @@ def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") 
         work.print(Text(margin) + row, no_wrap=True, overflow="ellipsis", soft_wrap=not work.is_terminal)
 
 
+def show_end(outcome: JsonObject, facts: list[str], *, to: Console, margin: str = "") -> None:
+    """How a turn ended, from its reply or its stored outcome."""
+    if outcome["is_error"]:
+        word, style = f"✗ failed ({outcome.get('error_code') or outcome['stop_reason']})", "red"
+    else:
+        word, style = ("■ stopped", "yellow") if outcome["stop_reason"] == "aborted" else ("✓ done", "green")
+    to.print(Text(margin) + line(word, style) + line("".join(f" · {fact}" for fact in facts), "dim"), soft_wrap=True)
+    if outcome["is_error"] and outcome["result"]:
+        say(f"{margin}  {outcome['result']}", "red", to=to)
+    for command in outcome.get("ended_commands", ()):
+        to.print(line(f"{margin}  ended with the turn: {command[:_LONGEST]}", "yellow"), soft_wrap=True)
+
+
 def result_text(frame: JsonObject) -> str:
     return "\n".join(as_text(block.get("text")) for block in as_objects(as_object(frame.get("result")).get("content")))
 

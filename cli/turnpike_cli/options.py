@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 import click
 from pydantic import AliasChoices
 
+from turnpike_cli.dev import beacon
 from turnpike_core import config_file
+from turnpike_core.config_file import Configuration
 from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.errors import ConfigError
 from turnpike_core.settings import Settings
 
 # What a command needs to reach the servers.
@@ -43,7 +47,7 @@ def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..
         @functools.wraps(command)
         def configured(config: Path | None, **arguments: Any) -> Any:
             flags = {name: value for name in names if (value := arguments.pop(name)) is not None}
-            return command(config_file.load(config, flags), **arguments)
+            return command(_load(config, flags, client=shown is not None), **arguments)
 
         decorated: Callable[..., Any] = configured
         for name in reversed(names):
@@ -52,6 +56,19 @@ def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..
         return click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=text)(decorated)
 
     return decorate
+
+
+def _load(path: Path | None, flags: dict[str, Any], *, client: bool) -> Configuration:
+    """People run clients in their own projects, where `./config.yaml` may well be some other program's."""
+    try:
+        return config_file.load(path, flags)
+    except ConfigError as error:
+        if path or os.environ.get("TURNPIKE_CONFIG") or not client:
+            raise
+        without_file = config_file.load(Path(os.devnull), flags)
+        if beacon.find(without_file.settings):
+            return without_file
+        raise ConfigError(f"{error} (if the file is not Turnpike's, pass --config {os.devnull})") from None
 
 
 def _option(name: str, *, hidden: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

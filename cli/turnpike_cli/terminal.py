@@ -1,8 +1,11 @@
 """What commands print with. Text from users and agents stays text: it is never markup, nor an escape sequence."""
 
+import errno
 import json
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -10,8 +13,16 @@ from rich.text import Text
 
 from turnpike_core.text import printable
 
-out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Left to the command, which may have a turn to stop, and then to click. Rich would exit on the spot."""
+        self.quiet = True
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
+out = _Console(markup=False, emoji=False, highlight=False)
+err = _Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 STATUS_STYLES = {"working": "yellow", "done": "green", "error": "red"}
 
@@ -30,6 +41,11 @@ def note(text: str) -> None:
     say(text, "dim", to=err)
 
 
+def working(text: str, *, shown: bool = True) -> AbstractContextManager[object]:
+    """A passing line, on a terminal only."""
+    return out.status(line(text, "dim"), spinner_style="cyan") if shown and out.is_terminal else nullcontext()
+
+
 def print_json(value: object) -> None:
     """One line of ASCII, which no terminal obeys."""
     sys.stdout.write(json.dumps(value) + "\n")
@@ -45,10 +61,23 @@ def table(*columns: str, numbers: Iterable[str] = (), ids: Iterable[str] = ()) -
     return made
 
 
+def facts(rows: Mapping[str, str | Text | None]) -> Table:
+    """Names and values. A value of None leaves its row out."""
+    made = table("name", "value", ids=["value"])
+    made.show_header = False
+    for name, value in rows.items():
+        if value is not None:
+            made.add_row(line(name, "dim"), value if isinstance(value, Text) else line(value))
+    return made
+
+
 def print_table(made: RenderableType) -> None:
     """In a pipe a row is one line, however long."""
-    console = out if out.is_terminal else Console(width=100_000, markup=False, emoji=False, highlight=False)
-    console.print(made)
+    if out.is_terminal:
+        out.print(made)
+        return
+    for row in out.render_lines(made, out.options.update_width(100_000), pad=False):
+        say("".join(segment.text for segment in row).rstrip())
 
 
 def duration(milliseconds: float) -> str:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
-from turnpike_cli.terminal import STATUS_STYLES, dollars, duration, line, note, print_json, print_table, table
+from turnpike_cli.terminal import STATUS_STYLES, dollars, duration, facts, line, note, print_json, print_table, table
 from turnpike_core.config_file import Configuration
 from turnpike_core.contract.agents import CONTRACTS
 from turnpike_core.contract.queries import MAX_PAGE, SessionsQuery
@@ -146,12 +146,7 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
         "Cost": _cost(record),
         "Updated": f"{_since(record['updated_at_ms'])} ago",
     }
-    facts = table("name", "value", ids=["value"])
-    facts.show_header = False
-    for name, value in rows.items():
-        if value is not None:
-            facts.add_row(line(name, "dim"), value if isinstance(value, Text) else line(value))
-    print_table(facts)
+    print_table(facts(rows))
 
 
 async def _status(settings: Settings, session_id: str, agent: str | None) -> JsonObject:

@@ -8,7 +8,7 @@ import click
 from turnpike_cli import frames
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
-from turnpike_cli.terminal import dollars, note, out, print_json, say
+from turnpike_cli.terminal import dollars, note, out, print_json
 from turnpike_core.config_file import Configuration
 from turnpike_core.contract.events import envelope
 from turnpike_core.contract.turns import Closing
@@ -100,10 +100,5 @@ async def _read(store: Store, agent: str, session_id: str, feed: FeedName, start
 
 def _show_end(closing: Closing) -> None:
     outcome = closing.outcome
-    cost = f" · {dollars(outcome.cost_usd)}" if outcome.cost_usd else ""
-    if outcome.is_error:
-        say(f"✗ failed ({outcome.error_code or outcome.stop_reason}): {outcome.result}{cost}\n", "red")
-    elif outcome.stop_reason == "aborted":
-        say(f"■ stopped{cost}\n", "yellow")
-    else:
-        say(f"✓ done{cost}\n", "green")
+    frames.show_end(outcome.model_dump(), [dollars(outcome.cost_usd)] if outcome.cost_usd else [], to=out)
+    out.print()

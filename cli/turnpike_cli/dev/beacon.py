@@ -21,6 +21,8 @@ class Beacon(BaseModel, frozen=True):
     pid: int
     scripted: bool
     engine_url: str
+    asked_engine_url: str
+    """What its settings named. It may have put a stand-in bus in the place of that."""
     namespace: str | None
     redis_url: str
     nats_url: str
@@ -82,5 +84,17 @@ def located(settings: Settings) -> tuple[Settings, Beacon | None]:
     if given & {"redis_url", "nats_url"} or (beacon := find(settings)) is None:
         return settings, None
     found: dict[str, object] = {"redis_url": SecretStr(beacon.redis_url), "nats_url": SecretStr(beacon.nats_url)}
-    found |= {name: getattr(beacon, name) for name in ("engine_url", "namespace", "prefix") if name not in given}
-    return settings.model_copy(update=found | {"blob_url": None, "nats_credentials": None, "redis_replicas": 0}), beacon
+    found |= {"blob_url": None, "nats_credentials": None, "redis_replicas": 0}
+    found |= {} if "prefix" in given else {"prefix": beacon.prefix}
+    return on_the_bus(settings)[0].model_copy(update=found), beacon
+
+
+def on_the_bus(settings: Settings) -> tuple[Settings, Beacon | None]:
+    """The settings with a running dev's engine, unless they name another one than it was given."""
+    if (beacon := find(settings)) is None:
+        return settings, None
+    given = settings.model_fields_set
+    other_engine = "engine_url" in given and settings.engine_url not in (beacon.engine_url, beacon.asked_engine_url)
+    if other_engine or ("namespace" in given and settings.namespace != beacon.namespace):
+        return settings, None
+    return settings.model_copy(update={"engine_url": beacon.engine_url, "namespace": beacon.namespace}), beacon

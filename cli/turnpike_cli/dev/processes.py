@@ -155,9 +155,9 @@ class Process:
         deadline = time.monotonic() + self.timeout
         while not self.is_ready():
             if not self.running:
-                raise self._failure(f"exited with status {self._started().returncode} before it was ready")
+                raise self.failure(f"exited with status {self._started().returncode} before it was ready")
             if time.monotonic() > deadline:
-                raise self._failure(f"was not ready after {self.timeout:g} s")
+                raise self.failure(f"was not ready after {self.timeout:g} s")
             time.sleep(_POLL_SECONDS)
 
     def signal(self, number: int) -> None:
@@ -210,6 +210,6 @@ class Process:
             log.seek(self._run_logged_from)
             return log.read()
 
-    def _failure(self, what: str) -> StartFailed:
+    def failure(self, what: str) -> StartFailed:
         tail = "\n".join(self._log_of_this_run().decode(errors="replace").splitlines()[-20:])
         return StartFailed(f"{self.name} {what}. Its log, {self.log_path}, ends:\n{tail}")

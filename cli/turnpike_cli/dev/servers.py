@@ -14,14 +14,17 @@ _ALSO_SEARCHED = ("/usr/sbin", "/usr/local/sbin", "/usr/local/bin", "/opt/homebr
 _HOMEBREW_FORMULAS = {"redis-server": "redis", "nats-server": "nats-server"}
 
 
-def find_program(name: str) -> str:
-    if found := shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *_ALSO_SEARCHED])):
-        return str(Path(found).absolute())
-    raise StartFailed(
-        f"{name} is not installed. Install it with\n"
-        f"  Debian, Ubuntu:  sudo apt-get install {name}\n"
-        f"  macOS:           brew install {_HOMEBREW_FORMULAS.get(name, name)}"
-    )
+def find_program(name: str, *also_needed: str) -> str:
+    """The first program's path. If any is missing, the error has the one line that installs all that are."""
+    path = os.pathsep.join([*os.get_exec_path(), *_ALSO_SEARCHED])
+    found = {program: shutil.which(program, path=path) for program in (name, *also_needed)}
+    if missing := [program for program, where in found.items() if not where]:
+        raise StartFailed(
+            f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed. Install with\n"
+            f"  Debian, Ubuntu:  sudo apt-get install {' '.join(missing)}\n"
+            f"  macOS:           brew install {' '.join(_HOMEBREW_FORMULAS.get(name, name) for name in missing)}"
+        )
+    return str(Path(found[name] or name).absolute())
 
 
 class Server(Process):

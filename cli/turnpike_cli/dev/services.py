@@ -9,9 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
-from pydantic import AliasChoices
-
 from turnpike_cli.dev.processes import Process
+from turnpike_cli.options import variable
 from turnpike_core.errors import ConfigError
 from turnpike_core.settings import Settings
 
@@ -20,14 +19,9 @@ Role = Literal["relay", "handler"]
 
 def settings_environment(settings: Mapping[str, object]) -> dict[str, str]:
     """The variables that give a process these settings. `None` leaves one at its default."""
-    return {_variable(name): _text(value) for name, value in settings.items() if value is not None}
-
-
-def _variable(name: str) -> str:
-    if name not in Settings.model_fields:
-        raise ConfigError(f"there is no setting named {name!r}")
-    alias = Settings.model_fields[name].validation_alias
-    return str(alias.choices[0] if isinstance(alias, AliasChoices) else alias or f"TURNPIKE_{name.upper()}")
+    if unknown := settings.keys() - Settings.model_fields.keys():
+        raise ConfigError(f"there is no setting named {min(unknown)!r}")
+    return {variable(name): _text(value) for name, value in settings.items() if value is not None}
 
 
 def _text(value: object) -> str:

@@ -1,0 +1,33 @@
+"""What a check has found."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class Finding(BaseModel, frozen=True):
+    check: str
+    status: Literal["ok", "warning", "fault"]
+    message: str
+    remedy: str | None = None
+
+
+def ok(check: str, message: str) -> Finding:
+    return Finding(check=check, status="ok", message=message)
+
+
+def warning(check: str, message: str, remedy: str = "") -> Finding:
+    """Turns run, but something is missing or at risk."""
+    return Finding(check=check, status="warning", **_told(message, remedy))
+
+
+def fault(check: str, message: str, remedy: str = "") -> Finding:
+    """Turns do not run, or a promise does not hold."""
+    return Finding(check=check, status="fault", **_told(message, remedy))
+
+
+def _told(message: str, remedy: str) -> dict[str, str]:
+    """Turnpike's own errors bring their remedy, after a semicolon."""
+    if not remedy:
+        message, _, remedy = message.partition("; ")
+    return {"message": message} | ({"remedy": remedy} if remedy else {})

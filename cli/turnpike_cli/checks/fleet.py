@@ -1,0 +1,55 @@
+"""Relays, handlers and pools, as Redis knows them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from turnpike_cli.checks.finding import Finding, fault, ok, warning
+from turnpike_cli.terminal import counted, duration
+from turnpike_core.store.fleet import Overview, PoolLoad, Presence
+
+_LATE_MS = 60_000
+_STARTING_MS = 60_000  # an autoscaler needs a while to bring up a pool's first handler
+_NAMED = 3
+
+
+def judge(overview: Overview) -> Iterator[Finding]:
+    if overview.relay:
+        yield ok("relay", f"{overview.relay} is active")
+    else:
+        yield fault("relay", "none is active", "start `turnpike relay` with this Redis and TURNPIKE_PREFIX")
+    if overview.relay and overview.delivery_lag_ms > _LATE_MS:
+        problem = f"events have waited {duration(overview.delivery_lag_ms)} to be delivered"
+        yield warning("relay", problem, "see the relay's log, and the engine's stream worker")
+    yield from _handlers(overview.handlers)
+    for pool in overview.pools:
+        yield from _pool(pool, [handler for handler in overview.handlers if handler.pool == pool.name])
+
+
+def _handlers(handlers: list[Presence]) -> Iterator[Finding]:
+    if not handlers:
+        yield warning("handlers", "there are none", "start `turnpike handler`, unless they scale from zero")
+    elif able := [handler for handler in handlers if handler.agents]:
+        agents = " and ".join(sorted({agent for handler in able for agent in handler.agents}))
+        slots = counted(sum(handler.slots for handler in able), "slot")
+        yield ok("handlers", f"{len(able)} with {slots}, taking {agents} turns")
+
+    sufferers: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for handler in handlers:
+        for problem in handler.problems.values():
+            sufferers[problem, bool(handler.agents)].append(handler.name)
+    for (problem, takes_others), names in sufferers.items():
+        named = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")
+        yield (warning if takes_others else fault)("handlers", f"on {named}: {problem}")
+    if len(versions := sorted({handler.version for handler in handlers})) > 1:
+        yield warning("handlers", f"they run versions {', '.join(versions)}", "finish the upgrade")
+
+
+def _pool(pool: PoolLoad, handlers: list[Presence]) -> Iterator[Finding]:
+    queued = counted(pool.queued, "turn")
+    if pool.max_running == 0:
+        remedy = f"run `turnpike resume {pool.name}`, or raise pools.{pool.name}.max_running"
+        yield warning("pools", f"{pool.name} is paused, with {queued} queued", remedy)
+    elif pool.queued and not any(handler.agents and not handler.draining for handler in handlers):
+        problem = f"{pool.name} has no handler, and {queued} queued for up to {duration(pool.oldest_queued_ms)}"
+        level = fault if pool.oldest_queued_ms > _STARTING_MS else warning
+        yield level("pools", problem, f"start `turnpike handler --pool {pool.name}`")

@@ -1,0 +1,217 @@
+"""`turnpike demo`. It claims nothing that it has not just seen: each act ends with a check of what happened."""
+
+import asyncio
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.text import Text
+
+from turnpike_cli import frames
+from turnpike_cli.caller import Turn, open_bus
+from turnpike_cli.dev import launch
+from turnpike_cli.dev.fleet import LocalFleet
+from turnpike_cli.dev.model import ScriptedModel, script
+from turnpike_cli.dev.services import ScriptedHandler, Service
+from turnpike_cli.display import Display
+from turnpike_cli.terminal import duration, out, working
+from turnpike_core.config_file import Configuration
+from turnpike_core.errors import TurnpikeError
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import Settings
+from turnpike_core.tasks import forever, race
+
+_MARGIN = "   "
+_WRITE = 'echo "plum, noted on $HANDLER" | tee note.txt'
+_READ = "cat note.txt"
+_STEPS = [f'echo "step {step} on $HANDLER" | tee -a steps.txt' for step in (1, 2)]
+_REQUEST = {"allowed_tools": ["Bash"], "iii_context": False, "max_session_cost_usd": 2, "max_duration_ms": 300_000}
+
+
+class DemoFailed(TurnpikeError):
+    code = "demo_failed"
+
+
+@click.command()
+@click.option("--live", is_flag=True, help="Use the real model and your own Claude login. It spends at most $2.")
+def demo(live: bool) -> None:
+    """Watch a session, and then a running turn, move between handlers.
+
+    It starts all of Turnpike on loopback in a temporary directory, and leaves nothing behind. The model is scripted, so
+    it needs no key. It never joins a real engine.
+    """
+    launch.interrupt_on_signals()
+    launch.require_programs()
+    # Made without looking at the environment, which may describe a real deployment.
+    settings = Settings.model_construct(agents=("claude",))
+    if live:
+        launch.agent_problems(Configuration(settings))
+
+    _paragraph("Turnpike demo", "bold")
+    if live:
+        _paragraph("This is the real model, on your own Claude login.", "yellow")
+    else:
+        _paragraph("The model is scripted, so this needs no key and spends nothing.", "yellow")
+        _paragraph("Claude Code, NATS, Redis, the relay and the handlers are real.", "dim")
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="turnpike-demo-")))
+        model = None if live else stack.enter_context(ScriptedModel())
+        fleet = LocalFleet(directory)
+        stack.callback(fleet.close, grace=0)
+        play = _Play(fleet, model, settings)
+        asyncio.run(play.perform())
+    out.print()
+    _paragraph("Every process is stopped, and the temporary directory is gone.", "dim")
+    out.print(Text.assemble("Next: ", ("turnpike dev", "cyan"), ", and beside it ", ('turnpike run "..."', "cyan")))
+
+
+class _Play:
+    def __init__(self, fleet: LocalFleet, model: ScriptedModel | None, settings: Settings) -> None:
+        self._fleet, self._model, self._settings = fleet, model, settings
+        self._conversations: set[str] = set()
+        fleet.settings |= {"agents": settings.agents}
+
+    async def perform(self) -> None:
+        first = await self._set_up()
+        await self._first_turn()
+        second = await self._session_moves(first)
+        await self._turn_moves(second)
+
+    async def _set_up(self) -> Service:
+        fleet, began = self._fleet, time.monotonic()
+        with working("Starting Redis, NATS, a stand-in iii bus, a relay and handler A"):
+            fleet.add_redis(), fleet.add_nats()
+            self._settings = self._settings.model_copy(update={"engine_url": fleet.add_bus().url})
+            relay, handler = fleet.add_relay(), self._add_handler("A")
+            fleet.wait_ready()
+            while not await launch.is_serving(relay, self._settings):
+                await asyncio.sleep(0.05)
+        _paragraph(f"Started in {duration((time.monotonic() - began) * 1000)}.", "dim")
+        return handler
+
+    async def _first_turn(self) -> None:
+        _act(1, "A caller on the bus starts a session")
+        await self._turn(
+            "Note the word plum in a file.",
+            [{"shell": _WRITE}, {"text": "It is in note.txt."}],
+            live=f"Run exactly: {_WRITE}",
+            handler="A",
+        )
+
+    async def _session_moves(self, lost: Service) -> Service:
+        _act(2, "Handler A is killed and its disk erased. The session goes on")
+        lost.kill()
+        if isinstance(lost, ScriptedHandler):
+            lost.destroy_disk()
+        shutil.rmtree(lost.data_dir, ignore_errors=True)
+        successor = self._add_handler("B")
+        outputs = await self._turn(
+            "What did you note?",
+            [{"shell": _READ}, {"text": "The word was plum."}],
+            live=f"Run exactly: {_READ}",
+            handler="B",
+        )
+        remembered = self._model is None or "It is in note.txt." in self._model.requests[-1].text
+        _check("plum, noted on A" in outputs, "B did not find the file that A wrote")
+        _check(remembered and len(self._conversations) == 1, "B did not continue the conversation that A began")
+        _paragraph("B had the conversation, and the file that A wrote.", "cyan", margin=True)
+        return successor
+
+    async def _turn_moves(self, leaving: Service) -> None:
+        _act(3, "Handler B is shut down in the middle of a turn. The turn goes on")
+
+        def shut_down() -> None:
+            _paragraph("↪ B is told to shut down, and C starts", "magenta", margin=True)
+            leaving.signal(signal.SIGTERM)
+            leaving.signal(signal.SIGINT)  # a second signal: hand over now, not half-way through the drain
+            self._add_handler("C")
+
+        async def answer_once_it_has_left() -> Any:
+            while leaving.running:
+                await asyncio.sleep(0.02)
+            if self._model:
+                self._model.release("moved")
+            await forever()
+
+        turn = self._turn(
+            "Do a job of two steps.",
+            [{"shell": _STEPS[0]}, {"shell": _STEPS[1], "hold": "moved"}, {"text": "Both steps are done."}],
+            live=f"Run exactly: {_STEPS[0]}\nWhen you have seen its output, and not before, run exactly: {_STEPS[1]}",
+            handler="C",
+            after_first_tool=shut_down,
+        )
+        outputs: list[str] = await race(turn, answer_once_it_has_left())
+        if self._model:  # a real model may be quicker than the signal, or look around first
+            _check(outputs == ["step 1 on B", "step 2 on C"], f"the steps that ran were {outputs}")
+            _paragraph("One call and one reply, and each step ran once.", "cyan", margin=True)
+
+    async def _turn(
+        self,
+        prompt: str,
+        steps: list[JsonObject],
+        *,
+        live: str,
+        handler: str,
+        after_first_tool: Callable[[], None] = lambda: None,
+    ) -> list[str]:
+        """What its tools printed. The model is given `steps` if it is scripted, and the words of `live` if not."""
+        _paragraph(f"> {prompt}", "italic", margin=True)
+        request = _REQUEST | {"prompt": f"{prompt}\n{script(*steps) if self._model else live}"}
+        async with open_bus(self._settings) as link:
+            turn = Turn(link, "claude", "demo")
+            await turn.prepare()
+            with _Audience(after_first_tool) as audience:
+                reply = await race(turn.run(request, audience), self._a_process_fails())
+        audience.end(reply, turn.record, cost=self._model is None)
+        _check(reply["stop_reason"] == "end" and not reply["is_error"], "the turn did not succeed")
+        _check(reply["handler"] == handler or not self._model, f"the turn did not end on handler {handler}")
+        self._conversations.add(reply["claude_session_id"])
+        return audience.outputs
+
+    async def _a_process_fails(self) -> Any:
+        """A turn would wait for a handler that could not start."""
+        while True:
+            await asyncio.sleep(0.1)
+            newest = [*self._fleet.processes.values()][-1]
+            for process in self._fleet.processes.values():
+                if not process.running and (process is newest or getattr(process, "role", None) != "handler"):
+                    raise process.failure("has exited")
+
+    def _add_handler(self, name: str) -> Service:
+        if self._model:
+            return self._fleet.add_scripted_handler(name, self._model.url, env={"HANDLER": name})
+        return self._fleet.add_handler(name, launch.own_environment() | {"HANDLER": name})
+
+
+class _Audience(Display):
+    def __init__(self, after_first_tool: Callable[[], None]) -> None:
+        super().__init__(margin=_MARGIN, together=True)
+        self.outputs: list[str] = []
+        self._after_first_tool = after_first_tool
+
+    def frame(self, frame: JsonObject) -> None:
+        super().frame(frame)
+        if frame["type"] == "function_execution_end":
+            self.outputs.append(frames.result_text(frame).strip())
+            if len(self.outputs) == 1:
+                self._after_first_tool()
+
+
+def _act(number: int, title: str) -> None:
+    out.print()
+    out.print(Text.assemble((f"{number}  ", "bold cyan"), (title, "bold")))
+
+
+def _paragraph(text: str, style: str, *, margin: bool = False) -> None:
+    out.print(Text(_MARGIN * margin + text, style))
+
+
+def _check(held: bool, fault: str) -> None:
+    if not held:
+        raise DemoFailed(f"the demo failed: {fault}")

@@ -1,0 +1,251 @@
+"""`turnpike dev`."""
+
+import asyncio
+import json
+import math
+import os
+import re
+import socket
+import time
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+import yaml
+from pydantic import SecretStr
+from rich.text import Text
+
+from turnpike_cli.caller import open_bus
+from turnpike_cli.dev import launch
+from turnpike_cli.dev.beacon import Beacon, dev_directory, only_dev, shining
+from turnpike_cli.dev.fleet import LocalFleet
+from turnpike_cli.dev.model import ScriptedModel
+from turnpike_cli.dev.processes import Process
+from turnpike_cli.dev.services import Service
+from turnpike_cli.options import ENGINE, with_settings
+from turnpike_cli.servers import open_broker, open_store
+from turnpike_cli.terminal import counted, facts, line, out, print_table, say, working
+from turnpike_core.config_file import Configuration
+from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.errors import TurnpikeError
+from turnpike_core.settings import Settings
+from turnpike_core.text import quoted
+from turnpike_core.urls import without_credentials
+
+_HANDLERS = ("a", "b")
+_POLL_SECONDS = 0.1
+_JOIN_SECONDS = 5
+_CRASH_LOOP_SECONDS = 5
+_DEFAULTS = {"lease_seconds": 5, "drain_seconds": 8}
+# Settings that describe some other deployment's servers, or one process.
+_NOT_PASSED_ON = re.compile(
+    r"(redis|nats|tls|blob|s3|http|exit)_.*|(agent_)?engine_url|name|pool|data_dir|workspace_root|log_format"
+)
+# What could lead a scripted run to another CLI, or to a real model.
+_NOT_WHEN_SCRIPTED = {"claude_executable", "codex_executable", "base_url", "options", "codex_config"}
+_LEVEL_STYLES = {"warning": "yellow", "error": "red", "critical": "red"}
+
+
+@click.command()
+@with_settings((*ENGINE, "take_over", "agents", "slots", "data_dir", "log_level"))
+@click.option("--scripted", is_flag=True, help="Use a scripted model and a clean home: no key, and nothing is spent.")
+@click.option("--join", is_flag=True, help="With --scripted: join the engine at III_URL all the same.")
+def dev(configuration: Configuration, scripted: bool, join: bool) -> None:
+    """Run Redis, NATS, a relay and two handlers on loopback, with your own Claude and Codex logins.
+
+    It joins the engine at III_URL if one answers, and else starts a stand-in bus there. The other commands find it by
+    themselves. Sessions are kept for its next run. Ctrl-C stops all of it.
+    """
+    launch.interrupt_on_signals()
+    launch.require_programs()
+    settings = configuration.settings
+    with suppress(KeyboardInterrupt), only_dev(settings), ExitStack() as stack:
+        problems = {} if scripted else launch.agent_problems(configuration)
+        joined = (join or not scripted) and _engine_answers(settings, required=join)
+        model = stack.enter_context(ScriptedModel(record=False)) if scripted else None
+        fleet = stack.enter_context(LocalFleet(dev_directory(settings) / ("scripted" if scripted else "live")))
+        with working("Starting Redis, NATS, a relay and two handlers"):
+            ours = _start_servers(fleet, settings, joined=joined)
+            services = _start_services(fleet, configuration, model)
+            stack.callback(_stop_turns, ours)
+            journal = _Journal(services)
+            _wait_until_serving(services, ours, journal)
+        stack.enter_context(shining(settings, _beacon(settings, ours, scripted=scripted)))
+        _welcome(fleet, ours, problems, scripted=scripted, joined=joined)
+        _keep_running(fleet, journal)
+    say("Stopped. Sessions are kept for the next run.", "dim")
+
+
+def _engine_answers(settings: Settings, *, required: bool) -> bool:
+    async def try_joining() -> None:
+        async with open_bus(settings, "check III_URL and III_TOKEN"):
+            pass
+
+    url = urlsplit(settings.engine_url)
+    try:
+        port = url.port or (443 if url.scheme == "wss" else 80)
+        socket.create_connection((url.hostname, port), _JOIN_SECONDS).close()
+    except (OSError, ValueError):
+        if not required:
+            return False
+    asyncio.run(try_joining())  # one that is there and refuses us is a fault to mend, not a reason for a stand-in
+    return True
+
+
+def _start_servers(fleet: LocalFleet, settings: Settings, *, joined: bool) -> Settings:
+    """The settings that reach them."""
+    for log in fleet.directory.glob("*/output.log"):
+        log.replace(log.with_name("previous.log"))
+    redis, nats = fleet.add_redis(), fleet.add_nats()
+    engine_url = settings.engine_url if joined else fleet.add_bus(port=_free_local_port(settings.engine_url)).url
+    fleet.settings["engine_url"] = engine_url
+    fleet.wait_ready()
+    kept = {name: getattr(settings, name) for name in ("namespace", "token", "prefix", "agents")}
+    return Settings.model_construct(
+        engine_url=engine_url, redis_url=SecretStr(redis.url), nats_url=SecretStr(nats.url), **kept
+    )
+
+
+def _free_local_port(address: str) -> int | None:
+    """The port where callers will look for the engine, if the stand-in can have it."""
+    url = urlsplit(address)
+    if url.scheme == "ws" and url.hostname in ("127.0.0.1", "localhost"):
+        with suppress(OSError, ValueError), socket.create_server(("127.0.0.1", url.port or 80)):
+            return url.port
+    return None
+
+
+def _start_services(fleet: LocalFleet, configuration: Configuration, model: ScriptedModel | None) -> list[Service]:
+    """The relay, and then the handlers."""
+    settings, left_out = configuration.settings, _NOT_WHEN_SCRIPTED if model else set()
+    given = {name for name in settings.model_fields_set - left_out if not _NOT_PASSED_ON.fullmatch(name)}
+    fleet.settings |= _DEFAULTS | {name: _portable(name, getattr(settings, name)) for name in given}
+
+    seeds = configuration.live.model_dump(mode="json", exclude_unset=True, exclude=left_out)
+    for name, section in configuration.agents.items():
+        seeds[name] = section.model_dump(mode="json", exclude_unset=True, exclude=left_out)
+    path = fleet.directory / "config.yaml"
+    path.write_text(yaml.safe_dump(seeds))
+    variables = {"TURNPIKE_CONFIG": str(path)}
+
+    services = [fleet.add_relay(env=variables)]
+    for name in _HANDLERS:
+        if model:
+            services.append(fleet.add_scripted_handler(name, model.url, env=variables))
+        else:
+            services.append(fleet.add_handler(name, launch.own_environment() | variables))
+    return services
+
+
+def _portable(name: str, value: Any) -> object:
+    """A setting's value for a child, which has another working directory."""
+    if name == "repo_paths":
+        return [Path(path).expanduser().absolute() for path in value]
+    if name.endswith("_executable") and os.sep in (value or ""):
+        return Path(value).expanduser().absolute()
+    return value.get_secret_value() if isinstance(value, SecretStr) else value
+
+
+def _wait_until_serving(services: list[Service], settings: Settings, journal: "_Journal") -> None:
+    """For as long as it takes: the services say what they are waiting for, such as a stock worker to leave."""
+    relay, *handlers = services
+    while not (all(handler.is_ready() for handler in handlers) and asyncio.run(launch.is_serving(relay, settings))):
+        for service in services:
+            if not service.running:
+                raise service.failure("exited before it was ready")
+        journal.print_news(only_trouble=True)
+        time.sleep(_POLL_SECONDS)
+    journal.print_news(only_trouble=True)
+
+
+def _beacon(asked: Settings, ours: Settings, *, scripted: bool) -> Beacon:
+    return Beacon(
+        pid=os.getpid(),
+        scripted=scripted,
+        engine_url=ours.engine_url,
+        asked_engine_url=asked.engine_url,
+        namespace=ours.namespace,
+        redis_url=ours.redis_url.get_secret_value(),
+        nats_url=ours.nats_url.get_secret_value(),
+        prefix=ours.prefix,
+    )
+
+
+def _welcome(fleet: LocalFleet, settings: Settings, problems: dict[str, str], *, scripted: bool, joined: bool) -> None:
+    agents = " and ".join(CONTRACTS[name].title for name in settings.agents if name not in problems)
+    model = line("scripted: no key is used, and nothing is spent", "yellow") if scripted else "real, on your own login"
+    say("Turnpike is ready.", "bold green")
+    rows = {
+        "Bus": f"{without_credentials(settings.engine_url)} ({'your iii engine' if joined else 'a stand-in for iii'})",
+        "Handlers": f"{' and '.join(_HANDLERS)}, running {agents}",
+        "Model": model,
+        "Redis": settings.redis_url.get_secret_value(),
+        "NATS": settings.nats_url.get_secret_value(),
+        "Data": str(fleet.directory),
+    }
+    print_table(facts(rows))
+    out.print(Text.assemble("\nIn another terminal, try ", ('turnpike run "..."', "cyan")))
+    say("Ctrl-C stops all of it.\n", "dim")
+
+
+def _keep_running(fleet: LocalFleet, journal: "_Journal") -> None:
+    """Whatever exits is started again, so that people can kill things and watch what happens."""
+    restarted_at: dict[Process, float] = {}
+    while True:
+        time.sleep(_POLL_SECONDS)
+        journal.print_news()
+        for process in fleet.processes.values():
+            if not process.running:
+                if time.monotonic() - restarted_at.get(process, -math.inf) < _CRASH_LOOP_SECONDS:
+                    raise process.failure("keeps exiting")
+                _log_line(process, f"exited with status {process.wait()}; starting it again", "yellow")
+                process.start(wait=False)
+                restarted_at[process] = time.monotonic()
+
+
+def _stop_turns(settings: Settings) -> None:
+    """A drain would put them back in the queue, and they would take the user by surprise at the next start."""
+
+    async def stop() -> None:
+        async with open_store(settings) as store, open_broker(settings, seconds=1) as broker:
+            count = 0
+            for agent in settings.agents:
+                async for _, record in store.sessions.scan(agent):
+                    if record.status == "working":
+                        stopped, effects = await store.turns.stop(agent, record.session_id, None)
+                        await broker.announce(effects)
+                        count += stopped
+        if count:
+            say(f"Stopping {counted(count, 'turn')}.", "yellow")
+
+    with suppress(TurnpikeError, OSError):
+        asyncio.run(stop())
+
+
+class _Journal:
+    """The services' logs, as one."""
+
+    def __init__(self, services: list[Service]) -> None:
+        self._read_to = dict.fromkeys(services, 0)
+
+    def print_news(self, *, only_trouble: bool = False) -> None:
+        for service, start in self._read_to.items():
+            with service.log_path.open("rb") as log:
+                log.seek(start)
+                whole_lines, newline, _ = log.read().rpartition(b"\n")
+            self._read_to[service] += len(whole_lines + newline)
+            for text in whole_lines.decode(errors="replace").splitlines():
+                try:
+                    entry = dict(json.loads(text))
+                except (ValueError, TypeError):
+                    entry = {"level": "error", "message": text}
+                if (style := _LEVEL_STYLES.get(entry["level"], "")) or not only_trouble:
+                    session = f" (session {quoted(entry['session_id'])})" if "session_id" in entry else ""
+                    _log_line(service, entry["message"] + session, style)
+
+
+def _log_line(process: Process, message: str, style: str) -> None:
+    out.print(line(f"{datetime.now():%H:%M:%S} {process.name:5} ", "dim") + line(message, style), soft_wrap=True)

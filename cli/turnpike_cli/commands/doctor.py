@@ -1,0 +1,88 @@
+"""`turnpike doctor`."""
+
+import asyncio
+import sys
+
+import click
+from redis.exceptions import ResponseError
+from rich.table import Table
+from rich.text import Text
+
+from turnpike_cli.checks import fleet, machine, servers
+from turnpike_cli.checks.finding import Finding, fault
+from turnpike_cli.dev.beacon import located
+from turnpike_cli.options import ENGINE, SERVERS, json_option, with_settings
+from turnpike_cli.servers import open_store
+from turnpike_cli.terminal import counted, line, out, print_json, print_table, say, working
+from turnpike_core.config_file import Configuration
+from turnpike_core.errors import StoreUnavailable
+from turnpike_core.settings import Settings
+from turnpike_core.store.fleet import Overview
+
+_MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "fault": ("✗", "red")}
+
+
+@click.command()
+@with_settings((*ENGINE, *SERVERS, "agents"))
+@json_option
+def doctor(configuration: Configuration, as_json: bool) -> None:
+    """Check the engine, Redis, NATS, the relay, the handlers, and this machine's CLIs and logins.
+
+    It changes nothing and calls no model. Exits with 1 if it finds a fault; warnings alone exit with 0.
+    """
+    with working("Checking", shown=not as_json):
+        deployment, here = asyncio.run(_examine(configuration))
+    findings = deployment + here
+    faults, warnings = (sum(found.status == status for found in findings) for status in ("fault", "warning"))
+    if as_json:
+        print_json({"ok": not faults, "findings": [found.model_dump() for found in findings]})
+    else:
+        _show("The deployment", deployment)
+        _show("This machine, as a handler", here)
+        if faults or warnings:
+            say(f"{counted(faults, 'fault')}, {counted(warnings, 'warning')}.", "bold red" if faults else "yellow")
+        else:
+            say("All is well.", "bold green")
+    sys.exit(1 if faults else 0)
+
+
+async def _examine(configuration: Configuration) -> tuple[list[Finding], list[Finding]]:
+    settings, dev = located(configuration.settings)
+    engine, (redis, overview), nats, blobs, here = await asyncio.gather(
+        servers.engine(settings),
+        _redis(settings),
+        servers.nats(settings),
+        servers.blobs(settings),
+        machine.check(configuration, login=not (dev and dev.scripted)),
+    )
+    if overview and any(handler.agents for handler in overview.handlers):
+        here = machine.as_warnings(here)  # the fleet does without this machine
+    return [*engine, *redis, *nats, *blobs, *(fleet.judge(overview) if overview else ())], here
+
+
+async def _redis(settings: Settings) -> tuple[list[Finding], Overview | None]:
+    findings: list[Finding] = []
+    try:
+        async with open_store(settings) as store:
+            findings += await servers.redis(settings, store)
+            return findings, await store.fleet.overview()
+    except StoreUnavailable as error:
+        findings = [fault("redis", str(error))]
+    except ResponseError as error:
+        findings.append(fault("redis", f"it refuses Turnpike's scripts: {error}", "allow EVAL, on Redis 7.0 or later"))
+    return findings, None
+
+
+def _show(title: str, findings: list[Finding]) -> None:
+    rows = Table.grid(padding=(0, 1))
+    rows.add_column(no_wrap=True)
+    rows.add_column(no_wrap=True, min_width=len("handlers "))
+    rows.add_column(overflow="fold")
+    for found in findings:
+        mark, style = _MARKS[found.status]
+        rows.add_row(Text(mark, style), found.check, line(found.message, "dim" if found.status == "ok" else style))
+        if found.remedy:
+            rows.add_row("", "", line(f"→ {found.remedy}"))
+    say(title, "bold")
+    print_table(rows)
+    out.print()

@@ -1,0 +1,165 @@
+"""`turnpike run`."""
+
+import asyncio
+import json
+import shlex
+import signal
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from turnpike_cli.caller import Turn, open_bus
+from turnpike_cli.dev.beacon import Beacon, on_the_bus
+from turnpike_cli.display import Display
+from turnpike_cli.main import INTERRUPTED
+from turnpike_cli.options import ENGINE, json_option, with_settings
+from turnpike_cli.terminal import note, print_json
+from turnpike_core.config_file import Configuration
+from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.contract.claude.models import PermissionMode
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import Settings
+from turnpike_core.tasks import Shutdown, forever, race
+from turnpike_core.text import quoted
+from turnpike_relay.engine import Disconnected
+
+_LAST_STOP_SECONDS = 2
+
+
+def _fields(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> JsonObject:
+    fields: JsonObject = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not (name and equals):
+            raise click.BadParameter(f"{quoted(pair)} is not FIELD=VALUE")
+        try:
+            fields[name] = json.loads(text)
+        except ValueError:
+            fields[name] = text
+    return fields
+
+
+@click.command()
+@with_settings(ENGINE)
+@click.argument("prompt")
+@click.option("-s", "--session", metavar="ID", help="Continue this session, or begin it under this id.")
+@click.option("--agent", type=click.Choice(list(CONTRACTS)), default="claude", help="[default: claude]")
+@click.option("--model", metavar="MODEL", help="The model to use.")
+@click.option("--cwd", metavar="DIR", help="Work in this directory of the handler's.")
+@click.option("--workspace", is_flag=True, help="Work in a new, empty workspace, also under `turnpike dev`.")
+@click.option("--repo", metavar="URL", help="Work in a workspace that starts from this git repository.")
+@click.option("--ref", metavar="REF", help="The branch, tag or commit of --repo.")
+@click.option("--pool", metavar="POOL", help="The pool of handlers to run in.")
+@click.option("--permission-mode", type=click.Choice(get_args(PermissionMode)), help="What Claude may do unasked.")
+@click.option(
+    "--set", "more", metavar="FIELD=VALUE", multiple=True, callback=_fields, help="Any other field, as JSON or text."
+)
+@json_option
+def run(
+    configuration: Configuration,
+    prompt: str,
+    session: str | None,
+    agent: str,
+    workspace: bool,
+    repo: str | None,
+    ref: str | None,
+    more: JsonObject,
+    as_json: bool,
+    **fields: Any,
+) -> None:
+    """Run one turn, and show it as it happens. Ctrl-C stops the turn.
+
+    It calls claude::run or codex::run over the bus, as any caller would. A PROMPT of - is read from stdin. Under
+    `turnpike dev` a new session works in the current directory.
+
+    The agent's words go to stdout and all else to stderr; --json prints only the reply. Exits with 1 if the turn fails.
+    """
+    if ref and not repo:
+        raise click.UsageError("--ref needs --repo")
+    if fields["cwd"] and (workspace or repo):
+        raise click.UsageError("give --cwd or a workspace, not both")
+    # The relay ignores fields that it does not know, and a typing error would go unnoticed.
+    if unknown := more.keys() - (CONTRACTS[agent].request_model.model_fields.keys() - {"session_id", "turn_id"}):
+        raise click.UsageError(f"--set cannot give {agent}::run a field {quoted(min(unknown))}")
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+    if not prompt.strip():
+        raise click.UsageError("the prompt is empty")
+
+    settings, dev = on_the_bus(configuration.settings)
+    if dev and fields["cwd"]:  # its handlers are on this machine, but in other directories
+        fields["cwd"] = str(Path(fields["cwd"]).absolute())
+    fields |= {"prompt": prompt, "workspace": repo and {"repo": repo, "ref": ref}}
+    request = {name: value for name, value in fields.items() if value is not None} | more
+    here = dev is not None and not (workspace or request.keys() & {"cwd", "workspace"})
+    sys.exit(asyncio.run(_run(settings, dev, agent, session, request, here=here, as_json=as_json)))
+
+
+async def _run(
+    settings: Settings,
+    dev: Beacon | None,
+    agent: str,
+    session: str | None,
+    request: JsonObject,
+    *,
+    here: bool,
+    as_json: bool,
+) -> int:
+    async with open_bus(settings, "start `turnpike dev`, or set III_URL") as link:
+        turn = Turn(link, agent, session or f"run-{uuid.uuid4().hex[:12]}")
+        await turn.prepare()
+        if here and turn.record is None:
+            request["cwd"] = str(Path.cwd())
+        if dev and dev.scripted:
+            note("The model is scripted, as `turnpike dev --scripted` asked.")
+        shutdown = _on_signals()
+        with Display(silent=as_json) as display:
+            if display.animated and agent == "claude" and isinstance(options := request.get("options", {}), dict):
+                request["options"] = {"includePartialMessages": True, **options}
+            reply = await _until_settled(turn, request, display, shutdown)
+    if reply is None:
+        note(f"Left without waiting; `turnpike status {shlex.quote(turn.session_id)}` says if the turn has stopped.")
+        return INTERRUPTED
+    if as_json:
+        print_json(reply)
+    else:
+        display.end(reply, turn.record)
+        if session is None:
+            which = "" if agent == "claude" else f" --agent {agent}"
+            note(f'Continue with: turnpike run{which} -s {turn.session_id} "..."')
+    if reply["stop_reason"] == "aborted":
+        return INTERRUPTED if shutdown.asked.is_set() else 1
+    return 1 if reply["is_error"] else 0
+
+
+def _on_signals() -> Shutdown:
+    shutdown = Shutdown()
+    shutdown.on_signals()
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, shutdown.ask)
+    return shutdown
+
+
+async def _until_settled(turn: Turn, request: JsonObject, display: Display, shutdown: Shutdown) -> JsonObject | None:
+    """The reply, or None if a second signal came first."""
+
+    async def stop_when_asked() -> None:
+        await shutdown.asked.wait()
+        display.stopping = True
+        await race(_stop_and_wait(turn), shutdown.hurried.wait())
+
+    try:
+        return await race(turn.run(request, display), stop_when_asked())
+    except BrokenPipeError:  # nobody is reading, and the turn should not go on spending
+        with suppress(TimeoutError, Disconnected):
+            await asyncio.wait_for(turn.stop(), _LAST_STOP_SECONDS)
+        raise
+
+
+async def _stop_and_wait(turn: Turn) -> Any:
+    await turn.stop()
+    await forever()

@@ -1,0 +1,91 @@
+"""A turn on the screen while it runs."""
+
+import time
+from typing import Self
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from turnpike_cli import frames
+from turnpike_cli.terminal import dollars, duration, err, line, note, out
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.text import printable
+
+_DRAFT_LINES = 8
+_WORTH_SAYING_SECONDS = 5
+
+
+class Display:
+    """On a terminal, a passing last line says what the turn is doing, under the words that are being written.
+
+    Elsewhere the agent's words go to stdout and all else to stderr, unless `together`.
+    """
+
+    def __init__(self, *, margin: str = "", together: bool = False, silent: bool = False) -> None:
+        self.animated = not silent and out.is_terminal and err.is_terminal and not out.is_dumb_terminal
+        self.stopping = False
+        self._work = out if together or self.animated else err
+        self._margin, self._silent = margin, silent
+        self._began = time.monotonic()
+        self._doing = "Calling"
+        self._told_of_queue = False
+        self._draft: dict[int, str] = {}
+        self._draft_from = 0
+        self._spinner = Spinner("dots", style="cyan")
+        self._live = Live(
+            console=out,
+            get_renderable=self._passing,
+            refresh_per_second=12,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def __enter__(self) -> Self:
+        if self.animated:
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._live.stop()
+
+    def frame(self, frame: JsonObject) -> None:
+        if not self._silent:
+            frames.show(frame, words=out, work=self._work, margin=self._margin)
+
+    def raw(self, seq: int, line: JsonObject) -> None:
+        # `_draft` is replaced and never changed, since `Live` reads it from a thread.
+        match line:
+            case {"event": {"delta": {"type": "text_delta", "text": str(text)}}} if seq >= self._draft_from:
+                self._draft = self._draft | {seq: text}
+            case {"type": "assistant" | "result"}:
+                self._draft_from = max(self._draft_from, seq)
+                self._draft = {at: text for at, text in self._draft.items() if at > seq}
+
+    def progress(self, turn: JsonObject) -> None:
+        if turn["state"] == "running":
+            self._doing = f"Running on handler {turn['handler']}"
+        elif turn["state"] != "settled":
+            self._doing = f"Waiting for a handler in pool {turn['pool']}"
+            if not (self.animated or self._told_of_queue) and time.monotonic() - self._began > _WORTH_SAYING_SECONDS:
+                self._told_of_queue = True
+                note(f"{self._margin}{self._doing}.")
+
+    def end(self, reply: JsonObject, before: JsonObject | None, *, cost: bool = True) -> None:
+        """`before` is the session's record from before the turn, since a reply has only totals."""
+        facts = [f"handler {reply['handler']}"] if reply.get("handler") else []
+        facts.append(duration((time.monotonic() - self._began) * 1000))
+        if cost and (total := reply.get("total_cost_usd")):
+            earlier = (before or {}).get("total_cost_usd", 0)
+            facts.append(dollars(total - earlier) + (f" ({dollars(total)} in all)" if earlier else ""))
+        frames.show_end(reply, facts, to=self._work, margin=self._margin)
+
+    def _passing(self) -> RenderableType:
+        doing = "Stopping; Ctrl-C again leaves at once" if self.stopping else self._doing
+        self._spinner.text = line(f"{doing} · {time.monotonic() - self._began:.0f}s", "dim")
+        draft = self._draft
+        text = "".join(draft[seq] for seq in sorted(draft))[-_DRAFT_LINES * out.width :]
+        rows = Text(printable(text)).wrap(out, out.width)[-_DRAFT_LINES:] if text else []
+        return Group(*rows, Text(self._margin, end=""), self._spinner)
