@@ -34,7 +34,7 @@ class Handler:
         self._work = Background()
         self._changed = asyncio.Event()
         self._beat_now = asyncio.Event()
-        self._handing_over = False
+        self._handing_over = self._outdated = False
         parts.health.on_change = self._changed_for_all
 
     async def run(self) -> None:
@@ -156,6 +156,9 @@ class Handler:
             self._work.start(self._run(turn, claim, earlier))
         else:
             self._return_slot()
+        if claim == "too_new" and not self._outdated:
+            log.warning("leaving turns of a newer format to other handlers; upgrade this one")
+            self._outdated = True
         await self._parts.broker.announce(effects)
         return claim != "too_new"
 

@@ -14,7 +14,8 @@ local session = key('session', turn.session)
 if again then
   call('ZADD', key('deadlines'), now + args.lease_ms, turn.key)
 else
-  if math.max(call('HGET', name, 'format'), call('HGET', session, 'format')) > args.format then
+  local format = math.max(call('HGET', name, 'format'), call('HGET', session, 'format'))
+  if format > args.format then
     return reply({ answer = 'too_new' })
   end
   local others_first = call('EXISTS', key('held', turn.pool)) == 1 and call('HEXISTS', name, 'released') == 0
@@ -28,7 +29,7 @@ else
   set_state(turn, 'running', 'starting', now + args.lease_ms)
   call('HSET', name, 'token', args.token, 'handler', args.handler, 'handler_name', args.handler_name,
     'batches', 0, 'checkpoints', 0)
-  call('HSET', session, 'handler', args.handler, 'handler_pool', turn.pool)
+  call('HSET', session, 'handler', args.handler, 'handler_pool', turn.pool, 'format', format)
 end
 
 return reply({
