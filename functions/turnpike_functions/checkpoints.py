@@ -18,7 +18,7 @@ from turnpike_functions.workspaces import Workspace
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_FIRST_SECONDS = 0.25  # early, since a turn can be continued only once its prompt is stored
+_FIRST_SECONDS = 0.25  # until the prompt is stored, since only then can the turn be continued
 _INTERVAL = 1.0
 _MARK_SECONDS = 3  # the agents write their files a moment after they print
 _BLOB_SECONDS = 300
@@ -49,7 +49,7 @@ class Checkpoints:
             except WorkspaceFailed as error:  # it may pass, as when a large download is deleted again
                 if error.code != said:
                     log.warning("a checkpoint was skipped: %s", said := error.code)
-            pause = max(_INTERVAL, time.monotonic() - started)
+            pause = max(_INTERVAL if self._has_prompt else _FIRST_SECONDS, time.monotonic() - started)
 
     async def growth(self, *, whole: bool = False, final: bool = False) -> Growth:
         growth = await asyncio.to_thread(self._mirror.growth, self._process.native_id, whole=whole, final=final)
