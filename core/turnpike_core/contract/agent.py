@@ -2,14 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
-from turnpike_core.contract.base import Section
+from pydantic import ValidationError
+
+from turnpike_core.contract.base import Section, problems
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Closing, Outcome, Record
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.jsonio import JsonObject
+
+
+@dataclass(frozen=True)
+class IfUnreadable:
+    """Marks a key whose default would be unsafe to fall back on, and gives the value to take in its place."""
+
+    value: object
 
 
 class AgentConfig(Section):
@@ -97,6 +107,16 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
             "pool": record.pool,
             **({"parent_session_id": record.parent_session_id} if record.parent_session_id else {}),
         }
+
+    def read_record(self, value: object) -> Record:
+        """A record as `record` or the stock worker writes it. Raises `InvalidRequest`."""
+        if isinstance(value, dict):
+            renamed = {"native_id": value.get(self.native_id_field) or None, "cost_usd": value.get("total_cost_usd")}
+            value = {key: item for key, item in (value | renamed).items() if item is not None}
+        try:
+            return Record.model_validate(value)
+        except ValidationError as error:
+            raise InvalidRequest(f"its record cannot be read: {'; '.join(problems(error))}") from None
 
     def reply(self, turn_id: str, outcome: Outcome, record: Record) -> JsonObject:
         return {

@@ -1,0 +1,159 @@
+"""Importing and exporting one agent's sessions."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from turnpike_cli.migrate import transcripts
+from turnpike_cli.migrate.records import State
+from turnpike_cli.migrate.transcripts import Ahead
+from turnpike_core.contract.turns import Record
+from turnpike_core.errors import InvalidRequest, TranscriptLost, TranscriptTooLarge
+from turnpike_core.store import Store
+from turnpike_core.store.keys import SessionKey, session_key
+from turnpike_core.store.sessions import SessionView
+from turnpike_functions.agents.base import Agent
+from turnpike_functions.transcripts import Mirror, download, local_path
+
+Result = Literal["copied", "same", "kept", "diverged", "busy", "incomplete", "failed"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: Result
+    note: str = ""
+
+    @property
+    def needs_attention(self) -> bool:
+        return self.result not in ("copied", "same", "kept")
+
+
+_BUSY = Verdict("busy", "it has a live turn; run this again when that has ended")
+_DIVERGED = Verdict("diverged", "each side has turns that the other lacks; both are left as they are")
+
+
+@dataclass(frozen=True)
+class Mover:
+    store: Store
+    agent: Agent
+    max_transcript_bytes: int
+    dry_run: bool
+
+    async def bring_in(self, value: object, *, pool: str | None, workspaces: bool) -> Verdict:
+        """Import the session of a stock worker's record."""
+        return await _or_failed(self._bring_in(value, pool, workspaces))
+
+    async def hand_back(self, session_id: str, state: State) -> Verdict:
+        return await _or_failed(self._hand_back(session_id, state))
+
+    async def _bring_in(self, value: object, pool: str | None, workspaces: bool) -> Verdict:
+        stock = self.agent.contract.read_record(value)
+        ours = await self.store.sessions.read(self._key(stock), manifest=True)
+        if ours.live:
+            return _BUSY
+        ahead = await self._ahead(stock, ours)
+        if ahead is Ahead.BOTH:
+            return _DIVERGED
+        if ahead is Ahead.TURNPIKE:
+            return Verdict("kept", "Turnpike's has gone further")
+        # A record without its transcript comes in too, so that its next turn fails by name and is no fresh start.
+        lost = stock.native_id and not (ours.manifest or self.agent.transcript_files(stock.native_id))
+        incomplete = Verdict("incomplete", f"its transcript is not under {self.agent.home}; import it where it is")
+        if ahead is Ahead.NEITHER:
+            return incomplete if lost else Verdict("same")
+
+        mirror = Mirror(self.agent, None, {}, self.max_transcript_bytes)
+        change = (await asyncio.to_thread(mirror.growth, stock.native_id)).change
+        record = self._imported(stock, ours.record, pool, workspaces)
+        name = self.agent.contract.name
+        if not self.dry_run and not await self.store.sessions.bring_in(name, record, change, ours.version):
+            return _BUSY
+        if stock.status == "working" and not lost:
+            return Verdict("copied", "it was in a turn; if the stock worker still runs, import it again later")
+        return incomplete if lost else Verdict("copied")
+
+    def _imported(self, stock: Record, ours: Record | None, pool: str | None, workspaces: bool) -> Record:
+        ours = ours or Record(session_id=stock.session_id)
+        return stock.model_copy(
+            update={
+                "cwd": "" if not stock.cwd and (workspaces or ours.cwd == "") else self._directory(stock),
+                "pool": pool or ours.pool,
+                "status": "error" if stock.status == "working" else stock.status,
+                "turns": max(stock.turns, ours.turns),
+                "cost_usd": max(stock.cost_usd, ours.cost_usd),  # the stock Codex worker drops it
+                "updated_at_ms": max(stock.updated_at_ms, ours.updated_at_ms),
+            }
+        )
+
+    def _directory(self, stock: Record) -> str | None:
+        """An empty or relative `cwd` is within the stock worker's own directory, which only the transcript names."""
+        if stock.native_id and not Path(stock.cwd or "").is_absolute():
+            return transcripts.directory_of(self.agent, stock.native_id) or stock.cwd or None
+        return stock.cwd or None
+
+    async def _hand_back(self, session_id: str, state: State) -> Verdict:
+        contract = self.agent.contract
+        ours = await self.store.sessions.read(session_key(contract.name, session_id), manifest=True)
+        if ours.record is None:
+            return Verdict("failed", "it has just been deleted")
+        if ours.live:
+            return _BUSY
+        stock = await state.get(contract, session_id)
+        ahead = await self._ahead(stock, ours)
+        if ahead is Ahead.BOTH:
+            return _DIVERGED
+        if ahead is Ahead.STOCK:
+            return Verdict("kept", "the stock worker's has gone further")
+        if ours.record.native_id and not ours.manifest:
+            return Verdict("incomplete", "its transcript is not in Redis")
+        if ahead is Ahead.NEITHER:
+            return Verdict("same")
+
+        if not self.dry_run:
+            await self._write_files(self._key(ours.record), ours)
+            await state.set(contract, ours.record)
+        if ours.record.cwd == "" and ours.snapshot:
+            return Verdict("copied", "its files stay in its workspace; `turnpike workspace export` writes them out")
+        return Verdict("copied")
+
+    async def _write_files(self, session: SessionKey, ours: SessionView) -> None:
+        # The files that `_ahead` reads come last, so that an export that was cut short is taken up again.
+        for name in sorted(ours.manifest, key=lambda name: name.endswith(".jsonl")):
+            path, stored = local_path(self.agent, name), ours.manifest[name]
+            if not transcripts.is_equal(path, stored):
+                await download(self.store.transcripts.chunks(session, name, stored.chunks), path, stored)
+
+    async def _ahead(self, stock: Record | None, ours: SessionView) -> Ahead:
+        """Transcripts decide where they can: the state mirror makes a stock record look as new as ours."""
+        if (record := ours.record) is None:
+            return Ahead.STOCK
+        files = Ahead.NEITHER
+        if record.native_id:
+            stored = self.store.transcripts
+            files = await transcripts.compare(self.agent, stored, self._key(record), record.native_id, ours.manifest)
+        if stock is None or (record.native_id and not stock.native_id):
+            return files if Ahead.STOCK in files else Ahead.TURNPIKE
+        if stock.native_id == record.native_id:
+            return files or _further(stock.updated_at_ms, record.updated_at_ms)
+        if record.native_id is None and ours.version is None:  # no turn of ours has got as far as its prompt
+            return Ahead.STOCK
+        # Two conversations: one side has forked, or begun afresh.
+        records = _further(stock.updated_at_ms, record.updated_at_ms) | _further(stock.turns, record.turns)
+        return (files | records) or Ahead.BOTH
+
+    def _key(self, record: Record) -> SessionKey:
+        return session_key(self.agent.contract.name, record.session_id)
+
+
+def _further(stock: int, turnpike: int) -> Ahead:
+    return Ahead.NEITHER if stock == turnpike else Ahead.STOCK if stock > turnpike else Ahead.TURNPIKE
+
+
+async def _or_failed(moving: Awaitable[Verdict]) -> Verdict:
+    """One session's trouble does not hold up the others."""
+    try:
+        return await moving
+    except (InvalidRequest, TranscriptLost, TranscriptTooLarge, OSError) as error:
+        return Verdict("failed", str(error))

@@ -1,0 +1,73 @@
+"""What a conversation's files say: which of two copies has gone further, and where it ran."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+from enum import Flag, auto
+from itertools import dropwhile, zip_longest
+from pathlib import Path
+
+from turnpike_core.store.keys import SessionKey
+from turnpike_core.store.transcripts import Manifest, StoredFile, Transcripts
+from turnpike_functions.agents.base import Agent
+from turnpike_functions.agents.codex.rollout import parse_line
+from turnpike_functions.transcripts import begins_with, download, local_path
+
+# The types of the lines that a model reads. The CLIs also keep books in these files, even after a turn has ended.
+_MESSAGES = ("user", "assistant", "response_item")
+
+
+class Ahead(Flag):
+    """Who has something that the other lacks."""
+
+    NEITHER = 0
+    STOCK = auto()
+    TURNPIKE = auto()
+    BOTH = STOCK | TURNPIKE
+
+
+async def compare(agent: Agent, stored: Transcripts, session: SessionKey, native_id: str, manifest: Manifest) -> Ahead:
+    """The conversation in the agent's home, against the stored one."""
+    ahead = Ahead.NEITHER
+    for name in {*agent.transcript_files(native_id), *manifest}:
+        path = local_path(agent, name)
+        if not name.endswith(".jsonl") or (name in manifest and is_equal(path, manifest[name])):
+            continue
+        if name not in manifest:
+            ahead |= Ahead.STOCK
+        elif not path.exists():
+            ahead |= Ahead.TURNPIKE
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                copy = Path(folder, path.name)
+                await download(stored.chunks(session, name, manifest[name].chunks), copy, manifest[name])
+                ahead |= await asyncio.to_thread(_compare_lines, path, copy)
+    return ahead
+
+
+def is_equal(path: Path, stored: StoredFile) -> bool:
+    return begins_with(path, stored) and path.stat().st_size == stored.size
+
+
+def directory_of(agent: Agent, native_id: str) -> str:
+    """The directory in which the conversation began, or nothing."""
+    for name in agent.transcript_files(native_id)[:1]:
+        for entry in filter(None, map(parse_line, _whole_lines(agent.home / name))):
+            payload = entry.get("payload")
+            if isinstance(cwd := (payload if isinstance(payload, dict) else entry).get("cwd"), str):
+                return cwd
+    return ""
+
+
+def _compare_lines(stock: Path, turnpike: Path) -> Ahead:
+    pairs, ahead = zip_longest(_whole_lines(stock), _whole_lines(turnpike), fillvalue=b""), Ahead.NEITHER
+    for pair in dropwhile(lambda pair: pair[0] == pair[1], pairs):
+        for side, line in zip((Ahead.STOCK, Ahead.TURNPIKE), pair, strict=True):
+            if line and side not in ahead and (parse_line(line) or {}).get("type") in _MESSAGES:
+                ahead |= side
+    return ahead
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from (line for line in file if line.endswith(b"\n"))
