@@ -17,7 +17,7 @@ from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.contract.agents import CONTRACTS
 from turnpike_core.contract.base import problems
 from turnpike_core.contract.live import LiveSettings
-from turnpike_core.errors import ConfigError
+from turnpike_core.errors import ConfigError, InvalidRequest
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
 
@@ -37,7 +37,7 @@ class Configuration:
 
 
 def load(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Configuration:
-    """Flags beat variables, which beat the file: `path`, else TURNPIKE_CONFIG, else ./config.yaml if present."""
+    """Flags beat variables, which beat the file: `path`, TURNPIKE_CONFIG, III_CONFIG, or any ./config.yaml."""
     flags = flags or {}
     file = _File.find(path)
     above_file = _settings(flags, file=None)
@@ -48,21 +48,39 @@ def load(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Co
             raise file.unknown_key((key,), known | stock_keys)
 
     sections = {name: file.values[name] for name in CONTRACTS if name in file.values}
-    own = {key: value for key, value in file.values.items() if key in Settings.model_fields and value != ""}
+    # In a stock file, `claude_executable` is a seed too: as a setting it would outrank every later change.
+    is_stock = bool(stock_keys.intersection(file.values) - known)
+    stock = {key: value for key, value in file.values.items() if is_stock and key in stock_keys}
+    own = {key: file.values[key] for key in Settings.model_fields.keys() - stock if file.values.get(key, "") != ""}
     for section in sections.values():
         if isinstance(section, dict) and "engine_url" in section:  # a stock worker's file, pasted under its heading
             own.setdefault("engine_url", section.pop("engine_url"))
     settings = _settings({key: own[key] for key in own.keys() - above_file.model_fields_set} | dict(flags), file)
-    if unknown := {*settings.agents, *settings.config_ids} - CONTRACTS.keys():
-        raise ConfigError(f"there is no agent {min(unknown)!r}; the agents are {', '.join(CONTRACTS)}")
+    for key in ("agents", "config_ids"):
+        if unknown := set(getattr(settings, key)) - CONTRACTS.keys():
+            where = key if key in above_file.model_fields_set else file.at((key,))
+            raise ConfigError(f"{where}: there is no agent {min(unknown)!r}; the agents are {', '.join(CONTRACTS)}")
 
     agents = {name: file.parse(CONTRACTS[name].config_model, values, (name,)) for name, values in sections.items()}
-    if stock_keys & file.values.keys() - known:
-        stock = {key: value for key, value in file.values.items() if key in stock_keys}
+    if stock:
         name = _stock_agent(file, stock, [name for name in settings.agents if name not in agents])
         agents[name] = file.parse(CONTRACTS[name].config_model, stock)
     live = file.parse(LiveSettings, {key: file.values[key] for key in LiveSettings.model_fields if key in file.values})
+    _check_defaults(file, live)
     return Configuration(settings, live, agents)
+
+
+def _check_defaults(file: "_File", live: LiveSettings) -> None:
+    """One key at a time, so that a refusal can name its line."""
+    for section in ("options", "codex_config"):
+        for key, value in getattr(live, section).items():
+            alone = LiveSettings.model_validate({section: {key: value}})
+            try:
+                for contract in CONTRACTS.values():
+                    contract.check(contract.request_model(), contract.config_model(), alone)
+            except InvalidRequest as error:
+                cause = str(error).removeprefix("invalid request: ")
+                raise ConfigError(f"{file.at((section, key))}: {cause}") from None
 
 
 def _settings(values: Mapping[str, Any], file: "_File | None") -> Settings:
@@ -103,10 +121,12 @@ class _File:
 
     @classmethod
     def find(cls, path: Path | None) -> "_File":
-        named = path or os.environ.get("TURNPIKE_CONFIG")
+        named = path or os.environ.get("TURNPIKE_CONFIG") or os.environ.get("III_CONFIG")
         file = cls(Path(named or "config.yaml"))
         if named or file.path.exists():
             file._read()
+        if not named and file.values.keys() & {"workers", "modules"}:  # the engine's own file has this name too
+            return cls(file.path)
         return file
 
     def _read(self) -> None:
@@ -122,6 +142,9 @@ class _File:
         except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a password
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise ConfigError(f"{self.path}, line {line}: not valid YAML: {error.problem}") from None
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position) + 1
+            raise ConfigError(f"{self.path}, line {line}: not valid YAML: it holds a control character") from None
         except (yaml.YAMLError, ValueError) as error:
             raise ConfigError(f"{self.path} is not valid YAML: {str(error).splitlines()[0]}") from None
         if values is None:
@@ -161,7 +184,7 @@ class _File:
 
     def unknown_key(self, where: Where, known: set[str]) -> ConfigError:
         nearest = difflib.get_close_matches(str(where[-1]).strip().lower(), known, n=1, cutoff=0.5)
-        hint = f"did you mean {nearest[0]}?" if nearest else "see docs/settings.md for the keys"
+        hint = f"did you mean {nearest[0]}?" if nearest else "see docs/configuration.md for the keys"
         return ConfigError(f"{self.at(where)}: unknown key; {hint}")
 
     def at(self, where: Where) -> str:

@@ -1,15 +1,17 @@
 """What a caller asks of Claude, and what an operator configures for it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt
 
-from turnpike_core.contract.agent import AgentConfig
+from turnpike_core.contract.agent import AgentConfig, IfUnreadable
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.requests import Argument, RunRequest
 from turnpike_core.jsonio import JsonObject
 
 PermissionMode = Literal["default", "acceptEdits", "plan", "bypassPermissions"]
+# In the published schema all the same: the engine hands out no stored value that the schema refuses.
+_Ignored = Annotated[Any, BeforeValidator(lambda value: None), Field(exclude=True)]
 
 
 class ClaudeRequest(RunRequest):
@@ -51,20 +53,16 @@ class Defaults(Section):
 class ClaudeConfig(AgentConfig):
     defaults: Defaults = Defaults()
     """Values for the fields that a request leaves out."""
-    approval_gate: bool = False
+    approval_gate: Annotated[bool, IfUnreadable(True)] = False
     """Ask `policy::check_permissions` about every tool call."""
     claude_executable: Argument = ""
     """The Claude Code CLI on the handlers; empty for the pinned one."""
     raw_events_stream: str = "claude::events"
     """The stream for the agent's own lines."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_terminal_keys(cls, data: Any) -> Any:
-        """A stock worker's stored value may configure its terminal, which is not offered."""
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if key not in ("terminal", "external_sessions")}
+    terminal: _Ignored = None
+    """Accepted and ignored: the stock worker's terminal is not offered."""
+    external_sessions: _Ignored = None
+    """Accepted and ignored, like `terminal`."""
 
     @property
     def executable(self) -> str:
