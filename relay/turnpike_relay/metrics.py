@@ -18,8 +18,9 @@ _COUNTERS = {
 
 
 def load(overview: Overview, pool: str | None) -> JsonObject:
+    """Turns that a pause or `max_running` holds back are left out: more handlers would do nothing for them."""
     pools = [found for found in overview.pools if pool in (None, found.name)]
-    queued, running = sum(found.queued for found in pools), sum(found.running for found in pools)
+    queued, running = sum(found.queued - found.held for found in pools), sum(found.running for found in pools)
     return {"queued": queued, "running": running, "load": queued + running}
 
 
@@ -29,6 +30,10 @@ def relay_metrics(*, active: bool, serving: bool, held_calls: int) -> list[Metri
         GaugeMetricFamily("turnpike_relay_serving", "Whether this relay has its functions on the engine", serving),
         GaugeMetricFamily("turnpike_relay_held_calls", "Calls that wait here for their turn to settle", held_calls),
     ]
+
+
+def readiness(problems: list[str]) -> Metric:
+    return GaugeMetricFamily("turnpike_relay_ready", "Whether this relay's /readyz finds nothing wrong", not problems)
 
 
 def fleet_metrics(overview: Overview, counts: list[Count]) -> list[Metric]:

@@ -1,0 +1,37 @@
+# One image for relays and handlers. From the repository's root: docker build -f infra/Dockerfile -t turnpike .
+FROM iiidev/iii:0.25.0 AS iii
+
+FROM python:3.11-slim-bookworm AS build
+WORKDIR /src
+# The dependencies first, at their locked versions: both agents are among them, so this layer is large.
+COPY pyproject.toml requirements.lock ./
+RUN awk '/^[^ ]/ { wanted = /^uv==/ } wanted' requirements.lock >uv.txt \
+    && pip install --no-cache-dir --require-hashes -r uv.txt \
+    && python -m venv --without-pip /opt/turnpike \
+    && uv pip install --python /opt/turnpike --no-cache --compile-bytecode --constraints requirements.lock \
+        --requirements pyproject.toml --extra codex --extra s3
+COPY . .
+RUN uv pip install --python /opt/turnpike --no-cache --compile-bytecode --no-deps .
+
+FROM python:3.11-slim-bookworm
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates curl git openssh-client procps tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --create-home --shell /bin/bash turnpike \
+    && install -d -o turnpike -g turnpike /var/lib/turnpike
+COPY --from=iii /app/iii /usr/local/bin/iii
+COPY --from=build /opt/turnpike /opt/turnpike
+# Links, so that an agent's `python` and `pip` are not Turnpike's own.
+RUN packages=$(echo /opt/turnpike/lib/python3*/site-packages) \
+    && ln -s /opt/turnpike/bin/turnpike "$packages/claude_agent_sdk/_bundled/claude" \
+        "$packages/codex_cli_bin/bin/codex" /usr/local/bin/
+
+# Every handler has its workspaces at the same path, since the model remembers absolute paths.
+ENV TURNPIKE_DATA_DIR=/var/lib/turnpike
+ENV III_TELEMETRY_ENABLED=false
+# A number, so that Kubernetes can check runAsNonRoot.
+USER 10001:10001
+WORKDIR /home/turnpike
+# Agents leave orphans, which an init must reap. It signals Turnpike alone, so that they work on during a drain.
+ENTRYPOINT ["tini", "--", "turnpike"]
+CMD ["handler"]

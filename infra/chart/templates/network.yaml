@@ -1,0 +1,41 @@
+{{- with .Values.networkPolicy }}
+{{- if .enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "turnpike.name" $ }}-relay
+  labels:
+    {{- include "turnpike.labels" (dict "root" $) | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "turnpike.selector" (dict "root" $ "component" "relay") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: http}]
+      from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ quote .kedaNamespace }}}
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ quote .monitoringNamespace }}}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "turnpike.name" $ }}-handlers
+  labels:
+    {{- include "turnpike.labels" (dict "root" $) | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "turnpike.selector" (dict "root" $ "component" "handler") | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: http}]
+      from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ quote .monitoringNamespace }}}
+  egress:
+    {{- toYaml .handlerEgress | nindent 4 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,82 @@
+# See docs/kubernetes.md.
+
+image:
+  repository: ""  # required: where you pushed the image of infra/Dockerfile
+  tag: ""         # by default the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+engine:
+  url: ws://iii:49134
+  namespace: ""   # the iii namespace, not the Kubernetes one
+
+# A Secret of yours with the keys redis-url and nats-url, and if needed iii-token, s3-access-key and s3-secret-key.
+existingSecret: turnpike
+
+# Turnpike's configuration file, for relays and handlers alike. The chart adds the pools' names to it.
+config: {}
+
+# `relay`, `handler` and each pool also take these keys of a container or a pod, as Kubernetes defines them:
+#   env (as a map, each value a string or a `valueFrom`), envFrom, volumeMounts, volumes, nodeSelector, tolerations,
+#   affinity, topologySpreadConstraints, priorityClassName, runtimeClassName, serviceAccountName, podLabels,
+#   podAnnotations; and `image`, with any of the keys above.
+relay:
+  replicas: 2
+  drainSeconds: 300  # how long a leaving relay goes on answering the calls that it holds
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  securityContext:
+    readOnlyRootFilesystem: true
+
+# What each pool has unless it says otherwise. Maps are merged, and lists replaced.
+handler:
+  slots: 4
+  drainSeconds: 300
+  autoscaling:
+    enabled: true         # needs KEDA; without it, the pool has `replicas` handlers
+    minReplicas: 0
+    maxReplicas: 10
+    pollingSeconds: 3     # part of the first turn's wait
+    cooldownSeconds: 300  # how long the load must stay lower before handlers are stopped
+  replicas: 1
+  maxUnavailable: 1       # handlers that may be evicted at once
+  dataVolume:             # caches and workspaces; losing it loses nothing that was saved
+    emptyDir: {}
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+    limits: {memory: 8Gi}
+
+# By name. `default: null` removes this one.
+pools:
+  default: {}
+
+# For all pods, under their own `podSecurityContext` and `securityContext`.
+podSecurityContext:
+  runAsNonRoot: true
+  fsGroup: 10001
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the HTTP port: KEDA the relays', and Prometheus all.
+  kedaNamespace: keda
+  monitoringNamespace: monitoring
+  # Where handlers, and so agents, may connect. By default anywhere but link-local addresses, where clouds hand out
+  # the node's credentials. A narrower list must allow DNS, Redis, NATS and the model's API.
+  handlerEgress:
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+    - to:
+        - namespaceSelector: {}
+        - ipBlock: {cidr: 0.0.0.0/0, except: [169.254.0.0/16]}
+
+# Objects for the Prometheus operator.
+monitoring:
+  podMonitor: false
+  alerts: false  # alerts.yaml as a PrometheusRule; one release per Prometheus is enough
+  labels: {}     # those that your Prometheus selects by
+
+clusterDomain: cluster.local

@@ -1,0 +1,7 @@
+# The relays' and handlers' configuration file; see docs/configuration.md.
+# The agents' sections seed the engine's configuration once. Change them there afterwards.
+
+codex:
+  defaults:
+    # This sandbox cannot start in a container as Docker confines it by default. docs/compose.md has the two ways out.
+    sandbox_mode: workspace-write

@@ -1,0 +1,168 @@
+"""docker-compose.yml, as Compose itself reads it, and its services as plain processes."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import redis
+
+from tests.e2e.deploy.containers import Container, Image, Placement, start_turnpike
+from tests.e2e.deploy.support import ROOT, examples, page, run, tool
+from tests.harness import Caller, eventually, scaled, script
+from tests.harness.engine import III_BIN, RealEngine
+from tests.harness.sessions import AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending
+from turnpike_cli.dev.bus import BusOptions
+from turnpike_cli.dev.fleet import LocalFleet
+from turnpike_cli.dev.processes import Process
+
+pytestmark = pytest.mark.tools
+
+# As `openssl rand -hex` makes them. NATS would take the start of its one for a number.
+PASSWORDS = {"REDIS_PASSWORD": "0f3a77c1d2", "NATS_PASSWORD": "12e4b7c9a0"}
+READY = {"redis": "Ready to accept connections", "nats": "Server is ready"}
+
+
+def compose(*overrides, env=PASSWORDS, fails=False):
+    files = [f"--file={path}" for path in (ROOT / "docker-compose.yml", *overrides)]
+    # Never the checkout's own .env, which may hold real keys.
+    output = run(
+        tool("docker-compose"), "--env-file=/dev/null", *files, "config", "--format=json", env=env, fails=fails
+    )
+    return output if fails else json.loads(output)["services"]
+
+
+def container(name, service):
+    mounts = service.get("volumes", [])
+    return Container(
+        name,
+        service["command"],
+        {variable: value for variable, value in service["environment"].items() if value is not None},
+        files={mount["target"]: Path(mount["source"]).read_text() for mount in mounts if mount["type"] == "bind"},
+        directories=[mount["target"] for mount in mounts if mount["type"] == "volume"],
+    )
+
+
+def test_only_the_engine_is_published_and_only_on_loopback():
+    published = {(name, port["host_ip"]) for name, service in compose().items() for port in service.get("ports", [])}
+    assert published == {("engine", "127.0.0.1")}
+
+
+@pytest.mark.parametrize("missing", PASSWORDS)
+def test_nothing_starts_without_the_passwords(missing):
+    assert missing in compose(env=PASSWORDS | {missing: ""}, fails=True)
+
+
+def test_the_engine_has_trigger_types_and_the_image_has_its_cli():
+    image = compose()["engine"]["image"]
+    assert tuple(map(int, image.partition(":")[2].split("."))) < (0, 26)
+    assert f"FROM {image} AS iii" in Image().text
+
+
+def test_the_image_has_an_init_and_is_not_root():
+    image = Image()
+    assert image.init == "tini"
+    assert int(image.user.partition(":")[0]) > 0
+
+
+def test_services_can_be_scaled_and_have_time_to_drain():
+    services = compose()
+    assert services["relay"]["deploy"]["replicas"] == 2
+    for service in (services["relay"], services["handler"]):
+        assert "container_name" not in service
+        assert all(mount["read_only"] for mount in service["volumes"]), "replicas would share this volume"
+        minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", service["stop_grace_period"]).groups()
+        assert int(minutes) * 60 + int(seconds) > int(service["environment"]["TURNPIKE_DRAIN_SECONDS"])
+
+
+def test_only_handlers_get_the_agents_keys():
+    services = compose(env=PASSWORDS | {"ANTHROPIC_API_KEY": "dummy-key"})
+    assert [name for name, service in services.items() if "dummy-key" in json.dumps(service)] == ["handler"]
+
+
+def test_the_documented_overrides_are_valid(tmp_path):
+    paths = [tmp_path / "toolchain.yml", tmp_path / "sandbox.yml"]
+    for path, example in zip(paths, examples(page("compose.md"), "yaml"), strict=True):
+        path.write_text(example)
+    handler = compose(*paths)["handler"]
+    assert handler["build"]["context"] == str(ROOT / "toolchain")
+    assert {"no-new-privileges:true", "seccomp=unconfined"} <= set(handler["security_opt"])
+
+
+class Project:
+    """All of the file's services, started in the order of their dependencies."""
+
+    def __init__(self, local, model):
+        self.services, self._local = compose(), local
+        self.ports = {port: local.reserve_port() for port in (49134, 3112, 4222, 8222, 6379)}
+        self.engine, self.redis, self.nats = self._engine(), self._server("redis"), self._server("nats")
+        local.wait_ready()
+        *self.relays, self.handler = (
+            start_turnpike(local, model, container(name, self.services[kind]), self.ports, self.services)
+            for kind, name in (("relay", "relay-1"), ("relay", "relay-2"), ("handler", "handler-1"))
+        )
+        local.wait_ready()
+
+    def check_health(self, process, *, fails=False):
+        kind, *command = self.services[process.name.partition("-")[0]]["healthcheck"]["test"]
+        assert kind == "CMD"
+        return run(*process.placed.command(command), env=process.placed.environment, fails=fails)
+
+    def _place(self, name):
+        return Placement(container(name, self.services[name]), self._local.directory / name, self.ports)
+
+    def _server(self, name):
+        placed = self._place(name)
+        server = Process(name, placed.command(), placed.directory, placed.environment, ready_text=READY[name])
+        server.placed = placed
+        return self._local.add(server)
+
+    def _engine(self):
+        if not III_BIN:
+            return self._local.add_bus("engine", port=self.ports[49134])
+        placed = self._place("engine")
+        engine = RealEngine(placed.directory, self.ports[49134], self.ports[3112], BusOptions(state=False))
+        engine.command = placed.command([engine.command[0], *placed.container.command])
+        engine.environment |= placed.environment
+        return self._local.add(engine)
+
+
+def test_the_services_run_turns_and_keep_sessions_in_their_volumes(tmp_path_factory, model, request):
+    with LocalFleet(tmp_path_factory.mktemp("compose"), timeout=scaled(60)) as local:
+        project = Project(local, model)
+        for process in (project.redis, project.nats, *project.relays, project.handler):
+            project.check_health(process)
+
+        caller = Caller(project.engine.url, local.directory / "caller")
+        request.addfinalizer(caller.close)
+        sessions = [Session(caller, agent, **MAY_RUN_COMMANDS) for agent in AGENTS]
+        for session in sessions:
+            caller.wait_for_function(f"{session.agent}::run")
+            assert ending(session.run(script({"shell": "echo PLUM > note.txt; pwd"}))) == ENDED
+            assert "/var/lib/turnpike/workspaces/" in session.last_output()
+        eventually(lambda: caller.stream("agent::events", sessions[0].id))
+
+        with redis.Redis("127.0.0.1", project.ports[6379]) as stranger, pytest.raises(redis.AuthenticationError):
+            stranger.ping()
+        assert '"auth_required":true' in run("curl", "-s", f"http://127.0.0.1:{project.ports[8222]}/varz").replace(
+            " ", ""
+        )
+
+        for server in (project.redis, project.nats):
+            server.kill()
+            project.check_health(server, fails=True)
+        eventually(lambda: not project.handler.is_ready())
+        assert "waiting for" in project.check_health(project.handler, fails=True)
+
+        # A new container has nothing of the old one but its volumes.
+        project.handler.stop()
+        run("rm", "-r", project.handler.placed.here("/var/lib/turnpike"))
+        for process in (project.redis, project.nats, project.handler):
+            process.start()
+        for relay in project.relays:
+            relay.wait_ready()
+        assert ending(sessions[0].run(script({"shell": "cat note.txt"}))) == ENDED
+        assert sessions[0].last_output() == "PLUM"
+        for name, kept in (("redis", "appendonlydir"), ("nats", "jetstream")):
+            assert (local.directory / name / "root" / "data" / kept).is_dir()
+        caller.close()
