@@ -26,6 +26,7 @@ _HEADROOM = 2048  # for what a message holds besides its events; overstepping `m
 
 class Broker:
     def __init__(self, settings: Settings) -> None:
+        self._security = connection.security(settings)
         self.client = Client()
         self.queue = WorkQueue(self.client, settings)
         self.address = ",".join(connection.addresses(settings))
@@ -52,7 +53,7 @@ class Broker:
         async def closed() -> None:
             self._closed.set()
 
-        await connection.connect(self.client, self._settings, reconnected=reconnected, closed=closed)
+        await connection.connect(self.client, self._settings, self._security, reconnected=reconnected, closed=closed)
 
     async def failure(self) -> Any:
         """Raise if NATS closes the connection for good, or an errand of the broker's goes wrong."""

@@ -1,16 +1,17 @@
 """From settings to a NATS client that never gives up."""
 
 import logging
-import ssl
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from nats.aio.client import Client
 
 from turnpike_core.errors import ConfigError
 from turnpike_core.settings import Settings
-from turnpike_core.urls import without_credentials
+from turnpike_core.tls import tls_context
+from turnpike_core.urls import split_strictly, without_credentials
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ def addresses(settings: Settings) -> list[str]:
 async def connect(
     client: Client,
     settings: Settings,
+    options: dict[str, Any],
     *,
     reconnected: Callable[[], Awaitable[None]],
     closed: Callable[[], Awaitable[None]],
@@ -40,7 +42,6 @@ async def connect(
         log.info("NATS at %s is back", where)
         await reconnected()
 
-    options = _security(settings)
     try:
         await client.connect(
             addresses(settings),
@@ -57,11 +58,12 @@ async def connect(
         raise ConfigError(f"nats_url is not usable: {error}") from None
 
 
-def _security(settings: Settings) -> dict[str, Any]:
+def security(settings: Settings) -> dict[str, Any]:
+    """The options of `connect` that say who we are and whom we trust."""
     options: dict[str, Any] = {}
     for url in settings.nats_url.get_secret_value().split(","):
         try:
-            parts = urlsplit(url.strip())
+            parts = split_strictly(url.strip())
             usable = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and len(parts.path) < 2
         except ValueError:  # its message may quote the password
             usable = False
@@ -75,17 +77,9 @@ def _security(settings: Settings) -> dict[str, Any]:
         elif parts.username:
             options["token"] = unquote(parts.username)
         if parts.scheme == "tls":
-            options["tls"] = _tls(settings)
+            options["tls"] = tls_context(settings)
     if settings.nats_credentials:
+        if not os.access(settings.nats_credentials, os.R_OK):
+            raise ConfigError(f"cannot read nats_credentials, {settings.nats_credentials}")
         options["user_credentials"] = str(settings.nats_credentials)
     return options
-
-
-def _tls(settings: Settings) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=settings.tls_ca)
-        if settings.tls_cert:
-            context.load_cert_chain(settings.tls_cert, settings.tls_key)
-    except OSError as error:
-        raise ConfigError(f"cannot read tls_ca, tls_cert or tls_key: {error}") from None
-    return context

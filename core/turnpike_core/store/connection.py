@@ -1,7 +1,7 @@
 """From a URL to a Redis client."""
 
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from redis.asyncio import Redis, Sentinel
 from redis.asyncio.retry import Retry
@@ -9,6 +9,8 @@ from redis.backoff import NoBackoff
 
 from turnpike_core.errors import ConfigError
 from turnpike_core.settings import Settings
+from turnpike_core.tls import tls_context
+from turnpike_core.urls import split_strictly
 
 SENTINEL_PORT = 26379
 
@@ -18,11 +20,12 @@ def connect(settings: Settings) -> Redis:
     # No retries here: whether a script may be repeated, and for how long, is its caller's decision.
     options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 10, "socket_connect_timeout": 2}
     if url.startswith("rediss"):
+        tls_context(settings)  # the client would read the files only as it connects, and take a fault for an outage
         files = {"ssl_ca_certs": settings.tls_ca, "ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key}
         options |= {name: str(path) for name, path in files.items() if path}
     try:
-        if url.startswith(("redis+sentinel://", "rediss+sentinel://")):
-            return _through_sentinels(url, options)
+        if (parts := split_strictly(url)).scheme in ("redis+sentinel", "rediss+sentinel"):
+            return _through_sentinels(parts, options)
         client: Redis = Redis.from_url(url, **options)
     except ValueError:  # its message may quote the password
         raise ConfigError(
@@ -32,8 +35,7 @@ def connect(settings: Settings) -> Redis:
     return client
 
 
-def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
-    parts = urlsplit(url)
+def _through_sentinels(parts: SplitResult, options: dict[str, Any]) -> Redis:
     service, _, db = parts.path.strip("/").partition("/")
     if not service:
         raise ValueError("no service name")
