@@ -58,11 +58,12 @@ class Watch:
         self._family = Family(uuid.uuid4().hex)
         self._used = False
         self._ended = False
+        self._deadline: float | None = None
 
     def environment(self) -> dict[str, str]:
         """What to add to the environment of a process that is about to start."""
         self._used, self._ended = True, False
-        self._tell("watch")
+        self._tell("watch" if self._deadline is None else "allow", self._deadline)
         return {TAG: self._family.tag}
 
     def adopt(self, pid: int) -> None:
@@ -74,6 +75,7 @@ class Watch:
 
     def allow_until(self, deadline: float) -> None:
         """Let the processes run until this `time.monotonic()`, resuming them if they were paused."""
+        self._deadline = deadline
         self._tell("allow", deadline)
 
     def park(self) -> None:
@@ -94,5 +96,6 @@ class Watch:
             self._ended = True
 
     def _tell(self, order: str, value: float | None = None) -> None:
-        if not self._ended:  # a late renewal would make the guard remember this family for ever
+        # With no process there is nothing to guard, and a late renewal would be remembered for ever.
+        if self._used and not self._ended:
             self._guard.tell(order, self._family.tag, value)
