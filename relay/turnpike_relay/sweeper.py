@@ -50,7 +50,7 @@ class Sweeper:
                 await self._broker.announce(await asyncio.create_task(self._end(turn)))  # a task, for its log context
 
     async def _end(self, turn: Overdue) -> Effects:
-        logs.about(agent=turn.agent, turn_id=turn.turn_id)
+        logs.about(agent=turn.agent, session_id=turn.session_id, turn_id=turn.turn_id)
         if self._may_go_on(turn) and (effects := await self._store.sweeps.requeue(turn)) is not None:
             log.warning("handler %s did not renew its lease; the turn is queued again", turn.handler_name)
             return effects
