@@ -67,6 +67,8 @@ class Health:
 
     async def login_used(self, agent: str, *, refused: bool) -> None:
         """A login that exists but is refused shows only in turns. After a few, pause, then try with one more."""
+        if not self._configuration.settings.require_login:
+            return  # the key was the request's own
         self._refusals[agent] = self._refusals[agent] + 1 if refused else 0
         if refused and not await self.check(agent) and self._refusals[agent] >= _REFUSALS:
             self._own[agent] = "the model's API keeps refusing this handler's login; renew it"
