@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
+from turnpike_core.contract.agent import IfUnreadable
 from turnpike_core.contract.base import Section, problems
 from turnpike_core.errors import InvalidRequest, StoreFull, StoreUnavailable
 from turnpike_core.jsonio import JsonObject
@@ -32,19 +33,19 @@ class LiveConfig(Generic[S]):
         self.id = config_id
         self._store, self._name, self._title, self._seed, self._check = store, name, title, seed, check
         self._complaint = ""
+        self._has_good_value = False
         self._refreshing = asyncio.Lock()
 
-    async def recall(self) -> bool:
+    async def recall(self) -> None:
         """Take up the last good value, if there is one."""
         async with self._refreshing:
             last_good = (await self._store.fleet.saved_configs()).get(self._name)
             if last_good is not None:
-                self.value = self._salvaged(last_good)
-            return last_good is not None
+                self.value, self._has_good_value = self._salvaged(last_good), True
 
     async def load(self, link: Link) -> None:
         """Register the id, seeding it only if nothing is stored, and read its value."""
-        recalled = await self.recall()
+        await self.recall()
         try:
             await self._register(link)
         except (EngineError, TimeoutError) as error:
@@ -52,8 +53,9 @@ class LiveConfig(Generic[S]):
                 log.info("the engine has no configuration worker; %s is configured by the file alone", self.id)
                 await self._accept(self._seed)
                 return
-            log.warning("could not register the configuration %s: %s", self.id, error or "no answer")
-        await self.refresh(link, first=not recalled)
+            log.warning("could not register the configuration %s: %s", self.id, str(error) or "no answer")
+        while not await self.refresh(link):  # what we have not heard yet may switch the approval gate on
+            pass
 
     async def follow(self, link: Link, function_id: str) -> Any:
         """Have the engine call `function_id` on each change."""
@@ -64,22 +66,39 @@ class LiveConfig(Generic[S]):
             await self.refresh(link)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def refresh(self, link: Link, *, first: bool = False) -> None:
+    async def refresh(self, link: Link) -> bool:
+        """Returns whether the engine answered."""
         async with self._refreshing:
             try:
-                stored = await self._get(link, raw=False)
-            except (EngineError, TimeoutError) as error:
-                if getattr(error, "code", None) != "function_not_found":
-                    self._complain(f"cannot be read ({error or 'no answer'})")
-                return
-            if stored is None:
-                return
-            try:
-                await self._accept(self._parse(stored))
-            except InvalidRequest as error:
-                self._complain(f"is invalid ({error})")
-                if first and isinstance(stored, dict):  # one bad key must not switch the approval gate off
-                    self.value = self._salvaged(stored)
+                await self._read(link)
+            except TimeoutError:
+                self._complain("cannot be read (no answer)")
+                return False
+            except EngineError as error:
+                if error.code != "function_not_found":
+                    self._complain(f"cannot be read ({error})")
+            return True
+
+    async def _read(self, link: Link) -> None:
+        refusal = None
+        try:
+            stored = await self._get(link, raw=False)
+        except EngineError as error:
+            if error.code not in ("SCHEMA_INVALID", "EXPAND_FAILED"):
+                raise
+            stored, refusal = await self._get(link, raw=True), str(error)
+        if stored is None:
+            return
+        try:
+            value = self._parse(stored)
+        except InvalidRequest as error:
+            refusal = str(error)  # which, unlike the engine's, quotes no value
+        if refusal is None:
+            await self._accept(value)
+            return
+        self._complain(f"is invalid ({refusal})")
+        if not self._has_good_value and isinstance(stored, dict):  # one bad key must not undo all the others
+            self.value = self._salvaged(stored)
 
     async def _register(self, link: Link) -> None:
         entry = {
@@ -118,20 +137,32 @@ class LiveConfig(Generic[S]):
 
     def _salvaged(self, stored: JsonObject) -> S:
         """The seed, with each key of `stored` that is valid."""
-        value = self._seed
+        value, fields = self._seed, type(self._seed).model_fields
         for key, item in stored.items():
-            with suppress(InvalidRequest):
-                value = self._parse(value.model_dump(mode="json") | {key: item})
+            marks = fields[key].metadata if key in fields else ()
+            for safe in (mark.value for mark in marks if isinstance(mark, IfUnreadable)):
+                value = self._with(value, key, safe)
+            if isinstance(item, dict) and key in fields and isinstance(getattr(value, key), Section):
+                for inner in item:
+                    value = self._with(value, key, getattr(value, key).model_dump(mode="json") | {inner: item[inner]})
+            else:
+                value = self._with(value, key, item)
+        return value
+
+    def _with(self, value: S, key: str, item: object) -> S:
+        with suppress(InvalidRequest):
+            return self._parse(value.model_dump(mode="json") | {key: item})
         return value
 
     async def _accept(self, value: S) -> None:
         if value != self.value:
             log.info("the configuration %s has changed", self.id)
-        self.value, self._complaint = value, ""
+        self.value, self._complaint, self._has_good_value = value, "", True
         with suppress(StoreUnavailable, StoreFull):  # the next poll saves it
             await self._store.fleet.save_config(self._name, value.model_dump(mode="json"))
 
     def _complain(self, what: str) -> None:
         if what != self._complaint:
             self._complaint = what
-            log.warning("the configuration %s %s; keeping its last good value", self.id, what)
+            using = "keeping its last good value" if self._has_good_value else "using the file and any valid keys"
+            log.warning("the configuration %s %s; %s", self.id, what, using)
