@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import uuid
 from contextlib import suppress
 from functools import partial
@@ -87,7 +88,8 @@ class ClaudeAgent:
         return process
 
     def _executable(self, configured: str) -> Path:
-        return Path(self._settings.claude_executable or configured or BUNDLED_CLI).expanduser().absolute()
+        named = self._settings.claude_executable or configured or str(BUNDLED_CLI)
+        return Path((os.sep not in named and shutil.which(named)) or named).expanduser().absolute()
 
 
 async def _login_problem(executable: Path) -> str | None:
