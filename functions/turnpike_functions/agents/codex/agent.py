@@ -51,7 +51,7 @@ class CodexAgent:
         state.erase_threads(self.home, threads)
 
     async def start(self, launch: Launch, watch: Watch, scratch: Path) -> CodexProcess:
-        options = Options.of(launch)
+        options = Options.of(launch, in_workspace=launch.cwd.is_relative_to(self._settings.workspaces_dir))
         installation = install.locate(self._settings.codex_executable or options.config.executable)
         litter = Litter(self.home, [launch.cwd, *options.directories])
         try:

@@ -44,7 +44,7 @@ class Options:
     """This turn's `config.toml`."""
 
     @classmethod
-    def of(cls, launch: Launch) -> Self:
+    def of(cls, launch: Launch, *, in_workspace: bool = False) -> Self:
         request, config = CodexRequest.parse(launch.spec.request), CodexConfig.parse(launch.spec.config)
         derived = {
             "openai_base_url": config.base_url,
@@ -56,7 +56,16 @@ class Options:
         for key, value in merged_config(request, launch.spec.live).items():
             # TOML has no null; the stock worker sends such a value as the text of its JSON.
             _put(settings, key.strip().split("."), jsonio.dumps(value).decode() if _holds_null(value) else value)
-        return cls(launch, request, config, settings)
+        options = cls(launch, request, config, settings)
+        # Codex trusts a repository that it may write to, and would note each one in the handler's config.toml.
+        projects = settings.get("projects", {})
+        if in_workspace and options.sandbox != "read-only" and isinstance(projects, dict):
+            settings["projects"] = {str(launch.cwd): {"trust_level": "trusted"}} | projects
+        return options
+
+    @property
+    def sandbox(self) -> str:
+        return self.request.sandbox_mode or self.config.defaults.sandbox_mode or CodexDefaults().sandbox_mode
 
     @property
     def instructions(self) -> str:
@@ -82,8 +91,7 @@ class Options:
         words += [f"--config={key}={tomlkit.item(_for_toml(value)).as_string()}" for key, value in overrides]
         if launch.model:
             words.append(f"--model={launch.model}")
-        sandbox = request.sandbox_mode or defaults.sandbox_mode or CodexDefaults().sandbox_mode
-        words += [f"--sandbox={sandbox}", f"--cd={launch.cwd}"]
+        words += [f"--sandbox={self.sandbox}", f"--cd={launch.cwd}"]
         if defaults.skip_git_repo_check if request.skip_git_repo_check is None else request.skip_git_repo_check:
             words.append("--skip-git-repo-check")
         if files.schema:
