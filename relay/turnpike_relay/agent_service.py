@@ -21,7 +21,6 @@ from turnpike_core.contract.queries import (
 )
 from turnpike_core.errors import BlobsUnavailable, StoreUnavailable
 from turnpike_core.jsonio import JsonObject
-from turnpike_core.snapshots import Diff
 from turnpike_core.store.effects import FeedName
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.store.turns import NewTurn
@@ -150,7 +149,7 @@ class AgentService:
                 self._diff,
                 "What has changed in a session's workspace since it began.",
                 schema(SessionQuery),
-                schema(Diff),
+                replies.DIFF,
             ),
             replace(
                 function("on-config-change", self._reload, "Read the configuration again."), metadata={"internal": True}

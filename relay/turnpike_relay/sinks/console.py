@@ -57,7 +57,10 @@ class ConsoleSink:
 
     async def removed(self, session: SessionKey, session_id: str, *, was_child: bool) -> None:
         async with self._in_order(session):
-            scopes = [self._contract.record_scope] + [self._turns_scope, _TASKS_SCOPE] * self._contract.has_tasks
+            has_tasks = self._contract.has_tasks
+            # Without the mirror, a record under this id is a stock worker's.
+            mirrored = [self._contract.record_scope, *[self._turns_scope] * has_tasks] if self._mirror else []
+            scopes = [*mirrored, *[_TASKS_SCOPE] * has_tasks]
             for scope in scopes:
                 await self._state.tell("delete", {"scope": scope, "key": session_id})
             if was_child:
