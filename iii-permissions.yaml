@@ -1,0 +1,13 @@
+# What an agent on the bus may call. The first match wins, `!` denies, and whatever matches nothing needs approval:
+# starting, stopping and deleting, and reading a session's events or files.
+version: 1
+rules:
+  - "!claude::on-config-change"
+  - "!codex::on-config-change"
+  - "!turnpike::on-config-change"
+  - claude::status
+  - claude::result
+  - claude::sessions::list
+  - codex::status
+  - codex::result
+  - codex::sessions::list

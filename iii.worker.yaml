@@ -1,0 +1,12 @@
+# The worker is the relay. Handlers never join the engine: run `turnpike handler` wherever the turns should run.
+iii: v1
+name: turnpike
+description: Claude Code and Codex turns for the iii bus, on any number of machines
+deploy: bundle
+manifest: pyproject.toml
+tags: [claude, claude-code, codex, agent]
+
+scripts:
+  setup: apt-get update && apt-get install -y python3 python3-venv
+  install: python3 -m venv .venv && .venv/bin/pip install .
+  start: exec .venv/bin/turnpike relay
