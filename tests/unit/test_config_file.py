@@ -196,7 +196,8 @@ def test_the_engines_own_file_is_not_mistaken_for_ours():
 
 def test_the_example_states_every_default_and_its_samples_are_valid():
     text = EXAMPLE.read_text()
-    assert values(load()) == values(example := read(text))
+    defaults, example = load(), read(text)
+    assert values(example) == values(defaults)
     for agent in example.agents.values():
         assert agent.model_dump(exclude_unset=True) == agent.model_dump()
     assert read(re.sub(r"(?m)^# (\w+: )", r"\1", text)).live.model_fields_set == set(LiveSettings.model_fields)
