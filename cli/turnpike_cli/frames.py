@@ -1,6 +1,7 @@
 """AgentEvent frames as people read them: what the agent says, the tools that it calls, and the start of each result."""
 
 import json
+import textwrap
 
 from rich.console import Console
 from rich.text import Text
@@ -8,6 +9,7 @@ from rich.text import Text
 from turnpike_cli.terminal import counted, line, say
 from turnpike_core.contract.claude.frames import as_object, as_objects, as_text
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.text import printable
 
 _RESULT_LINES = 4
 _LONGEST = 400  # more than a terminal is wide; a result can be megabytes on one line
@@ -19,7 +21,7 @@ def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") 
     """What the agent says goes whole to `words`. Its work goes to `work`, cut to the screen."""
     for block in as_objects(as_object(frame.get("message")).get("content")):
         if frame.get("type") == "message_complete" and block.get("type") == "text":
-            say(margin + as_text(block.get("text")).replace("\r\n", "\n"), to=words)
+            _prose(as_text(block.get("text")), words, margin)
     for row in _work(frame):
         work.print(Text(margin) + row, no_wrap=True, overflow="ellipsis", soft_wrap=not work.is_terminal)
 
@@ -32,13 +34,22 @@ def show_end(outcome: JsonObject, facts: list[str], *, to: Console, margin: str 
         word, style = ("■ stopped", "yellow") if outcome["stop_reason"] == "aborted" else ("✓ done", "green")
     to.print(Text(margin) + line(word, style) + line("".join(f" · {fact}" for fact in facts), "dim"), soft_wrap=True)
     if outcome["is_error"] and outcome["result"]:
-        say(f"{margin}  {outcome['result']}", "red", to=to)
+        _prose(outcome["result"], to, margin + "  ", "red")
     for command in outcome.get("ended_commands", ()):
         to.print(line(f"{margin}  ended with the turn: {command[:_LONGEST]}", "yellow"), soft_wrap=True)
 
 
 def result_text(frame: JsonObject) -> str:
     return "\n".join(as_text(block.get("text")) for block in as_objects(as_object(frame.get("result")).get("content")))
+
+
+def _prose(text: str, to: Console, margin: str, style: str = "") -> None:
+    """Broken between words on a terminal, and left as it is in a pipe."""
+    text = text.replace("\r\n", "\n")
+    if to.is_terminal:
+        rows = Text(printable(text)).wrap(to, max(1, to.width - len(margin)))
+        text = "\n".join(row.plain.rstrip() for row in rows)
+    say(textwrap.indent(text, margin), style, to=to)
 
 
 def _work(frame: JsonObject) -> list[Text]:

@@ -14,7 +14,7 @@ _NAMED = 3
 
 def judge(overview: Overview) -> Iterator[Finding]:
     if overview.relay:
-        yield ok("relay", f"{overview.relay} is active")
+        yield ok("relay", f"active, as {overview.relay}")
     else:
         yield fault("relay", "none is active", "start `turnpike relay` with this Redis and TURNPIKE_PREFIX")
     if overview.relay and overview.delivery_lag_ms > _LATE_MS:

@@ -75,7 +75,10 @@ def dev(configuration: Configuration, scripted: bool, join: bool) -> None:
             _wait_until_serving(services, ours, journal)
         stack.enter_context(shining(settings, _beacon(settings, ours, scripted=scripted)))
         _welcome(fleet, ours, problems, scripted=scripted, joined=joined)
-        _keep_running(fleet, journal)
+        try:
+            _keep_running(fleet, journal)
+        except KeyboardInterrupt:
+            say("\nStopping.", "dim")
     say("Stopped. Sessions are kept for the next run.", "dim")
 
 
@@ -219,7 +222,7 @@ def _stop_turns(settings: Settings) -> None:
                         await broker.announce(effects)
                         count += stopped
         if count:
-            say(f"Stopping {counted(count, 'turn')}.", "yellow")
+            say(f"Stopped {counted(count, 'live turn')}.", "yellow")
 
     with suppress(TurnpikeError, OSError):
         asyncio.run(stop())

@@ -1,0 +1,134 @@
+"""The `turnpike` command as a person runs it: a process with a home of its own, in a pipe or on a terminal."""
+
+import contextlib
+import fcntl
+import json
+import os
+import pty
+import re
+import struct
+import subprocess
+import sys
+import termios
+import threading
+
+import psutil
+
+from tests.harness import eventually, scaled
+from turnpike_cli.dev.environment import SYSTEM_PATH
+from turnpike_cli.dev.services import settings_environment
+
+# It would set the window's title, clear the screen, and colour rich's markup.
+HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"
+SHOWN = r"\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"
+_OUR_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[mhlAHK]")
+
+
+class Shell:
+    def __init__(self, directory, settings, program=(sys.executable, "-m", "turnpike_cli")):
+        self.home, self.cwd = directory / "home", directory / "project"
+        for path in (self.home / "tmp", self.cwd):
+            path.mkdir(parents=True, exist_ok=True)
+        self.environment = {
+            "HOME": str(self.home),
+            "TMPDIR": str(self.home / "tmp"),
+            "PATH": os.pathsep.join([*SYSTEM_PATH, "/opt/homebrew/bin"]),
+            "LANG": "C.UTF-8",
+            "TERM": "xterm",
+            **settings_environment(settings),
+        }
+        self._program = list(program)
+        self._started = []
+        self._began = psutil.Process().create_time()
+
+    def close(self):
+        for command in self._started:
+            command.process.kill()
+            command.process.wait()
+
+    def start(self, *arguments, env=None, terminal=False, stdin=""):
+        argv = [*self._program, *map(str, arguments)]
+        self._started.append(Command(argv, self.cwd, self.environment | (env or {}), terminal, stdin))
+        return self._started[-1]
+
+    def run(self, *arguments, status=0, **options):
+        return self.start(*arguments, **options).finish(status)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.run(*arguments, "--json", **options).out)
+
+    def refuses(self, *arguments, saying, status=1, **options):
+        command = self.run(*arguments, status=status, **options)
+        assert saying in command.err
+        assert not command.out
+
+    def leftovers(self):
+        """Processes that work in this shell's home or directory, as all do that `demo` and `dev` start."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.create_time() >= self._began and process.cwd().startswith(str(self.home.parent)):
+                    found.append(process)
+        return found
+
+
+class Command:
+    """On a terminal, which is 80 by 24, `out` is all that the terminal was sent."""
+
+    def __init__(self, argv, cwd, environment, terminal, stdin):
+        ours, theirs = zip(*([pty.openpty()] if terminal else [os.pipe(), os.pipe()]), strict=True)
+        if terminal:
+            fcntl.ioctl(ours[0], termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+        self.process = subprocess.Popen(
+            argv, cwd=cwd, env=environment, stdin=subprocess.PIPE, stdout=theirs[0], stderr=theirs[-1]
+        )
+        with self.process.stdin as pipe:
+            pipe.write(stdin.encode())
+        for end in theirs:
+            os.close(end)
+        self._received = [bytearray(), bytearray()]
+        self._readers = [
+            threading.Thread(target=_drain, args=pair, daemon=True) for pair in zip(ours, self._received, strict=False)
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    @property
+    def out(self):
+        return self._received[0].decode(errors="replace")
+
+    @property
+    def err(self):
+        return self._received[1].decode(errors="replace")
+
+    @property
+    def screen(self):
+        """`out` without colours and cursor movements."""
+        return _OUR_SEQUENCES.sub("", self.out).replace("\r", "")
+
+    def wait_for(self, words):
+        def shown():
+            over = self.process.poll() is not None and not any(reader.is_alive() for reader in self._readers)
+            if over and words not in self.screen + self.err:
+                raise RuntimeError(f"it exited without saying {words!r}:\n{self.screen}{self.err}")
+            assert words in self.screen + self.err, self.screen + self.err
+            return True
+
+        eventually(shown, repr(words), timeout=60)
+
+    def finish(self, status=0):
+        self.process.wait(scaled(90))
+        for reader in self._readers:
+            reader.join(scaled(10))
+        said = self.screen + self.err
+        assert self.process.returncode == status, said
+        assert "Traceback" not in said
+        assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", said), "a control character reached the terminal"
+        return self
+
+
+def _drain(descriptor, received):
+    with contextlib.suppress(OSError):  # how Linux says that a terminal's other end is closed
+        while data := os.read(descriptor, 65536):
+            received += data
+    os.close(descriptor)

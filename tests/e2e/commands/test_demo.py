@@ -1,0 +1,79 @@
+"""`turnpike demo`, as somebody meets it who has only installed the package."""
+
+import signal
+import subprocess
+import sys
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.harness import eventually
+
+CHECKOUT = Path(__file__).parents[3]
+
+
+def needed_by(requirements, extras=frozenset()):
+    """The installed distributions that the requirements lead to."""
+    for requirement in map(Requirement, requirements or ()):
+        if not requirement.marker or any(requirement.marker.evaluate({"extra": extra}) for extra in {"", *extras}):
+            yield canonicalize_name(requirement.name)
+            yield from needed_by(metadata.requires(requirement.name), requirement.extras)
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """The command from a built wheel, in a new environment that borrows the runtime dependencies and no others."""
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True
+    )
+    (wheel,), home = tmp_path.glob("*.whl"), tmp_path / "venv"
+    venv.create(home, symlinks=True)
+    install = ["pip", "install", "--offline", "--no-cache", "--no-deps", "--compile-bytecode", wheel]
+    subprocess.run([sys.executable, "-m", "uv", *install, "--python", home / "bin" / "python"], check=True)
+
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
+    (ours,) = metadata.distributions(path=[str(packages)])
+    for dependency in map(metadata.distribution, set(needed_by(ours.requires))):
+        for name in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
+            if not (packages / name).exists():
+                (packages / name).symlink_to(dependency.locate_file(name))
+    assert not {"codex_cli_bin", "iii", "pytest", "boto3"} & {path.name for path in packages.iterdir()}
+    return [home / "bin" / "turnpike"]
+
+
+def test_the_demo_runs_from_a_wheel_and_leaves_nothing(installed, new_shell, nowhere):
+    # None of this may reach the demo's own fleet.
+    shell = new_shell(
+        {"engine_url": f"ws://{nowhere}", "redis_url": f"redis://{nowhere}", "pool": "other"}, program=installed
+    )
+    (shell.cwd / "config.yaml").write_text("another: program's")
+
+    screen = shell.run("demo", terminal=True, env={"ANTHROPIC_BASE_URL": f"http://{nowhere}"}).screen
+
+    story = [
+        *("The model is scripted", "└ plum, noted on A", "done · handler A"),
+        *("● Bash cat note.txt", "└ plum, noted on A", "done · handler B"),
+        *("└ step 1 on B", "└ step 2 on C", "done · handler C"),
+    ]
+    for words in story:
+        assert words in screen
+        screen = screen.partition(words)[2]
+    eventually(lambda: not shell.leftovers())
+    assert [path.name for path in shell.home.rglob("*")] == ["tmp"]
+
+
+def test_a_demo_that_is_cut_short_cleans_up_too(new_shell):
+    shell = new_shell({})
+    demo = shell.start("demo")
+    eventually(lambda: any("nats-server" in process.name() for process in shell.leftovers()))
+
+    demo.process.send_signal(signal.SIGTERM)
+
+    demo.finish(130)
+    eventually(lambda: not shell.leftovers())
+    assert not any((shell.home / "tmp").iterdir())

@@ -1,0 +1,121 @@
+"""The commands that read and steer sessions and pools. All of them run here while the engine is down."""
+
+import json
+import signal
+
+import pytest
+
+from tests.e2e.commands.terminal import HOSTILE, SHOWN
+from tests.harness import Fleet, eventually, script
+from tests.harness.sessions import MAY_RUN_COMMANDS, Session
+
+pytestmark = pytest.mark.xdist_group("commands")
+
+ODD = f"odd {HOSTILE}"
+FILES = r"printf 'caf\303\251\0' > data.bin; mkdir bin; echo true > bin/go; chmod +x bin/go; printf '\033[2Jwritten'"
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    """Three sessions with a turn behind them, and "busy", with a running turn and two that wait."""
+    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        fleet.add_services(handlers=["h1"], config={"pools": {"batch": {}}})
+        caller = fleet.caller()
+        Session(caller, session_id=ODD, **MAY_RUN_COMMANDS).run(script({"shell": FILES}, {"text": HOSTILE}))
+        Session(caller, session_id="twin").run(script({"error": 400}))
+        Session(caller, "codex", "twin").run()
+        busy = Session(caller, session_id="busy", on_busy="enqueue")
+        for turn_id in ("first", "second", "third"):
+            busy.start(script({"hold": "never"}), turn_id=turn_id)
+        eventually(lambda: fleet.model.held("never"))
+        fleet.close_callers()
+        fleet.engine.kill()
+        yield fleet
+
+
+@pytest.fixture
+def shell(deployment, new_shell):
+    return new_shell(deployment.settings)
+
+
+def test_sessions_are_listed_filtered_and_paged(shell):
+    rows = shell.run("sessions", terminal=True).screen.splitlines()
+    assert rows[0].split() == ["SESSION", "AGENT", "STATUS", "POOL", "TURNS", "COST", "AGO"]
+    assert (rows[1].split()[0], rows[2].strip()) == ("odd", SHOWN)  # a long id folds, and is never cut
+    assert rows[3].split()[:4] == ["twin", "claude", "error", "default"]
+
+    first = shell.json("sessions", "--limit", 3)
+    rest = shell.json("sessions", "--cursor", first["next_cursor"], "--since", "1h")
+    listed = [(found["agent"], found["session_id"]) for found in first["sessions"] + rest["sessions"]]
+    assert listed == [("claude", ODD), ("claude", "twin"), ("claude", "busy"), ("codex", "twin")]
+    assert rest["next_cursor"] is None
+    assert [found["session_id"] for found in shell.json("sessions", "--status", "error")["sessions"]] == ["twin"]
+
+
+def test_tail_prints_a_feed_for_people_or_whole(shell):
+    text = shell.run("tail", ODD).out
+    assert f"  └ \\x1b[2Jwritten\n{SHOWN}\n✓ done · $0.0012\n" in text
+
+    events = [json.loads(line) for line in shell.run("tail", ODD, "--json", "--last", 3).out.splitlines()]
+    assert [item["event"]["type"] for item in events] == ["message_complete", "turn_end", "agent_end"]
+    assert events[0]["event"]["message"]["content"][0]["text"] == HOSTILE
+
+
+def test_a_live_turn_is_watched_and_stopped(shell):
+    assert "running on h1" in shell.run("status", "busy").out
+    top = shell.start("top", terminal=True)
+    tail = shell.start("tail", "busy", "--follow")
+    top.wait_for("busy     claude  h1")
+
+    assert shell.json("stop", "busy", "--turn", "second") == {"session_id": "busy", "stopped": True, "turns": 1}
+    status = shell.json("status", "busy")
+    assert (status["turn"]["turn_id"], status["waiting"]) == ("first", 1)
+    assert "Stopped 2 turns" in shell.run("stop", "busy").out
+
+    tail.wait_for("■ stopped")
+    top.wait_for("No turns are running.")
+    assert max(map(len, top.screen.replace("Turnpike", "\nTurnpike").splitlines())) <= 80
+    for watcher, status in ((top, 0), (tail, 130)):
+        watcher.process.send_signal(signal.SIGINT)
+        watcher.finish(status)
+    shell.refuses("stop", "busy", saying="Nothing to stop")
+
+
+def test_what_is_unknown_is_named(shell):
+    shell.refuses("status", f"no {HOSTILE}", saying='there is no session "no \\u001b]0;owned')
+    shell.refuses("status", "twin", saying="choose with --agent")
+    shell.refuses("stop", ODD, "--turn", "t-404", saying='"t-404"')
+    shell.refuses("pause", "nope", saying='there is no pool "nope"')
+
+
+def test_rotating_epochs_keeps_the_events(shell):
+    before = shell.json("tail", "twin", "--agent", "codex", "--last", 1)
+    assert shell.json("rotate-epochs") == {"sessions": 4}
+    after = shell.json("tail", "twin", "--agent", "codex", "--last", 1)
+    assert after["epoch"] != before["epoch"]
+    assert (after["seq"], after["event"]) == (before["seq"], before["event"])
+
+
+def test_a_workspace_is_exported_with_no_handler(deployment, shell):
+    deployment.handlers["h1"].freeze()
+    try:
+        shell.run("workspace", "export", ODD, "out")
+        shell.refuses("workspace", "export", ODD, "out", saying="not an empty directory")
+    finally:
+        deployment.handlers["h1"].thaw()
+    assert (shell.cwd / "out/data.bin").read_bytes() == "café\0".encode()
+    assert (shell.cwd / "out/bin/go").stat().st_mode & 0o100
+
+
+def test_a_paused_pool_starts_no_turn_until_it_is_resumed(fleet, new_shell):
+    fleet.add_services(agents=["claude"])
+    shell, session = new_shell(fleet.settings), Session(fleet.caller())
+    assert "Paused pool default" in shell.run("pause").out
+    turn_id = session.start()
+    eventually(lambda: session.caller.call("turnpike::fleet")["pools"][0]["held"])
+    (pool,) = shell.json("top")["pools"]
+    assert (pool["queued"], pool["running"], pool["max_running"]) == (1, 0, 0)
+
+    assert shell.json("resume")["paused"] is False
+
+    assert session.outcome(turn_id)["result"] == "reply 1"

@@ -1,0 +1,86 @@
+"""`turnpike run` against a deployment."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.e2e.commands.terminal import HOSTILE, SHOWN
+from tests.harness import eventually, scaled, script
+from tests.harness.sessions import Session
+
+MAY = "--permission-mode", "bypassPermissions"
+
+
+@pytest.fixture
+def shell(shared_fleet, new_shell):
+    return new_shell({"engine_url": shared_fleet.engine.url})
+
+
+def test_a_turn_is_shown_as_it_happens_and_only_that_turn(shared_fleet, shell):
+    session = Session(shared_fleet.caller())
+    session.run(script({"text": "an earlier turn"}))
+    prompt = script({"text": "looking", "shell": "seq 100"}, {"text": f"found\n{HOSTILE}", "hold": "answer"})
+
+    run = shell.start("run", "-s", session.id, *MAY, "-", stdin=prompt)
+    run.wait_for("96 more lines")
+    shared_fleet.model.release("answer")
+
+    assert run.finish().out == f"looking\nfound\n{SHOWN}\n"
+    assert "● Bash seq 100\n  └ 1\n" in run.err
+    assert "$0.0012 ($0.0018 in all)" in run.err
+    assert session.record["cwd"] == ""  # the handlers may be on other machines
+
+
+def test_on_a_terminal_words_appear_while_they_are_written_and_ctrl_c_stops_the_turn(shared_fleet, shell):
+    session = Session(shared_fleet.caller())
+    prompt = script({"text": f"{HOSTILE} ", "chunks": 3000, "delay": 0.2})
+    run = shell.start("run", "-s", session.id, prompt, terminal=True)
+    run.wait_for(SHOWN)
+    shell.refuses("run", "-s", session.id, "me too", saying="has a live turn")
+
+    run.process.send_signal(signal.SIGINT)
+
+    assert "■ stopped" in run.finish(130).screen
+    assert not session.status()["live"]
+
+
+def test_a_turn_that_nobody_reads_any_more_is_stopped(shared_fleet, shell):
+    session = Session(shared_fleet.caller())
+    prompt = script({"text": "one", "shell": "true"}, {"hold": "never"})
+    command = [sys.executable, "-m", "turnpike_cli", "run", "-s", session.id, *MAY, prompt]
+    with subprocess.Popen(command, env=shell.environment, cwd=shell.cwd, stdout=subprocess.PIPE) as run:
+        run.stdout.close()
+        assert run.wait(scaled(60)) == 1
+    eventually(lambda: not session.status()["live"])
+    assert session.events()[-2]["message"]["stop_reason"] == "aborted"
+
+
+def test_failures_and_refusals_are_named_and_exit_with_1(shared_fleet, shell):
+    failed = shell.run("run", script({"error": 429}), status=1)
+    assert "✗ failed (rate_limited)" in failed.err
+    shell.refuses("run", "--pool", "nope", "hi", saying='there is no pool "nope"')
+
+
+def test_json_is_the_reply_alone_and_set_gives_any_field(shared_fleet, shell):
+    reply = shell.json("run", "--agent", "codex", "--set", "reasoning_effort=low", "--set", "iii_context=false", "hi")
+    assert (reply["result"], reply["stop_reason"]) == ("reply 1", "end")
+    assert shared_fleet.model.requests[-1]["reasoning"]["effort"] == "low"
+
+
+def test_a_lost_relay_costs_neither_a_frame_nor_a_second_prompt(fleet, new_shell):
+    relay = fleet.add_relay(wait=False, agents=["claude"], lease_seconds=scaled(1))
+    fleet.add_handler("a", agents=["claude"])
+    fleet.wait_ready()
+    prompt = script({"text": "before", "shell": "true"}, {"text": "after", "hold": "answer"})
+    run = new_shell(fleet.settings).start("run", *MAY, prompt)
+    run.wait_for("before")
+    eventually(lambda: fleet.model.held("answer"))
+
+    relay.kill()
+    fleet.model.release("answer")
+    relay.start()
+
+    assert run.finish().out == "before\nafter\n"
+    assert len(fleet.model.requests) == 2
