@@ -103,7 +103,7 @@ def _start_servers(fleet: LocalFleet, settings: Settings, *, joined: bool) -> Se
     for log in fleet.directory.glob("*/output.log"):
         log.replace(log.with_name("previous.log"))
     redis, nats = fleet.add_redis(), fleet.add_nats()
-    engine_url = settings.engine_url if joined else fleet.add_bus(port=_free_local_port(settings.engine_url)).url
+    engine_url = settings.engine_url if joined else fleet.add_bus(port=free_local_port(settings.engine_url)).url
     fleet.settings["engine_url"] = engine_url
     fleet.wait_ready()
     kept = {name: getattr(settings, name) for name in ("namespace", "token", "prefix", "agents")}
@@ -112,7 +112,7 @@ def _start_servers(fleet: LocalFleet, settings: Settings, *, joined: bool) -> Se
     )
 
 
-def _free_local_port(address: str) -> int | None:
+def free_local_port(address: str) -> int | None:
     """The port where callers will look for the engine, if the stand-in can have it."""
     url = urlsplit(address)
     if url.scheme == "ws" and url.hostname in ("127.0.0.1", "localhost"):

@@ -11,16 +11,20 @@ import subprocess
 import sys
 import termios
 import threading
+from unittest import mock
 
 import psutil
+from click.testing import CliRunner
 
 from tests.harness import eventually, scaled
 from turnpike_cli.dev.environment import SYSTEM_PATH
 from turnpike_cli.dev.services import settings_environment
+from turnpike_cli.main import main
 
 # It would set the window's title, clear the screen, and colour rich's markup.
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"
 SHOWN = r"\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _OUR_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[mhlAHK]")
 
 
@@ -54,13 +58,21 @@ class Shell:
     def run(self, *arguments, status=0, **options):
         return self.start(*arguments, **options).finish(status)
 
-    def json(self, *arguments, **options):
-        return json.loads(self.run(*arguments, "--json", **options).out)
+    def json(self, *arguments):
+        return json.loads(self._inline(*arguments, "--json", status=0).stdout)
 
-    def refuses(self, *arguments, saying, status=1, **options):
-        command = self.run(*arguments, status=status, **options)
-        assert saying in command.err
-        assert not command.out
+    def refuses(self, *arguments, saying, status=1):
+        result = self._inline(*arguments, status=status)
+        assert saying in result.stderr
+        assert not result.stdout
+
+    def _inline(self, *arguments, status):
+        """In this process, which spares a second of imports. Not for commands that start agents or take signals."""
+        with mock.patch.dict(os.environ, self.environment, clear=True), contextlib.chdir(self.cwd):
+            result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        assert not _CONTROL.search(result.output)
+        return result
 
     def leftovers(self):
         """Processes that work in this shell's home or directory, as all do that `demo` and `dev` start."""
@@ -123,7 +135,7 @@ class Command:
         said = self.screen + self.err
         assert self.process.returncode == status, said
         assert "Traceback" not in said
-        assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", said), "a control character reached the terminal"
+        assert not _CONTROL.search(said), "a control character reached the terminal"
         return self
 
 

@@ -3,68 +3,39 @@
 import signal
 from pathlib import Path
 
-from tests.harness import Caller, eventually, script
+from tests.harness import eventually, script
+from turnpike_cli.commands.dev import free_local_port
 
 READY = "Ctrl-C stops all of it."
 
 
-def test_dev_works_here_keeps_its_sessions_and_leaves_no_process(new_shell, nowhere):
-    shell = new_shell({"engine_url": f"ws://{nowhere}", "agents": ["claude"]})
-    seeds = shell.cwd / "config.yaml"
-    seeds.write_text("claude: {defaults: {permission_mode: bypassPermissions}, claude_executable: /not/when/scripted}")
-    dev = shell.start("dev", "--scripted")
-    dev.wait_for(READY)
-    assert f"ws://{nowhere} (a stand-in for iii)" in dev.out
-    assert "scripted" in dev.out
-    shell.refuses("dev", "--scripted", saying=f"already running, as process {dev.process.pid}")
-
-    # Its own settings are read. From here on the file is some other program's.
-    seeds.write_text("workers: []")
-    first = shell.run("run", "-s", "s", script({"shell": "touch made-here"}, {"text": "made"}))
-    assert first.out == "made\n"
-    assert "scripted" in first.err
-    assert (shell.cwd / "made-here").exists()
-
-    caller = Caller(f"ws://{nowhere}", shell.home)
-    try:
-        caller.call(
-            "claude::start",
-            {"session_id": "s", "prompt": script({"shell": "touch began; sleep 600"}), "cwd": str(shell.cwd)},
-        )
-    finally:
-        caller.close()
-    eventually((shell.cwd / "began").exists)
-    dev.process.send_signal(signal.SIGINT)
-    assert "Stopped 1 live turn" in dev.finish().out
-    eventually(lambda: not shell.leftovers())
-
-    seeds.unlink()
-    dev = shell.start("dev", "--scripted")
-    dev.wait_for(READY)
-    status = shell.json("status", "s")
-    assert (status["live"], status["record"]["status"]) == (False, "done")
-    again = shell.start(
-        "run", "-s", "s", "--permission-mode", "bypassPermissions", script({"shell": "touch again; sleep 600"})
-    )
-    eventually((shell.cwd / "again").exists)
-
-    dev.process.kill()
-    assert "The turn may go on" in again.finish(1).err
-    eventually(lambda: not shell.leftovers())
-
-
-def test_scripted_dev_joins_an_engine_only_when_asked(fleet, new_shell):
+def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
     shell, caller = new_shell({"engine_url": fleet.engine.url, "agents": ["claude"]}), fleet.caller()
+    config = shell.cwd / "config.yaml"
 
+    # Scripted, it keeps away from the engine, and from a CLI that the configuration names.
+    config.write_text("claude: {defaults: {permission_mode: bypassPermissions}, claude_executable: /not/this/one}")
     dev = shell.start("dev", "--scripted")
     dev.wait_for(READY)
     assert "a stand-in for iii" in dev.out
+    assert "scripted" in dev.out
     assert not caller.has_function("claude::run")
-    # III_URL still names the engine, where a turn would be paid for.
-    assert shell.json("run", "hi")["result"] == "reply 1"
-    dev.process.terminate()
-    dev.finish()
+    assert f"already running, as process {dev.process.pid}" in shell.run("dev", "--scripted", status=1).err
 
+    # `run` finds it, though III_URL names the engine and the directory's config.yaml is some other program's.
+    config.write_text("workers: []")
+    run = shell.start("run", "-s", "s", script({"text": "here", "shell": "touch first; sleep 600"}))
+    eventually((shell.cwd / "first").exists, timeout=60)
+    run.wait_for("● Bash")
+    assert "The model is scripted" in run.err
+    config.unlink()
+
+    dev.process.send_signal(signal.SIGINT)
+    assert "Stopped 1 live turn" in dev.finish().out
+    assert "■ stopped" in run.finish(1).err
+    eventually(lambda: not shell.leftovers())
+
+    # Asked to, it joins the engine, and waits for the worker that is there to leave.
     stock = caller.serve("claude::run", lambda payload: {})
     dev = shell.start("dev", "--scripted", "--join")
     dev.wait_for(f"waiting for claude::run: owned by {caller.name}")
@@ -72,21 +43,30 @@ def test_scripted_dev_joins_an_engine_only_when_asked(fleet, new_shell):
     stock.unregister()
     dev.wait_for(READY)
     assert f"{fleet.engine.url} (your iii engine)" in dev.out
+    assert shell.json("status", "s")["record"]["status"] == "done"
 
-    (relay,) = (p for p in shell.leftovers() if Path(p.cwd()).name == "relay")
-    relay.kill()
+    (nats,) = (process for process in shell.leftovers() if Path(process.cwd()).name == "nats")
+    nats.kill()
     dev.wait_for("starting it again")
-    eventually(
-        lambda: not relay.is_running() and caller.has_function("turnpike::fleet") and caller.has_function("claude::run")
-    )
-    assert len(caller.call("claude::sessions::list")["sessions"]) == 1
-    dev.process.send_signal(signal.SIGHUP)
-    dev.finish()
+    prompt = script({"shell": "touch second; sleep 600"})
+    caller.call("claude::start", {"session_id": "s", "prompt": prompt, "permission_mode": "bypassPermissions"})
+    eventually((shell.cwd / "second").exists, timeout=60)
+
+    dev.process.kill()
     eventually(lambda: not shell.leftovers())
+
+
+def test_the_stand_in_listens_where_callers_look_if_it_can(nowhere, model):
+    assert f"127.0.0.1:{free_local_port(f'ws://{nowhere}')}" == nowhere
+    assert free_local_port(model.url.replace("http", "ws")) is None
+    assert free_local_port(f"wss://{nowhere}") is None
 
 
 def test_without_dev_or_a_deployment_commands_say_what_to_start(new_shell, nowhere):
     shell = new_shell({"engine_url": f"ws://{nowhere}", "redis_url": f"redis://:hunter2@{nowhere}"})
     shell.refuses("run", "hi", saying="start `turnpike dev`, or set III_URL")
-    shell.refuses("dev", "--scripted", "--join", saying=f"cannot join the engine at ws://{nowhere}")
     shell.refuses("sessions", saying=f"Redis at redis://{nowhere} is unavailable")
+    assert f"cannot join the engine at ws://{nowhere}" in shell.run("dev", "--scripted", "--join", status=1).err
+
+    (shell.cwd / "config.yaml").write_text("workers: []")
+    shell.refuses("sessions", saying="if the file is not Turnpike's, pass --config /dev/null", status=2)

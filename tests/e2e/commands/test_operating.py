@@ -61,7 +61,7 @@ def test_tail_prints_a_feed_for_people_or_whole(shell):
     assert events[0]["event"]["message"]["content"][0]["text"] == HOSTILE
 
 
-def test_a_live_turn_is_watched_and_stopped(shell):
+def test_live_turns_are_watched_paused_and_stopped(shell):
     assert "running on h1" in shell.run("status", "busy").out
     top = shell.start("top", terminal=True)
     tail = shell.start("tail", "busy", "--follow")
@@ -70,10 +70,18 @@ def test_a_live_turn_is_watched_and_stopped(shell):
     assert shell.json("stop", "busy", "--turn", "second") == {"session_id": "busy", "stopped": True, "turns": 1}
     status = shell.json("status", "busy")
     assert (status["turn"]["turn_id"], status["waiting"]) == ("first", 1)
-    assert "Stopped 2 turns" in shell.run("stop", "busy").out
 
+    assert "Paused pool default, with 1 running" in shell.run("pause").out
+    assert "Stopped 1 turn" in shell.run("stop", "busy", "--turn", "first").out
     tail.wait_for("■ stopped")
     top.wait_for("No turns are running.")
+    top.wait_for("paused")
+    eventually(lambda: shell.json("top")["pools"][-1]["held"] == 1)
+
+    assert "Resumed pool default, with 1 queued" in shell.run("resume").out
+    eventually(lambda: [turn["turn_id"] for turn in shell.json("top")["turns"]] == ["third"])
+    assert shell.json("stop", "busy")["turns"] == 1
+    eventually(lambda: not shell.json("status", "busy")["live"])
     assert max(map(len, top.screen.replace("Turnpike", "\nTurnpike").splitlines())) <= 80
     for watcher, status in ((top, 0), (tail, 130)):
         watcher.process.send_signal(signal.SIGINT)
@@ -82,15 +90,22 @@ def test_a_live_turn_is_watched_and_stopped(shell):
 
 
 def test_what_is_unknown_is_named(shell):
-    shell.refuses("status", f"no {HOSTILE}", saying='there is no session "no \\u001b]0;owned')
+    assert 'there is no session "no \\u001b]0;owned' in shell.run("status", f"no {HOSTILE}", status=1).err
+    for command in (["tail"], ["stop"], ["workspace", "export"]):
+        arguments = ["not-UTF-8-\udcff", "out"][: len(command)]
+        shell.refuses(*command, *arguments, saying='there is no session "not-UTF-8-')
     shell.refuses("status", "twin", saying="choose with --agent")
     shell.refuses("stop", ODD, "--turn", "t-404", saying='"t-404"')
     shell.refuses("pause", "nope", saying='there is no pool "nope"')
+    shell.refuses("sessions", "--pool", "nope", saying='there is no pool "nope"')
+    shell.refuses("sessions", "--cursor", "nope", saying='cursor "nope"')
+    shell.refuses("sessions", "--since", "lately", saying='"lately" is not a time', status=2)
+    shell.refuses("tail", ODD, "--from-seq", 999, saying="999 is past the end")
 
 
 def test_rotating_epochs_keeps_the_events(shell):
     before = shell.json("tail", "twin", "--agent", "codex", "--last", 1)
-    assert shell.json("rotate-epochs") == {"sessions": 4}
+    assert "4 sessions" in shell.run("rotate-epochs").out
     after = shell.json("tail", "twin", "--agent", "codex", "--last", 1)
     assert after["epoch"] != before["epoch"]
     assert (after["seq"], after["event"]) == (before["seq"], before["event"])
@@ -105,17 +120,3 @@ def test_a_workspace_is_exported_with_no_handler(deployment, shell):
         deployment.handlers["h1"].thaw()
     assert (shell.cwd / "out/data.bin").read_bytes() == "café\0".encode()
     assert (shell.cwd / "out/bin/go").stat().st_mode & 0o100
-
-
-def test_a_paused_pool_starts_no_turn_until_it_is_resumed(fleet, new_shell):
-    fleet.add_services(agents=["claude"])
-    shell, session = new_shell(fleet.settings), Session(fleet.caller())
-    assert "Paused pool default" in shell.run("pause").out
-    turn_id = session.start()
-    eventually(lambda: session.caller.call("turnpike::fleet")["pools"][0]["held"])
-    (pool,) = shell.json("top")["pools"]
-    assert (pool["queued"], pool["running"], pool["max_running"]) == (1, 0, 0)
-
-    assert shell.json("resume")["paused"] is False
-
-    assert session.outcome(turn_id)["result"] == "reply 1"

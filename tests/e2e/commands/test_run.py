@@ -1,5 +1,6 @@
 """`turnpike run` against a deployment."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -60,11 +61,16 @@ def test_a_turn_that_nobody_reads_any_more_is_stopped(shared_fleet, shell):
 def test_failures_and_refusals_are_named_and_exit_with_1(shared_fleet, shell):
     failed = shell.run("run", script({"error": 429}), status=1)
     assert "✗ failed (rate_limited)" in failed.err
-    shell.refuses("run", "--pool", "nope", "hi", saying='there is no pool "nope"')
+    assert 'there is no pool "nope"' in shell.run("run", "--pool", "nope", "hi", status=1).err
+    shell.refuses("run", " ", saying="the prompt is empty", status=2)
+    shell.refuses("run", "--set", "max_truns=1", "hi", saying='"max_truns"', status=2)
+    shell.refuses("run", "--ref", "main", "hi", saying="--ref needs --repo", status=2)
 
 
 def test_json_is_the_reply_alone_and_set_gives_any_field(shared_fleet, shell):
-    reply = shell.json("run", "--agent", "codex", "--set", "reasoning_effort=low", "--set", "iii_context=false", "hi")
+    fields = "--set", "reasoning_effort=low", "--set", "iii_context=false"
+    run = shell.run("run", "--json", "--agent", "codex", *fields, "hi")
+    reply = json.loads(run.out)
     assert (reply["result"], reply["stop_reason"]) == ("reply 1", "end")
     assert shared_fleet.model.requests[-1]["reasoning"]["effort"] == "low"
 

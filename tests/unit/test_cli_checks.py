@@ -1,0 +1,84 @@
+"""What `turnpike doctor` makes of states that are slow or costly to bring about, and how figures are written."""
+
+import pytest
+
+from turnpike_cli.checks import fleet, servers
+from turnpike_cli.terminal import dollars, duration
+from turnpike_core.settings import MiB, Settings
+from turnpike_core.store.fleet import Overview, PoolLoad, Presence
+
+SOUND_REDIS = {
+    "redis_version": "7.0.15",
+    "role": "master",
+    "maxmemory_policy": "noeviction",
+    "aof_enabled": 1,
+    "aof_last_write_status": "ok",
+    "maxmemory": 100 * MiB,
+    "used_memory": MiB,
+    "connected_slaves": 1,
+}
+
+
+def handler(name="h", **fields):
+    return Presence(**{"id": name, "name": name, "pool": "default", "slots": 4, "agents": ["claude"]} | fields)
+
+
+def troubles(findings):
+    return [(found.status, f"{found.message} → {found.remedy}") for found in findings if found.status != "ok"]
+
+
+@pytest.mark.parametrize(
+    ("info", "status", "words"),
+    [
+        ({"redis_version": "6.2.14"}, "fault", "upgrade to 7.0"),
+        ({"cluster_enabled": 1}, "fault", "cluster mode"),
+        ({"role": "slave"}, "fault", "it is a replica"),
+        ({"aof_last_write_status": "err"}, "fault", "cannot write"),
+        ({"used_memory": 95 * MiB}, "warning", "95 of 100 MiB"),
+        ({"used_memory": 101 * MiB}, "fault", "raise maxmemory"),
+        ({"connected_slaves": 0}, "fault", "0 of the 1 replicas"),
+    ],
+)
+def test_a_redis_that_would_break_a_promise_is_found(info, status, words):
+    ((found, text),) = troubles(servers.judge_redis(SOUND_REDIS | info, Settings(redis_replicas=1)))
+    assert found == status
+    assert words in text
+
+
+@pytest.mark.parametrize(
+    ("state", "status", "words"),
+    [
+        ({"pools": [PoolLoad(name="gpu", queued=2, oldest_queued_ms=9000)]}, "warning", "handler --pool gpu"),
+        ({"pools": [PoolLoad(name="gpu", queued=2, oldest_queued_ms=90_000)]}, "fault", "2 turns queued"),
+        ({"pools": [PoolLoad(name="default", max_running=0)]}, "warning", "turnpike resume default"),
+        ({"handlers": [handler(problems={"codex": "no login; log in"})]}, "warning", "on h: no login → log in"),
+        (
+            {"handlers": [handler(name, agents=[], problems={"claude": "full; free it"}) for name in "abcde"]},
+            "fault",
+            "on a, b, c and 2 more: full → free it",
+        ),
+        ({"handlers": [handler("a", version="1"), handler("b", version="2")]}, "warning", "versions 1, 2"),
+        ({"delivery_lag_ms": 300_000}, "warning", "waited 5m"),
+    ],
+)
+def test_trouble_in_the_fleet_is_found(state, status, words):
+    sound = {"now_ms": 0, "relay": "r", "pools": [], "handlers": [handler()], "turns": [], "delivery_lag_ms": 0}
+    ((found, text),) = troubles(fleet.judge(Overview(**sound | state)))
+    assert found == status
+    assert words in text
+
+
+def test_an_engine_without_trigger_types_is_a_warning_and_namespaces_are_kept_apart():
+    ours = {"function_id": "claude::run", "namespace": "team", "metadata": {"turnpike": "turnpike"}}
+    stock = {"function_id": "claude::run", "namespace": "default"}
+    settings = Settings(namespace="team", agents="claude")
+    ((status, text),) = troubles(servers.judge_engine(settings, ["observe.v2"], [ours, stock]))
+    assert status == "warning"
+    assert "0.26" in text
+
+
+def test_times_and_costs_are_short_and_a_small_cost_is_not_rounded_away():
+    assert [duration(ms) for ms in (-5, 1234, 119_999, 120_000, 7_200_000, 3 * 86_400_000)] == [
+        *("0.0s", "1.2s", "119s", "2m", "2h", "3d")
+    ]
+    assert [dollars(amount) for amount in (0, 0.0006, 1234.5)] == ["$0.00", "$0.0006", "$1,234.50"]
