@@ -94,7 +94,8 @@ def prompted_once(index):
 def success_is_remembered(index):
     for turn in filter(index.succeeded, index.turns):
         planned, requests = index.turns[turn], index.requests[turn]
-        if not requests or index.outcomes[turn]["result"] != planned.answer:
+        # An agent that was moved just after it had answered is asked to carry on, and so answers once more.
+        if not requests or not (index.outcomes[turn]["result"] == planned.answer or turn in requests[-1].answers):
             yield f"{turn} succeeded with {index.outcomes[turn]['result']!r}, which the model did not say to it"
             continue
         for later in index.requests_in[planned.session]:
@@ -126,11 +127,13 @@ def feeds_are_whole(index):
         stored, received = index.stored[session, feed], index.received[session, feed]
         if [event.seq for event in stored] != list(range(len(stored))):
             yield f"{name} is not numbered from 0 without a gap"
-        if len({event.epoch for event in (*stored, *received)}) > 1:
-            yield f"{name} changed its epoch, though Redis lost nothing"
+        if earlier := [event for event in received if stored and event.epoch != stored[0].epoch]:
+            faults = index.faults_between(earlier[0].time, math.inf)
+            if not any(fault.kind == "redis_failed_over" for fault in faults):
+                yield f"{name} changed its epoch, though Redis lost nothing"
         identities = {(event.seq, event.event_id, event.digest) for event in stored}
         for event in received:
-            if (event.seq, event.event_id, event.digest) not in identities:
+            if event not in earlier and (event.seq, event.event_id, event.digest) not in identities:
                 yield f"the consumer got an event {event.seq} that is not the one in {name}"
         for first, last, since, until in _gaps(stored, received):
             # An engine that is killed takes with it the events that it was offered and had not passed on.
@@ -140,7 +143,8 @@ def feeds_are_whole(index):
 
 def _gaps(stored, received):
     """Each stretch that never arrived, with the times at which the events on either side of it did."""
-    arrivals = {seq: min(event.time for event in events) for seq, events in grouped(received, "seq").items()}
+    known = {(event.seq, event.digest) for event in stored}
+    arrivals = {event.seq: event.time for event in reversed(received) if (event.seq, event.digest) in known}
     for arrived, stretch in itertools.groupby((event.seq for event in stored), arrivals.__contains__):
         if not arrived:
             seqs = list(stretch)

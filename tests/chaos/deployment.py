@@ -1,27 +1,41 @@
 """The processes under test: two relays and some handlers, on single servers or on clustered ones."""
 
+import asyncio
 import contextlib
 
+import nats
 import redis
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.chaos import witness
-from tests.harness import Fleet
+from tests.harness import Fleet, eventually, scaled
 from tests.harness.faults import Proxy, packaged_cli
+from turnpike_cli.dev.servers import Server, find_program
 
-# Redis writes its log before it answers, and only processes are killed here, so it keeps all that it acknowledged.
-# With `everysec` it would hold writes back while a sync is slow.
-_REDIS = "appendfsync no"
+# Redis then writes its log before it answers, and as only processes are killed here, it keeps all that it has
+# acknowledged. With `everysec` it would hold writes back while a sync is slow.
+_REDIS = "appendfsync no\nrepl-diskless-sync-delay 0"
 
 
 class Deployment:
+    """One Redis, which each handler reaches over a link of its own, and one NATS."""
+
     def __init__(self, fleet, stack):
         self.fleet, self.links = fleet, {}
         self._stack = stack
 
+    @property
+    def redis(self):
+        return self.fleet.redis_server
+
+    @property
+    def nats(self):
+        return self.fleet.nats_server
+
     def add_services(self, handlers, lease, env):
         fleet = self.fleet
         fleet.settings.update(
-            lease_seconds=lease, idle_seconds=2 * lease, drain_seconds=3 * lease, slots=3, max_bindings=100_000
+            lease_seconds=lease, idle_seconds=3 * lease, drain_seconds=3 * lease, slots=3, max_bindings=100_000
         )
         for _ in range(2):
             fleet.add_relay(wait=False, env=env)
@@ -38,17 +52,98 @@ class Deployment:
         self.cli(handler).parent.mkdir(exist_ok=True)
         self.cli(handler).symlink_to(packaged_cli("claude"))
 
-    def redis_client(self):
-        return redis.Redis("127.0.0.1", self.fleet.redis_server.port)
-
     def _own_link(self, handler):
-        link = self.links[handler] = self._stack.enter_context(Proxy(self.fleet.redis_server.port))
+        link = self.links[handler] = self._stack.enter_context(Proxy(self.redis.port))
         return {"redis_url": f"redis://127.0.0.1:{link.port}"}
 
 
+class Cluster(Deployment):
+    """Three NATS nodes, and a Redis with two replicas and a Sentinel. `redis` and `nats` are the present leaders."""
+
+    def __init__(self, fleet, stack):
+        super().__init__(fleet, stack)
+        local, primary = fleet.local, fleet.redis_server
+        replica = f"{_REDIS}\nreplicaof 127.0.0.1 {primary.port}"
+        self._copies = [primary, *(local.add_redis(f"redis-{n}", replica) for n in (2, 3))]
+        self._nodes = _add_nats_nodes(local)
+        fleet.nats_server.kill()
+        self.wait_for_replicas(primary)
+        self._sentinel = _add_sentinel(local, primary)
+        local.wait_ready()
+        eventually(lambda: self._sentinel.log.count("+slave") == 2)
+        eventually(lambda: any("is new JetStream cluster metadata leader" in node.log for node in self._nodes.values()))
+        fleet.settings.update(
+            redis_url=f"redis+sentinel://127.0.0.1:{self._sentinel.port}/main",
+            redis_replicas=1,
+            nats_url=[node.url for node in self._nodes.values()],
+            nats_replicas=3,
+        )
+
+    @property
+    def redis(self):
+        with client(self._sentinel) as sentinel:
+            port = sentinel.sentinel_master("main")["port"]
+        return next(server for server in self._copies if server.port == port)
+
+    @property
+    def nats(self):
+        return self._nodes[eventually(lambda: asyncio.run(self._queue_leader()), "the queue to have a leader")]
+
+    def wait_for_replicas(self, primary):
+        def online():
+            with client(primary) as connection:
+                return str(connection.info("replication")).count("'online'") == 2
+
+        eventually(online, "both replicas to be online")
+
+    async def _queue_leader(self):
+        connection = await nats.connect([node.url for node in self._nodes.values()])
+        try:
+            return (await connection.jetstream().stream_info("turnpike-turns")).cluster.leader
+        except nats.errors.Error:
+            return None
+        finally:
+            await connection.close()
+
+    def _own_link(self, handler):
+        return {}
+
+
+def gauge(service, name):
+    """None while the service does not answer."""
+    with contextlib.suppress(OSError):
+        for family in text_string_to_metric_families(service.get("/metrics")[1]):
+            if family.name == name:
+                return family.samples[0].value
+    return None
+
+
+def client(server):
+    return redis.Redis("127.0.0.1", server.port)
+
+
+def _add_nats_nodes(local):
+    ports = {f"nats-{n}": local.reserve_port() for n in (1, 2, 3)}
+    routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports.values())
+    config = 'server_name: {}\ncluster {{ name: chaos, listen: "127.0.0.1:{}", routes: [{}] }}'
+    return {name: local.add_nats(name, config.format(name, port, routes)) for name, port in ports.items()}
+
+
+def _add_sentinel(local, primary):
+    port, directory = local.reserve_port(), local.directory / "sentinel"
+    command = [find_program("redis-server"), "./sentinel.conf", "--sentinel"]
+    sentinel = Server("sentinel", command, directory, "redis", port, "+monitor")
+    (directory / "sentinel.conf").write_text(
+        f"bind 127.0.0.1\nport {port}\nsentinel monitor main 127.0.0.1 {primary.port} 1\n"
+        f"sentinel down-after-milliseconds main {scaled(2000):.0f}\nsentinel failover-timeout main 3000\n"
+    )
+    return local.add(sentinel)
+
+
 @contextlib.contextmanager
-def deployed(directory, *, handlers, lease, env):
+def deployed(directory, *, cluster, handlers, lease, env):
     with contextlib.ExitStack() as stack:
-        deployment = Deployment(stack.enter_context(Fleet(directory, redis_config=_REDIS)), stack)
+        fleet = stack.enter_context(Fleet(directory, redis_config=_REDIS))
+        deployment = (Cluster if cluster else Deployment)(fleet, stack)
         deployment.add_services(handlers, lease, env)
         yield deployment

@@ -47,6 +47,10 @@ class Event(BaseModel):
     stop_reason: str | None = None
     time: float = 0
 
+    @property
+    def place(self):
+        return self.session, self.feed, self.seq
+
 
 class Request(BaseModel):
     """What an agent sent to the model."""

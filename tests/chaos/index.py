@@ -65,5 +65,5 @@ class Index:
         times = [call.ended for call in self.calls[turn] if call.outcome]
         if frames := self.frames.get(turn):
             events = self.received[self.turns[turn].session, "agent"]
-            times += [event.time for event in events if event.seq == frames[-1]]
+            times += [event.time for event in events if (event.seq, event.type) == (frames[-1], "agent_end")]
         return min(times, default=math.inf)

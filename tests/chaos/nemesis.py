@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from tests.chaos.deployment import client, gauge
 from tests.chaos.history import Fault
-from tests.harness import scaled
+from tests.harness import eventually, scaled
 from turnpike_cli.dev.processes import StartFailed
 from turnpike_functions.guard.family import TAG
 
-KINDS = (
+_ANYWHERE = (
     "handler_killed",
     "handler_frozen",
-    "handler_cut_off",
     "handler_drained",
     "handler_hurried",
     "handler_broken",
@@ -26,11 +26,10 @@ KINDS = (
     "relay_frozen",
     "relay_drained",
     "engine_restarted",
-    "nats_restarted",
-    "nats_wiped",
-    "redis_restarted",
     "redis_full",
 )
+KINDS = (*_ANYWHERE, "handler_cut_off", "nats_restarted", "nats_wiped", "redis_restarted")
+CLUSTER_KINDS = (*_ANYWHERE, "nats_leader_killed", "redis_failed_over")
 
 
 class Nemesis:
@@ -75,14 +74,14 @@ class Nemesis:
         """Of several, one that is at work."""
         fleet = self._fleet
         if part == "relay":
-            return _soon(lambda: [r for r in fleet.relays if _gauge(r, "turnpike_relay_active")], fleet.relays, pick)
+            return _soon(lambda: [r for r in fleet.relays if gauge(r, "turnpike_relay_active")], fleet.relays, pick)
         if part in ("handler", "agent"):
             whole = [fleet.handlers[name] for name in sorted(self._whole)]
             victim = _soon(lambda: [handler for handler in whole if _agents(handler)], whole, pick)
             if part == "handler":
                 self._whole.remove(victim.name)
             return victim
-        return {"engine": fleet.engine, "nats": fleet.nats_server, "redis": fleet.redis_server}[part]
+        return fleet.engine if part == "engine" else getattr(self._deployment, part)
 
     def handler_killed(self, handler, strike):
         self._kill(handler)
@@ -141,7 +140,7 @@ class Nemesis:
         self._hold(strike, 0.5)
         process.start()
 
-    engine_restarted = nats_restarted = redis_restarted = relay_killed
+    engine_restarted = nats_restarted = nats_leader_killed = redis_restarted = relay_killed
 
     def nats_wiped(self, server, strike):
         server.destroy_disk()
@@ -149,10 +148,19 @@ class Nemesis:
         server.start()
 
     def redis_full(self, server, strike):
-        with self._deployment.redis_client() as client:
-            client.config_set("maxmemory", 1)
+        with client(server) as connection:
+            connection.config_set("maxmemory", 1)
             self._hold(strike)
-            client.config_set("maxmemory", 0)
+            connection.config_set("maxmemory", 0)
+
+    def redis_failed_over(self, primary, strike):
+        self._kill(primary)
+        eventually(lambda: self._deployment.redis is not primary, "Sentinel to choose another primary")
+        successor = self._deployment.redis
+        with (primary.directory / "redis.conf").open("a") as config:
+            config.write(f"replicaof 127.0.0.1 {successor.port}\n")
+        primary.start()
+        self._deployment.wait_for_replicas(successor)
 
     def _kill(self, process):
         if not process.running:
@@ -169,12 +177,6 @@ def _soon(find, fallback, pick):
         time.sleep(0.02)
     candidates = found or fallback
     return candidates[int(pick * 1000) % len(candidates)]
-
-
-def _gauge(service, name):
-    with contextlib.suppress(OSError):
-        return f"\n{name} 1" in service.get("/metrics")[1]
-    return False
 
 
 def _agents(handler, *, paused=False):

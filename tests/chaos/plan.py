@@ -50,6 +50,13 @@ class Session(BaseModel):
     agent: str
     moves: list[Move]
 
+    def successor(self, new_id, moves):
+        """A new session that makes these moves in this one's place."""
+        moves = [move.model_copy(deep=True) for move in moves]
+        for turn in (turn for move in moves for turn in move.turns):
+            turn.id, turn.session = new_id + turn.id.removeprefix(self.id), new_id
+        return Session(id=new_id, agent=self.agent, moves=moves)
+
 
 class Strike(BaseModel):
     kind: str
@@ -63,6 +70,7 @@ class Strike(BaseModel):
 
 
 class Plan(BaseModel):
+    seed: int = 0
     sessions: list[Session]
     strikes: list[Strike]
 
@@ -82,7 +90,7 @@ def draw(seed: int, turns: int, faults: int, kinds: Sequence[str], callers: int)
     deck = []
     while len(deck) < faults:
         deck += dice.sample(kinds, len(kinds))
-    return Plan(sessions=sessions, strikes=[_strike(dice, kind) for kind in deck[:faults]])
+    return Plan(seed=seed, sessions=sessions, strikes=[_strike(dice, kind) for kind in deck[:faults]])
 
 
 def _strike(dice, kind):

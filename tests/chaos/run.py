@@ -1,28 +1,28 @@
 """One run, from a plan to its history."""
 
+import contextlib
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from tests.chaos import witness
-from tests.chaos.deployment import deployed
+from tests.chaos.deployment import deployed, gauge
 from tests.chaos.history import History
 from tests.chaos.nemesis import Nemesis
 from tests.chaos.pace import Pace
 from tests.chaos.workload import Workload
-from tests.harness import scaled
+from tests.harness import eventually, scaled
 
 LEASE = 3
 
 
-def run(plan, directory, *, callers, handlers=3, env=None, progress=lambda history: None):
-    """`env` is more variables for the relays and handlers."""
-    history = History(lease=scaled(LEASE), slack=scaled(1))
+def run(plan, directory, *, callers, handlers=3, cluster=False, env=None, progress=lambda history: None):
+    """The history is also saved in `directory`. `env` is more variables for the relays and handlers."""
+    history = History(seed=plan.seed, lease=scaled(LEASE), slack=scaled(1))
     pace = Pace(plan.size, len(plan.strikes))
-    with deployed(directory, handlers=handlers, lease=history.lease, env=env or {}) as deployment:
+    with deployed(directory, cluster=cluster, handlers=handlers, lease=history.lease, env=env or {}) as deployment:
         fleet, began = deployment.fleet, time.monotonic()
-        workload = Workload(fleet, history, pace)
-        workload.bind(plan.sessions)
+        workload = Workload(fleet, history, pace, len(plan.sessions))
         with ThreadPoolExecutor(callers + 1) as pool:
             try:
                 work = [pool.submit(Nemesis(deployment, history, pace).play, plan.strikes)]
@@ -34,12 +34,14 @@ def run(plan, directory, *, callers, handlers=3, env=None, progress=lambda histo
                     progress(history)
                 for future in work:
                     future.result()
-                workload.read_back(plan.sessions)
+                history.incidents += _slots_still_taken(fleet)
+                workload.read_back()
             finally:
                 workload.close()
         _note_requests(fleet.model, history)
         history.seconds = time.monotonic() - began
         history.incidents += _incidents(fleet)
+    (directory / "history.json").write_text(history.model_dump_json())
     return history
 
 
@@ -48,6 +50,17 @@ def _note_requests(model, history):
     bodies = model.requests[:]
     del model.requests[: len(bodies)]
     history.requests += filter(None, map(witness.request, bodies))
+
+
+def _slots_still_taken(fleet):
+    """Waits for any handler that has only just woken to do what it will."""
+
+    def busy():
+        return [name for name, handler in fleet.handlers.items() if gauge(handler, "turnpike_handler_running")]
+
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: not busy())
+    return [f"{name} still has a turn in a slot" for name in busy()]
 
 
 def _incidents(fleet):
@@ -67,4 +80,4 @@ def _errors(log):
         if line.startswith("Traceback"):
             yield line
         elif line.startswith("{") and '"error"' in line and (record := json.loads(line))["level"] == "error":
-            yield record["message"]
+            yield f"{record['message']} {record.get('exception', '')[-300:]}"

@@ -55,7 +55,7 @@ def _moves(index):
 
 
 def _events(history):
-    received = {(event.feed, event.event_id) for event in history.received}
-    missed = sum((event.feed, event.event_id) not in received for event in history.stored)
+    received = {event.place for event in history.received}
+    missed = sum(event.place not in received for event in history.stored)
     repeats = len(history.received) - len(received)
     return f"{len(history.stored)} stored, {missed} not received, {repeats} repeats received"

@@ -1,5 +1,6 @@
 """Callers and a consumer, all through the official SDK. They retry as the manual tells users to, and record it all."""
 
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,32 +21,42 @@ class GaveUp(Exception):
 
 
 class Workload:
-    def __init__(self, fleet, history, pace):
+    def __init__(self, fleet, history, pace, planned_sessions):
         self._history, self._pace = history, pace
         self._caller, self._consumer = fleet.caller(), fleet.caller()
         self._notes = fleet.directory / "commands.txt"
         self._errands = ThreadPoolExecutor(16)
-
-    def bind(self, sessions):
+        self._sessions, self._lost, self._numbers = [], set(), itertools.count(planned_sessions)
         for feed in _FEEDS:
             self._consumer.serve(f"chaos::{feed}", self._receiver(feed))
-            for session in sessions:
-                binding = {"function_id": f"chaos::{feed}", "config": {"session_id": session.id}}
-                self._consumer.sdk.register_trigger({"type": f"{session.agent}::{feed}-event", **binding})
-        for agent in {session.agent for session in sessions}:
-            self._consumer.call(f"{agent}::sessions::list")  # a round trip through the relay, behind the bindings
 
     def play(self, session):
         try:
-            for move in session.moves:
-                if not self._pace.start_turns(move.size):
-                    return
-                self._history.turns.extend(move.turns)
-                getattr(self, move.kind)(move, *move.turns)
-            self._ask(session.agent, "workspace::diff", session.id)
+            while session and not self._pace.abandoned:
+                session = self._play(session)
         except GaveUp as error:
             self._history.incidents.append(str(error))
             self._pace.abandon()
+
+    def _play(self, session):
+        """A session that has lost its workspace is of no more use, so the rest of its moves go to a new one."""
+        self._bind(session)
+        for number, move in enumerate(session.moves, 1):
+            if not self._pace.start_turns(move.size):
+                return None
+            self._history.turns.extend(move.turns)
+            getattr(self, move.kind)(move, *move.turns)
+            if session.id in self._lost and (rest := session.moves[number:]):
+                return session.successor(f"s{next(self._numbers)}", rest)
+        self._ask(session.agent, "workspace::diff", session.id)
+        return None
+
+    def _bind(self, session):
+        for feed in _FEEDS:
+            binding = {"function_id": f"chaos::{feed}", "config": {"session_id": session.id}}
+            self._consumer.sdk.register_trigger({"type": f"{session.agent}::{feed}-event", **binding})
+        self._ask(session.agent, "status", session.id, caller=self._consumer)  # a round trip, behind the bindings
+        self._sessions.append(session)
 
     def run(self, move, turn):
         """An impatient caller's first try times out while the turn goes on."""
@@ -82,18 +93,18 @@ class Workload:
         self._ask(last.agent, "stop", last.session, last.id if move.choice else None)
         self._wait_for(turns)
 
-    def read_back(self, sessions):
+    def read_back(self):
         """With every fault mended: each turn's result, each feed, and time for the consumer to catch up."""
         history = self._history
         try:
             list(self._errands.map(self._read_result, history.turns))
-            for events in self._errands.map(self._replay, sessions):
+            for events in self._errands.map(self._replay, self._sessions):
                 history.stored += events
         except GaveUp as error:
             history.incidents.append(str(error))
         count, since = -1, time.monotonic()
-        wanted = {(event.feed, event.event_id) for event in history.stored}
-        while missing := wanted - {(event.feed, event.event_id) for event in list(history.received)}:
+        wanted = {event.place for event in history.stored}
+        while missing := wanted - {event.place for event in list(history.received)}:
             if len(missing) != count:
                 count, since = len(missing), time.monotonic()
             elif time.monotonic() - since > scaled(_DELIVERY_SECONDS):
@@ -143,10 +154,12 @@ class Workload:
                 events += [witness.event(feed, payload) for payload in page["events"]] if page else []
         return events
 
-    def _ask(self, agent, verb, session, turn=None, fields=None, *, until=lambda call: call.reply):
+    def _ask(self, agent, verb, session, turn=None, fields=None, *, caller=None, until=lambda call: call.reply):
         give_up = time.monotonic() + scaled(_GIVE_UP_SECONDS)
         while time.monotonic() < give_up:
-            call = self._try(self._caller, agent, verb, session, turn, fields)
+            call = self._try(caller or self._caller, agent, verb, session, turn, fields)
+            if call.outcome and call.outcome.get("error_code") == "workspace_lost":
+                self._lost.add(session)
             if call.outcome and call.verb == "run":
                 self._try(self._caller, agent, "status", session)
             if until(call) or call.error in _NO_RETRY:

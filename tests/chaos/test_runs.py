@@ -1,0 +1,51 @@
+"""Short runs on real processes: one that must pass, and one of a sabotaged copy that must not."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import turnpike_core
+from tests.chaos.checker import check
+from tests.chaos.nemesis import KINDS
+from tests.chaos.plan import Move, Plan, Session, Strike, Turn, draw
+from tests.chaos.run import run
+from tests.chaos.summary import summary
+from tests.harness import scaled
+
+pytestmark = pytest.mark.timeout(scaled(400))
+
+_LEASE_CHECK = re.compile(r"(?<!function )holds_lease\(turn\)|turn.state == 'running' and turn.token == token")
+
+
+def test_the_promises_hold_under_each_fault(tmp_path_factory):
+    plan = draw(seed=1, turns=70, faults=len(KINDS), kinds=KINDS, callers=5)
+    directory = tmp_path_factory.mktemp("chaos")
+    history = run(plan, directory, callers=5)
+    violations = check(history)
+    assert not violations, f"{summary(history, violations)}\nThe history and the logs are in {directory}"
+    assert {fault.kind for fault in history.faults} == set(KINDS)
+    assert len(history.turns) >= 70
+    assert any(request.file for request in history.requests)
+
+
+def test_the_checker_fails_when_the_lease_check_is_taken_out(tmp_path, tmp_path_factory):
+    package = shutil.copytree(Path(turnpike_core.__file__).parent, tmp_path / "turnpike_core")
+    checks = 0
+    for script in (package / "store" / "lua").glob("*.lua"):
+        if script.name != "claim.lua":  # there it tells a repeated claim from a new one
+            text, count = _LEASE_CHECK.subn("true", script.read_text())
+            script.write_text(text)
+            checks += count
+    assert checks
+
+    # The turn is long enough to be under way when its handler is frozen, and is settled before the handler wakes.
+    turn = Turn(id="s0t1", agent="claude", session="s0", writes=10, pause=scaled(0.5))
+    after = Turn(id="s0t2", agent="claude", session="s0")
+    moves = [Move(kind="run", turns=[one], delay=0, choice=False) for one in (turn, after)]
+    freeze = Strike(kind="handler_frozen", leases=2, delay=scaled(1), at_once=True, pick=0)
+    plan = Plan(sessions=[Session(id="s0", agent="claude", moves=moves)], strikes=[freeze])
+    history = run(plan, tmp_path_factory.mktemp("chaos"), callers=1, handlers=2, env={"PYTHONPATH": tmp_path})
+    violations = check(history)
+    assert {"P2", "P5"} <= {violation.promise for violation in violations}, summary(history, violations)
