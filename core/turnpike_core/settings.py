@@ -124,7 +124,7 @@ class Settings(BaseSettings):
     queue_seconds: PositiveFloat = 3600
     """How long a turn waits for a handler before it ends as `no_handler`."""
     idle_seconds: PositiveFloat = 900
-    """How long an agent may be silent, with no command running, before its turn ends as `agent_idle`."""
+    """How long an agent may be silent with no command running (`agent_idle`), or take to start, pauses included."""
     affinity_seconds: float = Field(0.1, ge=0)
     """How long a session's last handler has to take its next turn; 0 switches affinity off."""
     session_retention_seconds: PositiveFloat = 30 * DAY
