@@ -8,8 +8,9 @@ from urllib.parse import unquote
 
 from nats.aio.client import Client
 
+from turnpike_core.cancellation import keep_cancellations
 from turnpike_core.errors import ConfigError
-from turnpike_core.settings import Settings
+from turnpike_core.settings import MiB, Settings
 from turnpike_core.tls import tls_context
 from turnpike_core.urls import split_strictly, without_credentials
 
@@ -29,6 +30,7 @@ async def connect(
     closed: Callable[[], Awaitable[None]],
 ) -> None:
     """Return once connected, saying meanwhile what is in the way."""
+    keep_cancellations()
     where, said = ",".join(addresses(settings)), set[str]()
 
     async def failed(error: Exception) -> None:
@@ -49,6 +51,7 @@ async def connect(
             max_reconnect_attempts=-1,
             reconnect_time_wait=0.25,  # type: ignore[arg-type]
             ping_interval=5,  # the default takes minutes to notice a silent link
+            pending_size=64 * MiB,  # beyond it a publish waits for the server, and cannot be cancelled
             error_cb=failed,
             reconnected_cb=back,
             closed_cb=closed,

@@ -7,6 +7,7 @@ from redis.asyncio import Redis, Sentinel
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from turnpike_core.cancellation import keep_cancellations
 from turnpike_core.errors import ConfigError
 from turnpike_core.settings import Settings
 from turnpike_core.tls import tls_context
@@ -16,6 +17,7 @@ SENTINEL_PORT = 26379
 
 
 def connect(settings: Settings) -> Redis:
+    keep_cancellations()
     url = settings.redis_url.get_secret_value()
     # No retries here: whether a script may be repeated, and for how long, is its caller's decision.
     options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 10, "socket_connect_timeout": 2}

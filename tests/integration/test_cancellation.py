@@ -1,0 +1,33 @@
+"""A drain, a revoked lease and a change of leader all end their work by cancelling it."""
+
+import asyncio
+
+import pytest
+
+from tests.harness import scaled
+from tests.harness.sessions import unique
+from turnpike_core.broker import Broker
+from turnpike_core.settings import Settings
+from turnpike_core.store import Store
+
+
+@pytest.mark.parametrize("server", ["redis", "nats"])
+async def test_a_task_that_keeps_a_server_busy_ends_whenever_it_is_cancelled(server, redis_url, nats_url):
+    settings = Settings(redis_url=redis_url, nats_url=nats_url, prefix=unique("test"))
+    async with Store.open(settings) as store, Broker.open(settings) as broker:
+        await broker.reached()
+        ask = store.database.reached if server == "redis" else lambda: broker.queue.pending("default", "claude")
+
+        async def ask_until(stop):
+            while not stop.is_set():
+                await ask()
+
+        for steps in range(100):
+            await ask()
+            task = asyncio.create_task(ask_until(stop := asyncio.Event()))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            task.cancel()
+            stop.set()
+            await asyncio.wait([task], timeout=scaled(10))
+            assert task.cancelled(), f"it outlived a cancellation after {steps} steps of the loop"
