@@ -61,9 +61,9 @@ class Leadership:
                     connection=connection,
                 )
             except StoreUnavailable as error:
-                if not self.problem:
-                    log.warning("waiting for %s", error)
-                self.problem = f"waiting for {error}"
+                known, self.problem = self.problem, self._store.database.problem(error)
+                if not known:
+                    log.warning(self.problem)
                 self._contact_since = time.monotonic()
                 raise
             if self.problem or time.monotonic() - self._last_contact >= self._lease / 2:

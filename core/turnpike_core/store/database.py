@@ -138,11 +138,14 @@ class Database:
             try:
                 await self.command(lambda redis: redis.exists(self.key("agents")), patience=0)
             except StoreUnavailable as error:
-                if str(error) != said:
-                    log.warning("waiting for %s", said := str(error))
+                if (problem := self.problem(error)) != said:
+                    log.warning(said := problem)
                 await asyncio.sleep(0.25)
             else:
                 return
+
+    def problem(self, error: StoreUnavailable) -> str:
+        return f"waiting for Redis at {self.address}: {error.__cause__}"
 
     async def server_settings(self) -> JsonObject:
         """What INFO says: the version, memory, eviction, persistence and replication."""
