@@ -1,0 +1,115 @@
+"""Each limit can be set, and what oversteps it gets an error that names it, while others carry on."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.harness import eventually, scaled, script
+from tests.harness.faults import site_fixtures
+from tests.harness.sessions import AGENTS, refused
+from tests.harness.watched import failure
+from turnpike_core.settings import MiB
+from turnpike_core.store.keys import turn_key
+
+pytestmark = pytest.mark.xdist_group("lowered-limits")
+
+BUS_BYTES = 1_000_000
+OLD_SDK_PYTHON = Path(__file__).parents[3] / ".tools/python-sdk/bin/python"
+OLD_SDK_CALLER = """
+import json, os, sys
+from iii import InitOptions, register_worker
+options = InitOptions(otel={"enabled": False}, enable_metrics_reporting=False)
+call = {"function_id": "claude::run", "payload": json.loads(sys.argv[2]), "timeout_ms": int(sys.argv[3])}
+print(json.dumps(register_worker(sys.argv[1], options).trigger(call)), flush=True)
+os._exit(0)
+"""
+LONG_ANSWER = {"text": "0123456 ", "repeat": 150_000}
+
+
+def prepare(fleet):
+    pools = {"empty": {}, "impatient": {"queue_seconds": 0.5}}
+    limits = {"max_bus_bytes": BUS_BYTES, "max_request_bytes": "100KiB", "max_queued": 2, "max_waiting": 1}
+    limits |= {"max_line_bytes": "2MiB", "max_transcript_bytes": "8MiB"}
+    fleet.add_services(config={"pools": pools}, lease_seconds=scaled(4), **limits)
+
+
+module_fleet, site = site_fixtures(prepare)
+
+
+def test_replies_and_events_over_the_bus_limit_are_cut_down_marked_and_kept_whole(site):
+    session, whole = site.session(), LONG_ANSWER["text"] * LONG_ANSWER["repeat"]
+    for reply in (session.succeed(LONG_ANSWER), session.turn()["outcome"]):
+        assert BUS_BYTES / 4 < len(reply["result"]) < BUS_BYTES
+        assert whole.startswith(reply["result"])
+    assert session.turn()["truncated"]
+
+    session.collected.wait_for("agent_end")
+    eventually(lambda: site.caller.stream("agent::events", session.id)[-1]["type"] == "agent_end")
+    for frames in (session.collected.events, site.caller.stream("agent::events", session.id)):
+        assert [frame["type"] for frame in frames] == ["message_complete", "turn_end", "agent_end"]
+        assert all(frame["truncated"] and frame["original_bytes"] > len(whole) for frame in frames)
+    page = session.call("events::list")
+    assert (page["truncated"], page["next_seq"], page["has_more"]) == (True, 1, True)
+
+    closing = site.redis.hget(f"turnpike:turn:{turn_key('claude', session.turn_id)}", "closing")
+    assert json.loads(closing)["outcome"]["result"] == whole
+
+
+@pytest.mark.tools
+def test_an_old_sdk_that_drops_its_socket_at_1_mib_gets_its_reply(site, tmp_path):
+    request = json.dumps({"prompt": script(LONG_ANSWER), "iii_context": False})
+    command = [OLD_SDK_PYTHON, "-c", OLD_SDK_CALLER, site.fleet.engine.url, request, str(int(scaled(60_000)))]
+    printed = subprocess.check_output(command, env={"HOME": str(tmp_path), "OTEL_ENABLED": "false"})
+    reply = json.loads(printed.splitlines()[-1])
+    assert (reply["stop_reason"], reply["truncated"], reply["original_bytes"] > MiB) == ("end", True, True)
+
+
+def test_a_request_over_a_lowered_limit_is_refused(site):
+    for function, field in (("codex::run", "prompt"), ("claude::start", "prompt"), ("claude::task", "task")):
+        with refused("request_too_large", "max_request_bytes is 102400"):
+            site.caller.call(function, {field: "x" * 102_400})
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_line_over_the_limit_fails_its_turn_by_name_and_the_session_goes_on(site, agent):
+    session = site.session(agent)
+    session.succeed(prompt="Remember PLUM.")
+    assert "max_line_bytes" in failure(session.play({"text": "0123456 ", "repeat": 270_000}), "line_too_long")
+    session.succeed(prompt="Which fruit?")
+    assert "PLUM" in site.model.requests[-1].text
+
+
+def test_a_transcript_over_the_limit_fails_that_session_alone_until_it_starts_afresh(site):
+    session, neighbour = site.session(), site.session()
+    neighbour.begin({"hold": "neighbour"})
+    session.succeed({"shell": "touch kept"})
+    (path,) = site.fleet.handlers["a"].home.glob(f".claude/projects/*/{session.record['claude_session_id']}.jsonl")
+    reply = session.play({"shell": f"""yes '{{"type":"padding"}}' | head -n 500000 >> {path}"""})
+    assert "max_transcript_bytes is 8388608" in failure(reply, "transcript_too_large")
+    site.model.release("neighbour")
+    assert neighbour.ended()["result"] == "reply 1"
+    assert session.succeed(new_conversation=True)["result"] == "reply 1"
+    assert session.saved_files() == {"kept"}
+
+
+def test_a_full_queue_refuses_turns_by_name_until_there_is_room(site):
+    first, second, third = (site.session(agent, pool="empty") for agent in ("claude", "codex", "claude"))
+    first.begin()
+    second.begin()
+    with refused("queue_full", '"empty"', "max_queued"):
+        third.begin()
+    assert third.record is None
+    first.begin(on_busy="enqueue")
+    with refused("queue_full", first.id, "max_waiting"):
+        first.begin(on_busy="enqueue")
+    site.session().succeed()  # in another pool
+    second.call("stop")
+    third.begin()
+
+
+def test_a_turn_that_no_handler_takes_in_time_ends_by_name(site):
+    session = site.session(pool="impatient")
+    assert "queue_seconds" in failure(session.play(), "no_handler")
+    session.assert_whole_feed(turns=1)
