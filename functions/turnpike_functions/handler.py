@@ -196,7 +196,7 @@ class Handler:
             try:
                 answers = await self._parts.store.leases.renew([turn.lease for turn in turns], self.presence())
             except StoreUnavailable as error:
-                self._note_store(f"waiting for {error}")
+                self._note_store(self._parts.store.database.problem(error))
                 await asyncio.sleep(min(0.25, self._settings.lease_seconds / 8))
                 continue
             self._note_store(None)
