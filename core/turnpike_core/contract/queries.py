@@ -33,7 +33,7 @@ class SessionsQuery(Payload):
     cursor: str | None = None
     """The `next_cursor` of the page before."""
     status: Literal["working", "done", "error"] | None = None
-    """Only sessions with this status."""
+    """Only sessions with this status: `working`, `done` or `error`."""
     pool: str | None = None
     """Only sessions of this pool."""
     prefix: str | None = None

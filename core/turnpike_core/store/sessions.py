@@ -80,6 +80,12 @@ class Sessions:
                 return
             count = _RECORDS_AT_ONCE
 
+    async def last_serial(self, agent: str) -> int:
+        """The highest serial number that any of the agent's sessions has had."""
+        index = self._db.key("sessions", agent)
+        last = await self._db.command(lambda redis: redis.zrange(index, -1, -1, withscores=True))
+        return int(last[0][1]) if last else 0
+
     async def lives(self, sessions: Sequence[SessionKey]) -> list[tuple[str | None, bool]]:
         """For each session, its `life` (None if it is gone) and whether it has a live turn."""
 

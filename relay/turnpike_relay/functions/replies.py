@@ -60,6 +60,7 @@ STATUS = fields(
     turn=("object", "The live turn's `turn_id`, `state`, `pool`, `handler` and `since_ms`."),
     waiting=("integer", "The turns that wait behind the live one."),
     expired=("boolean", "Present if the session has expired."),
+    expired_at_ms=("integer", "When it expired."),
 )
 SESSIONS = fields(
     sessions=("array", "Records, oldest session first."),
@@ -71,4 +72,12 @@ EVENTS = fields(
     epoch=("string|null", "The feed's epoch."),
     next_seq=("integer", "The `from_seq` of the next page."),
     has_more=("boolean", "Whether the feed already has more."),
+    length=("integer", "The events in the feed now, which is the `seq` of its next one."),
+)
+DIFF = fields(
+    session_id=_SESSION,
+    base=("string|null", "The commit that the workspace started from; null if it started empty."),
+    files=("array", "Each changed file's `path`, `status`, `additions` and `deletions`."),
+    patch=("string", "For `git apply`."),
+    truncated=("boolean", "Whether files were left out of the patch or the list. What is there still applies."),
 )

@@ -1,5 +1,6 @@
 """What can be asked about sessions. It needs only Redis and the blobs, so commands use it without an engine too."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from turnpike_core.jsonio import JsonObject
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
-from turnpike_core.store.turns import expired
+from turnpike_core.store.turns import expired, unknown_pool
 from turnpike_core.text import quoted
 
 T = TypeVar("T")
@@ -42,11 +43,11 @@ async def status(store: Store, contract: Contract[Any, Any], session_id: str) ->
 
 async def list_sessions(store: Store, contract: Contract[Any, Any], query: SessionsQuery, max_bytes: int) -> JsonObject:
     """Sessions in the order of their creation, so that paging neither skips nor repeats any."""
-    cursor = query.cursor or "0"
-    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 15):
-        raise UnknownCursor(f"cursor {quoted(cursor)} is not the next_cursor of any page; omit it to start again")
+    if query.pool is not None:
+        await _check_pool(store, query.pool)
+    last = await _serial(store, contract.name, query.cursor) if query.cursor else 0
     sessions: list[JsonObject] = []
-    last, room, scanned = int(cursor), max_bytes - _ENVELOPE_BYTES, 0
+    room, scanned = max_bytes - _ENVELOPE_BYTES, 0
     async for serial, record in store.sessions.scan(contract.name, last, expect=query.limit + 1):
         if scanned == _SCAN_LIMIT:
             return {"sessions": sessions, "next_cursor": str(last)}
@@ -58,6 +59,18 @@ async def list_sessions(store: Store, contract: Contract[Any, Any], query: Sessi
             sessions.append(shown)
         last, scanned = serial, scanned + 1
     return {"sessions": sessions, "next_cursor": None}
+
+
+async def _check_pool(store: Store, pool: str) -> None:
+    known = ["default", *(found.name for found in (await store.fleet.overview()).pools)]
+    if pool not in known:
+        raise unknown_pool(pool, known)
+
+
+async def _serial(store: Store, agent: str, cursor: str) -> int:
+    if re.fullmatch(r"[0-9]{1,14}", cursor) and int(cursor) <= await store.sessions.last_serial(agent):
+        return int(cursor)
+    raise UnknownCursor(f"cursor {quoted(cursor)} is not the next_cursor of any page; omit it to start again")
 
 
 def _matches(record: Record, query: SessionsQuery) -> bool:
@@ -94,7 +107,8 @@ async def list_events(store: Store, agent: str, query: EventsQuery, max_bytes: i
             break
         events.append(item)
     next_seq = page.first + len(events)
-    return {"events": events, "epoch": page.epoch or None, "next_seq": next_seq, "has_more": next_seq < page.length}
+    position = {"next_seq": next_seq, "has_more": next_seq < page.length, "length": page.length}
+    return {"events": events, "epoch": page.epoch or None, **position}
 
 
 async def read_workspace(

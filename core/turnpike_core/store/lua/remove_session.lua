@@ -20,7 +20,13 @@ end
 
 local existed = call('DEL', name) == 1
 call('UNLINK', key('manifest', s), key('transcript', s), key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
-call('ZREM', key('sessions', args.agent), s)
+local index = key('sessions', args.agent)
+local serial = call('ZSCORE', index, s)
+if serial then
+  -- A member without a record keeps the highest serial taken: a new session that reused it would hide behind a cursor.
+  call('ZADD', index, 'GT', serial, 'removed')
+  call('ZREM', index, s)
+end
 call('ZREM', key('expiry'), s)
 call('ZREM', key('undelivered'), s)
 if session.life then
