@@ -25,6 +25,13 @@ def check_size(call: Call, settings: Settings) -> None:
             f"the request has {call.size} bytes, and max_request_bytes is {settings.max_request_bytes}; "
             "put large content in the workspace, or raise the limit"
         )
+    # An event names its session twice, and only the rest of it can be cut down.
+    session_id = call.data.get("session_id") if isinstance(call.data, dict) else None
+    if isinstance(session_id, str) and len(jsonio.dumps(session_id)) > settings.max_bus_bytes // 4:
+        raise RequestTooLarge(
+            f"session_id is longer than a quarter of max_bus_bytes ({settings.max_bus_bytes}), "
+            "so its events would not fit on the bus; choose a shorter one"
+        )
     if jsonio.nests_deeper_than(call.data, settings.max_nesting):
         field = next(iter(_too_deep(call.data, settings.max_nesting)), "the request")
         raise InvalidRequest(f"{field[:200]} nests deeper than max_nesting ({settings.max_nesting} levels)")

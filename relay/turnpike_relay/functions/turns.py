@@ -12,6 +12,7 @@ from turnpike_core.contract.queries import ResultQuery, StopRequest, TaskFields
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.errors import InvalidRequest, StoreUnavailable
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.turns import Admission, NewTurn, TurnView
 from turnpike_core.text import quoted
@@ -43,25 +44,21 @@ class TurnFunctions:
         delivery: Delivery,
         admitted: Callable[[NewTurn], None],
     ) -> None:
-        self._parts, self._terms, self._context, self._delivery, self._admitted = (
-            parts,
-            terms,
-            context,
-            delivery,
-            admitted,
-        )
+        self._parts, self._terms, self._context = parts, terms, context
+        self._delivery, self._admitted = delivery, admitted
         self._contract = terms().contract
         self._agent = self._contract.name
 
     async def run(self, call: Call) -> JsonObject:
         with Span(f"{self._agent}::run", call.trace) as span:
+            terms = self._terms()
             try:
-                turn = await self._new_turn(call, span)
+                turn = await self._new_turn(call, terms, span)
             except _Promptless as promptless:
                 return promptless.reply
             turn_id, key = turn.turn_id, turn_key(self._agent, turn.turn_id)
             with self._parts.waiting.bell(key) as bell:
-                admitted = await self._admit(turn)
+                admitted = await self._admit(turn, terms)
                 del turn  # thousands of calls may wait here, and none needs its request any more
                 if admitted.answer == "busy":
                     return {"session_id": admitted.session_id, **_BUSY}
@@ -73,11 +70,12 @@ class TurnFunctions:
 
     async def start(self, call: Call, task: str | None = None) -> JsonObject:
         with Span(f"{self._agent}::{'start' if task is None else 'task'}", call.trace) as span:
+            terms = self._terms()
             try:
-                turn = await self._new_turn(call, span, task)
+                turn = await self._new_turn(call, terms, span, task)
             except _Promptless as promptless:
                 return promptless.reply | {"started": False}
-            admitted = await self._admit(turn)
+            admitted = await self._admit(turn, terms)
         if admitted.answer == "busy":
             return {"session_id": admitted.session_id, "started": False, **_BUSY}
         return {"session_id": admitted.session_id, "started": True, "turn_id": turn.turn_id}
@@ -116,8 +114,7 @@ class TurnFunctions:
             return {"session_id": request.session_id, "stopped": False, "reason": "no live run"}
         return {"session_id": request.session_id, "stopped": True, **self._contract.stopped_reply}
 
-    async def _new_turn(self, call: Call, span: Span, task: str | None = None) -> NewTurn:
-        terms = self._terms()
+    async def _new_turn(self, call: Call, terms: Terms, span: Span, task: str | None = None) -> NewTurn:
         admission.check_size(call, terms.settings)
         asked: RunRequest = self._contract.request_model.parse(call.data)
         session_id = str(uuid.uuid4()) if asked.session_id is None else asked.session_id
@@ -126,7 +123,6 @@ class TurnFunctions:
         span.note(agent=self._agent, session_id=session_id, turn_id=turn_id)
         prompt = task or await self._prompt(asked, session_id)
         request, subdir = admission.routed(asked, terms.live)
-        terms.check(request)
         context = await self._context.text() if terms.wants_context(request) else None
         spec = terms.spec(request, prompt, subdir, context)
         fingerprint = admission.fingerprint(asked, prompt)
@@ -141,7 +137,15 @@ class TurnFunctions:
         session = await self._parts.store.sessions.read(session_key(self._agent, session_id))
         raise _Promptless({"session_id": session_id, **_BUSY} if session.live else reply)
 
-    async def _admit(self, turn: NewTurn) -> Admission:
+    async def _admit(self, turn: NewTurn, terms: Terms) -> Admission:
+        try:
+            terms.check(turn.request)
+        except InvalidRequest:
+            # The configuration may have changed since a retry's first call, and a refusal says that nothing ran.
+            known = turn.request.turn_id and await self._parts.store.turns.read(turn_key(self._agent, turn.turn_id))
+            if known and known.fingerprint == turn.fingerprint:
+                return Admission("joined", known.session_id, Effects())
+            raise
         try:
             admitted = await self._parts.store.turns.admit(turn)
         except StoreUnavailable as error:
