@@ -178,6 +178,10 @@ class _Follower:
     async def _read(self) -> None:
         self._behind = False
         wanted = [feed for feed in FEEDS if self._sink.wants(self._session, feed)]
+        for feed in FEEDS:  # while nobody wants a feed, its cursor moves on without us
+            ours, latest = self._cursors.get(feed), self._delivery.unsaved(self._session, self._sink.name, feed)
+            if latest and (ours is None or (ours.epoch == latest.epoch and ours.next < latest.next)):
+                self._cursors[feed] = latest
         known = dict(self._cursors)
         starts = {
             feed: _PAST_THE_END if feed not in wanted else known[feed].next if feed in known else 0 for feed in FEEDS
