@@ -17,6 +17,7 @@ from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, agent_of
 from turnpike_core.tasks import within
 from turnpike_functions.agents.base import Agent
+from turnpike_functions.health import is_full
 from turnpike_functions.warm import WarmPool
 from turnpike_functions.workspaces import Workspaces
 
@@ -57,7 +58,8 @@ class Cache:
     ) -> None:
         self._store, self._agents, self._workspaces, self._warm = store, agents, workspaces, warm
         self._folder = settings.data_dir.expanduser() / "sessions" / settings.prefix
-        self._max_bytes = settings.max_cache_bytes
+        self._max_bytes, self._min_free = settings.max_cache_bytes, settings.min_free_bytes
+        self._disks = [self._folder, settings.workspaces_dir, *(agents[name].home for name in settings.agents)]
         self._locks = weakref.WeakValueDictionary[SessionKey, asyncio.Lock]()
         self._sizes: dict[SessionKey, tuple[float, int]] = {}  # with the time of use that each was measured after
         self._removed: set[SessionKey] = set()
@@ -98,7 +100,8 @@ class Cache:
             except (StoreUnavailable, TurnFailed, OSError) as error:
                 log.warning("could not tidy the cache: %s", error)
             await within(max(2, 20 * (time.monotonic() - started)), self._urgent)
-            await within(_IDLE_SECONDS, self._used)
+            if not self._disk_is_full():
+                await within(_IDLE_SECONDS, self._used)
 
     async def _tidy(self) -> None:
         removed, self._removed = self._removed, set()
@@ -117,9 +120,14 @@ class Cache:
                     idle.append((session, await self._size(session, entry, used)))
         total = sum(size for _, size in idle) + await self._workspaces.trim_clones(self._max_bytes // 2)
         for session, size in idle:
-            if total > self._max_bytes:
+            if total > self._max_bytes or self._disk_is_full():
                 await self._drop(session, only_if_gone=False)
                 total -= size
+        if self._disk_is_full():
+            await self._workspaces.trim_clones(0)
+
+    def _disk_is_full(self) -> bool:
+        return any(is_full(folder, self._min_free) for folder in self._disks)
 
     def _by_last_use(self) -> list[tuple[SessionKey, Entry, float]]:
         entries = []
