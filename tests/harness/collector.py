@@ -12,7 +12,7 @@ class Collector:
     @property
     def payloads(self):
         """Payloads by epoch and `seq`, without repeats: the bus keeps no order, and delivery is at least once."""
-        received = list(self.received)
+        received = [_as_sent(payload) for payload in list(self.received)]
         epochs = list(dict.fromkeys(payload.get("epoch") for payload in received))
         unique = {
             (epochs.index(payload.get("epoch")), payload.get("seq", arrival)): payload
@@ -51,6 +51,10 @@ class Collector:
                 return
             previous = payload
             yield _event(payload)
+
+
+def _as_sent(payload):
+    return {key: value for key, value in payload.items() if key != "_caller_worker_id"}  # the engine adds it
 
 
 def _event(payload):
