@@ -87,6 +87,7 @@ class Handler:
     async def _until_used_up(self) -> None:
         """Returns when a one-shot handler has done its share."""
         turns, seconds = self._settings.exit_after_turns, self._settings.exit_when_idle
+        self._idle_since = time.monotonic()  # waiting for the servers was not idling
         while True:
             idle_for = None if self._slots_taken else time.monotonic() - self._idle_since
             if idle_for is not None and ((turns and self._claims >= turns) or (seconds and idle_for >= seconds)):
