@@ -182,16 +182,18 @@ class Turn:
     async def _supervise(self, process: Process, entry: Entry) -> Ending:
         """Watch for silence, and interrupt the agent when the turn is cut. Returns if the agent does not react."""
         reporter, limit = self._reporter, self._parts.settings.idle_seconds
-        reporter.heard_at = time.monotonic()
+        reporter.heard_at = looked_at = time.monotonic()
         while not await within(min(0.2, limit), self._was_cut):
             with suppress(OSError):
                 entry.note(process.native_id)
             now = time.monotonic()
-            silent = now - reporter.heard_at > limit
             # An agent that the guard has paused is not idle, and nor is one whose command is still running.
-            if now > self.lease.deadline or (silent and reporter.in_tool and await self._stage.commands()):
+            busy = now > self.lease.deadline
+            if not busy and reporter.in_tool and now - max(reporter.heard_at, looked_at) > limit / 10:
+                looked_at, busy = now, bool(await self._stage.commands())
+            if busy:
                 reporter.heard_at = now
-            elif silent and reporter.heard_at < now:
+            elif now - reporter.heard_at > limit:
                 self.cut(AgentIdle(f"the agent was silent for {limit:g} s (idle_seconds) with no command running"))
         with suppress(TimeoutError):
             async with asyncio.timeout(_INTERRUPT_SECONDS):
