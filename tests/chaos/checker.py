@@ -18,7 +18,7 @@ _CAUSES = {
         ("handler_hurried",),
         *(("handler_drained", other) for other in (*_OUTAGES, "agent_hung")),
     ],
-    "agent_crashed": [("agent_killed",)],
+    "agent_crashed": [("agent_killed",), ("handler_broken",)],  # which kills paused agents, taking them for warm ones
     "agent_idle": [("agent_hung",)],
     "agent_start_failed": [("agent_killed",), ("agent_hung",)],
     "transcript_not_saved": [("agent_killed",), ("agent_hung",)],
