@@ -10,6 +10,12 @@ from turnpike_core.settings import Settings
 from turnpike_core.text import printable, quoted
 
 _about: ContextVar[dict[str, str] | None] = ContextVar("about", default=None)
+_process: dict[str, str] = {}
+
+
+def name_process(role: str, name: str) -> None:
+    """Add this to every line, also those from libraries' own threads."""
+    _process[role] = name
 
 
 def about(**ids: str) -> None:
@@ -27,13 +33,17 @@ def configure(settings: Settings) -> None:
         logging.getLogger(package).setLevel(settings.log_level.upper())
 
 
+def _ids() -> dict[str, str]:
+    return _process | (_about.get() or {})
+
+
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "message": record.getMessage(),
-            **(_about.get() or {}),
+            **_ids(),
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
@@ -42,7 +52,7 @@ class _Json(logging.Formatter):
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        ids = "".join(f" {name}={quoted(value)}" for name, value in (_about.get() or {}).items())
+        ids = "".join(f" {name}={quoted(value)}" for name, value in _ids().items())
         trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
         when = datetime.fromtimestamp(record.created).strftime("%H:%M:%S")
         return printable(f"{when} {record.levelname.lower():7} {record.getMessage()}{ids}{trace}")

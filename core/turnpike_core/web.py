@@ -1,22 +1,26 @@
 """The services' HTTP port: probes, metrics and load."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
+import h11
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from websockets.asyncio.server import ServerConnection, serve
-from websockets.http11 import Request, Response
 
 from turnpike_core import jsonio
 from turnpike_core.errors import ConfigError, StoreUnavailable
 from turnpike_core.settings import Settings
-from turnpike_core.tasks import forever
+from turnpike_core.tasks import Background
+
+log = logging.getLogger(__name__)
+
+_CLIENT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -53,30 +57,59 @@ def metrics_page(metrics: list[Metric]) -> Page:
 
 @asynccontextmanager
 async def serving(settings: Settings, routes: Mapping[str, Route]) -> AsyncIterator[None]:
-    """Serve the routes and `/healthz`, if a port is set. The websockets server answers plain GETs well enough."""
+    """Serve the routes and `/healthz`, if a port is set. Each connection gets one answer."""
     if settings.http_port is None:
         yield
         return
+    clients = Background()
 
-    async def answer(connection: ServerConnection, request: Request) -> Response:
-        url = urlsplit(request.path)
-        if url.path == "/healthz":
-            page = Page("alive\n")
-        elif url.path not in routes:
-            page = Page(f"not found; try /healthz, {', '.join(routes)}\n", HTTPStatus.NOT_FOUND)
-        else:
-            try:
-                page = await routes[url.path](dict(parse_qsl(url.query)))
-            except StoreUnavailable as error:
-                page = Page(f"{error}\n", HTTPStatus.SERVICE_UNAVAILABLE)
-        response = connection.respond(page.status, page.text)
-        del response.headers["Content-Type"]
-        response.headers["Content-Type"] = page.content_type
-        return response
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        clients.start(_converse(reader, writer, routes))
 
     try:
-        server = await serve(lambda _: forever(), settings.http_host, settings.http_port, process_request=answer)
+        server = await asyncio.start_server(accept, settings.http_host, settings.http_port)
     except OSError as error:
         raise ConfigError(f"cannot listen on {settings.http_host}:{settings.http_port}: {error.strerror}") from None
-    async with server:
+    try:
         yield
+    finally:
+        server.close()
+        await clients.cancel()
+
+
+async def _converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, routes: Mapping[str, Route]) -> None:
+    http = h11.Connection(h11.SERVER)
+    with closing(writer), suppress(OSError):  # which a timeout is too
+        async with asyncio.timeout(_CLIENT_SECONDS):
+            try:
+                while (request := http.next_event()) is h11.NEED_DATA:
+                    http.receive_data(await reader.read(4096))
+            except h11.RemoteProtocolError:
+                page, method = Page("not an HTTP request\n", HTTPStatus.BAD_REQUEST), b"GET"
+            else:
+                if not isinstance(request, h11.Request):
+                    return  # a TCP probe
+                page, method = await _page(request, routes), request.method
+            body = page.text.encode()
+            headers = [("Content-Type", page.content_type), ("Content-Length", str(len(body))), ("Connection", "close")]
+            writer.write(http.send(h11.Response(status_code=page.status, reason=page.status.phrase, headers=headers)))
+            if method != b"HEAD":
+                writer.write(body)
+            await writer.drain()
+
+
+async def _page(request: h11.Request, routes: Mapping[str, Route]) -> Page:
+    path, _, query = request.target.decode(errors="replace").partition("?")
+    if request.method not in (b"GET", b"HEAD"):
+        return Page("only GET and HEAD are served\n", HTTPStatus.METHOD_NOT_ALLOWED)
+    if path == "/healthz":
+        return Page("alive\n")
+    if path not in routes:
+        return Page(f"not found; try /healthz, {', '.join(routes)}\n", HTTPStatus.NOT_FOUND)
+    try:
+        return await routes[path](dict(parse_qsl(query)))
+    except StoreUnavailable as error:
+        return Page(f"{error}\n", HTTPStatus.SERVICE_UNAVAILABLE)
+    except Exception:
+        log.exception("%s failed", path)
+        return Page("this page failed; the log has the details\n", HTTPStatus.INTERNAL_SERVER_ERROR)
