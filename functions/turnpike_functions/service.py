@@ -37,7 +37,7 @@ async def serve(
     agents_for: Callable[[Settings], Mapping[str, Agent]] = make_agents,
 ) -> None:
     settings = configuration.settings
-    logs.about(handler=settings.process_name)
+    logs.name_process("handler", settings.process_name)
     async with AsyncExitStack() as stack:
         stack.enter_context(tracing.exporting(settings, "handler"))
         remove_own_variables()
