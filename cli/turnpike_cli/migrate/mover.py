@@ -139,9 +139,9 @@ class Mover:
             return files or _further(stock.updated_at_ms, record.updated_at_ms)
         if record.native_id is None and ours.version is None:  # no turn of ours has got as far as its prompt
             return Ahead.STOCK
-        # Two conversations: one side has forked, or begun afresh.
-        records = _further(stock.updated_at_ms, record.updated_at_ms) | _further(stock.turns, record.turns)
-        return (files | records) or Ahead.BOTH
+        # Two conversations: one side has forked or begun afresh, and is ahead only if every sign says so.
+        turns = _further(stock.turns, record.turns) or Ahead.BOTH
+        return files | turns | _further(stock.updated_at_ms, record.updated_at_ms)
 
     def _key(self, record: Record) -> SessionKey:
         return session_key(self.agent.contract.name, record.session_id)

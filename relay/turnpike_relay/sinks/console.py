@@ -1,8 +1,10 @@
 """What the iii console reads: records in `state`, and child sessions in the session worker. All of it best effort."""
 
 import asyncio
+import logging
 import time
 import weakref
+from contextlib import suppress
 from typing import Any
 
 from turnpike_core.contract.agent import Contract
@@ -14,7 +16,10 @@ from turnpike_core.store.effects import FeedName
 from turnpike_core.store.feeds import Page, Source
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.store.turns import NewTurn
-from turnpike_relay.engine import Link, Neighbour
+from turnpike_core.text import quoted
+from turnpike_relay.engine import Absent, Link, Neighbour
+
+log = logging.getLogger(__name__)
 
 _TASKS_SCOPE = "agent_tasks"
 
@@ -99,8 +104,24 @@ class ConsoleSink:
         if not (self._mirror and self._state.expected):
             return False
         if record := (await self._store.sessions.read(session)).record:
+            if record.native_id is None and record.turns == 0:
+                await self._rescue_stock_record(record.session_id)
             await self._set(self._contract.record_scope, record.session_id, self._contract.record(record))
         return record is not None
+
+    async def _rescue_stock_record(self, session_id: str) -> None:
+        """The record of a session that nobody imported is all that leads to its conversation."""
+        scope = self._contract.record_scope
+        with suppress(Absent):
+            found = await self._state.call("get", {"scope": scope, "key": session_id})
+            if isinstance(found, dict) and found.get(self._contract.native_id_field):
+                await self._set(f"{scope}_replaced", session_id, found)
+                log.warning(
+                    "session %s was not imported, and has begun afresh; the stock worker's record of it is now in "
+                    "the state scope %s_replaced (see docs/migrating.md)",
+                    quoted(session_id),
+                    scope,
+                )
 
     async def _set(self, scope: str, key: str, value: JsonObject) -> None:
         await self._state.tell("set", {"scope": scope, "key": key, "value": value}, cut="value")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.e2e.replacement.stock import ID_FIELDS, StockMachine
-from tests.harness import eventually, script
+from tests.harness import BusOptions, eventually, script
 from tests.harness.sessions import CLAUDE_REQUEST_USD, ENDED, Session, ending, failed, unique
 
 
@@ -90,6 +90,19 @@ def test_a_fork_is_followed_in_both_directions_and_a_workspace_is_kept(deployed,
     assert stock.record(claude)["claude_session_id"] == claude.record["claude_session_id"]
 
 
+def test_a_session_that_was_used_before_its_import_can_be_recovered(deployed, stock, caller, claude, tmp_path):
+    stock.run(claude, "Remember PLUM")
+    assert run_and_mirror(stock, claude, "hi")["result"] == "reply 1"
+    assert f'session \\"{claude.id}\\" was not imported' in deployed.relays[0].log
+
+    replaced = caller.call("state::list", {"scope": "claude_sessions_replaced"})
+    (saved := tmp_path / "replaced.json").write_text(json.dumps(replaced))
+    assert stock.move("import", claude, flags=["--records", saved], status=1) == ["diverged"]
+    claude.call("sessions::delete")
+    assert stock.move("import", claude, flags=["--records", saved]) == ["copied"]
+    assert (claude.run()["result"], "PLUM" in deployed.model.requests[-1].text) == ("reply 2", True)
+
+
 def test_each_troubled_session_is_named_and_the_others_move(deployed, stock, caller, tmp_path):
     live, elsewhere, unstarted, broken = (Session(caller, "claude") for _ in range(4))
     crashed = Session(caller, "claude", unique("-[red]\x1b[2J/../ü"))
@@ -130,3 +143,14 @@ def test_a_command_that_cannot_begin_says_why(deployed, stock, tmp_path):
     ]:
         done = stock.turnpike(*arguments, env=env)
         assert (done.exit_code, done.stdout, said in done.stderr) == (1, "", True), done.stderr
+
+
+@pytest.mark.fleet(bus=BusOptions(state=False))
+def test_a_missing_state_worker_is_an_error_and_an_empty_one_is_none(fleet, tmp_path):
+    stock = StockMachine(tmp_path, fleet, caller := fleet.caller())
+    done = stock.turnpike("import")
+    assert (done.exit_code, "the engine has no state::list" in done.stderr) == (1, True)
+    caller.serve("state::list", lambda query: None)
+    for verb in ("import", "export"):
+        done = stock.turnpike(verb)
+        assert (done.exit_code, done.stdout) == (0, "There are no sessions.\n")
