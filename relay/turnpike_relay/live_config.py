@@ -59,15 +59,16 @@ class LiveConfig(Generic[S]):
 
     async def follow(self, link: Link, function_id: str) -> Any:
         """Have the engine call `function_id` on each change."""
-        await link.bind(
-            "configuration", function_id, {"configuration_id": self.id, "event_types": ["configuration:updated"]}
-        )
+        events = ["configuration:updated", "configuration:registered"]
+        await link.bind("configuration", function_id, {"configuration_id": self.id, "event_types": events})
         while True:
             await self.refresh(link)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def refresh(self, link: Link) -> bool:
         """Returns whether the engine answered."""
+        with suppress(EngineError, TimeoutError):
+            await self._restore_schema(link)
         async with self._refreshing:
             try:
                 await self._read(link)
@@ -100,13 +101,22 @@ class LiveConfig(Generic[S]):
         if not self._has_good_value and isinstance(stored, dict):  # one bad key must not undo all the others
             self.value = self._salvaged(stored)
 
-    async def _register(self, link: Link) -> None:
-        entry = {
+    async def _restore_schema(self, link: Link) -> None:
+        """The engine may take the file that it has just written for a new one, and then refuses every `set`."""
+        known = await link.call("configuration::schema", {"id": self.id}, seconds=_CALL_SECONDS)
+        if isinstance(known, dict) and known.get("schema") is None:
+            await link.call("configuration::register", self._entry(), seconds=_CALL_SECONDS)
+
+    def _entry(self) -> JsonObject:
+        return {
             "id": self.id,
             "name": self._title,
             "description": f"{self._title}: a change applies from the next turn on, on every handler.",
             "schema": schema(type(self._seed)),
         }
+
+    async def _register(self, link: Link) -> None:
+        entry = self._entry()
         seeded = entry | {"initial_value": self._seed.model_dump(mode="json", exclude_none=True)}
         try:
             await link.call("configuration::ensure", seeded, seconds=_CALL_SECONDS)
