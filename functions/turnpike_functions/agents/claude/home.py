@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ _TEMPORARY = re.compile(r"\.tmp($|\.)|\.lock$")
 # Folders whose entries have a conversation's id in their names.
 _BY_CONVERSATION = ("session-env", "file-history", "todos", "tasks", "debug", "image-cache", "uploads", "telemetry")
 _REMEMBERED = 4096
+_ABANDONED_SECONDS = 60
 
 
 class Home:
@@ -60,6 +62,10 @@ class Home:
             for half_written in folder.glob(f".claude.json.tmp.{pid}.*"):
                 _remove(half_written)
                 _remove_if_empty(folder / ".claude.json.lock")  # it died holding this
+        for half_written in (self.path / "plugins" / "store").glob("*.json.tmp.*"):  # these do not say whose they are
+            with suppress(OSError):
+                if time.time() - half_written.stat().st_mtime > _ABANDONED_SECONDS:
+                    half_written.unlink()
         for snapshot in (self.path / "shell-snapshots").glob("*"):
             with suppress(OSError):
                 if os.fsencode(scratch / "bin") in snapshot.read_bytes():
