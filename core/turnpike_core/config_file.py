@@ -141,7 +141,9 @@ class _File:
             raise ConfigError(f"{self.path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
         except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a password
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise ConfigError(f"{self.path}, line {line}: not valid YAML: {error.problem}") from None
+            pasted = next((n for n, row in enumerate(text.split("\n")[:line], 1) if "\xa0" in row), None)
+            hint = f"; line {pasted} has a no-break space, which is no space to YAML" if pasted else ""
+            raise ConfigError(f"{self.path}, line {line}: not valid YAML: {error.problem}{hint}") from None
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
             raise ConfigError(f"{self.path}, line {line}: not valid YAML: it holds a control character") from None

@@ -112,6 +112,10 @@ def test_a_file_with_nothing_in_it_reads_like_none(nothing):
         ("claude:\n\tapproval_gate: true\n", "line 2: not valid YAML"),
         ("slots: 2\nname: a\0\n", "line 2: not valid YAML"),
         ("slots: 2\nname: Grüße\n".encode("latin-1"), "line 2: this is not UTF-8"),
+        (
+            "slots:\xa02\npool: a\n",
+            "line 2: not valid YAML: mapping values are not allowed here; line 1 has a no-break",
+        ),
         ("- slots\n", "line 1: expected `key: value` lines"),
     ],
 )
@@ -201,3 +205,11 @@ def test_the_example_states_every_default_and_its_samples_are_valid():
     for agent in example.agents.values():
         assert agent.model_dump(exclude_unset=True) == agent.model_dump()
     assert read(re.sub(r"(?m)^# (\w+: )", r"\1", text)).live.model_fields_set == set(LiveSettings.model_fields)
+
+
+def test_the_manual_has_every_key():
+    manual = (EXAMPLE.parent / "docs/configuration.md").read_text()
+    keys = list(LiveSettings.model_fields)
+    for agent in map(load().agent, ("claude", "codex")):
+        keys += [*type(agent).model_fields, *(f"defaults.{key}" for key in type(agent.defaults).model_fields)]
+    assert [key for key in keys if f"`{key}`" not in manual] == []

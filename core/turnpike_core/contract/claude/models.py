@@ -20,7 +20,7 @@ class ClaudeRequest(RunRequest):
     append_system_prompt: str | None = None
     """Added to the end of Claude Code's system prompt, for this turn."""
     permission_mode: PermissionMode | None = None
-    """What the agent may do unasked. The approval gate, when it is on, decides instead."""
+    """What it may do unasked: `default`, `acceptEdits`, `plan` or `bypassPermissions`. The approval gate wins."""
     allowed_tools: list[str] | None = None
     """Tools and rules to allow, such as `Bash(git *)`. Replaces the configured list."""
     disallowed_tools: list[str] | None = None
