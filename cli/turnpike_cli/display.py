@@ -73,11 +73,12 @@ class Display:
                 self._told_of_queue = True
                 note(f"{self._margin}{self._doing}.")
 
-    def end(self, reply: JsonObject, before: JsonObject | None, *, cost: bool = True) -> None:
+    def end(self, reply: JsonObject, before: JsonObject | None, *, figures: bool = True) -> None:
         """`before` is the session's record from before the turn, since a reply has only totals."""
         facts = [f"handler {reply['handler']}"] if reply.get("handler") else []
-        facts.append(duration((time.monotonic() - self._began) * 1000))
-        if cost and (total := reply.get("total_cost_usd")):
+        if figures:
+            facts.append(duration((time.monotonic() - self._began) * 1000))
+        if figures and (total := reply.get("total_cost_usd")):
             earlier = (before or {}).get("total_cost_usd", 0)
             facts.append(dollars(total - earlier) + (f" ({dollars(total)} in all)" if earlier else ""))
         frames.show_end(reply, facts, to=self._work, margin=self._margin)

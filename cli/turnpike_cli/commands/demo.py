@@ -4,7 +4,6 @@ import asyncio
 import shutil
 import signal
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,7 +19,7 @@ from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_cli.dev.model import ScriptedModel, script
 from turnpike_cli.dev.services import ScriptedHandler, Service
 from turnpike_cli.display import Display
-from turnpike_cli.terminal import duration, out, working
+from turnpike_cli.terminal import out, working
 from turnpike_core.config_file import Configuration
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.jsonio import JsonObject
@@ -39,7 +38,7 @@ class DemoFailed(TurnpikeError):
 
 
 @click.command()
-@click.option("--live", is_flag=True, help="Use the real model and your own Claude login. It spends at most $2.")
+@click.option("--live", is_flag=True, help="Use the real model and your own Claude login. Its cost is capped at $2.")
 def demo(live: bool) -> None:
     """Watch a session, and then a running turn, move between handlers.
 
@@ -58,7 +57,7 @@ def demo(live: bool) -> None:
         _paragraph("This is the real model, on your own Claude login.", "yellow")
     else:
         _paragraph("The model is scripted, so this needs no key and spends nothing.", "yellow")
-        _paragraph("Claude Code, NATS, Redis, the relay and the handlers are real.", "dim")
+        _paragraph("The iii bus is a stand-in. Claude Code, NATS, Redis and Turnpike are real.", "dim")
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="turnpike-demo-")))
         model = None if live else stack.enter_context(ScriptedModel())
@@ -84,7 +83,7 @@ class _Play:
         await self._turn_moves(second)
 
     async def _set_up(self) -> Service:
-        fleet, began = self._fleet, time.monotonic()
+        fleet = self._fleet
         with working("Starting Redis, NATS, a stand-in iii bus, a relay and handler A"):
             fleet.add_redis(), fleet.add_nats()
             self._settings = self._settings.model_copy(update={"engine_url": fleet.add_bus().url})
@@ -92,7 +91,6 @@ class _Play:
             fleet.wait_ready()
             while not await launch.is_serving(relay, self._settings):
                 await asyncio.sleep(0.05)
-        _paragraph(f"Started in {duration((time.monotonic() - began) * 1000)}.", "dim")
         return handler
 
     async def _first_turn(self) -> None:
@@ -168,7 +166,7 @@ class _Play:
             await turn.prepare()
             with _Audience(after_first_tool) as audience:
                 reply = await race(turn.run(request, audience), self._a_process_fails())
-        audience.end(reply, turn.record, cost=self._model is None)
+        audience.end(reply, turn.record, figures=self._model is None)  # a scripted turn's would mean nothing
         _check(reply["stop_reason"] == "end" and not reply["is_error"], "the turn did not succeed")
         _check(reply["handler"] == handler or not self._model, f"the turn did not end on handler {handler}")
         self._conversations.add(reply["claude_session_id"])

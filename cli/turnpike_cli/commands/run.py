@@ -37,7 +37,7 @@ def _fields(context: click.Context, parameter: click.Parameter, pairs: tuple[str
         if not (name and equals):
             raise click.BadParameter(f"{quoted(pair)} is not FIELD=VALUE")
         try:
-            fields[name] = json.loads(text)
+            fields[name] = json.loads(text, parse_constant=str)  # NaN would travel as null
         except ValueError:
             fields[name] = text
     return fields

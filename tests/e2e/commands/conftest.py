@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.e2e.commands.terminal import Shell
@@ -14,6 +16,8 @@ def nowhere():
 @pytest.fixture
 def new_shell(tmp_path_factory):
     shells = []
+    # A background job ignores SIGINT, and commands would inherit that from this process.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def make(settings, **options):
         shells.append(Shell(tmp_path_factory.mktemp("sh"), settings, **options))
@@ -22,3 +26,4 @@ def new_shell(tmp_path_factory):
     yield make
     for shell in shells:
         shell.close()
+    signal.signal(signal.SIGINT, inherited)

@@ -1,10 +1,19 @@
 """`turnpike dev --scripted`, and the commands that find it by themselves."""
 
+import os
 import signal
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from tests.harness import eventually, script
 from turnpike_cli.commands.dev import free_local_port
+from turnpike_cli.dev import launch
+from turnpike_cli.dev.environment import agent_environment
+from turnpike_cli.dev.processes import StartFailed
+from turnpike_core.config_file import Configuration
+from turnpike_core.settings import Settings
 
 READY = "Ctrl-C stops all of it."
 
@@ -23,7 +32,7 @@ def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
     assert f"already running, as process {dev.process.pid}" in shell.run("dev", "--scripted", status=1).err
 
     # `run` finds it, though III_URL names the engine and the directory's config.yaml is some other program's.
-    config.write_text("workers: []")
+    config.write_text("another: program's")
     run = shell.start("run", "-s", "s", script({"text": "here", "shell": "touch first; sleep 600"}))
     eventually((shell.cwd / "first").exists, timeout=60)
     run.wait_for("● Bash")
@@ -62,11 +71,24 @@ def test_the_stand_in_listens_where_callers_look_if_it_can(nowhere, model):
     assert free_local_port(f"wss://{nowhere}") is None
 
 
+def test_real_handlers_get_the_users_login_and_none_of_another_deployment(new_shell, nowhere):
+    shell = new_shell({"redis_url": f"redis://{nowhere}", "token": "secret"})
+    environment = shell.environment | agent_environment(shell.home, f"http://{nowhere}")
+    configuration = Configuration(Settings())
+    with mock.patch.dict(os.environ, environment | {"OPENAI_API_KEY": ""}, clear=True):
+        assert set(launch.agent_problems(configuration)) == {"codex"}
+        assert environment.keys() - launch.own_environment().keys() == {"TURNPIKE_REDIS_URL", "III_TOKEN"}
+
+        del os.environ["ANTHROPIC_API_KEY"]
+        with pytest.raises(StartFailed, match=r"(?s)not logged in.*--scripted` needs no key"):
+            launch.agent_problems(configuration)
+
+
 def test_without_dev_or_a_deployment_commands_say_what_to_start(new_shell, nowhere):
     shell = new_shell({"engine_url": f"ws://{nowhere}", "redis_url": f"redis://:hunter2@{nowhere}"})
     shell.refuses("run", "hi", saying="start `turnpike dev`, or set III_URL")
     shell.refuses("sessions", saying=f"Redis at redis://{nowhere} is unavailable")
     assert f"cannot join the engine at ws://{nowhere}" in shell.run("dev", "--scripted", "--join", status=1).err
 
-    (shell.cwd / "config.yaml").write_text("workers: []")
+    (shell.cwd / "config.yaml").write_text("another: program's")
     shell.refuses("sessions", saying="if the file is not Turnpike's, pass --config /dev/null", status=2)
