@@ -17,7 +17,7 @@ from tests.harness.watched import WatchedSession
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
 from turnpike_functions.guard.family import TAG
 
-LEASE = scaled(3)
+LEASE = scaled(4)
 
 
 class Gate:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,8 @@ from tests.harness import eventually, scaled, script
 from tests.harness.faults import site_fixtures
 from tests.harness.sessions import AGENTS, refused
 from tests.harness.watched import failure
+from turnpike_cli.dev.services import settings_environment
 from turnpike_core.settings import MiB
-from turnpike_core.store.keys import turn_key
 
 pytestmark = pytest.mark.xdist_group("lowered-limits")
 
@@ -32,13 +33,13 @@ def prepare(fleet):
     pools = {"empty": {}, "impatient": {"queue_seconds": 0.5}}
     limits = {"max_bus_bytes": BUS_BYTES, "max_request_bytes": "100KiB", "max_queued": 2, "max_waiting": 1}
     limits |= {"max_line_bytes": "2MiB", "max_transcript_bytes": "8MiB"}
-    fleet.add_services(config={"pools": pools}, lease_seconds=scaled(4), **limits)
+    fleet.add_services(config={"pools": pools}, **limits)
 
 
 module_fleet, site = site_fixtures(prepare)
 
 
-def test_replies_and_events_over_the_bus_limit_are_cut_down_marked_and_kept_whole(site):
+def test_replies_and_events_over_the_bus_limit_are_cut_down_marked_and_kept_whole(site, tmp_path):
     session, whole = site.session(), LONG_ANSWER["text"] * LONG_ANSWER["repeat"]
     for reply in (session.succeed(LONG_ANSWER), session.turn()["outcome"]):
         assert BUS_BYTES / 4 < len(reply["result"]) < BUS_BYTES
@@ -53,8 +54,9 @@ def test_replies_and_events_over_the_bus_limit_are_cut_down_marked_and_kept_whol
     page = session.call("events::list")
     assert (page["truncated"], page["next_seq"], page["has_more"]) == (True, 1, True)
 
-    closing = site.redis.hget(f"turnpike:turn:{turn_key('claude', session.turn_id)}", "closing")
-    assert json.loads(closing)["outcome"]["result"] == whole
+    tail = [sys.executable, "-m", "turnpike_cli", "tail", session.id, "--json"]
+    printed = subprocess.check_output(tail, cwd=tmp_path, env=settings_environment(site.fleet.settings))
+    assert json.loads(printed.splitlines()[1])["event"]["message"]["content"][0]["text"] == whole
 
 
 @pytest.mark.tools

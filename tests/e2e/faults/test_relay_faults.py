@@ -13,7 +13,7 @@ STEPS = ({"shell": "echo one"}, {"hold": "fault", "shell": "echo two"}, {"hold":
 
 @pytest.fixture
 def fleet(fleet):
-    fleet.settings.update(lease_seconds=LEASE, agents="claude")
+    fleet.settings.update(agents="claude")
     return fleet
 
 
@@ -36,7 +36,7 @@ def assert_nothing_is_missing(session, turns):
 
 
 def test_a_standby_takes_over_from_a_frozen_relay_and_then_from_a_killed_one(fleet):
-    active, standby = two_relays(fleet)
+    active, standby = two_relays(fleet, lease_seconds=LEASE)
     session = WatchedSession(fleet.caller())
     for turns, fault in enumerate(("freeze", "kill"), 1):
         held = session.play_later(*STEPS)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import os
+import subprocess
 from contextlib import closing
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -77,8 +78,7 @@ def logs(site):
 
 
 def files_holding(directory, text):
-    files = (path for path in directory.rglob("*") if path.is_file() and not path.is_symlink())
-    return [path for path in files if text.encode() in path.read_bytes()]
+    return subprocess.run(["grep", "-rlF", "-D", "skip", text, directory], capture_output=True).stdout.split()
 
 
 def test_turns_run_over_tls_with_passwords_that_no_agent_log_or_record_holds(site):
@@ -120,6 +120,7 @@ def test_the_secrets_of_a_request_are_erased_when_it_settles_however_it_ends(sit
     session.begin(on_busy="enqueue", **secrets(waited))
     eventually(lambda: site.model.held("go"))
     assert all(secret in stored(site) for secret in (ran, waited))
+    assert files_holding(site.fleet.handlers["a"].home, ran)
 
     session.call("stop", turn_id=session.turn_id)
     assert ending(session.ended()) == ABORTED

@@ -19,7 +19,7 @@ from tests.harness.faults import (
     stay_for,
     why_not_ready,
 )
-from tests.harness.sessions import refused
+from tests.harness.sessions import ABORTED, ending, failed, refused
 from tests.harness.watched import WatchedSession, failure, succeeded
 from turnpike_cli.dev.servers import Server, find_program
 from turnpike_core.settings import MiB
@@ -27,7 +27,7 @@ from turnpike_core.settings import MiB
 
 @pytest.fixture
 def fleet(fleet):
-    fleet.settings.update(lease_seconds=LEASE, agents="claude", slots=1)
+    fleet.settings.update(agents="claude", slots=1)
     return fleet
 
 
@@ -115,9 +115,9 @@ def test_losing_the_leader_of_three_nats_nodes_loses_no_turn(fleet):
 
 
 def test_turns_pause_while_redis_is_down_and_go_on_when_it_is_back(fleet):
-    relay, handler = fleet.add_services()
+    relay, handler = fleet.add_services(lease_seconds=LEASE)
     load = Load(fleet)
-    fleet.redis_server.stop()
+    fleet.redis_server.kill()
     eventually(lambda: are_paused(agent_processes(fleet, handler)))
     ticks = load.command.ticks
     stay_for(LEASE / 2, lambda: load.command.ticks == ticks)
@@ -129,7 +129,7 @@ def test_turns_pause_while_redis_is_down_and_go_on_when_it_is_back(fleet):
 
 
 def test_a_redis_that_cannot_write_to_its_disk_refuses_new_turns_by_name_and_running_ones_wait(fleet):
-    _, handler = fleet.add_services()
+    _, handler = fleet.add_services(lease_seconds=LEASE)
     load, obstacle = Load(fleet), fleet.redis_server.directory / "data/dump.rdb"
     obstacle.mkdir()
     fleet.redis.config_set("save", "3600 1")
@@ -176,7 +176,7 @@ def test_turns_survive_a_sentinel_failover(fleet):
     )
     fleet.local.add(sentinel)
     url = f"redis+sentinel://:{password}@127.0.0.1:{absent},127.0.0.1:{port}/main"
-    fleet.add_services(redis_url=url, redis_replicas=1)
+    fleet.add_services(redis_url=url, redis_replicas=1, lease_seconds=LEASE)
     eventually(lambda: sentinel.log.count("+slave") == 2)
 
     load = Load(fleet)
@@ -233,11 +233,11 @@ def test_a_redis_that_comes_back_with_older_data_gives_the_feed_a_new_epoch_and_
 
 
 def test_a_full_redis_refuses_new_turns_by_name_and_reports_no_unsaved_turn_as_a_success(fleet):
-    fleet.add_services(slots=2)
+    fleet.add_services(slots=3, lease_seconds=LEASE)
     caller = fleet.caller()
-    unsaved, patient, new = WatchedSession(caller), WatchedSession(caller), WatchedSession(caller)
+    unsaved, patient, stopped, new = (WatchedSession(caller) for _ in range(4))
     unsaved.succeed(prompt="PLUM")
-    for name, session in (("unsaved", unsaved), ("patient", patient)):
+    for name, session in (("unsaved", unsaved), ("patient", patient), ("stopped", stopped)):
         session.begin({"hold": name, "text": "all is well"})
         eventually(lambda name=name: fleet.model.held(name))
     eventually(lambda: fleet.redis.exists(f"turnpike:manifest:{patient.key}"), "its first checkpoint")
@@ -248,9 +248,12 @@ def test_a_full_redis_refuses_new_turns_by_name_and_reports_no_unsaved_turn_as_a
         new.play()
     assert new.record is None
     fleet.model.release("unsaved")
+    assert stopped.call("stop")["stopped"]
     failure(unsaved.ended(), "store_full")
     unsaved.assert_whole_feed(turns=2)
     assert patient.turn()["state"] == "running"  # for more than a lease by now
+    assert ending(stopped.ended()) in (ABORTED, failed("store_full"))  # by whether the agent left a last word
+    assert stopped.call("sessions::delete")["deleted"]
 
     fleet.redis.delete("ballast")
     fleet.model.release("patient")

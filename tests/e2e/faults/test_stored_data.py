@@ -1,6 +1,7 @@
 """How long Redis keeps things, and handlers of two versions on one Redis."""
 
 import sys
+import time
 
 from tests.harness import InvocationError, eventually, scaled
 from tests.harness.faults import stay_for
@@ -18,39 +19,56 @@ def error_code(call):
     return None
 
 
-def test_feeds_turns_and_sessions_each_expire_in_their_time_and_an_expired_session_says_so(fleet):
-    retention = {"feed": 1, "turn": 3, "session": 5}
-    _, handler = fleet.add_services(
-        agents="claude", **{f"{kind}_retention_seconds": scaled(seconds) for kind, seconds in retention.items()}
-    )
-    caller = fleet.caller()
-    session, busy = WatchedSession(caller), WatchedSession(caller)
-    busy.succeed(prompt="Remember PEAR.")
-    busy.begin({"hold": "longer than any retention"})
-    session.succeed({"shell": "touch file"}, prompt="Remember PLUM.")
-    old_epoch = session.collected.wait_for("agent_end") and session.collected.payloads[0]["epoch"]
+def test_events_and_outcomes_expire_after_their_turn_while_the_session_lives_on(fleet):
+    fleet.add_services(agents="claude", feed_retention_seconds=1, turn_retention_seconds=scaled(3))
+    session = WatchedSession(fleet.caller())
 
+    def epoch_of_a_turn():
+        reply = session.play_later({"shell": "touch file"}, {"hold": "end"}, prompt="Remember PLUM.")
+        eventually(lambda: fleet.model.held("end"))
+        first = eventually(session.replay)[0]
+        stay_for(1.5, session.replay)
+        released_at = time.monotonic()
+        fleet.model.reset()
+        succeeded(reply.result())
+        assert first["seq"] == 0
+        return first["epoch"], released_at
+
+    old_epoch, released_at = epoch_of_a_turn()
     eventually(lambda: not session.replay())
-    succeeded(session.ended())
     with refused("unknown_cursor", "expired"):
         session.call("events::list", epoch=old_epoch)
     eventually(lambda: error_code(session.turn) == "unknown_turn")
+    assert time.monotonic() - released_at >= scaled(3)
     assert session.saved_files() == {"file"}
+    assert epoch_of_a_turn()[0] != old_epoch
+    assert session.record["turns"] == 4
+
+
+def test_an_expired_session_says_so_and_leaves_nothing_else_but_a_running_one_does_not_expire(fleet):
+    _, handler = fleet.add_services(agents="claude", session_retention_seconds=1)
+    caller = fleet.caller()
+    session, busy = WatchedSession(caller), WatchedSession(caller)
+    busy.begin({"hold": "long"})
+    session.begin({"shell": "touch file"}, {"hold": "short"})
+    eventually(lambda: fleet.model.held("short") and session.saved_files())
+    copy = handler.data_dir / "workspaces" / session.key
+    assert copy.exists()
+    fleet.model.release("short")
 
     status = eventually(lambda: (status := session.status()).get("expired") and status)
     assert (status["live"], status["record"]) == (False, None)
+    succeeded(session.ended())  # an outcome has its own retention
     for ask in (session.play, session.replay, session.saved_files):
         with refused("session_expired", session.id, "new_conversation"):
             ask()
     assert [record["session_id"] for record in caller.call("claude::sessions::list")["sessions"]] == [busy.id]
-    assert fleet.redis.keys(f"*{session.key}*") == [f"turnpike:session:{session.key}".encode()]
-    eventually(lambda: not list(handler.directory.rglob(f"*{session.key}*")), "the handler to drop its copy")
+    assert {key.split(b":")[1] for key in fleet.redis.keys(f"*{session.key}*")} == {b"session", b"turns"}
+    eventually(lambda: not copy.exists(), "the handler to drop its copy")
 
     assert session.succeed(new_conversation=True)["result"] == "reply 1"
-    assert session.collected.wait_for("agent_end", count=2)
-    assert session.collected.payloads[-1]["epoch"] != old_epoch
-    fleet.model.release("longer than any retention")
-    assert succeeded(busy.ended())["result"] == "reply 2"
+    fleet.model.release("long")
+    succeeded(busy.ended())
 
 
 def upgrade(service):
