@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 async def serve(configuration: Configuration, shutdown: Shutdown) -> None:
     settings = configuration.settings
     name = settings.process_name
-    logs.about(relay=name)
+    logs.name_process("relay", name)
     with tracing.exporting(settings, "relay"):
         async with Store.open(settings) as store, Broker.open(settings) as broker:
             leadership = Leadership(settings, store, broker, name)
