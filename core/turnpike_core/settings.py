@@ -2,11 +2,22 @@
 
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 import platformdirs
-from pydantic import AliasChoices, BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, SecretStr
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
@@ -24,6 +35,20 @@ def _split(value: object) -> object:
 Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
 
 
+def _address(*schemes: str) -> AfterValidator:
+    def check(url: str) -> str:
+        with suppress(ValueError):  # its message may quote a password
+            if (parts := urlsplit(url)).scheme in schemes and parts.hostname and parts.port != 0:
+                return url
+        raise ValueError("must look like " + " or ".join(f"{scheme}://host:port" for scheme in schemes))
+
+    return AfterValidator(check)
+
+
+WebSocketUrl = Annotated[str, _address("ws", "wss")]
+HttpUrl = Annotated[str, _address("http", "https")]
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="TURNPIKE_",
@@ -35,9 +60,7 @@ class Settings(BaseSettings):
     )
 
     # The engine
-    engine_url: str = Field(
-        "ws://127.0.0.1:49134", pattern=r"^wss?://", validation_alias=AliasChoices("III_URL", "III_ENGINE_URL")
-    )
+    engine_url: WebSocketUrl = Field("ws://127.0.0.1:49134", validation_alias=AliasChoices("III_URL", "III_ENGINE_URL"))
     """The iii engine's address."""
     namespace: str | None = Field(None, validation_alias="III_NAMESPACE")
     """The iii namespace that the functions are registered in."""
@@ -45,7 +68,7 @@ class Settings(BaseSettings):
     """The name that the relay announces; by default one of its own."""
     token: SecretStr | None = Field(None, validation_alias="III_TOKEN")
     """A bearer token for the engine."""
-    agent_engine_url: str | None = None
+    agent_engine_url: WebSocketUrl | None = None
     """The engine's address as agents reach it from the handlers, if not `engine_url`."""
     agents: Words = ("claude", "codex")
     """The agents to serve, separated by commas."""
@@ -77,7 +100,7 @@ class Settings(BaseSettings):
     """The client certificate's key."""
     blob_url: str | None = None
     """`s3://bucket/prefix` to keep workspaces in S3; by default they go to the NATS object store."""
-    s3_endpoint: str | None = None
+    s3_endpoint: HttpUrl | None = None
     """The address of an S3 service other than Amazon's."""
     s3_access_key: SecretStr | None = None
     """The S3 access key; by default the usual AWS sources."""
