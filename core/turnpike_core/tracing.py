@@ -46,9 +46,7 @@ class Span:
         self._span: otel.Span | None = None
         if _tracer:
             self._span = _tracer.start_span(name, _W3C.extract(parent.fields()))
-            carrier: dict[str, str] = {}
-            _W3C.inject(carrier, otel.set_span_in_context(self._span))
-            self.trace = Trace(carrier.get("traceparent"), parent.baggage)
+            self.trace = Trace(_traceparent(self._span.get_span_context()), parent.baggage)
             self.note(**attributes)
 
     def note(self, **attributes: str | float) -> None:
@@ -66,6 +64,11 @@ class Span:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> None:
         self.end(getattr(error, "code", kind.__name__) if kind else None)
+
+
+def _traceparent(span: otel.SpanContext) -> str | None:
+    """With no flag but "sampled": the engine drops a context that also has the W3C's newer flag for a random id."""
+    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags.sampled:02x}" if span.is_valid else None
 
 
 @contextmanager

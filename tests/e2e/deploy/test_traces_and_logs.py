@@ -1,6 +1,7 @@
 """What leaves the services for a tracing and a logging system."""
 
 import json
+import secrets
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -8,13 +9,15 @@ import pytest
 from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
-from opentelemetry.sdk.trace import TracerProvider
 
 from tests.harness import eventually, script
 from tests.harness.engine import III_BIN
 from tests.harness.sessions import AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending, refused
 from turnpike_cli.dev.environment import DUMMY_KEY
+from turnpike_core import tracing
+from turnpike_core.settings import Settings
 
+SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 PRIVATE = "PLUM"
 PASSWORD = "hunter2hunter2"
 TOOLS = {"claude": "tool claude-code::Bash", "codex": "tool codex::shell"}
@@ -56,7 +59,8 @@ def attributes(holder):
 
 
 @pytest.fixture
-def endpoint():
+def endpoint(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with OtlpEndpoint() as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -65,12 +69,13 @@ def endpoint():
 
 def test_one_trace_runs_from_the_caller_to_each_tool_call(fleet, endpoint):
     services = fleet.add_services(env={"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint.url})
-    caller, tracer, callers = fleet.caller(), TracerProvider().get_tracer("caller"), {}
+    caller, callers = fleet.caller(), {}
     for agent in AGENTS:
-        with trace.use_span(tracer.start_span("the caller's")) as span:
+        context = trace.SpanContext(secrets.randbits(128), secrets.randbits(64), False, SAMPLED)
+        with trace.use_span(trace.NonRecordingSpan(context)):
             reply = Session(caller, agent, **MAY_RUN_COMMANDS).run(PRIVATE_TURN)
         assert ending(reply) == ENDED
-        callers[agent] = span.get_span_context(), reply
+        callers[agent] = context, reply
     for service in services:
         service.stop()  # which must send what it has not yet sent
 
@@ -90,6 +95,13 @@ def test_one_trace_runs_from_the_caller_to_each_tool_call(fleet, endpoint):
         assert ids.items() <= attributes(call).items() & attributes(turn).items()
         assert attributes(turn)["turnpike.handler"] == "a"
     assert PRIVATE.encode() not in b"".join(endpoint.bodies)
+
+
+def test_a_trace_that_turnpike_begins_has_only_flags_that_the_engine_passes_on(endpoint):
+    with tracing.exporting(Settings(otlp_endpoint=endpoint.url), "relay"), tracing.Span("run", tracing.NO_TRACE) as run:
+        _, trace_id, span_id, flags = run.trace.traceparent.split("-")
+    assert flags == "01"
+    assert [span.span_id.hex() for _, span in endpoint.spans(int(trace_id, 16))] == [span_id]
 
 
 @pytest.mark.fleet(redis_config=f"requirepass {PASSWORD}", nats_config=f'authorization {{ token: "{PASSWORD}" }}')
