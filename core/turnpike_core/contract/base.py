@@ -15,8 +15,10 @@ class Payload(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _as_meant(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: _whole(value) for key, value in data.items() if value is not None}
 
     @classmethod
     def parse(cls, data: object) -> Self:
@@ -30,6 +32,11 @@ class Section(Payload):
     """What an operator writes. An unknown key is a mistake, so it is refused."""
 
     model_config = ConfigDict(extra="forbid")
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, so `1000.0` is an integer, as it is to a worker in JavaScript."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def problems(error: ValidationError, within: str = "") -> Iterator[str]:

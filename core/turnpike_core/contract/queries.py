@@ -1,13 +1,15 @@
 """The requests of the functions that do not start a turn."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from turnpike_core.contract.base import Payload
 from turnpike_core.contract.requests import TurnId
 
 MAX_PAGE = 10_000
+# `iii trigger ... cursor=42` sends a number.
+Cursor = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
 class SessionQuery(Payload):
@@ -30,7 +32,7 @@ class ResultQuery(Payload):
 class SessionsQuery(Payload):
     limit: int = Field(MAX_PAGE, ge=1, le=MAX_PAGE)
     """The most sessions to return."""
-    cursor: str | None = None
+    cursor: Cursor | None = None
     """The `next_cursor` of the page before."""
     status: Literal["working", "done", "error"] | None = None
     """Only sessions with this status: `working`, `done` or `error`."""
