@@ -99,9 +99,10 @@ class Cache:
                 await self._tidy()
             except (StoreUnavailable, TurnFailed, OSError) as error:
                 log.warning("could not tidy the cache: %s", error)
-            await within(max(2, 20 * (time.monotonic() - started)), self._urgent)
+            pause = max(2, 20 * (time.monotonic() - started))
             if not self._disk_is_full():
                 await within(_IDLE_SECONDS, self._used)
+            await within(pause, self._urgent)  # after the use, so that its turn has settled and is counted
 
     async def _tidy(self) -> None:
         removed, self._removed = self._removed, set()

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.harness import eventually, scaled, script
 from tests.harness.sessions import ABORTED, ENDED, ending, refused, unique
 from turnpike_core.store.keys import turn_key
@@ -13,20 +15,24 @@ def prompts(request):
     return re.findall(r"PROMPT (\w+)", request.text)
 
 
-def test_fifty_enqueued_prompts_are_one_conversation_though_a_handler_dies(pooled, session, add_handlers):
+# Codex gets fewer, since each of its turns starts a process.
+@pytest.mark.parametrize(("session", "count"), [("claude", 50), ("codex", 9)], indirect=["session"])
+def test_enqueued_prompts_are_one_conversation_though_a_handler_dies(pooled, session, add_handlers, count):
     pool, *handlers = add_handlers(3, agents=session.agent, lease_seconds=scaled(2))
     alive = {handler.name: handler for handler in handlers}
-    holds = {16: script({"hold": "die"}), 33: script({"hold": "leave"})}
+    third = count // 3
+    holds = {third: script({"hold": "die"}), 2 * third: script({"hold": "leave"})}
     session.fields |= {"pool": pool, "on_busy": "enqueue", "on_crash": "continue"}
-    turns = [session.start(f"PROMPT {n} {holds.get(n, '')}") for n in range(50)]
+    turns = [session.start(f"PROMPT {n} {holds.get(n, '')}") for n in range(count)]
 
     def handler_at(hold):
         eventually(lambda: pooled.model.held(hold), timeout=90)
         return alive.pop(session.status()["turn"]["handler"])
 
     dying = handler_at("die")
-    assert session.status()["waiting"] == 33
-    eventually(lambda: pooled.redis.hexists(f"turnpike:turn:{turn_key(session.agent, turns[16])}", "resumable"))
+    assert session.status()["waiting"] == count - third - 1
+    stored = f"turnpike:turn:{turn_key(session.agent, turns[third])}"
+    eventually(lambda: pooled.redis.hexists(stored, "resumable"), "the turn's first checkpoint")
     dying.kill()
     eventually(lambda: not pooled.model.held("die"))
     pooled.model.release("die")
@@ -36,9 +42,9 @@ def test_fifty_enqueued_prompts_are_one_conversation_though_a_handler_dies(poole
     pooled.model.release("leave")
 
     replies = [session.outcome(turn) for turn in turns]
-    assert [(ending(reply), reply["result"]) for reply in replies] == [(ENDED, f"reply {n + 1}") for n in range(50)]
+    assert [(ending(reply), reply["result"]) for reply in replies] == [(ENDED, f"reply {n + 1}") for n in range(count)]
     assert {reply["handler"] for reply in replies} == {handler.name for handler in handlers}
-    assert prompts(pooled.model.requests[-1]) == [str(n) for n in range(50)]
+    assert prompts(pooled.model.requests[-1]) == [str(n) for n in range(count)]
     answers = [frame["message"]["content"][0]["text"] for frame in session.events() if frame["type"] == "turn_end"]
     assert answers == [reply["result"] for reply in replies]
 

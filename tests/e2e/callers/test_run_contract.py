@@ -49,7 +49,7 @@ def test_the_prompt_is_the_last_user_message(pooled, claude):
     assert "DISCARDED" not in pooled.model.requests[-1].text
 
     messages = [{"role": "user", "content": "plain", "timestamp": 0}]
-    request = {"session_id": claude.id, "messages": messages, "timeout_ms": 1, "provider": "any"}
+    request = {"session_id": claude.id, "messages": messages, "timeout_ms": 1.0, "provider": "any"}
     assert claude.caller.call("run::start_and_wait", request)["result"] == "reply 2"
     assert last_prompt(pooled.model) == "plain"
 
@@ -227,6 +227,7 @@ BAD_FIELDS = [
     ({"permission_mode": "yolo"}, "permission_mode: Input should be 'default', 'acceptEdits'"),
     ({"max_turns": -1}, "max_turns: Input should be greater than 0"),
     ({"max_turns": "3"}, "max_turns: Input should be a valid integer"),
+    ({"max_turns": 2.5}, "max_turns: Input should be a valid integer"),
     ({"timeout_ms": 0}, "timeout_ms"),
     ({"allowed_tools": "Bash"}, "allowed_tools"),
     ({"iii_context": "yes"}, "iii_context"),

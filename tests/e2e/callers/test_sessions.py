@@ -11,7 +11,7 @@ import nats
 from nats.js.errors import NotFoundError
 
 from tests.harness import eventually, script
-from tests.harness.sessions import Session, refused, subagent, unique
+from tests.harness.sessions import MAY_RUN_COMMANDS, Session, refused, subagent, unique
 from turnpike_core.contract.turns import Record
 from turnpike_core.settings import Settings
 from turnpike_core.store import Store
@@ -92,7 +92,7 @@ def test_paging_neither_skips_nor_repeats_while_sessions_come_and_go(session, un
     d, e, f = map(add, "def")
     page, cursor = listed(session, prefix=prefix, limit=2, cursor=cursor)
     assert page == [d.id, e.id]
-    assert listed(session, prefix=prefix, limit=2, cursor=cursor) == ([f.id], None)
+    assert listed(session, prefix=prefix, limit=2, cursor=int(cursor)) == ([f.id], None)
 
 
 def test_a_bare_list_has_ten_thousand_sessions_and_a_cursor(fleet):
@@ -215,3 +215,14 @@ def test_a_handler_that_missed_a_delete_catches_up_when_it_starts(claude, add_ha
     assert files_with([handler], marker)
     handler.start()
     eventually(lambda: not files_with([handler], marker))
+
+
+def test_a_full_cache_lets_go_of_the_least_used_session_which_still_resumes(caller, add_handlers):
+    pool, handler = add_handlers(max_cache_bytes="3MiB")
+    old, new = (Session(caller, pool=pool, **MAY_RUN_COMMANDS) for _ in range(2))
+    for session in (old, new):
+        session.run(script({"shell": f"yes {session.id} | head -c 2000000 > large"}))
+    eventually(lambda: not files_with([handler], session_key("claude", old.id)))
+    assert files_with([handler], session_key("claude", new.id))
+    assert old.run(script({"shell": "head -n 1 large"}))["result"] == "reply 4"
+    assert old.last_output() == old.id
