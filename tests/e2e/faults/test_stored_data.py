@@ -8,7 +8,11 @@ from tests.harness.faults import stay_for
 from tests.harness.sessions import AGENTS, refused
 from tests.harness.watched import WatchedSession, succeeded
 
-NEXT_VERSION = "import turnpike_core.store.keys as keys; keys.FORMAT += 1; import turnpike_cli.__main__"
+NEXT_VERSION = """
+from turnpike_core.store import leases, turns
+leases.FORMAT = turns.FORMAT = turns.FORMAT + 1
+import turnpike_cli.__main__
+"""
 
 
 def error_code(call):
