@@ -77,6 +77,13 @@ def test_an_engine_without_trigger_types_is_a_warning_and_namespaces_are_kept_ap
     assert "0.26" in text
 
 
+@pytest.mark.parametrize(("named", "expected"), [({}, "warning"), ({"agents": "claude,codex"}, "fault")])
+def test_serving_one_agent_is_a_fault_only_if_both_were_asked_for(named, expected):
+    ours = {"function_id": "claude::run", "metadata": {"turnpike": "turnpike"}}
+    ((status, text),) = troubles(servers.judge_engine(Settings(**named), [], [ours]))
+    assert (status, text) == (expected, "nobody serves codex::run → add it to the relay's `agents`")
+
+
 def test_times_and_costs_are_short_and_a_small_cost_is_not_rounded_away():
     assert [duration(ms) for ms in (-5, 1234, 119_999, 120_000, 7_200_000, 3 * 86_400_000)] == [
         *("0.0s", "1.2s", "119s", "2m", "2h", "3d")

@@ -47,14 +47,18 @@ def judge_engine(settings: Settings, features: list[str], functions: list[JsonOb
         problem = "it is 0.26 or later and has no trigger types, so bindings get no events"
         yield warning("engine", problem, "run 0.25 or earlier, or read streams or events::list")
     served = {found["function_id"]: found for found in functions if found.get("namespace", "default") == namespace}
-    for agent in settings.agents:
-        if (function := served.get(f"{agent}::run")) is None:
-            remedy = "start `turnpike relay` with this III_URL and III_NAMESPACE"
-            yield fault("engine", f"nobody serves {agent}::run", remedy)
-        elif (function.get("metadata") or {}).get("turnpike") != settings.prefix:
+    runs = {agent: served.get(f"{agent}::run", {}) for agent in settings.agents}
+    ours = {agent for agent, run in runs.items() if (run.get("metadata") or {}).get("turnpike") == settings.prefix}
+    # Serving one agent alone may be meant, unless the settings name both.
+    level = warning if ours and "agents" not in settings.model_fields_set else fault
+    for agent, function in runs.items():
+        if not function:
+            start = "start `turnpike relay` with this III_URL and III_NAMESPACE"
+            yield level("engine", f"nobody serves {agent}::run", "add it to the relay's `agents`" if ours else start)
+        elif agent not in ours:
             problem = f"{agent}::run belongs to {function.get('worker_name') or 'another worker'}"
             remedy = f"stop that {CONTRACTS[agent].worker} worker, or check TURNPIKE_PREFIX if it is a Turnpike relay"
-            yield fault("engine", problem, remedy)
+            yield level("engine", problem, remedy)
 
 
 async def redis(settings: Settings, store: Store) -> list[Finding]:

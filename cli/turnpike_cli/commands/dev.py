@@ -8,6 +8,7 @@ import re
 import socket
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -61,12 +62,15 @@ def dev(configuration: Configuration, scripted: bool, join: bool) -> None:
     """
     launch.interrupt_on_signals()
     launch.require_programs()
-    settings = configuration.settings
+    unset = _DEFAULTS.keys() - configuration.settings.model_fields_set
+    settings = configuration.settings.model_copy(update={name: _DEFAULTS[name] for name in unset})
+    configuration = replace(configuration, settings=settings)
     with suppress(KeyboardInterrupt), only_dev(settings), ExitStack() as stack:
         problems = {} if scripted else launch.agent_problems(configuration)
         joined = (join or not scripted) and _engine_answers(settings, required=join)
         model = stack.enter_context(ScriptedModel(record=False)) if scripted else None
-        fleet = stack.enter_context(LocalFleet(dev_directory(settings) / ("scripted" if scripted else "live")))
+        fleet = LocalFleet(dev_directory(settings) / ("scripted" if scripted else "live"))
+        stack.callback(fleet.close, grace=settings.drain_seconds + 1)
         with working("Starting Redis, NATS, a relay and two handlers"):
             ours = _start_servers(fleet, settings, joined=joined)
             services = _start_services(fleet, configuration, model)
@@ -125,7 +129,7 @@ def _start_services(fleet: LocalFleet, configuration: Configuration, model: Scri
     """The relay, and then the handlers."""
     settings, left_out = configuration.settings, _NOT_WHEN_SCRIPTED if model else set()
     given = {name for name in settings.model_fields_set - left_out if not _NOT_PASSED_ON.fullmatch(name)}
-    fleet.settings |= _DEFAULTS | {name: _portable(name, getattr(settings, name)) for name in given}
+    fleet.settings |= {name: _portable(name, getattr(settings, name)) for name in given}
 
     seeds = configuration.live.model_dump(mode="json", exclude_unset=True, exclude=left_out)
     for name, section in configuration.agents.items():

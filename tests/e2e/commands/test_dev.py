@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from tests.harness import eventually, script
+from tests.harness import eventually, scaled, script
 from turnpike_cli.commands.dev import free_local_port
 from turnpike_cli.dev import launch
 from turnpike_cli.dev.environment import agent_environment
@@ -19,7 +19,8 @@ READY = "Ctrl-C stops all of it."
 
 
 def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
-    shell, caller = new_shell({"engine_url": fleet.engine.url, "agents": ["claude"]}), fleet.caller()
+    patience = {"lease_seconds": scaled(10), "drain_seconds": scaled(30)}
+    shell, caller = new_shell({"engine_url": fleet.engine.url, "agents": ["claude"], **patience}), fleet.caller()
     config = shell.cwd / "config.yaml"
 
     # Scripted, it keeps away from the engine, and from a CLI that the configuration names.
