@@ -102,7 +102,7 @@ def test_a_file_with_nothing_in_it_reads_like_none(nothing):
         ("claude:\r\n  defaults:\r\n    max_turns: 0\r\n", "line 3: claude.defaults.max_turns: Input should be"),
         ("claude:\n  approval_gate: maybe\n", "line 2: claude.approval_gate: Input should be a valid boolean"),
         ("pool: a\nslots: many\n", "line 2: slots: Input should be a valid integer"),
-        ("slots: 2\nengine_url: http://127.0.0.1\n", "line 2: engine_url: String should match"),
+        ("slots: 2\nengine_url: http://127.0.0.1\n", "line 2: engine_url: must look like ws:"),
         ("routes:\n  - {cwd_prefix: /a, pool: a}\n  - cwd_prefix: /b\n", "line 3: routes.1: a route needs a pool"),
         ("options:\n  effort: low\n  resume: x\n", "line 3: options.resume: default options.resume is refused"),
         ("codex_config:\n  ephemeral: true\n", "line 2: codex_config.ephemeral: codex_config.ephemeral is refused"),
