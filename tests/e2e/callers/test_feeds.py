@@ -207,7 +207,7 @@ def test_turns_need_neither_streams_nor_state(fleet):
             let_go.wait(scaled(120))
         raise RuntimeError("out of order")
 
-    served = [workers.serve(function_id, broken) for function_id in ("stream::set", "state::set")]
+    served = [workers.serve(function_id, broken) for function_id in ("stream::set", "state::get", "state::set")]
     fleet.add_services(agents="claude")
     session = Session(fleet.caller())
     frames = session.bind()
