@@ -12,7 +12,7 @@ def test_sessions_go_on_with_their_files_after_a_backup_a_wipe_and_a_restore(fle
     copy_redis, copy_nats, resume = examples(page("runbook.md", "Backup"), "sh")
     put_back, rotate_and_list, stop_session, resume_restored = examples(page("runbook.md", "Restore"), "sh")
     servers = fleet.redis_server, fleet.nats_server
-    relay, handler = fleet.add_services(lease_seconds=scaled(3))
+    relay, handler = fleet.add_relay(lease_seconds=scaled(3)), fleet.add_handler("a")
     variables = {
         "BACKUP": str(tmp_path),
         "RELAY": relay.url,

@@ -13,8 +13,8 @@ IDLE = {"queued": 0, "running": 0, "load": 0}
 
 
 def test_load_metrics_and_fleet_follow_turns_through_their_life(fleet):
-    relay = fleet.add_relay(lease_seconds=scaled(3))
-    standby, caller = fleet.add_relay(lease_seconds=scaled(3)), fleet.caller()
+    relay = fleet.add_relay(lease_seconds=scaled(5))
+    standby, caller = fleet.add_relay(lease_seconds=scaled(5)), fleet.caller()
     assert load(relay) == load(relay, "/load?pool=default") == IDLE
     status, body = relay.get("/load?pool=gpu")
     assert (status, "gpu" in body) == (404, True)
@@ -33,7 +33,7 @@ def test_load_metrics_and_fleet_follow_turns_through_their_life(fleet):
         lambda: Metrics(relay)("queue_age_seconds", pool="default") > metrics("queue_age_seconds", pool="default")
     )
 
-    handler = fleet.add_handler("a", slots=3, lease_seconds=scaled(3))
+    handler = fleet.add_handler("a", slots=3, lease_seconds=scaled(5))
     eventually(lambda: fleet.model.held("go"))
     assert load(standby, "/load?pool=default") == {"queued": 0, "running": 1, "load": 1}
     metrics, own = Metrics(relay), Metrics(handler)

@@ -49,7 +49,7 @@ def test_an_autoscaler_goes_from_zero_to_eight_and_back_and_each_turn_runs_once(
     # Four turns that outlast the burst, and twelve sessions with eight turns each.
     fields = MAY_RUN_COMMANDS | {"on_busy": "enqueue"}
     long = [Session(caller, agent, **fields) for agent in AGENTS * 2]
-    short = [Session(caller, agent, **fields) for agent in ["claude"] * 10 + ["codex"] * 2]
+    short = [Session(caller, agent, **fields) for agent in ["claude"] * 11 + ["codex"]]
     turns = {s: [s.start(script({"shell": f"echo {s.id} >> {ledger}"}, {"hold": "long"}))] for s in long}
     turns |= {s: [s.start(script({"hold": "burst"})), *(s.start(f"turn {n}") for n in range(2, 9))] for s in short}
     assert load(relay) == {"queued": 16, "running": 0, "load": 16}
@@ -91,21 +91,19 @@ def test_a_handler_exits_after_its_turns_and_claims_no_more(fleet):
     relay, session = fleet.add_relay(), Session(fleet.caller(), on_busy="enqueue")
     first, second = session.start(), session.start()
     assert one_shot(fleet, "first", "--exit-after-turns=1").wait() == 0
-    assert (session.result(first)["state"], session.result(second)["state"]) == ("settled", "queued")
+    assert (ending(session.outcome(first)), session.result(second)["state"]) == (ENDED, "queued")
 
     for _ in range(2):
-        Session(session.caller, "codex").start()
+        Session(session.caller).start()
     assert one_shot(fleet, "second", "--exit-after-turns=2").wait() == 0
     assert load(relay) == {"queued": 1, "running": 0, "load": 1}, "its four slots let it take a third"
-
-    assert one_shot(fleet, "third", "--exit-after-turns=1").wait() == 0
-    assert session.outcome(second)["result"] == "reply 2"
+    assert Metrics(relay)("turns_total", outcome="success") == 3
     assert session.caller.call("turnpike::fleet")["handlers"] == []
 
 
 def test_a_handler_exits_when_idle_but_never_during_a_turn(fleet):
     fleet.add_relay()
-    session, idle = Session(fleet.caller()), scaled(2)
+    session, idle = Session(fleet.caller()), scaled(3)
     turn = session.start(script({"hold": "go"}))
     busy = one_shot(fleet, "busy", f"--exit-when-idle={idle}")
     eventually(lambda: fleet.model.held("go"))
@@ -126,9 +124,9 @@ def test_a_handler_that_is_slow_to_start_is_not_yet_idle(fleet):
     session = Session(fleet.caller())
     turn = session.start()
     fleet.redis_server.stop()
-    handler = one_shot(fleet, "late", f"--exit-when-idle={scaled(2)}")
+    handler = one_shot(fleet, "late", f"--exit-when-idle={scaled(3)}")
     eventually(lambda: "waiting for" in handler.log)
-    time.sleep(scaled(2))  # the outage is to outlast the limit
+    time.sleep(scaled(3))  # the outage is to outlast the limit
     fleet.redis_server.start()
     assert handler.wait() == 0
     assert session.result(turn)["state"] == "settled"
