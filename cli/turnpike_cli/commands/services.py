@@ -1,6 +1,7 @@
 """`turnpike relay` and `turnpike handler`."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable
 
 import click
@@ -36,4 +37,7 @@ def run_service(serve: Callable[[Configuration, Shutdown], Awaitable[None]], con
         await serve(configuration, shutdown)
 
     logs.configure(configuration.settings)
+    # With the default thresholds, a tenth of a busy service's time goes into looking at objects that are in use.
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
     asyncio.run(until_drained())
