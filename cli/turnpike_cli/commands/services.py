@@ -41,3 +41,4 @@ def run_service(serve: Callable[[Configuration, Shutdown], Awaitable[None]], con
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
     asyncio.run(until_drained())
+    gc.freeze()  # or collecting on the way out would run past the drain time on a busy machine
