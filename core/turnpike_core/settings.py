@@ -14,7 +14,6 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
-    PositiveFloat,
     PositiveInt,
     SecretStr,
 )
@@ -26,6 +25,9 @@ DAY = 86_400.0
 # Safe as one token of a subject, in a key and as a configuration id.
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")]
 Size = Annotated[ByteSize, Field(gt=0)]
+# Bounded, so that they are still whole numbers after a trip through Lua.
+Count = Annotated[int, Field(ge=0, le=10**9)]
+Seconds = Annotated[float, Field(gt=0, le=10**10)]
 
 
 def _split(value: object) -> object:
@@ -132,29 +134,29 @@ class Settings(BaseSettings):
     """Claim turns only for agents that are logged in. Switch it off if requests bring their own keys."""
     warm_processes: int = Field(4, ge=0)
     """Agent processes kept paused for their session's next turn; 0 switches this off."""
-    warm_seconds: PositiveFloat = 300
+    warm_seconds: Seconds = 300
     """How long a warm process is kept."""
     exit_after_turns: PositiveInt | None = None
     """Exit after this many turns."""
-    exit_when_idle: PositiveFloat | None = None
+    exit_when_idle: Seconds | None = None
     """Exit after this many seconds without a turn."""
 
     # Time
-    lease_seconds: PositiveFloat = 15
+    lease_seconds: Seconds = 15
     """The length of a turn's lease, and of the relay's leadership."""
-    drain_seconds: PositiveFloat = 300
+    drain_seconds: Seconds = 300
     """From SIGTERM to having exited, saving included."""
-    queue_seconds: PositiveFloat = 3600
+    queue_seconds: Seconds = 3600
     """How long a turn waits for a handler before it ends as `no_handler`."""
-    idle_seconds: PositiveFloat = 900
+    idle_seconds: Seconds = 900
     """How long an agent may be silent with no command running (`agent_idle`), or take to start, pauses included."""
     affinity_seconds: float = Field(0.1, ge=0)
     """How long a session's last handler has to take its next turn; 0 switches affinity off."""
-    session_retention_seconds: PositiveFloat = 30 * DAY
+    session_retention_seconds: Seconds = 30 * DAY
     """How long a session, its transcript and its workspace are kept after its last turn."""
-    turn_retention_seconds: PositiveFloat = 7 * DAY
+    turn_retention_seconds: Seconds = 7 * DAY
     """How long a turn's outcome is kept, and so how long its `turn_id` makes a retry safe."""
-    feed_retention_seconds: PositiveFloat = 7 * DAY
+    feed_retention_seconds: Seconds = 7 * DAY
     """How long a session's events are kept after its last turn."""
 
     # Limits

@@ -3,20 +3,20 @@
 from pathlib import PurePosixPath
 from typing import Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Name
+from turnpike_core.settings import Count, Name, Seconds
 
 
 class PoolLimits(Section):
-    max_running: NonNegativeInt | None = None
+    max_running: Count | None = None
     """Turns that run at once across the fleet; 0 pauses the pool."""
     max_queued: PositiveInt | None = None
     """Turns that may be queued; more are refused."""
-    queue_seconds: PositiveFloat | None = None
+    queue_seconds: Seconds | None = None
     """How long a turn waits for a handler."""
 
 
