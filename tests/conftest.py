@@ -5,11 +5,9 @@ import os
 import pytest
 
 from tests.harness import Fleet, scaled
+from tests.harness.fleet import FLEETS
 from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_cli.dev.model import ScriptedModel
-
-# The fleets that a test uses, each with where its logs stood when the test began.
-FLEETS = pytest.StashKey[dict]()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,17 +53,9 @@ def running_fleet(tmp_path_factory):
 
 @pytest.fixture
 def shared_fleet(request, running_fleet):
-    """One relay and the handlers "a" and "b", started once for all tests. Use new session ids, and break nothing.
-
-    Each test finds the model with no requests and no holds, and its callers are closed after it.
-    """
-    since = running_fleet.log_positions()
-    request.node.stash.setdefault(FLEETS, {})[running_fleet] = since
-    running_fleet.model.reset()
-    yield running_fleet
-    running_fleet.model.reset()
-    running_fleet.close_callers()
-    running_fleet.check(since)
+    """One relay and the handlers "a" and "b", started once for all tests. Use new session ids, and break nothing."""
+    with running_fleet.lent_to(request) as fleet:
+        yield fleet
 
 
 @pytest.fixture(scope="session")

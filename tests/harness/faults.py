@@ -11,7 +11,6 @@ import uuid
 import psutil
 import pytest
 
-from tests.conftest import FLEETS
 from tests.harness import Fleet, eventually, scaled
 from tests.harness.watched import WatchedSession
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
@@ -212,14 +211,9 @@ def site_fixtures(prepare, **fleet_options):
 
     @pytest.fixture
     def site(request, module_fleet):
-        since = module_fleet.log_positions()
-        request.node.stash.setdefault(FLEETS, {})[module_fleet] = since
-        site = Site(module_fleet)
-        yield site
-        for handler in site.added:
-            handler.kill()
-        module_fleet.model.reset()
-        module_fleet.close_callers()
-        module_fleet.check(since)
+        with module_fleet.lent_to(request):
+            yield (site := Site(module_fleet))
+            for handler in site.added:
+                handler.kill()
 
     return module_fleet, site

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 
 import psutil
+import pytest
 import redis
 import yaml
 
@@ -15,6 +16,8 @@ from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_cli.dev.model import ScriptedModel
 
 _LOG_LINES_SHOWN = 80
+# The fleets that a test uses, each with where its logs stood when the test began.
+FLEETS = pytest.StashKey[dict]()
 
 
 class Fleet:
@@ -84,6 +87,16 @@ class Fleet:
     def close_callers(self):
         while self._callers:
             self._callers.pop().close()
+
+    @contextlib.contextmanager
+    def lent_to(self, request):
+        """For a fleet that outlives the test: its model is as new before and after, and its callers are closed."""
+        since = request.node.stash.setdefault(FLEETS, {})[self] = self.log_positions()
+        self.model.reset()
+        yield self
+        self.model.reset()
+        self.close_callers()
+        self.check(since)
 
     def log_positions(self):
         return {name: len(process.log) for name, process in self.local.processes.items()}

@@ -1,5 +1,6 @@
 """Waiting for conditions, with one variable that stretches every limit for a slow machine."""
 
+import asyncio
 import inspect
 import os
 import time
@@ -27,6 +28,14 @@ def eventually(condition, what=None, *, timeout=TIMEOUT):
             raise AssertionError(f"waited {scaled(timeout):g} s for {what or _source(condition)}; last saw {last!r}")
         time.sleep(pause)
         pause = min(pause * 1.5, 0.05)
+
+
+async def until(condition, timeout=TIMEOUT):
+    """`eventually` for a test that must keep its event loop running. The condition may be a coroutine function."""
+    async with asyncio.timeout(scaled(timeout)):
+        while not (value := await found if inspect.isawaitable(found := condition()) else found):
+            await asyncio.sleep(0.01)
+    return value
 
 
 def _source(condition):

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import FLEETS
 from tests.harness import Fleet, scaled
 from tests.harness.git_server import GitServer
 from tests.harness.sessions import AGENTS, MAY_RUN_COMMANDS, Session, set_live, unique
@@ -40,13 +39,8 @@ def running_pooled(tmp_path_factory):
 @pytest.fixture
 def pooled(request, running_pooled):
     """Handler "a" in the default pool and "b" in the pool "batch", so that `pool` chooses a turn's machine."""
-    since = running_pooled.log_positions()
-    request.node.stash.setdefault(FLEETS, {})[running_pooled] = since
-    running_pooled.model.reset()
-    yield running_pooled
-    running_pooled.model.reset()
-    running_pooled.close_callers()
-    running_pooled.check(since)
+    with running_pooled.lent_to(request) as fleet:
+        yield fleet
 
 
 @pytest.fixture

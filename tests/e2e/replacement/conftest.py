@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import FLEETS
 from tests.harness import Fleet
 from tests.harness.sessions import Session
 
@@ -32,12 +31,8 @@ def running_deployment(tmp_path_factory):
 @pytest.fixture
 def deployed(request, running_deployment):
     """Handler "a", with `directory / "bin"` on its PATH, and handler "b" in the pool "batch"."""
-    fleet = running_deployment
-    since = request.node.stash.setdefault(FLEETS, {})[fleet] = fleet.log_positions()
-    yield fleet
-    fleet.model.reset()
-    fleet.close_callers()
-    fleet.check(since)
+    with running_deployment.lent_to(request) as fleet:
+        yield fleet
 
 
 @pytest.fixture
