@@ -23,6 +23,7 @@ FRAME = {"type": "message_complete", "message": MESSAGE}
 class NoopProcess:
     native_id = prompt_mark = None
     reusable = True
+    acts_unseen = False
 
     def suits(self, launch: Launch) -> bool:
         return True

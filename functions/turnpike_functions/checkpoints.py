@@ -32,10 +32,10 @@ class Checkpoints:
         process: Process,
         mirror: Mirror,
         workspace: Workspace | None,
-        tools_ran: Callable[[], bool],
+        may_have_acted: Callable[[], bool],
     ) -> None:
         self._leases, self._lease, self._process = leases, lease, process
-        self._mirror, self._workspace, self._tools_ran = mirror, workspace, tools_ran
+        self._mirror, self._workspace, self._may_have_acted = mirror, workspace, may_have_acted
         self._has_prompt = False
         self._snapshot: Snapshot | None = None
 
@@ -75,7 +75,7 @@ class Checkpoints:
     async def save(self, growth: Growth) -> None:
         """`growth` is read before the snapshot, so the conversation never tells of work that the files lack."""
         workspace, snapshot = self._workspace, None
-        if workspace and (workspace.unsaved or self._tools_ran()):
+        if workspace and (workspace.unsaved or self._may_have_acted()):
             snapshot = await workspace.snapshot()
         if not growth and not snapshot:
             self._mirror.stored(growth)

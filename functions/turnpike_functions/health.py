@@ -52,7 +52,7 @@ class Health:
     async def check(self, agent: str, *, thoroughly: bool = True) -> str | None:
         """What is wrong for this agent now. The CLI and its login are looked at only `thoroughly`."""
         if thoroughly:
-            self._own[agent] = await self._agents[agent].problem(await self._configured_executable(agent))
+            self._own[agent] = await self._own_problem(agent)
             self._schedule(agent)
         problem = self._own[agent] or disk_problem([*self._folders, self._agents[agent].home], self._min_free)
         if problem != self.problems.get(agent):
@@ -68,7 +68,7 @@ class Health:
     async def login_used(self, agent: str, *, refused: bool) -> None:
         """A login that exists but is refused shows only in turns. After a few, pause, then try with one more."""
         if not self._configuration.settings.require_login:
-            return  # the key was the request's own
+            return  # it may have none
         self._refusals[agent] = self._refusals[agent] + 1 if refused else 0
         if refused and not await self.check(agent) and self._refusals[agent] >= _REFUSALS:
             self._own[agent] = "the model's API keeps refusing this handler's login; renew it"
@@ -83,6 +83,12 @@ class Health:
         else:
             self._broken_since.pop(agent, None)
             self._next_check[agent] = float("inf")
+
+    async def _own_problem(self, agent: str) -> str | None:
+        try:
+            return await self._agents[agent].problem(await self._configured_executable(agent))
+        except (OSError, ValueError) as error:
+            return f"its CLI or its login cannot be checked: {error}"
 
     async def _configured_executable(self, agent: str) -> str:
         config = self._configuration.agent(agent)

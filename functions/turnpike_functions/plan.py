@@ -27,6 +27,7 @@ class Plan:
     new_conversation: bool
     max_duration_ms: int | None
     budget_usd: float | None
+    may_bring_login: bool
 
     @property
     def native_id(self) -> str | None:
@@ -67,11 +68,12 @@ def make_plan(contract: Contract[Any, Any], claim: Claim) -> Plan:
         sticky_cwd=cwd,
         model=own_model or model,
         cwd=own_cwd or cwd,
-        source=request.workspace or (None if claim.snapshot else claim.workspace),
+        source=request.workspace if claim.snapshot else claim.workspace,
         subdir=spec.subdir if request.workspace else claim.subdir,
         new_conversation=request.new_conversation and not claim.continuing,
         max_duration_ms=_lowest(request.max_duration_ms, spec.live.max_duration_ms),
         budget_usd=None if cap is None else cap - record.cost_usd,
+        may_bring_login=contract.may_bring_login(request),
     )
 
 

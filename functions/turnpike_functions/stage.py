@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from turnpike_core.errors import AgentStartFailed, CwdNotFound
+from turnpike_core.errors import AgentStartFailed, CwdNotFound, DiskFull
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.keys import agent_of, blob_prefix
 from turnpike_core.store.leases import Claim, Lease
@@ -93,6 +93,9 @@ class Stage:
             self.workspace = await despite_blob_outage(
                 lambda: self._parts.workspaces.open(claim.session, prefix, plan.source, stored, setup)
             )
+        except DiskFull:
+            await self._parts.workspaces.forget(claim.session)  # half of a copy must not keep the disk full
+            raise
         finally:
             self._setup = None
             await setup.end()

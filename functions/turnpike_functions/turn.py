@@ -86,10 +86,11 @@ class Turn:
                 plan = make_plan(self._parts.agents[self._agent].contract, self._claim)
                 entry = await stack.enter_async_context(self._parts.cache.using(self._claim.session, self._claim.life))
                 stack.callback(self._limit_duration(plan).cancel)
-                ready = await self._prepare(plan, entry)
-                ending = (
-                    await self._converse(*ready, entry) if ready else self._as_cut(Ending(Outcome(), unfinished=True))
-                )
+                if ready := await self._prepare(plan, entry):
+                    ending = await self._converse(*ready, entry)
+                    await self._judge_login(plan, ending.outcome)
+                else:
+                    ending = self._as_cut(Ending(Outcome(), unfinished=True))
             except LeaseLost:
                 raise
             except Exception as error:
@@ -139,11 +140,14 @@ class Turn:
         ):
             self.cut(Cut.STOP)
             return None
-        self._process, reporter = process, self._reporter
+        self._process = process
         self._checkpoints = Checkpoints(
-            leases, self.lease, process, mirror, self._stage.workspace, lambda: reporter.tools_ran
+            leases, self.lease, process, mirror, self._stage.workspace, self._may_have_acted
         )
         return launch, process
+
+    def _may_have_acted(self) -> bool:
+        return self._reporter.tools_ran or bool(self._process and self._process.acts_unseen)
 
     async def _until_cut(self) -> None:
         await self._was_cut.wait()
@@ -189,7 +193,8 @@ class Turn:
             now = time.monotonic()
             # An agent that the guard has paused is not idle, and nor is one whose command is still running.
             busy = now > self.lease.deadline
-            if not busy and reporter.in_tool and now - max(reporter.heard_at, looked_at) > limit / 10:
+            may_be_busy = reporter.in_tool or process.acts_unseen
+            if not busy and may_be_busy and now - max(reporter.heard_at, looked_at) > limit / 10:
                 looked_at, busy = now, bool(await self._stage.commands())
             if busy:
                 reporter.heard_at = now
@@ -229,7 +234,7 @@ class Turn:
         stage, outcome = self._stage, ending.outcome
         went_well = not outcome.is_error and outcome.stop_reason != "aborted"
         try:
-            if commands := await stage.commands() if self._reporter.tools_ran else []:
+            if commands := await stage.commands() if self._may_have_acted() else []:
                 outcome = outcome.model_copy(update={"ended_commands": sorted({*outcome.ended_commands, *commands})})
             if went_well:
                 await saver
@@ -252,18 +257,19 @@ class Turn:
             return Ending(outcome if outcome.is_error else outcome.failed(_named(error)))
         return replace(ending, outcome=outcome)
 
+    async def _judge_login(self, plan: Plan, outcome: Outcome) -> None:
+        if not plan.may_bring_login and (outcome.error_code == AuthFailed.code or not outcome.is_error):
+            await self._parts.health.login_used(self._agent, refused=outcome.is_error)
+
     async def _failed(self, error: Exception) -> Ending:
         """A turn that this handler could not start goes back to the queue if the fault is the handler's."""
         failure = _named(error)
         may_be_ours = self._process is None and isinstance(failure, AgentStartFailed | DiskFull | _Unforeseen)
-        if may_be_ours and await self._parts.health.check(self._agent):
-            return Ending(Outcome(), unfinished=True)
-        return Ending(Outcome().failed(failure))
+        is_ours = may_be_ours and await self._parts.health.check(self._agent) is not None
+        return Ending(Outcome().failed(failure), unfinished=is_ours)
 
     async def _end(self, ending: Ending) -> Effects:
         leases, outcome = self._parts.store.leases, ending.outcome
-        if self._process and (outcome.error_code == AuthFailed.code or not outcome.is_error):
-            await self._parts.health.login_used(self._agent, refused=outcome.is_error)
         self._ending = True
         if ending.unfinished:
             match await leases.requeue(self.lease, outcome):
@@ -272,7 +278,7 @@ class Turn:
                     return effects
                 case "stopped":
                     outcome = outcome.aborted()
-                case _:
+                case _ if not outcome.is_error:
                     outcome = outcome.failed(HandlerLost(f"handler {self._parts.name} shut down as the turn began"))
         try:
             effects = await leases.settle(self.lease, outcome)

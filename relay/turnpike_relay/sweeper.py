@@ -21,7 +21,6 @@ from turnpike_relay.parts import Parts
 log = logging.getLogger(__name__)
 
 _INTERVAL = 0.5
-_MAX_FALSE_STARTS = 20  # a turn that kills every handler before its prompt must end at some point
 
 
 class Sweeper:
@@ -38,8 +37,12 @@ class Sweeper:
 
     async def _repeat(self, chore: Callable[[], Awaitable[None]]) -> Any:
         while True:
-            with suppress(StoreUnavailable):
+            try:
                 await chore()
+            except StoreUnavailable:
+                pass
+            except Exception:  # what is stored would take down this relay, and then its successor
+                log.exception("a sweep failed")
             await asyncio.sleep(_INTERVAL)
 
     async def sweep_turns(self) -> None:
@@ -62,7 +65,7 @@ class Sweeper:
         if turn.stop or turn.state != "running":
             return False
         if turn.phase != "running":
-            return turn.false_starts < _MAX_FALSE_STARTS
+            return True
         return turn.on_crash == "continue" and turn.continuations < self._parts.settings.max_continuations
 
     async def _publish_again(self) -> None:

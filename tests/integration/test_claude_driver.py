@@ -3,26 +3,20 @@
 import asyncio
 import json
 import os
-import shutil
 import signal
 import sys
-import tempfile
 import time
-import uuid
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 
-from turnpike_cli.dev.environment import agent_environment
+from tests.harness.waiting import until
+from tests.integration.claude_rig import Rig, Turn
 from turnpike_cli.dev.model import ScriptedModel, script
-from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TranscriptLost
 from turnpike_core.settings import MiB, Settings
-from turnpike_functions.agents.base import Launch
 from turnpike_functions.agents.claude import ClaudeAgent
 from turnpike_functions.guard import Guard
 
@@ -52,86 +46,9 @@ for frame in map(json.loads, sys.stdin):
 """
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
-
-
 def subagent(*steps, background):
     task = {"description": "help", "prompt": script(*steps), "run_in_background": background}
     return {"tool": "Agent", "input": task | {"subagent_type": "general-purpose"}}
-
-
-class Turn:
-    def __init__(self, policy=lambda function_id, args: None):
-        self.lines, self.frames, self.asked, self.policy = [], [], [], policy
-
-    def emit(self, line, frames):
-        self.lines.append(line)
-        self.frames += frames
-
-    async def denial(self, function_id, args):
-        self.asked.append(function_id)
-        return self.policy(function_id, args)
-
-
-class Rig:
-    def __init__(self, root, model, guard, stack):
-        self.root, self.model, self.guard, self.stack = root, model, guard, stack
-        self.cwd = root / "work"
-        self.cwd.mkdir()
-        self.use_machine("a")
-
-    def use_machine(self, name, **settings):
-        os.environ.clear()
-        os.environ.update(agent_environment(self.root / name, self.model.url))
-        self.agent = ClaudeAgent(Settings(**settings))
-
-    def move(self, native_id):
-        """Carry a conversation's files to a machine that has nothing else."""
-        old, files = self.agent.home, self.agent.transcript_files(native_id)
-        self.use_machine(uuid.uuid4().hex)
-        for file in files:
-            (self.agent.home / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(old / file, self.agent.home / file)
-        shutil.rmtree(old)
-
-    def launch(self, prompt="hi", *, config=None, iii_context=None, request=None, **fields):
-        request = {"allowed_tools": ["Bash"]} | (request or {})
-        spec = TurnSpec(
-            prompt=prompt, request=request, config=config or {}, iii_context=iii_context, engine_url="ws://127.0.0.1:9"
-        )
-        return Launch(spec, **{"cwd": self.cwd} | fields)
-
-    async def start(self, launch):
-        self.scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        self.watch = self.guard.watch()
-        self.stack.push_async_callback(self.watch.end)
-        process = await self.agent.start(launch, self.watch, self.scratch)
-        self.stack.push_async_callback(process.close)
-        self.stack.push_async_callback(self.watch.end)
-        return process
-
-    async def end(self, process):
-        await self.watch.end()
-        await process.close()
-
-    async def run(self, launch, turn=None):
-        process = await self.start(launch)
-        ending = await process.run(launch, turn or Turn())
-        if ending.last_mark:
-            await until(lambda: ending.last_mark in self.transcript(process))
-        await self.end(process)
-        return process, ending
-
-    def transcript(self, process):
-        files = self.agent.transcript_files(process.native_id)
-        return (self.agent.home / files[0]).read_bytes() if files else b""
-
-    def cli(self):
-        (cli,) = (child for child in psutil.Process().children() if str(self.scratch) in str(child.environ()))
-        return cli
 
 
 @pytest.fixture
@@ -399,6 +316,18 @@ async def test_the_caller_reads_why_the_cli_did_not_start(rig):
         await rig.start(rig.launch(request={"options": {"extraArgs": {"no-such-flag": None}}}))
     with pytest.raises(AgentStartFailed, match="/no/such/claude"):
         await rig.start(rig.launch(config={"claude_executable": "/no/such/claude"}))
+
+
+async def test_an_agent_that_the_cli_does_not_know_is_refused_by_name(rig):
+    options = {"agents": {"poet": {"description": "Rhymes", "prompt": "Rhyme."}}}
+    await rig.start(rig.launch(request={"options": options | {"agent": "poet"}}))
+    with pytest.raises(AgentStartFailed, match=r'options.agent is "peot".*poet'):
+        await rig.start(rig.launch(request={"options": options | {"agent": "peot"}}))
+
+
+@pytest.mark.parametrize("path", ["~nobody-of-that-name/claude", "/" + "x" * 5000], ids=["no user", "too long"])
+async def test_a_configured_path_that_cannot_even_be_looked_up_is_a_problem_and_no_crash(rig, path):
+    assert "there is no Claude Code CLI" in await rig.agent.problem(path)
 
 
 async def test_a_line_over_the_limit_is_a_named_error(rig):

@@ -10,7 +10,8 @@ import codex_cli_bin
 import psutil
 import pytest
 
-from tests.integration.codex_rig import MCP_SERVER, codex_rig, until
+from tests.harness.waiting import until
+from tests.integration.codex_rig import MCP_SERVER, codex_rig
 from turnpike_cli.dev.model import ScriptedModel, openai, script
 from turnpike_core import jsonio
 from turnpike_core.errors import AgentStartFailed, TranscriptLost

@@ -8,7 +8,8 @@ import claude_agent_sdk
 import psutil
 import pytest
 
-from tests.integration.codex_rig import MCP_SERVER, until
+from tests.harness.waiting import until
+from tests.integration.codex_rig import MCP_SERVER
 from turnpike_cli.dev.environment import agent_environment
 from turnpike_cli.dev.model import ScriptedModel, script
 from turnpike_core import jsonio

@@ -291,3 +291,13 @@ def test_any_sequence_of_changes_keeps_the_promises(redis_url):
         derandomize=True, max_examples=40, stateful_step_count=50, deadline=None, suppress_health_check=HealthCheck
     )
     run_state_machine_as_test(lambda: TurnStates(redis_url), settings=options)
+
+
+async def test_a_turn_that_no_handler_can_start_does_not_go_round_for_ever(redis_url):
+    async with Store.open(Settings(redis_url=redis_url, prefix=f"t{uuid.uuid4().hex[:12]}")) as store:
+        await store.turns.admit(NewTurn("claude", "one", "turn", "", RunRequest(), TurnSpec(prompt="hi", request={})))
+        answers = []
+        for _ in range(21):
+            await store.leases.claim(lease := Lease(turn_key("claude", "turn")), "handler", "handler")
+            answers.append(await store.leases.requeue(lease, Outcome()))
+        assert answers.index("not_resumable") == 20

@@ -84,6 +84,10 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
         return None, None
 
     @abstractmethod
+    def may_bring_login(self, request: RequestT) -> bool:
+        """Whether the request could put a key or an endpoint of its own in place of the handler's."""
+
+    @abstractmethod
     def closing_frames(self, closing: Closing, frames: Sequence[JsonObject]) -> tuple[JsonObject, JsonObject]:
         """`turn_end` and `agent_end`, from the turn's earlier frames. The same input gives the same frames."""
 

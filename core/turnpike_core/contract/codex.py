@@ -135,6 +135,9 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
             return model, ""  # a default configured later must not take a session away from its files
         return model, request.cwd or record.cwd or config.defaults.cwd
 
+    def may_bring_login(self, request: CodexRequest) -> bool:
+        return bool(request.codex_config)
+
     def closing_frames(self, closing: Closing, frames: Sequence[JsonObject]) -> tuple[JsonObject, JsonObject]:
         outcome, record = closing.outcome, closing.record
         message = assistant_message({"type": "text", "text": outcome.result}, record.model or "", closing.at_ms) | {

@@ -33,8 +33,6 @@ class Overdue(BaseModel, frozen=True):
     stop: bool = False
     continuations: int = 0
     """Handlers that it has lost after they had prompted the agent."""
-    false_starts: int = 0
-    """Handlers that it has lost before that."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,10 @@ class Process(Protocol):
     def reusable(self) -> bool:
         """Whether it is worth keeping after `run`, for its session's next turn."""
 
+    @property
+    def acts_unseen(self) -> bool:
+        """Whether it may run commands or change files with no tool call among its frames."""
+
     async def run(self, launch: Launch, listener: Listener) -> Ending:
         """Give it the prompt and report its lines until it is idle. Raises `TurnFailed` if it ends without a result."""
 

@@ -14,6 +14,7 @@ from tests.harness.faults import (
     stay_for,
     why_not_ready,
 )
+from tests.harness.git_server import GitServer
 from tests.harness.sessions import AGENTS
 from tests.harness.watched import failure, succeeded
 from turnpike_cli.dev.environment import DUMMY_KEY
@@ -22,7 +23,12 @@ from turnpike_core.settings import MiB
 pytestmark = pytest.mark.xdist_group("broken-handlers")
 
 
-module_fleet, site = site_fixtures(lambda fleet: fleet.add_relay())
+def prepare(fleet):
+    fleet.settings["repo_paths"] = [fleet.directory / "repositories"]
+    fleet.add_relay()
+
+
+module_fleet, site = site_fixtures(prepare)
 
 
 def test_a_broken_handler_says_why_leaves_the_queue_alone_and_comes_back_when_mended(site, tmp_path):
@@ -73,12 +79,14 @@ def test_a_broken_handler_says_why_leaves_the_queue_alone_and_comes_back_when_me
 
 
 def test_a_login_that_keeps_being_refused_stops_its_handler_but_a_requests_own_key_does_not(site):
-    def three_refusals():
+    def three_refusals(**fields):
         sessions = [site.session() for _ in range(3)]
-        for reply in [session.play_later({"error": 401}) for session in sessions]:
+        for reply in [session.play_later({"error": 401}, **fields) for session in sessions]:
             failure(reply.result(), "auth_failed")
 
     own_login = site.add_handler()
+    three_refusals(options={"env": {"ANTHROPIC_API_KEY": "the-callers-own"}})
+    assert own_login.is_ready()
     three_refusals()
     assert "keeps refusing this handler's login" in why_not_ready(own_login)
     session = site.session()
@@ -119,3 +127,12 @@ def test_a_full_disk_fails_the_turn_that_it_cannot_save_and_stops_claims_until_t
     (disk / "ballast").unlink()
     succeeded(session.ended())
     assert session.saved_files() == {"saved.txt", "copy.txt"}
+
+
+def test_a_repository_that_does_not_fit_fails_its_turn_and_leaves_the_handler_whole(site):
+    repositories = GitServer(root := site.fleet.directory / "repositories", str(root))
+    repo = repositories.create("large", {"large.txt": "x" * 20 * MiB})
+    a = site.add_handler(wait=False, min_free_bytes=4 * MiB)
+    with_small_disk(a, 16 * MiB)
+    failure(site.session().play(workspace={"repo": repo}), "disk_full")
+    assert site.session().succeed()["handler"] == a.name

@@ -102,6 +102,31 @@ def test_a_turn_that_ends_badly_leaves_its_files_and_its_conversation_to_the_nex
     assert word in site.model.requests[0].text
 
 
+def test_a_setup_that_failed_is_replaced_without_naming_the_repository_again(site, origin):
+    session, repo = new_session(site.caller), origin.create("app", {"README": "hello"})
+    assert ending(session.run(pool="a", workspace={"repo": repo, "setup": "false"})) == failed("workspace_setup_failed")
+    assert shell(session, "b", "cat README built", workspace={"setup": "echo ! > built"}) == "hello!"
+
+
+def test_a_file_that_a_hook_writes_is_saved_though_no_tool_ran(site):
+    session = new_session(site.caller)
+    hooks = {"Stop": [{"hooks": [{"type": "command", "command": "touch hooked"}]}]}
+    assert ending(session.run(pool="a", options={"settings": {"hooks": hooks}})) == ENDED
+    assert saved(session) == {"hooked": "added"}
+
+
+def test_a_file_that_a_codex_subagent_writes_is_saved_though_no_frame_tells_of_it(site):
+    session = new_session(site.caller, "codex")
+    helper = script({"shell": "touch delegated"}, {"hold": "delegated"})
+    spawn = {"tool": "spawn_agent", "namespace": "multi_agent_v1", "input": {"message": helper}}
+    reply = session.run_later(script(spawn, {"hold": "finish"}), pool="a")
+    eventually(lambda: site.model.held("delegated"))
+    site.model.release("finish")
+    assert ending(reply.result()) == ENDED
+    assert "function_execution_start" not in [frame["type"] for frame in session.events()]
+    assert saved(session) == {"delegated": "added"}
+
+
 def test_a_file_is_saved_within_seconds_while_its_command_still_runs(site):
     session, gate = new_session(site.caller), Gate(site.fleet.directory)
     reply = session.run_later(script({"shell": f"touch early; {gate.command}"}), pool="a")

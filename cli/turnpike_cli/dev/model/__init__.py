@@ -8,7 +8,7 @@ Each step answers one request. Its keys combine:
 
     text, repeat, chunks, delay     `chunks` deltas of `text * repeat`, `delay` seconds after each
     thinking                        reasoning before the rest of the answer
-    tool, input                     a tool call
+    tool, input, namespace          a tool call; some of Codex's tools have a namespace
     shell                           a command, through the agent's own shell tool
     tools                           parallel calls, each `{"tool", "input"}` or `{"shell"}`
     error, times, retry_after       an HTTP status: always, or `times` times and then the rest of the step

@@ -57,5 +57,6 @@ def _function_call(call: Call, position: Position) -> JsonObject:
         "id": position.call_id("fc"),
         "call_id": position.call_id("call"),
         "name": name,
+        **({"namespace": call.namespace} if call.namespace else {}),
         "arguments": json.dumps(arguments),
     }

@@ -36,6 +36,7 @@ class Call(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     tool: str | None = None
+    namespace: str | None = None
     input: JsonObject = {}
     shell: str | None = None
 

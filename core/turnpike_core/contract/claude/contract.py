@@ -51,6 +51,9 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
         options = request.options or {}
         return as_text(options.get("model")) or None, as_text(options.get("cwd")) or None
 
+    def may_bring_login(self, request: ClaudeRequest) -> bool:
+        return any(map((request.options or {}).get, ("env", "settings", "settingSources", "extraArgs")))
+
     def closing_frames(self, closing: Closing, frames: Sequence[JsonObject]) -> tuple[JsonObject, JsonObject]:
         return closing_frames(closing, frames)
 

@@ -101,10 +101,20 @@ local function queue(turn, last_handler)
   end
 end
 
+-- A workspace that names no repository keeps the session's, which may not have been cloned successfully yet.
+local function with_earlier_repo(session, workspace)
+  local asked, earlier = cjson.decode(workspace), cjson.decode(call('HGET', session, 'workspace') or '{}')
+  if asked.repo == cjson.null then
+    asked.repo, asked.ref = earlier.repo, earlier.ref
+  end
+  return cjson.encode(asked)
+end
+
 -- The turn becomes its session's live one, and its fields that stick to the session take effect.
 local function take_lock(turn)
   local session = key('session', turn.session)
   local asked = fields(key('turn', turn.key), { 'set_model', 'set_pool', 'set_workspace', 'set_parent_session_id' })
+  asked.set_workspace = asked.set_workspace and with_earlier_repo(session, asked.set_workspace)
   for field, value in pairs(asked) do
     call('HSET', session, field:sub(5), value)
   end

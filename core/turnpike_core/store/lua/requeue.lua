@@ -1,8 +1,10 @@
 #!lua flags=allow-oom
 -- Takes a running turn from its handler and queues it again, with the lock still held: for a handler that hands it
 -- over, or for the sweeper. A prompted turn goes back only if its prompt is in the stored transcript, and a stopped
--- turn never does.
+-- turn never does. Nor, in the end, does one that defeats every handler before its prompt.
 --use feeds turns
+
+local MAX_FALSE_STARTS = 20
 
 local turn = load_turn(args.turn)
 local name = key('turn', args.turn)
@@ -19,9 +21,17 @@ if call('HEXISTS', name, 'prompted') > call('HEXISTS', name, 'resumable') then
   return reply({ answer = 'not_resumable' })
 end
 
+if turn.phase ~= 'running' then
+  if tonumber(call('HGET', name, 'false_starts') or 0) >= MAX_FALSE_STARTS then
+    return reply({ answer = 'not_resumable' })
+  end
+  call('HINCRBY', name, 'false_starts', 1)
+elseif args.overdue then
+  call('HINCRBY', name, 'continuations', 1)
+end
+
 if args.overdue then
   count(turn, 1, 'lost')
-  call('HINCRBY', name, turn.phase == 'running' and 'continuations' or 'false_starts', 1)
 else
   add_spending(turn, args.summary)
 end

@@ -31,8 +31,7 @@ for _, t in ipairs(call('ZRANGE', key('deadlines'), 0, now, 'BYSCORE', 'LIMIT', 
     hold(turn)
   else
     local found = fields(key('turn', t), {
-      'turn_id', 'state', 'phase', 'agent', 'pool', 'token', 'handler_name', 'on_crash', 'continuations',
-      'false_starts', 'stop',
+      'turn_id', 'state', 'phase', 'agent', 'pool', 'token', 'handler_name', 'on_crash', 'continuations', 'stop',
     })
     found.key, found.waited_ms = t, now - turn.since
     found.session_id = call('HGET', key('session', turn.session), 'session_id') or ''

@@ -45,7 +45,7 @@ class ClaudeAgent:
 
     async def problem(self, configured_executable: str) -> str | None:
         executable = self._executable(configured_executable)
-        if not (executable.is_file() and os.access(executable, os.X_OK)):
+        if not shutil.which(executable):
             return f'there is no Claude Code CLI at "{executable}"; set claude_executable to the path of one'
         if not self._settings.require_login or any(map(os.environ.get, _LOGIN_VARIABLES)):
             return None
@@ -89,7 +89,8 @@ class ClaudeAgent:
 
     def _executable(self, configured: str) -> Path:
         named = self._settings.claude_executable or configured or str(BUNDLED_CLI)
-        return Path((os.sep not in named and shutil.which(named)) or named).expanduser().absolute()
+        named = os.path.expanduser(named)  # noqa: PTH111 (a `Path` raises for a user that does not exist)
+        return Path(shutil.which(named) or named).absolute()
 
 
 async def _login_problem(executable: Path) -> str | None:

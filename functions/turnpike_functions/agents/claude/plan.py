@@ -21,16 +21,22 @@ class Plan:
     """Whether `options.max_budget_usd` is the session's cap rather than the caller's own."""
 
     @property
+    def loads_extensions(self) -> bool:
+        """Whether the CLI may have hooks, plugins or MCP servers, which are programs of their own."""
+        options = self.options
+        reads_files = options.setting_sources or options.plugins or isinstance(options.settings, str)
+        has_hooks = isinstance(options.settings, dict) and "hooks" in options.settings
+        return bool(reads_files or has_hooks or options.mcp_servers or options.extra_args)
+
+    @property
     def outlives_a_turn(self) -> bool:
         """Whether a process that ran this plan would run it again as a new process would.
 
         The CLI reads files and starts servers once, counts its budget per process, and forks only as it starts.
         """
         options = self.options
-        reads_files = options.setting_sources or options.plugins or isinstance(options.settings, str)
-        has_hooks = isinstance(options.settings, dict) and "hooks" in options.settings
         acts_once = options.fork_session or options.resume_session_at or options.max_budget_usd
-        return not (reads_files or has_hooks or acts_once or options.mcp_servers or options.extra_args)
+        return not (self.loads_extensions or acts_once)
 
 
 def plan_for(launch: Launch) -> Plan:

@@ -19,6 +19,7 @@ from claude_agent_sdk import (
 from turnpike_core.contract.claude.frames import PROVIDER, Translator, as_objects
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, TurnFailed
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.text import quoted
 from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener
 from turnpike_functions.agents.claude.pipe import Pipe
 from turnpike_functions.agents.claude.plan import Plan, plan_for
@@ -62,6 +63,10 @@ class ClaudeProcess:
         undisturbed = self._pipe.is_ready() and self._pipe.lines.empty() and not self._progress.commands
         return self._as_new and self._progress.over and undisturbed and not told_to_stop
 
+    @property
+    def acts_unseen(self) -> bool:
+        return self._plan.loads_extensions
+
     def suits(self, launch: Launch) -> bool:
         same_conversation = launch.native_id == self._native_id and not launch.continuing
         return self.reusable and same_conversation and plan_for(launch) == self._plan
@@ -80,6 +85,7 @@ class ClaudeProcess:
             raise self._start_failure()
         if error := connecting.exception():
             raise AgentStartFailed(f"Claude Code did not start: {error}")
+        await self._check_agent()
 
     async def run(self, launch: Launch, listener: Listener) -> Ending:
         prompt = CARRY_ON if launch.continuing else launch.spec.prompt
@@ -122,6 +128,15 @@ class ClaudeProcess:
         await self._pipe.release()
         with suppress(OSError):
             await asyncio.to_thread(self._tidy, self._native_ids)
+
+    async def _check_agent(self) -> None:
+        """The CLI would run the turn without an agent that it does not know, and say nothing."""
+        if (wanted := self._plan.options.agent) is None:
+            return
+        known = [agent["name"] for agent in as_objects((await self._client.get_server_info() or {}).get("agents"))]
+        # A plugin's agent may be named without its plugin.
+        if known and not any(name == wanted or name.endswith(f":{wanted}") for name in known):
+            raise AgentStartFailed(f"options.agent is {quoted(wanted)}, and Claude Code has only {', '.join(known)}")
 
     def _send_prompt(self, prompt: str) -> None:
         self._pipe.send(

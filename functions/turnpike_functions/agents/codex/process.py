@@ -22,6 +22,7 @@ _POLL_SECONDS = 0.002
 
 class CodexProcess:
     reusable = False
+    acts_unseen = True  # it prints nothing of a subagent's commands, or of one that its sandbox cut short
 
     def __init__(self, launch: Launch, pipes: Pipes, threads: Threads, litter: Litter, usage: Usage | None) -> None:
         self._resumed = launch.native_id
