@@ -195,7 +195,7 @@ class _Follower:
             elif cursor and (cursor.epoch != page.epoch or cursor.next > page.length):
                 if cursor.epoch == page.epoch:  # Redis has lost events that we delivered
                     await self._store.feeds.rotate_epochs([self._session])
-                del self._cursors[page.feed]
+                self._move(page, 0)
                 self._behind = True
             elif reading.source:
                 await self._deliver(reading.source, page)

@@ -98,7 +98,7 @@ async def test_killing_a_handler_ends_its_agents_commands_and_daemons():
         assert states(processes) == {"running"}
     finally:
         handler.kill()
-    await until(lambda: states(processes) == {"gone"}, seconds=2)
+    await until(lambda: states(processes) == {"gone"}, timeout=2)
     await handler.communicate()
 
 
