@@ -10,9 +10,11 @@ JsonObject = dict[str, Any]
 
 def dumps(value: object) -> bytes:
     try:
-        return orjson.dumps(value)
+        data = orjson.dumps(value)
     except orjson.JSONEncodeError:  # a lone surrogate, an integer over 64 bits, or deep nesting
         return json.dumps(value, separators=(",", ":")).encode()
+    # orjson's result keeps a buffer of several KB, however short it is, and thousands of them may be waiting.
+    return bytes(memoryview(data)) if len(data) < 16_384 else data
 
 
 def loads(data: bytes | str) -> Any:
