@@ -121,9 +121,10 @@ class Cache:
                     idle.append((session, await self._size(session, entry, used)))
         total = sum(size for _, size in idle) + await self._workspaces.trim_clones(self._max_bytes // 2)
         for session, size in idle:
-            if total > self._max_bytes or self._disk_is_full():
-                await self._drop(session, only_if_gone=False)
-                total -= size
+            if total <= self._max_bytes and not self._disk_is_full():
+                break
+            await self._drop(session, only_if_gone=False)
+            total -= size
         if self._disk_is_full():
             await self._workspaces.trim_clones(0)
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import TurnpikeError
@@ -19,7 +19,7 @@ class TurnSpec(BaseModel, frozen=True):
     """The agent's request model as a dictionary, without `prompt` and `messages`."""
     config: JsonObject = {}
     """The agent's configuration model as a dictionary."""
-    live: LiveSettings = LiveSettings()
+    live: LiveSettings = Field(default_factory=LiveSettings)
     iii_context: str | None = None
     """The text that teaches the agent the bus, or None if that is switched off for this turn."""
     engine_url: str = ""
