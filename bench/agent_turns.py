@@ -21,6 +21,7 @@ from bench.figures import Figure, Pairs, Trial, interleaved, median_ms
 from bench.rig import Rig, cpu_seconds, family, rig
 from turnpike_cli.dev.environment import agent_environment
 from turnpike_cli.dev.model import ScriptedModel
+from turnpike_core.store import Store
 
 _SAME_AS_THE_SDK = {"iii_context": False}
 
@@ -38,7 +39,8 @@ async def agent_turns() -> AsyncIterator[Figure]:
             for figure in await _follow_up(ours):
                 yield figure
             yield await _first(ours)
-            yield await _long_session(ours, cold.home, home)
+            for figure in await _long_session(ours, cold.home, home):
+                yield figure
 
 
 async def _query(cwd: Path, resume: str | None = None) -> str:
@@ -93,9 +95,12 @@ async def _first(ours: Rig) -> Figure:
     return pairs.figure("First turn, to `query()`", "ms", at_most=1.1)
 
 
-async def _long_session(ours: Rig, handler_home: Path, sdk_home: Path) -> Figure:
+async def _long_session(ours: Rig, handler_home: Path, sdk_home: Path) -> list[Figure]:
+    before = await _redis_bytes(ours)
     for _ in range(100):
         reply = await ours.turn("long", "hi", cwd=str(ours.cwd), **_SAME_AS_THE_SDK)
+    stored = (await _redis_bytes(ours) - before) / 100
+    resident = max(process.memory_info().rss for process in family(ours.fleet.processes["warm"])[1:])
     await ours.turn("long", "hi", pool="cold", **_SAME_AS_THE_SDK)
     projects = handler_home / ".claude" / "projects"
     shutil.copytree(projects, sdk_home / ".claude" / "projects", dirs_exist_ok=True)
@@ -105,7 +110,16 @@ async def _long_session(ours: Rig, handler_home: Path, sdk_home: Path) -> Figure
         return await _after_a_rest(lambda: ours.turn("long", "hi", **_SAME_AS_THE_SDK))()
 
     pairs = await interleaved(with_no_cache, _after_a_rest(lambda: _query(ours.cwd, reply["claude_session_id"])), 15)
-    return pairs.figure("A 100-turn session with no cache, to `query()` from local disk", "ms", at_most=1.2)
+    return [
+        pairs.figure("A 100-turn session with no cache, to `query()` from local disk", "ms", at_most=1.2),
+        Figure("Redis's memory for each of those turns", [stored / 1000], note="KB"),
+        Figure("Their Claude Code process", [resident / 1_000_000], note="MB resident"),
+    ]
+
+
+async def _redis_bytes(ours: Rig) -> int:
+    async with Store.open(ours.settings) as store:
+        return int((await store.database.server_settings())["used_memory"])
 
 
 def _after_a_rest(step: Callable[[], Awaitable[object]]) -> Trial:

@@ -29,8 +29,17 @@ async def handlers() -> AsyncIterator[Figure]:
         async def sixteen_times_one() -> float:
             return 16 * await throughput("one", 1)()
 
-        pairs = await interleaved(throughput("many", 16), sixteen_times_one, 3)
+        busy: list[float] = []
+
+        async def sixteen() -> float:
+            psutil.cpu_percent()
+            turns = await throughput("many", 16)()
+            busy.append(psutil.cpu_percent())
+            return turns
+
+        pairs = await interleaved(sixteen, sixteen_times_one, 5)
         yield pairs.figure("Throughput of 16 handlers, to 16 times one's", "turns a second", at_least=0.9)
+        yield Figure("The machine's CPU in use meanwhile", busy[1:], note="%")
 
 
 async def sessions() -> AsyncIterator[Figure]:
