@@ -16,8 +16,10 @@ from typing import Any
 
 import nats.errors
 from nats.aio.client import Client
+from nats.js.api import DiscardPolicy, StreamConfig
 
 from turnpike_core.errors import BlobsUnavailable
+from turnpike_core.jetstream import ensure_stream
 from turnpike_core.settings import KiB, Settings
 
 _CHUNK = 256 * KiB
@@ -29,9 +31,16 @@ _ABSENT = (10037, 10059)  # JetStream's codes for no such message, and no such s
 class NatsBlobs:
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
-        self._replicas = settings.nats_replicas
         self._bucket = f"{settings.prefix}-blobs"
         self._stream = f"OBJ_{self._bucket}"
+        self._config = StreamConfig(
+            name=self._stream,
+            subjects=[self._chunks(">"), f"$O.{self._bucket}.M.>"],
+            discard=DiscardPolicy.NEW,
+            num_replicas=settings.nats_replicas,
+            allow_rollup_hdrs=True,
+            allow_direct=True,
+        )
 
     async def put(self, name: str, file: Path) -> None:
         nuid = f"{_tokens(name)}.{secrets.token_hex(8)}"
@@ -99,16 +108,7 @@ class NatsBlobs:
         try:
             reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
         except nats.errors.NoRespondersError:
-            await self._api(
-                "CREATE",
-                name=self._stream,
-                subjects=[self._chunks(">"), f"$O.{self._bucket}.M.>"],
-                storage="file",
-                discard="new",
-                num_replicas=self._replicas,
-                allow_rollup_hdrs=True,
-                allow_direct=True,
-            )
+            await ensure_stream(self._client, self._config, _TIMEOUT)
             reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
         if error := json.loads(reply.data).get("error"):
             raise self._unavailable(error.get("description"))
@@ -116,6 +116,7 @@ class NatsBlobs:
     async def _api(self, action: str, /, **request: object) -> dict[str, Any]:
         """A JetStream call on the bucket's stream; empty if the stream or the message is not there."""
         with self._failures():
+            await ensure_stream(self._client, self._config, _TIMEOUT)
             subject = f"$JS.API.STREAM.{action}.{self._stream}"
             message = await self._client.request(subject, json.dumps(request).encode(), _TIMEOUT)
         reply: dict[str, Any] = json.loads(message.data)

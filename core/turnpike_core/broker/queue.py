@@ -12,6 +12,7 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import NoStreamResponseError, NotFoundError
 
 from turnpike_core import jsonio
+from turnpike_core.jetstream import ensure_stream
 from turnpike_core.settings import Settings
 from turnpike_core.store.effects import Invocation
 from turnpike_core.store.keys import TurnKey
@@ -22,6 +23,7 @@ NATS_FAILURES = (errors.Error, TimeoutError, OSError)
 # A message is acked as soon as its turn is claimed, so this only bounds how long a frozen handler can sit on one.
 ACK_SECONDS = 3
 _PULL_SECONDS = 3
+_API_SECONDS = 3
 
 
 class Pulled:
@@ -43,7 +45,7 @@ class Pulled:
 class WorkQueue:
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
-        self._js = client.jetstream(timeout=3)
+        self._js = client.jetstream(timeout=_API_SECONDS)
         self._prefix = settings.prefix
         self._stream = f"{settings.prefix}-turns"
         self._replicas = settings.nats_replicas
@@ -67,16 +69,14 @@ class WorkQueue:
         with suppress(NotFoundError):
             info: api.ConsumerInfo = await self._js.consumer_info(self._stream, _consumer(pool, agent))
             return info
-        try:
-            await self._js.stream_info(self._stream)
-        except NotFoundError:
-            await self._js.add_stream(
-                name=self._stream,
-                subjects=[self._subject("*", "*")],
-                retention=api.RetentionPolicy.WORK_QUEUE,
-                num_replicas=self._replicas,
-                max_age=24 * 3600,  # the sweeper publishes again for a turn that is still queued
-            )
+        config = api.StreamConfig(
+            name=self._stream,
+            subjects=[self._subject("*", "*")],
+            retention=api.RetentionPolicy.WORK_QUEUE,
+            num_replicas=self._replicas,
+            max_age=24 * 3600,  # the sweeper publishes again for a turn that is still queued
+        )
+        await ensure_stream(self._client, config, _API_SECONDS)
         return await self._js.add_consumer(
             self._stream,
             durable_name=_consumer(pool, agent),

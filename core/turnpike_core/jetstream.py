@@ -1,0 +1,38 @@
+"""Having a JetStream stream that is safe to ask about.
+
+nats-server 2.9 lists a stream before the stream has its store, and crashes on a call that needs the store. That moment
+comes whenever several processes meet an empty server. A stream listens on its subjects only once it is whole.
+"""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from nats.aio.client import Client
+from nats.errors import NoRespondersError
+from nats.js.api import Header, StreamConfig
+
+_MAKING_SECONDS = 0.05
+_LOOKS = 20
+
+
+async def ensure_stream(client: Client, config: StreamConfig, seconds: float) -> None:
+    """Create it if NATS does not have it, or no longer does. Raises the client's errors."""
+    if await _listens(client, config, seconds):
+        return
+    await client.jetstream(timeout=seconds).add_stream(config)
+    for _ in range(_LOOKS):  # another process may have begun first, and NATS does not wait for that one
+        if await _listens(client, config, seconds):
+            return
+        await asyncio.sleep(_MAKING_SECONDS)
+    raise NoRespondersError
+
+
+async def _listens(client: Client, config: StreamConfig, seconds: float) -> bool:
+    """Found out with a message that it must refuse."""
+    assert config.subjects
+    subject = re.sub(r"[*>]", "-", config.subjects[0])
+    with suppress(NoRespondersError):
+        await client.request(subject, b"", seconds, headers={Header.EXPECTED_STREAM.value: "another"})
+        return True
+    return False
