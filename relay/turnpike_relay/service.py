@@ -73,6 +73,7 @@ class Relay:
         self._services: dict[str, AgentService] = {}
         self._ownership: Ownership | None = None
         self._engine_problem = "joining the engine"
+        self._uncapped = False
         try:
             self._check_live(configuration.live)
         except InvalidRequest as error:
@@ -198,6 +199,10 @@ class Relay:
                 check_source(route.workspace, self._settings)
         for contract in CONTRACTS.values():
             contract.check(contract.request_model(), contract.config_model(), live)
+        uncapped = "codex" in self._settings.agents and live.max_session_cost_usd is not None and not live.codex_prices
+        if uncapped and not self._uncapped:
+            log.warning("max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set")
+        self._uncapped = uncapped
 
     def _hear(self, news: News) -> None:
         for growth in news.feeds:

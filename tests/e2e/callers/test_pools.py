@@ -121,6 +121,12 @@ def test_a_session_at_its_cost_cap_gets_no_more_turns(pooled, session, live):
     assert ending(session.run()) == ENDED
 
 
+def test_the_operator_is_told_of_a_cost_cap_that_cannot_hold_for_codex(pooled, live):
+    since = len(pooled.relays[0].log)
+    live(max_session_cost_usd=25)
+    eventually(lambda: "max_session_cost_usd does not limit Codex" in pooled.relays[0].log[since:])
+
+
 def test_claude_is_stopped_within_the_turn_that_reaches_the_cost_cap(pooled, claude):
     claude.run()
     reply = claude.run(script(*[{"shell": "true"}] * 9), max_session_cost_usd=2.5 * CLAUDE_REQUEST_USD)
