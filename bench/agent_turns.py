@@ -113,7 +113,7 @@ async def _long_session(ours: Rig, handler_home: Path, sdk_home: Path) -> list[F
     return [
         pairs.figure("A 100-turn session with no cache, to `query()` from local disk", "ms", at_most=1.2),
         Figure("Redis's memory for each of those turns", [stored / 1000], note="KB"),
-        Figure("Their Claude Code process", [resident / 1_000_000], note="MB resident"),
+        Figure("The warm Claude Code process of that session", [resident / 1_000_000], note="MB resident"),
     ]
 
 

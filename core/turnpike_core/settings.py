@@ -109,7 +109,7 @@ class Settings(BaseSettings):
     s3_secret_key: SecretStr | None = None
     """The S3 secret key."""
     prefix: Name = "turnpike"
-    """Names the keys, subjects and streams of one deployment."""
+    """Begins every name in Redis and NATS, so that several deployments can share the servers."""
 
     # A handler
     name: str | None = None
@@ -143,9 +143,9 @@ class Settings(BaseSettings):
 
     # Time
     lease_seconds: Seconds = 15
-    """The length of a turn's lease, and of the relay's leadership."""
+    """How long a handler or the active relay may be silent before it is taken for dead."""
     drain_seconds: Seconds = 300
-    """From SIGTERM to having exited, saving included."""
+    """The longest that a service takes to exit after SIGTERM."""
     queue_seconds: Seconds = 3600
     """How long a turn waits for a handler before it ends as `no_handler`."""
     idle_seconds: Seconds = 900
