@@ -21,6 +21,8 @@ WARM = 3
 REDIS_CONNECTIONS = 34  # each service's pool grows with demand, up to this
 # Claude Code rewrites its settings in these on a timer of its own, whatever the turns do.
 CLAUDES_OWN = ("home/.claude/backups", "home/.claude/plugins")
+# Its lock on them, which outlives a process that is ended while holding it, until the next one takes it over.
+CLAUDES_LOCK = ".claude.json.lock"
 
 
 def converse(fleet, caller, agent, turns):
@@ -62,7 +64,8 @@ def holdings(fleet):
 
 def folders(directory):
     """For each file or directory, the first levels of where it is."""
-    found = ("/".join(path.relative_to(directory).parts[:-1][:3]) for path in directory.rglob("*"))
+    paths = (path for path in directory.rglob("*") if path.name != CLAUDES_LOCK)
+    found = ("/".join(path.relative_to(directory).parts[:-1][:3]) for path in paths)
     return [folder for folder in found if folder not in CLAUDES_OWN]
 
 

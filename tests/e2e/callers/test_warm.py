@@ -129,15 +129,15 @@ def test_a_warm_process_that_has_died_costs_no_turn(claude):
     assert claude.run()["result"] == "reply 3"
 
 
-def test_a_turn_without_a_tool_call_takes_no_snapshot(session):
+def test_a_claude_turn_without_a_tool_call_takes_no_snapshot(claude):
     def changed():
-        return [file["path"] for file in session.call("workspace::diff")["files"]]
+        return [file["path"] for file in claude.call("workspace::diff")["files"]]
 
-    session.run(script({"shell": "touch first; pwd"}))
-    Path(session.last_output(), "from-outside").touch()
-    session.run()
+    claude.run(script({"shell": "touch first; pwd"}))
+    Path(claude.last_output(), "from-outside").touch()
+    claude.run()
     assert changed() == ["first"]
-    session.run(script({"shell": "true"}))
+    claude.run(script({"shell": "true"}))
     assert changed() == ["first", "from-outside"]
 
 
