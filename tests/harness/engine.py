@@ -21,6 +21,8 @@ class RealEngine(Server):
         command = [Path(III_BIN).absolute(), "--no-update-check", "--config", "config.yaml"]
         super().__init__(directory.name, command, directory, "ws", port)
         self.environment |= {"III_TELEMETRY_ENABLED": "false", "NO_COLOR": "1"}
+        # With more threads, a quick reply can reach the engine before it has recorded the call, and is dropped.
+        self.environment["TOKIO_WORKER_THREADS"] = "1"
         self._expected = {"configuration::get"}
         workers = {"iii-worker-manager": {"host": "127.0.0.1", "port": port}}
         if options.streams:
