@@ -13,6 +13,7 @@ import pytest
 
 from tests.harness import Fleet, eventually, scaled
 from tests.harness.watched import WatchedSession
+from turnpike_core.store.keys import session_key
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
 from turnpike_functions.guard.family import TAG
 
@@ -52,6 +53,17 @@ def agent_processes(fleet, handler):
             if TAG in (variables := process.environ()) and variables["HOME"] == str(handler.home):
                 found.append(process)
     return found
+
+
+def transcript_files(fleet, handler, session):
+    """For each file of a session's transcript that Redis knows: the part that is stored, and the rest on disk."""
+    manifest = fleet.redis.hgetall(f"turnpike:manifest:{session_key(session.agent, session.id)}")
+    files = []
+    for name, entry in manifest.items():
+        data = next(handler.home.glob(f".{session.agent}/{name.decode()}")).read_bytes()
+        size = int(entry.split(b":")[0])
+        files.append((data[:size], data[size:]))
+    return files
 
 
 def are_paused(processes):

@@ -2,9 +2,10 @@
 
 import asyncio
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 
 import nats
+import psutil
 import pytest
 import redis
 from nats.aio.client import DEFAULT_MAX_RECONNECT_ATTEMPTS
@@ -17,6 +18,7 @@ from tests.harness.faults import (
     agent_processes,
     are_paused,
     stay_for,
+    transcript_files,
     why_not_ready,
 )
 from tests.harness.sessions import ABORTED, ending, failed, refused
@@ -232,15 +234,29 @@ def test_a_redis_that_comes_back_with_older_data_gives_the_feed_a_new_epoch_and_
     assert r"one\ntwo" in fleet.model.requests[-1].text
 
 
+def stop_with_nothing_to_save(fleet, handler, session):
+    """An agent that waits for its model still writes to its transcript now and then; a stopped one cannot."""
+    eventually(lambda: transcript_files(fleet, handler, session), "its first checkpoint")
+    processes = []
+    for process in agent_processes(fleet, handler):
+        with suppress(psutil.NoSuchProcess):
+            if session.key in process.cwd():
+                process.suspend()
+                processes.append(process)
+    eventually(lambda: are_paused(processes))
+    eventually(lambda: not any(b"\n" in rest for _, rest in transcript_files(fleet, handler, session)))
+    return processes
+
+
 def test_a_full_redis_refuses_new_turns_by_name_and_reports_no_unsaved_turn_as_a_success(fleet):
-    fleet.add_services(slots=3, lease_seconds=LEASE)
+    _, handler = fleet.add_services(slots=3, lease_seconds=LEASE)
     caller = fleet.caller()
     unsaved, patient, stopped, new = (WatchedSession(caller) for _ in range(4))
     unsaved.succeed(prompt="PLUM")
     for name, session in (("unsaved", unsaved), ("patient", patient), ("stopped", stopped)):
         session.begin({"hold": name, "text": "all is well"})
         eventually(lambda name=name: fleet.model.held(name))
-    eventually(lambda: fleet.redis.exists(f"turnpike:manifest:{patient.key}"), "its first checkpoint")
+    paused = stop_with_nothing_to_save(fleet, handler, patient)
     fleet.redis.set("ballast", bytes(16 * MiB), ex=600)
     fleet.redis.config_set("maxmemory", 12 * MiB)
 
@@ -256,6 +272,9 @@ def test_a_full_redis_refuses_new_turns_by_name_and_reports_no_unsaved_turn_as_a
     assert stopped.call("sessions::delete")["deleted"]
 
     fleet.redis.delete("ballast")
+    for process in paused:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
     fleet.model.release("patient")
     succeeded(patient.ended())
     unsaved.succeed(prompt="again")

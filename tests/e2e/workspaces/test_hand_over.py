@@ -3,9 +3,8 @@
 import pytest
 
 from tests.harness import eventually, scaled, script
-from tests.harness.faults import Gate, drain, site_fixtures
+from tests.harness.faults import Gate, drain, site_fixtures, transcript_files
 from tests.harness.sessions import ABORTED, AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending, failed, unique
-from turnpike_core.store.keys import session_key
 
 pytestmark = pytest.mark.xdist_group("hand-over")
 
@@ -133,12 +132,9 @@ def wait_until_saved(site, session, hold):
     """The agent waits at `hold`, and a checkpoint has been stored that has all of its work until then."""
     eventually(lambda: site.model.held(hold))
     (handler,) = (handler for handler in site.added if handler.running)
-    manifest = f"turnpike:manifest:{session_key(session.agent, session.id)}"
 
     def transcript_is_stored():
-        stored = {name.decode(): int(entry.split(b":")[0]) for name, entry in site.redis.hgetall(manifest).items()}
-        files = {name: next(handler.home.glob(f".{session.agent}/{name}")).read_bytes() for name in stored}
         results = (b"tool_result", b"function_call_output")
-        return any(result in data[: stored[name]] for name, data in files.items() for result in results)
+        return any(result in stored for stored, _ in transcript_files(site, handler, session) for result in results)
 
     eventually(lambda: transcript_is_stored() and "note" in saved(session))
