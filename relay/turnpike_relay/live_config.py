@@ -27,11 +27,20 @@ class LiveConfig(Generic[S]):
     """One configuration id. Its last good value is kept in Redis, so that it also survives a change of relay."""
 
     def __init__(
-        self, store: Store, name: str, config_id: str, title: str, seed: S, check: Callable[[S], None] | None = None
+        self,
+        store: Store,
+        name: str,
+        config_id: str,
+        title: str,
+        seed: S,
+        check: Callable[[S], None] | None = None,
+        caveat: Callable[[S], str] = lambda _: "",
     ) -> None:
+        """`check` refuses a candidate value. `caveat` gives a warning about the value in force, if it needs one."""
         self.value = seed
         self.id = config_id
         self._store, self._name, self._title, self._seed, self._check = store, name, title, seed, check
+        self._caveat, self._last_caveat = caveat, ""
         self._complaint = ""
         self._has_good_value = False
         self._refreshing = asyncio.Lock()
@@ -78,6 +87,10 @@ class LiveConfig(Generic[S]):
             except EngineError as error:
                 if error.code != "function_not_found":
                     self._complain(f"cannot be read ({error})")
+            caveat = self._caveat(self.value)
+            if caveat and caveat != self._last_caveat:
+                log.warning(caveat)
+            self._last_caveat = caveat
             return True
 
     async def _read(self, link: Link) -> None:

@@ -58,7 +58,9 @@ class Relay:
     def __init__(self, parts: Parts, configuration: Configuration, shutdown: Shutdown) -> None:
         self._parts, self._shutdown = parts, shutdown
         self._settings = settings = parts.settings
-        self._live = LiveConfig(parts.store, "live", settings.prefix, "Turnpike", configuration.live, self._check_live)
+        self._live = LiveConfig(
+            parts.store, "live", settings.prefix, "Turnpike", configuration.live, self._check_live, self._caveat
+        )
         self._configs = {
             agent: LiveConfig(
                 parts.store,
@@ -73,7 +75,6 @@ class Relay:
         self._services: dict[str, AgentService] = {}
         self._ownership: Ownership | None = None
         self._engine_problem = "joining the engine"
-        self._uncapped = False
         try:
             self._check_live(configuration.live)
         except InvalidRequest as error:
@@ -199,10 +200,11 @@ class Relay:
                 check_source(route.workspace, self._settings)
         for contract in CONTRACTS.values():
             contract.check(contract.request_model(), contract.config_model(), live)
-        uncapped = "codex" in self._settings.agents and live.max_session_cost_usd is not None and not live.codex_prices
-        if uncapped and not self._uncapped:
-            log.warning("max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set")
-        self._uncapped = uncapped
+
+    def _caveat(self, live: LiveSettings) -> str:
+        if "codex" in self._settings.agents and live.max_session_cost_usd is not None and not live.codex_prices:
+            return "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
+        return ""
 
     def _hear(self, news: News) -> None:
         for growth in news.feeds:

@@ -139,3 +139,17 @@ def test_a_stock_file_renames_its_own_agents_streams(fleet):
             lambda s=session, streams=streams, events=events: [caller.stream(name, s.id) for name in streams] == events
         )
         assert not caller.stream("claude::events", session.id)
+
+
+def test_the_warning_about_codexs_cost_cap_is_about_the_settings_in_force(fleet):
+    caller, cap = fleet.caller(), {"max_session_cost_usd": 25}
+    left_by_a_stock_worker(caller, "turnpike", cap | {"codex_prices": {"*": {"input": 5, "output": 10}}})
+    relay = fleet.add_relay(config=cap)
+
+    def warnings():
+        caller.call("turnpike::on-config-change")
+        return relay.log.count("does not limit Codex")
+
+    assert warnings() == 0
+    caller.call("configuration::set", {"id": "turnpike", "value": cap})
+    assert [warnings(), warnings()] == [1, 1]
