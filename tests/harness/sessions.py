@@ -42,10 +42,13 @@ class Session:
     def result(self, turn_id, **fields):
         return self.caller.call(f"{self.agent}::result", {"turn_id": turn_id, **fields})
 
-    def outcome(self, turn_id):
+    def settled(self, turn_id):
         result = self.result(turn_id, wait_ms=int(scaled(50) * 1000))
         assert result["state"] == "settled", result
-        return result["outcome"]
+        return result
+
+    def outcome(self, turn_id):
+        return self.settled(turn_id)["outcome"]
 
     def status(self):
         return self.call("status")

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 
-from tests.harness import eventually, scaled, script
+from tests.harness import eventually, script
 from tests.harness.sessions import AGENTS, CLAUDE_REQUEST_USD, ENDED, Session, ending, failed, refused
 
 # These make an answer from the scripted model cost Codex what it costs Claude.
@@ -47,8 +47,7 @@ def test_a_long_batch_holds_up_no_other_pool_and_keeps_to_max_running(pooled, ca
     assert load(caller, "batch").items() >= {"running": 2, "queued": 300, "held": 300}.items()
 
     pooled.model.release("go")
-    wait_ms = int(scaled(50_000))
-    results = [session.result(turn, wait_ms=wait_ms) for session, turn in zip(batch, turns, strict=True)]
+    results = [session.settled(turn) for session, turn in zip(batch, turns, strict=True)]
     endings = [ending(result["outcome"]) for result in results]
     assert (endings.count(ENDED), endings.count(failed("cwd_not_found"))) == (6, 296)
     assert most_at_once(results) == 2
