@@ -11,6 +11,7 @@ import pytest
 
 from tests.chaos.deployment import gauge
 from tests.harness import eventually, scaled, script
+from tests.harness.disks import paths_in
 from tests.harness.fleet import keys_without_expiry
 from tests.harness.sessions import ABORTED, ENDED, MAY_RUN_COMMANDS, Session, ending, failed
 
@@ -64,7 +65,7 @@ def holdings(fleet):
 
 def folders(directory):
     """For each file or directory, the first levels of where it is."""
-    paths = (path for path in directory.rglob("*") if path.name != CLAUDES_LOCK)
+    paths = (path for path in paths_in(directory) if path.name != CLAUDES_LOCK)
     found = ("/".join(path.relative_to(directory).parts[:-1][:3]) for path in paths)
     return [folder for folder in found if folder not in CLAUDES_OWN]
 

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 from tests.harness import eventually, script
+from tests.harness.disks import paths_in
 from tests.harness.sessions import ABORTED, ENDED, Session, ending, failed, subagent
 from turnpike_core.store.keys import session_key
 
 
 def transcript(handler, native_id):
     """The conversation's files on a handler, by their names within its project folder."""
-    paths = (path for path in (handler.home / ".claude" / "projects").rglob("*") if path.is_file())
+    paths = (path for path in paths_in(handler.home / ".claude" / "projects") if path.is_file())
     return {str(path)[str(path).index(native_id) :]: path.read_bytes() for path in paths if native_id in str(path)}
 
 

@@ -2,15 +2,14 @@
 
 import asyncio
 import json
-import os
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import nats
 from nats.js.errors import NotFoundError
 
 from tests.harness import eventually, script
+from tests.harness.disks import contents, paths_in
 from tests.harness.sessions import MAY_RUN_COMMANDS, Session, refused, subagent, unique
 from turnpike_core.contract.turns import Record
 from turnpike_core.settings import Settings
@@ -142,12 +141,8 @@ def redis_keys_with(client, *needles):
 
 
 def files_with(handlers, *needles):
-    found, folders = [], (folder for handler in handlers for folder in os.walk(handler.directory))
-    for path in (Path(parent, name) for parent, children, files in folders for name in children + files):
-        with suppress(OSError):  # its handler is deleting it
-            content = bytes(path) + (path.read_bytes() if path.is_file() else b"")
-            found += [path] * any(needle.encode() in content for needle in needles)
-    return found
+    found = contents(path for handler in handlers for path in paths_in(handler.directory))
+    return [path for path, data in found if any(needle.encode() in bytes(path) + data for needle in needles)]
 
 
 def blob_bytes(fleet):
