@@ -88,12 +88,15 @@ def resume(configuration: Configuration, pool: str, as_json: bool) -> None:
 
 
 async def _set_paused(configuration: Configuration, pool: str, paused: bool) -> PoolLoad:
+    """The pool's new limit, and its turns as counted under the pause, when none can start."""
     async with open_store(configuration.settings) as store:
-        known = ["default", *configuration.live.pools, *(load.name for load in (await store.fleet.overview()).pools)]
+        before = {load.name: load for load in (await store.fleet.overview()).pools}
+        known = ["default", *configuration.live.pools, *before]
         if pool not in known:
             raise unknown_pool(pool, known)
         await store.fleet.set_paused(pool, paused)
-        return next((load for load in (await store.fleet.overview()).pools if load.name == pool), PoolLoad(name=pool))
+        after = next((load for load in (await store.fleet.overview()).pools if load.name == pool), PoolLoad(name=pool))
+        return after if paused else before.get(pool, after).model_copy(update={"max_running": after.max_running})
 
 
 @click.command("rotate-epochs")
