@@ -108,6 +108,7 @@ def test_a_caller_retries_across_a_relay_kill_and_the_model_sees_the_prompt_once
             call.result()
     for agent in AGENTS:
         caller.wait_for_function(f"{agent}::run")
+        caller.wait_for_function(f"{agent}::result")
     retries = [caller.call_later(f"{agent}::run", request) for agent in AGENTS]
     assert [caller.call(f"{agent}::result", request)["state"] for agent in AGENTS] == ["running"] * 2
     fleet.model.release("go")

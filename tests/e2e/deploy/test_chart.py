@@ -189,7 +189,7 @@ def test_the_pods_answer_their_probes_and_run_a_turn_from_zero(fleet):
         return load(relay, f"{url.path}?{url.query}")[metadata["valueLocation"]]
 
     relay, session = start(RELAY), Session(fleet.caller(), pool="rust")
-    session.caller.wait_for_function("claude::run")
+    session.caller.wait_for_function("run::start_and_wait")  # the last to be registered
     assert keda_reads() == 0
     turn = session.start()
     eventually(lambda: keda_reads() == 1)

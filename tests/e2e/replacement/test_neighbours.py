@@ -38,6 +38,7 @@ def test_a_stock_worker_keeps_its_ids_and_trigger_types_until_it_stops(fleet, en
     eventually(lambda: stock.bindings.register_trigger.called)
 
     stock.close()
+    eventually(lambda: "serving claude::*" in relay.log)  # until then, the alias may still be the stock worker's
     caller.wait_for_function("run::start_and_wait")
     assert ending(session.run()) == ENDED
     frames.wait_for("agent_end")
