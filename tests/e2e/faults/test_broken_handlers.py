@@ -115,7 +115,8 @@ def test_a_full_disk_fails_the_turn_that_it_cannot_save_and_stops_claims_until_t
     a = site.add_handler(wait=False, min_free_bytes=4 * MiB)
     disk, session = with_small_disk(a, 16 * MiB), site.session()
     session.succeed({"shell": "echo kept > saved.txt"})
-    reply = session.play({"shell": f"head -c {13 * MiB} /dev/urandom > large"}, {"text": "all is well"})
+    large = a.data_dir / "large"  # moved in whole, or a checkpoint could save the part that still fits
+    reply = session.play({"shell": f"head -c {13 * MiB} /dev/urandom > {large}; mv {large} ."}, {"text": "all is well"})
     assert "disk" in failure(reply, "disk_full")
     assert session.saved_files() == {"saved.txt"}
     eventually(lambda: not (disk / "workspaces" / session.key).exists(), "it to make room by dropping its cache")

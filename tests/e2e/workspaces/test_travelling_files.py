@@ -138,10 +138,11 @@ def test_a_file_is_saved_within_seconds_while_its_command_still_runs(site):
     assert ending(reply.result()) == ENDED
 
 
-def test_a_workspace_over_its_limit_names_its_largest_files_and_keeps_what_was_saved(site):
+def test_a_workspace_over_its_limit_names_its_largest_files_and_keeps_what_was_saved(site, tmp_path):
     session = new_session(site.caller)
     shell(session, "a", "echo kept > small")
-    reply = session.run(script({"shell": "head -c 2000000 /dev/urandom > huge.bin"}))
+    huge = tmp_path / "huge.bin"  # moved in whole, or a checkpoint could save the part that still fits
+    reply = session.run(script({"shell": f"head -c 2000000 /dev/urandom > {huge}; mv {huge} ."}))
     assert ending(reply) == failed("workspace_too_large")
     assert "huge.bin" in reply["result"]
     assert shell(session, "a", "ls; cat small") == shell(session, "b", "ls; cat small") == "small\nkept"
