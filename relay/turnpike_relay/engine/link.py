@@ -210,7 +210,6 @@ class Link:
                 return await result
         finally:
             del self._results[invocation_id]
-            result.cancel() or result.exception()  # in case the send failed first
 
     async def fire(self, binding: Binding, data: JsonObject, *, trace: Trace, cut: str) -> None:
         """A void call to a binding's function."""
