@@ -64,7 +64,7 @@ async def serving(settings: Settings, routes: Mapping[str, Route]) -> AsyncItera
     clients = Background()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        clients.start(_converse(reader, writer, routes))
+        clients.start("answering an HTTP request", _converse(reader, writer, routes))
 
     try:
         server = await asyncio.start_server(accept, settings.http_host, settings.http_port)

@@ -42,7 +42,7 @@ class Handler:
         await parts.broker.hear_stops(self.id, self._stop)
         await parts.broker.answer_offers(self.id, self._offered)
         try:
-            await race(self._serve(), self._keep_leases(), self._work.failure())
+            await race(self._serve(), self._keep_leases())
         finally:
             await self._work.cancel()
         with suppress(StoreUnavailable):
@@ -113,7 +113,7 @@ class Handler:
                     elif (pulled := await take()) is None:
                         continue
                     elif self._take_slot(agent):
-                        self._work.start(self._claim_pulled(pulled))
+                        self._work.start("claiming a turn", self._claim_pulled(pulled))
                     else:  # the slot went to an offer, or to the other agent, while the pull was open
                         await pulled.give_back()
 
@@ -123,9 +123,7 @@ class Handler:
     async def _offered(self, turn: TurnKey) -> bool:
         if not self._take_slot(agent_of(turn)):
             return False
-        answer = asyncio.ensure_future(self._claim(turn))
-        self._work.start(asyncio.wait([answer]))  # so that a drain waits for it
-        return await answer
+        return await self._work.start("claiming a turn", self._claim(turn))  # a drain waits for it
 
     def _take_slot(self, agent: str) -> bool:
         if free := self._wants(agent) and self._has_room():
@@ -154,7 +152,7 @@ class Handler:
             turn = Turn(self._parts, lease, claim)
             earlier = [other for other, session in self._turns.items() if session == claim.session]
             self._turns[turn] = claim.session
-            self._work.start(self._run(turn, claim, earlier))
+            self._work.start("running a turn", self._run(turn, claim, earlier))
         else:
             self._return_slot()
         if claim == "too_new" and not self._outdated:

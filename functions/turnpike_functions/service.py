@@ -14,7 +14,7 @@ from turnpike_core.broker import Broker
 from turnpike_core.config_file import Configuration
 from turnpike_core.settings import Settings
 from turnpike_core.store import Store
-from turnpike_core.tasks import Shutdown, race
+from turnpike_core.tasks import Shutdown, race, restarting, supervise
 from turnpike_functions.agents import make_agents
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.cache import Cache
@@ -64,7 +64,13 @@ async def _run(parts: Parts, handler: Handler, shutdown: Shutdown) -> None:
     await parts.broker.hear_removals(parts.cache.removed)
     parts.broker.on_reconnect.append(parts.cache.tidy_soon)
     log.info("serving pool %s with %d slots", parts.settings.pool, parts.settings.slots)
-    await race(handler.run(), parts.health.keep(), parts.warm.keep(), parts.cache.keep(), parts.broker.failure())
+    await supervise(
+        turns=handler.run(),
+        health=restarting(parts.health.keep),
+        warm=restarting(parts.warm.keep),
+        cache=restarting(parts.cache.keep),
+        broker=parts.broker.failure(),
+    )
 
 
 async def _reach_servers(parts: Parts) -> None:

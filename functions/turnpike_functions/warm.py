@@ -9,7 +9,7 @@ from typing import Any
 
 from turnpike_core.settings import Settings
 from turnpike_core.store.keys import SessionKey
-from turnpike_core.tasks import Background, race
+from turnpike_core.tasks import Background
 from turnpike_functions.agents.base import Process
 from turnpike_functions.guard import Watch
 from turnpike_functions.transcripts import Mirror
@@ -53,7 +53,7 @@ class WarmPool:
         """`version` is the session's, for as long as no other process has been prompted for it."""
         self._parked[session] = _Parked(started, version)
         while len(self._parked) > self.capacity:
-            self._ending.start(self._parked.pop(next(iter(self._parked))).started.end())
+            self._ending.start("ending a warm agent", self._parked.pop(next(iter(self._parked))).started.end())
 
     async def take(self, session: SessionKey, version: str | None) -> Started | None:
         """The session's process, if it is up to date. One that is not has ended on return."""
@@ -65,7 +65,7 @@ class WarmPool:
 
     async def discard(self, session: SessionKey) -> None:
         if parked := self._parked.pop(session, None):
-            self._ending.start(parked.started.end())
+            self._ending.start("ending a warm agent", parked.started.end())
             await self._ending.finished()
 
     async def close(self) -> None:
@@ -75,9 +75,7 @@ class WarmPool:
         await self._ending.finished()
 
     async def keep(self) -> Any:
-        await race(self._ending.failure(), self._retire_old())
-
-    async def _retire_old(self) -> Any:
+        """End each process when it has been kept for `warm_seconds`."""
         while True:
             session, oldest = next(iter(self._parked.items()), (None, None))
             left = oldest.since + self._seconds - time.monotonic() if oldest else self._seconds

@@ -27,7 +27,7 @@ from turnpike_core.store.turns import NewTurn
 from turnpike_core.tasks import Background, forever, race
 from turnpike_relay.admission import Terms
 from turnpike_relay.delivery import Delivery
-from turnpike_relay.engine import Call, Function, Link
+from turnpike_relay.engine import Call, Disconnected, Function, Link
 from turnpike_relay.functions import replies, sessions
 from turnpike_relay.functions.turns import TurnFunctions
 from turnpike_relay.iii_context import IiiContext
@@ -82,7 +82,6 @@ class AgentService:
                 self.delivery.run(),
                 self._config.follow(self._link, f"{self._agent}::on-config-change"),
                 self._take_alias(ownership, functions[0]),
-                self._errands.failure(),
             )
         finally:
             await self._errands.cancel()
@@ -111,10 +110,10 @@ class AgentService:
 
     def _admitted(self, turn: NewTurn) -> None:
         async def show() -> None:
-            with suppress(StoreUnavailable):
+            with suppress(StoreUnavailable, Disconnected):
                 await self._console.admitted(turn)
 
-        self._errands.start(show())
+        self._errands.start("showing a turn in the console", show())
 
     def _functions(self) -> list[Function]:
         contract, turns, title = self._contract, self._turns, self._contract.title

@@ -1,7 +1,6 @@
 """Delivering one agent's feeds. Each sink follows each session from its own cursor, so none holds up another."""
 
 import asyncio
-import logging
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -15,8 +14,6 @@ from turnpike_core.store.feeds import Cursor, Page, Source
 from turnpike_core.store.keys import SessionKey, agent_of
 from turnpike_core.tasks import Background, race, within
 from turnpike_relay.engine import Disconnected, Link
-
-log = logging.getLogger(__name__)
 
 CATCH_UP_SECONDS = 0.25
 _SAVE_SECONDS = 0.25
@@ -47,7 +44,7 @@ class Delivery:
     async def run(self) -> Any:
         self.running = True
         try:
-            await race(self._tasks.failure(), self._keep_saving(), self._keep_scanning())
+            await race(self._keep_saving(), self._keep_scanning())
         finally:
             self.running = False
             await self._tasks.cancel()
@@ -115,7 +112,9 @@ class Delivery:
     def _follower(self, session: SessionKey, sink: Sink) -> "_Follower":
         if (follower := self._followers.get((session, sink.name))) is None:
             follower = self._followers[session, sink.name] = _Follower(self, self._store, session, sink)
-            self._tasks.start(self._follow(follower, (session, sink.name)))
+            self._tasks.start(
+                f"delivering the feeds of {session} to {sink.name}", self._follow(follower, (session, sink.name))
+            )
         return follower
 
     async def _follow(self, follower: "_Follower", key: tuple[SessionKey, str]) -> None:
@@ -123,8 +122,6 @@ class Delivery:
             await follower.run()
         except (StoreUnavailable, Disconnected):
             return  # the scan finds the session again
-        except Exception:  # one session's trouble must not take down the relay, and then its successor
-            log.exception("could not deliver the feeds of %s to %s", *key)
         finally:
             del self._followers[key]
             follower.caught_up.set()

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from turnpike_core.tasks import Background, Shutdown, forever, race, within
+from turnpike_core.tasks import Background, Shutdown, forever, race, restarting, supervise, within
 
 
 async def fail():
@@ -35,12 +35,49 @@ async def test_a_race_that_is_cancelled_sees_its_contenders_out():
     assert len(ended) == 2
 
 
-async def test_a_background_task_cannot_fail_silently():
+async def test_a_contender_that_fails_as_another_wins_is_logged(caplog):
+    async def win():
+        return "won"
+
+    assert await race(win(), fail()) == "won"
+    assert "the task fail failed" in caplog.text
+    assert "LookupError: the cause" in caplog.text
+
+
+async def test_a_task_that_fails_while_it_is_being_ended_is_logged_by_its_name(caplog):
+    async def untidy():
+        try:
+            await forever()
+        finally:
+            await fail()
+
+    await supervise(cleaner=untidy(), other=asyncio.sleep(0))
+    assert "the task cleaner failed" in caplog.text
+
+
+async def test_an_errand_that_fails_is_logged_once_and_ends_no_other(caplog):
     background = Background()
-    background.start(fail())
-    with pytest.raises(LookupError, match="the cause"):
-        await background.failure()
-    assert not background
+    for _ in range(3):
+        background.start("looking it up", fail())
+    other = background.start("sleeping", asyncio.sleep(0.01, "slept"))
+    await background.finished()
+    assert [record.message for record in caplog.records] == ["looking it up failed"]
+    assert other.result() == "slept"
+
+
+@pytest.mark.parametrize("fault", [KeyError, asyncio.CancelledError])
+async def test_a_services_loop_begins_again_after_a_fault_and_ends_with_the_service(fault, caplog, monkeypatch):
+    monkeypatch.setattr("turnpike_core.tasks._RESTART_SECONDS", 0)
+    faults, recovered = [fault], asyncio.Event()
+
+    async def loop():
+        if faults:
+            raise faults.pop()
+        recovered.set()
+        await forever()
+
+    await supervise(poller=restarting(loop), service=recovered.wait())
+    assert [record.message for record in caplog.records] == ["the task poller failed"]
 
 
 async def test_within_says_whether_the_event_came_in_time():

@@ -17,7 +17,7 @@ from turnpike_core.errors import TurnpikeError
 from turnpike_core.settings import Settings
 from turnpike_core.store.effects import Effects, FeedName, Invocation
 from turnpike_core.store.keys import SessionKey, TurnKey
-from turnpike_core.tasks import Background, race
+from turnpike_core.tasks import Background
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ class Broker:
         await connection.connect(self.client, self._settings, self._security, reconnected=reconnected, closed=closed)
 
     async def failure(self) -> Any:
-        """Raise if NATS closes the connection for good, or an errand of the broker's goes wrong."""
-        await race(self._closed.wait(), self._background.failure())
+        """Raise if NATS closes the connection for good."""
+        await self._closed.wait()
         raise TurnpikeError(f"NATS at {self.address} closed the connection: {self.client.last_error}")
 
     @property
@@ -72,7 +72,7 @@ class Broker:
     async def announce(self, effects: Effects, events: Mapping[FeedName, Sequence[bytes]] | None = None) -> None:
         """Tell those concerned what a script did. It does not wait for them, and never fails."""
         for invocation in effects.invocations:
-            self._background.start(self._dispatch(invocation))
+            self._background.start("dispatching a turn", self._dispatch(invocation))
         for stop in effects.stops:
             await self._tell(f"handlers.{stop.handler}.stop", stop.turn.encode())
         for message in news.encode(effects, events or {}, min(news.INLINE_BYTES, self.room)):
@@ -147,7 +147,7 @@ class Broker:
                 await message.respond(data)
 
         async def asked(message: Msg) -> None:
-            self._background.start(respond(message))
+            self._background.start(f"answering on {subject}", respond(message))
 
         async def stop() -> None:
             with suppress(*NATS_FAILURES):

@@ -11,9 +11,11 @@ from pydantic import ByteSize
 from turnpike_core.errors import WorkspaceFailed, WorkspaceTooLarge
 from turnpike_core.snapshots import listing, repositories
 from turnpike_core.snapshots.format import FILE, TREE, Manifest
-from turnpike_core.snapshots.git import GitFailed, in_thread, join_paths, printable, split_paths, together
+from turnpike_core.snapshots.git import GitFailed, join_paths, printable, split_paths
 from turnpike_core.snapshots.repositories import Entry
 from turnpike_core.snapshots.vault import Vault
+from turnpike_core.tasks import together
+from turnpike_core.threads import in_thread
 
 _ATTEMPTS = 5
 _USUAL_MODES = (0o644, 0o664, 0o755, 0o775)

@@ -1,21 +1,17 @@
-"""Running git and other blocking work so that a cancelled caller leaves nothing running."""
+"""Running git so that a cancelled caller leaves nothing running."""
 
-import asyncio
 import errno
 import os
 import signal
 import subprocess
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, ParamSpec, TypeVar
+from typing import IO
 
 from turnpike_core.errors import DiskFull, WorkspaceFailed
 from turnpike_core.snapshots.scrub import without_credentials
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from turnpike_core.threads import to_the_end
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -43,7 +39,7 @@ async def run_git(
         )
     except FileNotFoundError as error:
         raise WorkspaceFailed(f'"{error.filename}" was not found; workspaces need git and their directory') from error
-    output, errors = await _finish(
+    output, errors = await to_the_end(
         lambda: process.communicate(stdin if isinstance(stdin, bytes) else None), lambda: kill_group(process.pid)
     )
     if process.returncode == 0:
@@ -52,39 +48,6 @@ async def run_git(
     if "Out of diskspace" in cause or any(os.strerror(number) in cause for number in _FULL):
         raise _disk_full(cause)
     raise GitFailed(f"git {arguments[0]} failed: {cause}")
-
-
-async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `asyncio.to_thread`, but a cancellation waits for the function, which may be changing files."""
-    return await _finish(lambda: function(*args, **kwargs), lambda: None)
-
-
-async def _finish(work: Callable[[], T], hasten: Callable[[], None]) -> T:
-    # A thread of its own: slow clones must not use up the loop's few shared ones.
-    executor = ThreadPoolExecutor(1)
-    future = asyncio.get_running_loop().run_in_executor(executor, work)
-    executor.shutdown(wait=False)
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        if not future.done():
-            hasten()
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        future.exception()  # seen, and of no interest now
-        raise
-
-
-async def together(*work: Awaitable[T]) -> list[T]:
-    """Run at once, and let all finish before raising the first failure."""
-    results = []
-    # With return_exceptions, a cancelled gather also waits for each of its tasks to clean up.
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
 
 
 def kill_group(pid: int) -> None:

@@ -12,10 +12,11 @@ from pydantic import BaseModel
 from turnpike_core.blobs import Blobs
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.snapshots.format import Snapshot
-from turnpike_core.snapshots.git import disk_errors, in_thread, printable, split_paths
+from turnpike_core.snapshots.git import disk_errors, printable, split_paths
 from turnpike_core.snapshots.listing import remove
 from turnpike_core.snapshots.restore import restore
 from turnpike_core.snapshots.vault import Vault
+from turnpike_core.threads import in_thread
 
 Status = Literal["added", "modified", "deleted", "type_changed"]
 _STATUS: dict[str, Status] = {"A": "added", "M": "modified", "D": "deleted", "T": "type_changed"}

@@ -13,9 +13,11 @@ from turnpike_core.errors import WorkspaceLost
 from turnpike_core.settings import MiB
 from turnpike_core.snapshots import listing, repositories
 from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Manifest, Snapshot
-from turnpike_core.snapshots.git import in_thread, printable, split_paths, together
+from turnpike_core.snapshots.git import printable, split_paths
 from turnpike_core.snapshots.repositories import Entry
 from turnpike_core.snapshots.vault import Vault
+from turnpike_core.tasks import together
+from turnpike_core.threads import in_thread
 
 
 async def restore(snapshot: Snapshot, blobs: Blobs, vault: Vault) -> None:

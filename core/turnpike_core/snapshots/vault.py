@@ -15,7 +15,8 @@ from turnpike_core.blobs import Blobs
 from turnpike_core.errors import WorkspaceLost
 from turnpike_core.settings import MiB
 from turnpike_core.snapshots.format import TREE, Snapshot
-from turnpike_core.snapshots.git import GitFailed, in_thread, run_git
+from turnpike_core.snapshots.git import GitFailed, run_git
+from turnpike_core.threads import in_thread
 
 _CONFIG = """\
 [core]

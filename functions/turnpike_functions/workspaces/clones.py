@@ -12,9 +12,10 @@ from pathlib import Path
 
 from turnpike_core.errors import WorkspaceFailed
 from turnpike_core.settings import Settings
-from turnpike_core.snapshots.git import GitFailed, in_thread, run_git
+from turnpike_core.snapshots.git import GitFailed, run_git
 from turnpike_core.snapshots.listing import remove
 from turnpike_core.snapshots.vault import Vault
+from turnpike_core.threads import in_thread
 
 _OVERRIDES = {
     "core.hooksPath": os.devnull,

@@ -10,10 +10,11 @@ from turnpike_core.errors import InvalidRequest, WorkspaceFailed
 from turnpike_core.settings import Settings
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.snapshots.capture import Camera
-from turnpike_core.snapshots.git import GitFailed, disk_errors, in_thread
+from turnpike_core.snapshots.git import GitFailed, disk_errors
 from turnpike_core.snapshots.listing import remove
 from turnpike_core.snapshots.restore import restore
 from turnpike_core.snapshots.vault import Vault
+from turnpike_core.threads import in_thread
 from turnpike_functions.guard.client import Watch
 from turnpike_functions.workspaces.clones import Clones, disk_usage, lend_packs
 from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker

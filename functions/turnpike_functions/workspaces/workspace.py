@@ -11,7 +11,8 @@ from turnpike_core.errors import BlobsUnavailable, LeaseLost
 from turnpike_core.settings import MiB
 from turnpike_core.snapshots.capture import Camera
 from turnpike_core.snapshots.format import EMPTY_TREE, Pack, Snapshot
-from turnpike_core.snapshots.git import disk_errors, together
+from turnpike_core.snapshots.git import disk_errors
+from turnpike_core.tasks import together
 from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker
 
 log = logging.getLogger(__name__)

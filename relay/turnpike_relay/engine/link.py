@@ -119,7 +119,7 @@ class Link:
             raise Disconnected(str(error).replace(settings.engine_url, "it") or type(error).__name__) from None
         link = cls(socket, settings)
         try:
-            link._reader.start(link._read())
+            link._reader.start("reading from the engine", link._read())
             await link._announce(name, evict)
             log.debug("joined the engine at %s as %s", without_credentials(settings.engine_url), name)
             yield link
@@ -142,7 +142,8 @@ class Link:
 
     async def failure(self) -> Any:
         """Raise `Disconnected` when the connection ends."""
-        await self._reader.failure()
+        await self._reader.finished()
+        raise self._gone or Disconnected("it sent a frame that could not be read")
 
     async def answered(self) -> None:
         """Wait until every call that we hold has its answer."""
@@ -244,13 +245,12 @@ class Link:
             if not future.done():
                 future.set_exception(self._gone)
                 future.exception()  # its waiter may be cancelled before it looks
-        raise self._gone
 
     def _receive(self, frame: JsonObject, size: int) -> None:
         match frame.get("type"):
             case "invokefunction":
                 call = Call(frame.get("data"), size, Trace.within(frame))
-                self._calls.start(self._serve(frame["function_id"], frame.get("invocation_id"), call))
+                self._calls.start("serving a call", self._serve(frame["function_id"], frame.get("invocation_id"), call))
             case "invocationresult":
                 if (result := self._results.get(frame["invocation_id"])) and not result.done():
                     if error := frame.get("error"):
@@ -287,7 +287,7 @@ class Link:
             kind.bind(Binding(frame["id"], frame["function_id"], *map(frame.get, ("config", "metadata", "namespace"))))
         except InvalidRequest as error:
             answer["error"] = {"code": "trigger_registration_failed", "message": str(error)}
-        self._calls.start(self._reply({"type": "triggerregistrationresult", **answer}))
+        self._calls.start("answering a binding", self._reply({"type": "triggerregistrationresult", **answer}))
 
     async def _serve(self, function_id: str, invocation_id: str | None, call: Call) -> None:
         answer: JsonObject = {"type": "invocationresult", "invocation_id": invocation_id, "function_id": function_id}
