@@ -7,16 +7,17 @@
     │   │   └── RequestTooLarge
     │   ├── UnknownPool, UnknownTurn, UnknownSession, UnknownCursor
     │   ├── TurnConflict, SessionBusy, SessionExpired, QueueFull
-    │   └── RelayDraining
+    │   └── RelayDraining, Overloaded
     ├── StoreUnavailable            Redis does not answer
     ├── LeaseLost                   this handler may no longer write for the turn
     └── TurnFailed                  ends an admitted turn; callers get a reply with `error_code`
-        ├── NoHandler, HandlerLost, StoreFull, DiskFull
-        ├── CwdNotFound, AgentStartFailed, AgentCrashed, AgentIdle, LineTooLong
+        ├── NoHandler, HandlerLost, StoreFull, DiskFull, DiskLimitExceeded
+        ├── CwdNotFound, AgentStartFailed, AgentCrashed, AgentIdle, LineTooLong, OutputTooLarge
         ├── TranscriptLost, TranscriptNotSaved, TranscriptTooLarge
         ├── WorkspaceFailed
         │   └── WorkspaceLost, WorkspaceTooLarge, WorkspaceSetupFailed, BlobsUnavailable
-        └── DurationExceeded, CostExceeded, RateLimited, AuthFailed
+        ├── DurationExceeded, CostExceeded, RateLimited, AuthFailed
+        └── RequestRefused, ContextTooLong, ModelNotFound, QuotaExceeded, ModelUnavailable
 
 A message says what happened, to which thing, and what to do.
 """
@@ -81,6 +82,10 @@ class RelayDraining(Refused):
     code = "relay_draining"
 
 
+class Overloaded(Refused):
+    code = "overloaded"
+
+
 class StoreUnavailable(TurnpikeError):
     code = "store_unavailable"
 
@@ -109,6 +114,10 @@ class DiskFull(TurnFailed):
     code = "disk_full"
 
 
+class DiskLimitExceeded(TurnFailed):
+    code = "max_session_disk_exceeded"
+
+
 class CwdNotFound(TurnFailed):
     code = "cwd_not_found"
 
@@ -127,6 +136,10 @@ class AgentIdle(TurnFailed):
 
 class LineTooLong(TurnFailed):
     code = "line_too_long"
+
+
+class OutputTooLarge(TurnFailed):
+    code = "output_too_large"
 
 
 class TranscriptLost(TurnFailed):
@@ -175,3 +188,29 @@ class RateLimited(TurnFailed):
 
 class AuthFailed(TurnFailed):
     code = "auth_failed"
+
+
+class RequestRefused(TurnFailed):
+    """The model's API refused what it was sent, such as an image or a document."""
+
+    code = "request_refused"
+
+
+class ContextTooLong(TurnFailed):
+    code = "context_too_long"
+
+
+class ModelNotFound(TurnFailed):
+    code = "model_not_found"
+
+
+class QuotaExceeded(TurnFailed):
+    """The account has no credit or allowance left, so waiting a moment will not help."""
+
+    code = "quota_exceeded"
+
+
+class ModelUnavailable(TurnFailed):
+    """The model's API failed, or could not be reached."""
+
+    code = "model_unavailable"

@@ -126,6 +126,10 @@ class Settings(BaseSettings):
     """The git transports that `workspace.repo` may use, separated by commas."""
     repo_paths: Words = ()
     """Local directories under which `workspace.repo` may lie, separated by commas."""
+    git_name: str = "Turnpike"
+    """The author and committer of an agent's commits, where git knows of no other."""
+    git_email: str = "turnpike@localhost"
+    """The address that goes with `git_name`."""
     claude_executable: str | None = None
     """The Claude Code CLI that this handler runs, in place of the configured or the pinned one."""
     codex_executable: str | None = None
@@ -172,6 +176,10 @@ class Settings(BaseSettings):
     """The largest transcript of one session, before compression."""
     max_workspace_bytes: Size = ByteSize(2 * GiB)
     """The largest workspace, ignored files aside."""
+    max_feed_bytes: Size = ByteSize(256 * MiB)
+    """The events of one turn, both feeds together, before compression."""
+    max_session_disk_bytes: Size = ByteSize(100 * GiB)
+    """What a running turn's workspace and temporary files take on its handler's disk, ignored files included."""
     max_cache_bytes: Size = ByteSize(20 * GiB)
     """What a handler keeps on disk of sessions that are not running, and of clones."""
     min_free_bytes: Size = ByteSize(256 * MiB)

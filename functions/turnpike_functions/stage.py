@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import AgentStartFailed, CwdNotFound, DiskFull
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.keys import agent_of, blob_prefix
@@ -29,6 +30,8 @@ class Stage:
         self.workspace: Workspace | None = None
         self.started: Started | None = None
         self.was_warm = False
+        self.warnings: list[TurnWarning] = []
+        """For the turn's reply. It is complete once the stage has been struck."""
         self._paused = False
         self._parts, self._lease, self._claim = parts, lease, claim
         self._agent = parts.agents[agent_of(claim.session)]
@@ -76,6 +79,7 @@ class Stage:
             self.started = None
         await self.end_agent()
         if self.workspace:
+            self.warnings += self.workspace.warnings
             self.workspace.release(clean=saved)
             self.workspace = None
 

@@ -269,7 +269,7 @@ class Turn:
         return Ending(Outcome().failed(failure), unfinished=is_ours)
 
     async def _end(self, ending: Ending) -> Effects:
-        leases, outcome = self._parts.store.leases, ending.outcome
+        leases, outcome = self._parts.store.leases, ending.outcome.warned(self._stage.warnings)
         self._ending = True
         if ending.unfinished:
             match await leases.requeue(self.lease, outcome):

@@ -136,6 +136,7 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
             "turn_id": turn_id,
             **({"error_code": outcome.error_code} if outcome.error_code else {}),
             **({"ended_commands": outcome.ended_commands} if outcome.ended_commands else {}),
+            **({"warnings": [dict(warning) for warning in outcome.warnings]} if outcome.warnings else {}),
         }
 
     def _cost(self, record: Record) -> JsonObject:

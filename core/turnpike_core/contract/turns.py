@@ -1,5 +1,6 @@
 """A turn as it is stored: what was asked, and how it ended."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field
@@ -9,6 +10,9 @@ from turnpike_core.errors import TurnpikeError
 from turnpike_core.jsonio import JsonObject
 
 TurnState = Literal["waiting", "queued", "running", "settled"]
+
+_MAX_WARNINGS = 100
+_WARNING_CHARACTERS = 2000
 
 
 class TurnSpec(BaseModel, frozen=True):
@@ -28,6 +32,13 @@ class TurnSpec(BaseModel, frozen=True):
     """Where in the workspace to work, when a route mapped the caller's `cwd` onto it."""
 
 
+class TurnWarning(BaseModel, frozen=True):
+    """Something that a turn ran without, and that its caller would expect."""
+
+    code: str
+    message: str
+
+
 class Outcome(BaseModel, frozen=True):
     result: str = ""
     stop_reason: str = "end"
@@ -43,8 +54,14 @@ class Outcome(BaseModel, frozen=True):
     """The tokens of this turn alone, where `usage` is something else."""
     ended_commands: list[str] = []
     """Commands that were still running when the turn ended."""
+    warnings: list[TurnWarning] = []
     extra: JsonObject = {}
     """Further fields of the reply, such as `structured_output`."""
+
+    def warned(self, warnings: Iterable[TurnWarning]) -> Self:
+        """The same outcome with these warnings too. Each is given once, and their number and length are bounded."""
+        cut = (TurnWarning(code=w.code, message=w.message[:_WARNING_CHARACTERS]) for w in (*self.warnings, *warnings))
+        return self.model_copy(update={"warnings": list(dict.fromkeys(cut))[:_MAX_WARNINGS]})
 
     def aborted(self) -> Self:
         """The same spending, for a turn that was stopped."""

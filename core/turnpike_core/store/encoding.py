@@ -19,7 +19,7 @@ def milliseconds(seconds: float) -> int:
 
 
 def outcome_bytes(outcome: Outcome) -> bytes:
-    return jsonio.dumps(dict(outcome))
+    return jsonio.dumps(dict(outcome) | {"warnings": [dict(warning) for warning in outcome.warnings]})
 
 
 def summary(outcome: Outcome) -> JsonObject:

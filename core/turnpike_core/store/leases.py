@@ -42,6 +42,8 @@ class Claim:
     life: str
     version: str | None
     """The lease that last prompted an agent for this session."""
+    unscoped: bool
+    """Whether it first ran under a release that kept the workspaces of all deployments in one folder."""
     manifest: Manifest
     snapshot: str | None
     workspace: WorkspaceSource | None
@@ -83,6 +85,7 @@ class Leases:
             record=parse_record(reply["record"]),
             life=session["life"],
             version=session.get("version"),
+            unscoped="version" in session and "scoped" not in session,
             manifest=parse_manifest(reply["manifest"]),
             snapshot=session.get("snapshot"),
             workspace=WorkspaceSource.model_validate_json(session["workspace"]) if "workspace" in session else None,

@@ -8,14 +8,17 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import WorkspaceFailed
 from turnpike_core.settings import Settings
 from turnpike_core.snapshots.git import GitFailed, run_git
 from turnpike_core.snapshots.listing import remove
 from turnpike_core.snapshots.vault import Vault
 from turnpike_core.threads import in_thread
+from turnpike_functions.guard import Watch
 
 _OVERRIDES = {
     "core.hooksPath": os.devnull,
@@ -30,13 +33,20 @@ _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_D
 _LOCK_POLL_SECONDS = 0.05
 
 
+@dataclass(frozen=True)
+class Checkout:
+    commit: str | None
+    """None if the repository has no commit yet."""
+    warnings: tuple[TurnWarning, ...] = ()
+
+
 class Clones:
     def __init__(self, settings: Settings) -> None:
         self._root = settings.data_dir.expanduser().absolute() / "clones"
         self._transports = settings.repo_transports
 
-    async def check_out(self, repo: str, ref: str | None, directory: Path) -> str | None:
-        """Clone into an empty directory, and return the commit; None if the repository has none yet."""
+    async def check_out(self, repo: str, ref: str | None, directory: Path, watch: Watch) -> Checkout:
+        """Clone into an empty directory."""
         cache = self._root / f"{hashlib.sha256(repo.encode()).hexdigest()[:32]}.git"
         self._root.mkdir(parents=True, exist_ok=True)
         try:
@@ -57,7 +67,7 @@ class Clones:
                 f'workspace.repo "{repo}" could not be cloned; check it, workspace.ref, and the handler\'s git '
                 f"credentials. {error}"
             ) from error
-        return commit
+        return Checkout(commit)
 
     def trim(self, max_bytes: int) -> int:
         used = {}

@@ -66,9 +66,10 @@ class Workspaces:
             if stored and not current:
                 await self._restore(stored, camera.vault)
             elif not stored and source.repo:
-                commit = await self._clones.check_out(source.repo, source.ref, path)
+                checkout = await self._clones.check_out(source.repo, source.ref, path, watch)
+                workspace.warnings += checkout.warnings
                 await in_thread(lend_packs, camera.vault)
-                await workspace.begin_at(commit)
+                await workspace.begin_at(checkout.commit)
             if source.setup and source.setup != marker.setup:
                 marker.setup = None  # a command that fails may have undone the last one's work
                 marker.write(marker_file)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from turnpike_core.blobs import Blobs
+from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import BlobsUnavailable, LeaseLost
 from turnpike_core.settings import MiB
@@ -35,6 +36,7 @@ class Workspace:
         self.path = camera.vault.work_tree
         self.unsaved = source != (stored.source if stored else WorkspaceSource())
         """Whether there is something to store even if no tool runs."""
+        self.warnings: list[TurnWarning] = []
         self._camera = camera
         self._vault = camera.vault
         self._blobs = blobs

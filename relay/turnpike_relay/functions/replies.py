@@ -27,6 +27,7 @@ def run(contract: Contract[Any, Any]) -> JsonObject:
         turn_id=("string", "Names this turn for `result`, `stop` and safe retries."),
         handler=("string", "The handler that finished the turn."),
         ended_commands=("array", "Commands that were still running, and were ended with the turn."),
+        warnings=("array", "Present if the turn ran without something: each has a `code` and a `message`."),
         **_BUSY,
     )
 

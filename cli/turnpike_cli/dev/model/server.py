@@ -49,6 +49,7 @@ class ScriptedModel:
         self._changed = threading.Condition()
         self._holds: dict[str, _Hold] = {}
         self._failures: Counter[tuple[str, int]] = Counter()
+        self._refusals: list[_Refusal] = []
         self._server = _Server(port, self)
         self.url = f"http://127.0.0.1:{self._server.server_address[1]}"
 
@@ -72,13 +73,18 @@ class ScriptedModel:
             self._hold(name).released = True
             self._changed.notify_all()
 
+    def refuse(self, when: Callable[[ModelRequest], bool], status: int, **error: object) -> None:
+        """Answer each such request with an error, whatever its script. `error` replaces fields such as `message`."""
+        self._refusals.append(_Refusal(when, status, error))
+
     def reset(self) -> None:
-        """Answer whatever is held, then forget all requests, releases and served errors."""
+        """Answer whatever is held, then forget all requests, releases, refusals and served errors."""
         with self._changed:
             for name in self._holds:
                 self.release(name)
             self._holds.clear()
             self._failures.clear()
+            self._refusals.clear()
             self.requests.clear()
 
     def _hold(self, name: str) -> "_Hold":
@@ -101,6 +107,13 @@ class ScriptedModel:
         with self._changed:
             self._failures[position.prompt, position.index] += 1
             return self._failures[position.prompt, position.index] <= position.step.times
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    when: Callable[[ModelRequest], bool]
+    status: int
+    error: JsonObject
 
 
 @dataclass
@@ -159,8 +172,12 @@ class _Exchange(BaseHTTPRequestHandler):
     def _admit(self, path: str, body: JsonObject, history: list[Entry]) -> Position | None:
         """The step to serve, once any hold is open; or nothing, if the request was answered with an error."""
         model = self.server.model
+        request = ModelRequest(body, path, {k.lower(): v for k, v in self.headers.items()})
         if model._record:
-            model.requests.append(ModelRequest(body, path, {k.lower(): v for k, v in self.headers.items()}))
+            model.requests.append(request)
+        if refusal := next((refusal for refusal in model._refusals if refusal.when(request)), None):
+            self._refuse(refusal.status, f"scripted error {refusal.status}", fields=refusal.error)
+            return None
         if calls := unanswered_calls(history):
             self._refuse(400, f"tool calls were found without their results: {', '.join(calls)}")
             return None
@@ -183,8 +200,10 @@ class _Exchange(BaseHTTPRequestHandler):
         except BlockingIOError:
             return False
 
-    def _refuse(self, status: int, message: str, retry_after: float | None = None) -> None:
-        error = {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}
+    def _refuse(
+        self, status: int, message: str, retry_after: float | None = None, fields: JsonObject | None = None
+    ) -> None:
+        error = {"type": _ERROR_TYPES.get(status, "api_error"), "message": message, **(fields or {})}
         self._reply(status, {"type": "error", "error": error}, retry_after)
 
     def _reply(self, status: int, value: JsonObject, retry_after: float | None = None) -> None:

@@ -35,7 +35,7 @@ end
 return reply({
   answer = 'claimed',
   turn = fields(name, { 'turn_id', 'session', 'prompted', 'turns_used', 'running_ms', 'traceparent', 'baggage' }),
-  session = fields(session, { 'life', 'version', 'snapshot', 'workspace', 'subdir' }),
+  session = fields(session, { 'life', 'version', 'scoped', 'snapshot', 'workspace', 'subdir' }),
   record = record(turn.session),
   manifest = call('EXISTS', key('transcript', turn.session)) == 1 and whole_hash(key('manifest', turn.session)) or {},
 }, call('HGET', name, 'spec'))

@@ -13,6 +13,7 @@ if session.live or session.version ~= args.version then
 end
 if not session.life then
   add_session(s, args.agent, args.record.session_id)
+  call('HSET', name, 'scoped', 1)
 end
 for field, value in pairs(args.record) do
   call('HSET', name, field, value)

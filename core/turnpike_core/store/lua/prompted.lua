@@ -17,6 +17,9 @@ if turn.phase ~= 'running' then
     drop_transcript(turn.session)
     call('HDEL', session, 'usage')
   end
+  if call('HEXISTS', session, 'version') == 0 then
+    call('HSET', session, 'scoped', 1)
+  end
   call('HSET', key('turn', turn.key), 'prompted', 1)
   call('HSET', session, 'version', args.token, 'model', args.model, 'cwd', args.cwd, 'subdir', args.subdir,
     'updated_at_ms', now)
