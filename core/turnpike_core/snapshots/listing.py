@@ -1,7 +1,6 @@
 """Finding the files that the private index lacks, also inside nested repositories."""
 
 import os
-import shutil
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from turnpike_core.snapshots.format import EMPTY_TREE, FILE
 from turnpike_core.snapshots.git import join_paths, split_paths
+from turnpike_core.snapshots.trees import remove as remove
 from turnpike_core.snapshots.vault import Vault
 
 _MAX_PATHSPECS = 100
@@ -100,17 +100,3 @@ def empty_directories(root: Path, directories: Iterable[str]) -> list[str]:
             elif all(entry.is_dir(follow_symlinks=False) for entry in entries):
                 pending += (f"{directory}/{entry.name}" for entry in entries if entry.name != ".git")
     return found
-
-
-def remove(path: Path) -> None:
-    """Delete whatever is there, read-only directories too, following no symlink."""
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        return
-    try:
-        shutil.rmtree(path)
-    except PermissionError:
-        path.chmod(0o700)
-        for child in path.iterdir():
-            remove(child)
-        path.rmdir()

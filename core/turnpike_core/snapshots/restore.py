@@ -15,6 +15,7 @@ from turnpike_core.snapshots import listing, repositories
 from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Manifest, Snapshot
 from turnpike_core.snapshots.git import printable, split_paths
 from turnpike_core.snapshots.repositories import Entry
+from turnpike_core.snapshots.trees import prune
 from turnpike_core.snapshots.vault import Vault
 from turnpike_core.tasks import together
 from turnpike_core.threads import in_thread
@@ -85,7 +86,7 @@ def _clear_repositories(vault: Vault, wanted: dict[str, Entry]) -> dict[str, Ent
         else:
             (root / path).unlink()
     for dot_git in dot_gits:
-        _prune(root / dot_git)  # an empty `rebase-merge` would still mean a rebase
+        prune(root / dot_git)  # an empty `rebase-merge` would still mean a rebase
     return kept
 
 
@@ -117,21 +118,13 @@ async def _remove_strays(vault: Vault, dot_gits: set[str]) -> None:
         for path in (*found.files, *strays):
             listing.remove(root / path)
         for directory in found.directories:
-            _prune(root / directory)
+            prune(root / directory)
 
     hidden = True
     while hidden:  # a stray .gitignore may have hidden other strays
         found = await listing.untracked(vault)
         await in_thread(remove, found)
         hidden = any(path.endswith(".gitignore") for path in found.files)
-
-
-def _prune(directory: Path) -> None:
-    """Remove the empty directories here, this one included."""
-    if not directory.is_symlink():
-        for path, _, _ in os.walk(directory, topdown=False):
-            with suppress(OSError):
-                Path(path).rmdir()
 
 
 def _apply_manifest(root: Path, manifest: Manifest) -> None:

@@ -89,6 +89,12 @@ class Workspaces:
     async def size(self, key: str) -> int:
         return await in_thread(disk_usage, *self._paths(key))
 
+    async def holds_unsaved(self, key: str) -> bool:
+        """Whether this machine has the only copy of work whose save failed."""
+        with disk_errors():
+            marker = await in_thread(read_marker, self._paths(key)[2])
+        return marker is not None and marker.ahead_of is not None
+
     async def trim_clones(self, max_bytes: int) -> int:
         """Delete the least recently used clones until the rest fit, and return their size."""
         with disk_errors():

@@ -18,6 +18,8 @@ class Marker(BaseModel):
     """A token of the last `open`. Only its holder may write here."""
     equals: str | None = None
     """The commit that the directory is known to equal, or NOTHING for a workspace that is still empty."""
+    ahead_of: str | None = None
+    """The commit to which the directory adds work that could not be saved."""
     setup: str | None = None
     """The set-up command that succeeded here."""
     boot: str = _BOOT

@@ -1,0 +1,94 @@
+"""Work on directory trees of any depth. Nothing here recurses, follows a symlink, or needs a path to fit PATH_MAX."""
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def remove(path: Path) -> None:
+    """Delete whatever is there, read-only and unreadable directories too."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+    else:
+        _bottom_up(path, _open_for_removal, _unlink, _rmdir)
+
+
+def prune(directory: Path) -> None:
+    """Remove the empty directories here, this one included."""
+    with suppress(OSError):
+        _bottom_up(directory, _open_if_possible, lambda name, parent: None, _rmdir_if_empty)
+
+
+def _bottom_up(
+    top: Path,
+    enter: Callable[[str, int | None], int | None],
+    on_file: Callable[[str, int], None],
+    on_leaving: Callable[[str, int | None], None],
+) -> None:
+    """Visit a tree with one open directory at a time. Each callback gets a name and its parent's descriptor."""
+    if (here := enter(str(top), None)) is None:
+        return
+    try:
+        levels = [(str(top), os.fstat(here), _subdirectories(here, on_file))]
+        while levels[-1][2] or len(levels) > 1:
+            name, _, pending = levels[-1]
+            if not pending:
+                levels.pop()
+                here = _move(here, os.open("..", _DIRECTORY, dir_fd=here))
+                if not os.path.samestat(os.fstat(here), levels[-1][1]):
+                    raise OSError(errno.ESTALE, "a directory was moved while it was being removed", str(top))
+                on_leaving(name, here)
+            elif (child := enter(name := pending.pop(), here)) is not None:
+                here = _move(here, child)
+                levels.append((name, os.fstat(here), _subdirectories(here, on_file)))
+    finally:
+        os.close(here)
+    on_leaving(str(top), None)
+
+
+def _move(old: int, new: int) -> int:
+    os.close(old)
+    return new
+
+
+def _subdirectories(directory: int, on_file: Callable[[str, int], None]) -> list[str]:
+    with os.scandir(directory) as scan:
+        entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in scan]
+    for name, is_directory in entries:
+        if not is_directory:
+            on_file(name, directory)
+    return [name for name, is_directory in entries if is_directory]
+
+
+def _open_for_removal(name: str, parent: int | None) -> int | None:
+    with suppress(FileNotFoundError):
+        if not os.access(name, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):
+            os.chmod(name, 0o700, dir_fd=parent)
+        return os.open(name, _DIRECTORY, dir_fd=parent)
+    return None
+
+
+def _open_if_possible(name: str, parent: int | None) -> int | None:
+    with suppress(OSError):
+        if os.access(name, os.X_OK, dir_fd=parent):  # without this right, there is no way back up
+            return os.open(name, _DIRECTORY, dir_fd=parent)
+    return None
+
+
+def _unlink(name: str, parent: int) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=parent)
+
+
+def _rmdir(name: str, parent: int | None) -> None:
+    with suppress(FileNotFoundError):
+        os.rmdir(name, dir_fd=parent)
+
+
+def _rmdir_if_empty(name: str, parent: int | None) -> None:
+    with suppress(OSError):
+        os.rmdir(name, dir_fd=parent)
