@@ -9,12 +9,11 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from turnpike_cli import frames
-from turnpike_cli.terminal import dollars, duration, err, line, note, out
+from turnpike_cli.terminal import dollars, duration, err, line, out
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.text import printable
 
 _DRAFT_LINES = 8
-_WORTH_SAYING_SECONDS = 5
 
 
 class Display:
@@ -30,7 +29,6 @@ class Display:
         self._margin, self._silent = margin, silent
         self._began = time.monotonic()
         self._doing = "Calling"
-        self._told_of_queue = False
         self._draft: dict[int, str] = {}
         self._draft_from = 0
         self._spinner = Spinner("dots", style="cyan")
@@ -64,23 +62,25 @@ class Display:
                 self._draft_from = max(self._draft_from, seq)
                 self._draft = {at: text for at, text in self._draft.items() if at > seq}
 
-    def progress(self, turn: JsonObject) -> None:
-        if turn["state"] == "running":
-            self._doing = f"Running on handler {turn['handler']}"
-        elif turn["state"] != "settled":
-            self._doing = f"Waiting for a handler in pool {turn['pool']}"
-            if not (self.animated or self._told_of_queue) and time.monotonic() - self._began > _WORTH_SAYING_SECONDS:
-                self._told_of_queue = True
-                note(f"{self._margin}{self._doing}.")
+    def running(self, handler: str) -> None:
+        self._doing = f"Running on handler {handler}"
 
-    def end(self, reply: JsonObject, before: JsonObject | None, *, figures: bool = True) -> None:
-        """`before` is the session's record from before the turn, since a reply has only totals."""
+    def waiting(self, reason: str) -> None:
+        if reason != self._doing and not self.animated:
+            err.print(line(f"{self._margin}{reason}.", "dim"), soft_wrap=True)
+        self._doing = reason
+
+    def end(self, reply: JsonObject, cost_before: float | None, *, figures: bool = True) -> None:
+        """A reply has only the session's total cost, so the turn's own is known only with `cost_before`."""
         facts = [f"handler {reply['handler']}"] if reply.get("handler") else []
         if figures:
             facts.append(duration((time.monotonic() - self._began) * 1000))
         if figures and (total := reply.get("total_cost_usd")):
-            earlier = (before or {}).get("total_cost_usd", 0)
-            facts.append(dollars(total - earlier) + (f" ({dollars(total)} in all)" if earlier else ""))
+            in_all = f"{dollars(total)} in all"
+            if cost_before is None:
+                facts.append(in_all)
+            else:
+                facts.append(dollars(total - cost_before) + (f" ({in_all})" if cost_before else ""))
         frames.show_end(reply, facts, to=self._work, margin=self._margin)
 
     def _passing(self) -> RenderableType:

@@ -37,6 +37,13 @@ def show_end(outcome: JsonObject, facts: list[str], *, to: Console, margin: str 
         _prose(outcome["result"], to, margin + "  ", "red")
     for command in outcome.get("ended_commands", ()):
         to.print(line(f"{margin}  ended with the turn: {command[:_LONGEST]}", "yellow"), soft_wrap=True)
+    show_warnings(outcome, to=to, margin=margin + "  ")
+
+
+def show_warnings(outcome: JsonObject, *, to: Console, margin: str = "") -> None:
+    """What the turn ran without, one line for each. A message may quote an agent or a server."""
+    for found in outcome.get("warnings", ()):
+        to.print(line(f"{margin}warning ({found['code']}): {found['message']}", "yellow"), soft_wrap=True)
 
 
 def result_text(frame: JsonObject) -> str:

@@ -2,8 +2,9 @@
 
 import pytest
 
-from turnpike_cli.checks import fleet, servers
-from turnpike_cli.terminal import dollars, duration
+from turnpike_cli.checks import fleet, gate, servers
+from turnpike_cli.commands import top
+from turnpike_cli.terminal import dollars, duration, out
 from turnpike_core.settings import MiB, Settings
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence
 
@@ -66,6 +67,66 @@ def test_trouble_in_the_fleet_is_found(state, status, words):
     ((found, text),) = troubles(fleet.judge(Overview(**sound | state)))
     assert found == status
     assert words in text
+
+
+def overview(*handlers, **pool):
+    pools = [PoolLoad(name="default", **pool)]
+    return Overview(now_ms=0, relay="r", pools=pools, handlers=list(handlers), turns=[], delivery_lag_ms=0)
+
+
+@pytest.mark.parametrize(
+    ("agents", "status", "takes"), [(["claude"], "warning", "claude (failing)"), ([], "fault", "not claude")]
+)
+def test_doctor_and_top_name_the_one_handler_whose_key_is_refused(agents, status, takes):
+    refused = handler("z", agents=agents, problems={"claude": "the API refuses its key; renew it"})
+    state = overview(*(handler(f"h{n}") for n in range(40)), refused)
+    assert troubles(fleet.judge(state)) == [(status, "claude on z: the API refuses its key → renew it")]
+
+    screen = out.render_lines(top._screen(state, height=24), out.options.update_width(80))
+    rows = ["".join(segment.text for segment in row).rstrip() for row in screen]
+    assert len(rows) <= 24
+    assert next(row for row in rows if row.startswith("z ")).endswith(f"0  {takes}")
+    assert "claude on z: the API refuses its key; renew it" in rows
+
+
+def test_a_problem_of_both_agents_names_its_handler_once():
+    full = handler(agents=[], problems=dict.fromkeys(("claude", "codex"), "full"))
+    assert fleet.problems([full]) == ["claude and codex on h: full"]
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        (overview(handler(), max_running=0), "turnpike resume default"),
+        (overview(handler(pool="gpu"), handler(draining=True)), "has no handler"),
+        (overview(handler(agents=["codex"])), "no handler takes claude turns"),
+        (overview(handler(agents=[], problems={"codex": "no CLI", "claude": "no login"})), "claude on h: no login"),
+        (overview(handler(), max_running=2, running=2), "max_running, 2"),
+        (overview(handler(running=4), handler("other", agents=["codex"])), "every slot is taken"),
+        (overview(handler(running=1, problems={"claude": "refused"})), "claude on h: refused"),
+    ],
+)
+def test_a_queued_turn_is_told_what_holds_it_up(state, words):
+    assert words in fleet.why_queued(state, "default", "claude")
+
+
+def test_no_reason_is_made_up_for_a_turn_that_is_about_to_start():
+    assert fleet.why_queued(overview(handler(problems={"codex": "no CLI"})), "default", "claude") is None
+
+
+@pytest.mark.parametrize(
+    ("on", "functions", "expected"),
+    [
+        (True, ["claude::run", "codex::run", "policy::check_permissions"], ["codex is not gated"]),
+        (True, ["claude::run", "policy::check_permissions"], []),
+        (True, ["claude::run"], ["it is on, and nobody serves policy::check_permissions"]),
+        (False, ["claude::run", "codex::run"], []),
+    ],
+)
+def test_a_gate_that_does_not_cover_everything_is_a_warning(on, functions, expected):
+    found = troubles(gate.judge({"claude": {"approval_gate": on}, "codex": {}}, functions))
+    assert len(found) == len(expected)
+    assert all(status == "warning" and words in text for (status, text), words in zip(found, expected, strict=True))
 
 
 def test_an_engine_without_trigger_types_is_a_warning_and_namespaces_are_kept_apart():

@@ -25,6 +25,40 @@ def judge(overview: Overview) -> Iterator[Finding]:
         yield from _pool(pool, [handler for handler in overview.handlers if handler.pool == pool.name])
 
 
+def problems(handlers: list[Presence], agent: str | None = None) -> list[str]:
+    """What these handlers say is wrong, for one agent or for all. Each problem is told once, with who has it."""
+    sufferers: dict[str, list[tuple[str, Presence]]] = defaultdict(list)
+    for handler in handlers:
+        for name, problem in handler.problems.items():
+            if agent in (None, name):
+                sufferers[problem].append((name, handler))
+    told = []
+    for problem, pairs in sufferers.items():
+        agents = " and ".join(dict.fromkeys(name for name, _ in pairs))
+        names = list({handler.id: handler.name for _, handler in pairs}.values())
+        named = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")
+        told.append(f"{agents} on {named}: {problem}")
+    return told
+
+
+def why_queued(overview: Overview, pool: str, agent: str) -> str | None:
+    """What keeps a queued turn of this pool and agent from starting, if the fleet shows anything."""
+    load = next((load for load in overview.pools if load.name == pool), PoolLoad(name=pool))
+    handlers = [handler for handler in overview.handlers if handler.pool == pool and not handler.draining]
+    able = [handler for handler in handlers if agent in handler.agents]
+    if load.max_running == 0:
+        return f"the pool is paused; run `turnpike resume {pool}`, or raise its max_running"
+    if not handlers:
+        return f"the pool has no handler; start `turnpike handler --pool {pool}`, unless they scale from zero"
+    if not able:
+        return next(iter(problems(handlers, agent)), f"no handler takes {agent} turns; add it to a handler's `agents`")
+    if load.max_running is not None and load.running >= load.max_running:
+        return f"the pool is at its max_running, {load.max_running}"
+    if all(handler.running >= handler.slots for handler in able):
+        return "every slot is taken"
+    return next(iter(problems(able, agent)), None)
+
+
 def _handlers(handlers: list[Presence]) -> Iterator[Finding]:
     if not handlers:
         yield warning("handlers", "there are none", "start `turnpike handler`, unless they scale from zero")
@@ -33,13 +67,8 @@ def _handlers(handlers: list[Presence]) -> Iterator[Finding]:
         slots = counted(sum(handler.slots for handler in able), "slot")
         yield ok("handlers", f"{len(able)} with {slots}, taking {agents} turns")
 
-    sufferers: dict[tuple[str, bool], list[str]] = defaultdict(list)
-    for handler in handlers:
-        for problem in handler.problems.values():
-            sufferers[problem, bool(handler.agents)].append(handler.name)
-    for (problem, takes_others), names in sufferers.items():
-        named = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")
-        yield (warning if takes_others else fault)("handlers", f"on {named}: {problem}")
+    yield from (fault("handlers", problem) for problem in problems([h for h in handlers if not h.agents]))
+    yield from (warning("handlers", problem) for problem in problems([h for h in handlers if h.agents]))
     if len(versions := sorted({handler.version for handler in handlers})) > 1:
         yield warning("handlers", f"they run versions {', '.join(versions)}", "finish the upgrade")
 

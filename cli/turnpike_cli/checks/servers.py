@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from nats.aio.client import Client
@@ -26,18 +26,24 @@ _ANSWER_SECONDS = 10
 _NEARLY_FULL = 0.9
 
 
-async def engine(settings: Settings) -> list[Finding]:
+async def engine(settings: Settings) -> tuple[list[Finding], Collection[str]]:
+    """The findings, and the ids of the functions in our namespace."""
     address = without_credentials(settings.engine_url)
     try:
         async with open_bus(settings, "start the engine or `turnpike dev`, or correct III_URL") as link:
             listing = await link.call("engine::functions::list", {"include_internal": True}, seconds=_ANSWER_SECONDS)
             features = link.features
     except (Disconnected, CallFailed) as error:
-        return [fault("engine", str(error))]
+        return [fault("engine", str(error))], ()
     except (EngineError, TimeoutError) as error:
         cause = str(error) or "no answer"
-        return [fault("engine", f"{address} does not list its functions: {cause}", "check what III_TOKEN may do")]
-    return list(judge_engine(settings, features, listing["functions"]))
+        return [fault("engine", f"{address} does not list its functions: {cause}", "check what III_TOKEN may do")], ()
+    return list(judge_engine(settings, features, listing["functions"])), _served(settings, listing["functions"])
+
+
+def _served(settings: Settings, functions: list[JsonObject]) -> dict[str, JsonObject]:
+    namespace = settings.namespace or "default"
+    return {found["function_id"]: found for found in functions if found.get("namespace", "default") == namespace}
 
 
 def judge_engine(settings: Settings, features: list[str], functions: list[JsonObject]) -> Iterator[Finding]:
@@ -46,7 +52,7 @@ def judge_engine(settings: Settings, features: list[str], functions: list[JsonOb
     if "observe.v2" in features:
         problem = "it is 0.26 or later and has no trigger types, so bindings get no events"
         yield warning("engine", problem, "run 0.25 or earlier, or read streams or events::list")
-    served = {found["function_id"]: found for found in functions if found.get("namespace", "default") == namespace}
+    served = _served(settings, functions)
     runs = {agent: served.get(f"{agent}::run", {}) for agent in settings.agents}
     ours = {agent for agent, run in runs.items() if (run.get("metadata") or {}).get("turnpike") == settings.prefix}
     # Serving one agent alone may be meant, unless the settings name both.

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import signal
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,13 +14,14 @@ import click
 from rich.text import Text
 
 from turnpike_cli import frames
-from turnpike_cli.caller import Turn, open_bus
+from turnpike_cli.caller import open_bus
 from turnpike_cli.dev import launch
 from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_cli.dev.model import ScriptedModel, script
 from turnpike_cli.dev.services import ScriptedHandler, Service
 from turnpike_cli.display import Display
 from turnpike_cli.terminal import out, working
+from turnpike_cli.turn import Turn
 from turnpike_core.config_file import Configuration
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.jsonio import JsonObject
@@ -89,7 +91,10 @@ class _Play:
             self._settings = self._settings.model_copy(update={"engine_url": fleet.add_bus().url})
             relay, handler = fleet.add_relay(), self._add_handler("A")
             fleet.wait_ready()
+            give_up = time.monotonic() + relay.timeout
             while not await launch.is_serving(relay, self._settings):
+                if time.monotonic() > give_up:
+                    raise relay.failure(f"did not serve after {relay.timeout:g} s")
                 await asyncio.sleep(0.05)
         return handler
 
@@ -166,7 +171,7 @@ class _Play:
             await turn.prepare()
             with _Audience(after_first_tool) as audience:
                 reply = await race(turn.run(request, audience), self._a_process_fails())
-        audience.end(reply, turn.record, figures=self._model is None)  # a scripted turn's would mean nothing
+        audience.end(reply, turn.cost_before, figures=self._model is None)  # a scripted turn's would mean nothing
         _check(reply["stop_reason"] == "end" and not reply["is_error"], "the turn did not succeed")
         _check(reply["handler"] == handler or not self._model, f"the turn did not end on handler {handler}")
         self._conversations.add(reply["claude_session_id"])

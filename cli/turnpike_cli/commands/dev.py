@@ -66,7 +66,7 @@ def dev(configuration: Configuration, scripted: bool, join: bool) -> None:
     settings = configuration.settings.model_copy(update={name: _DEFAULTS[name] for name in unset})
     configuration = replace(configuration, settings=settings)
     with suppress(KeyboardInterrupt), only_dev(settings), ExitStack() as stack:
-        problems = {} if scripted else launch.agent_problems(configuration)
+        problems = launch.scripted_agent_problems(settings) if scripted else launch.agent_problems(configuration)
         joined = (join or not scripted) and _engine_answers(settings, required=join)
         model = stack.enter_context(ScriptedModel(record=False)) if scripted else None
         fleet = LocalFleet(dev_directory(settings) / ("scripted" if scripted else "live"))
@@ -157,12 +157,15 @@ def _portable(name: str, value: Any) -> object:
 
 
 def _wait_until_serving(services: list[Service], settings: Settings, journal: "_Journal") -> None:
-    """For as long as it takes: the services say what they are waiting for, such as a stock worker to leave."""
+    """The relay gets as long as it takes, since it may be waiting for a stock worker to leave, and says so."""
     relay, *handlers = services
+    began = time.monotonic()
     while not (all(handler.is_ready() for handler in handlers) and asyncio.run(launch.is_serving(relay, settings))):
         for service in services:
             if not service.running:
                 raise service.failure("exited before it was ready")
+            if service is not relay and time.monotonic() - began > service.timeout and not service.is_ready():
+                raise service.failure(f"was not ready after {service.timeout:g} s")
         journal.print_news(only_trouble=True)
         time.sleep(_POLL_SECONDS)
     journal.print_news(only_trouble=True)
@@ -188,6 +191,7 @@ def _welcome(fleet: LocalFleet, settings: Settings, problems: dict[str, str], *,
     rows = {
         "Bus": f"{without_credentials(settings.engine_url)} ({'your iii engine' if joined else 'a stand-in for iii'})",
         "Handlers": f"{' and '.join(_HANDLERS)}, running {agents}",
+        **{f"No {CONTRACTS[name].title}": line(problem, "yellow") for name, problem in problems.items()},
         "Model": model,
         "Redis": settings.redis_url.get_secret_value(),
         "NATS": settings.nats_url.get_secret_value(),

@@ -8,7 +8,7 @@ from redis.exceptions import ResponseError
 from rich.table import Table
 from rich.text import Text
 
-from turnpike_cli.checks import fleet, machine, servers
+from turnpike_cli.checks import fleet, gate, machine, servers
 from turnpike_cli.checks.finding import Finding, fault
 from turnpike_cli.dev.beacon import located
 from turnpike_cli.options import ENGINE, SERVERS, json_option, with_settings
@@ -16,6 +16,7 @@ from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import counted, line, out, print_json, print_table, say, working
 from turnpike_core.config_file import Configuration
 from turnpike_core.errors import StoreUnavailable
+from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
 from turnpike_core.store.fleet import Overview
 
@@ -48,7 +49,7 @@ def doctor(configuration: Configuration, as_json: bool) -> None:
 
 async def _examine(configuration: Configuration) -> tuple[list[Finding], list[Finding]]:
     settings, dev = located(configuration.settings)
-    engine, (redis, overview), nats, blobs, here = await asyncio.gather(
+    (engine, functions), (redis, overview, configs), nats, blobs, here = await asyncio.gather(
         servers.engine(settings),
         _redis(settings),
         servers.nats(settings),
@@ -57,20 +58,22 @@ async def _examine(configuration: Configuration) -> tuple[list[Finding], list[Fi
     )
     if overview and any(handler.agents for handler in overview.handlers):
         here = machine.as_warnings(here)  # the fleet does without this machine
-    return [*engine, *redis, *nats, *blobs, *(fleet.judge(overview) if overview else ())], here
+    services = [*fleet.judge(overview), *gate.judge(configs, functions)] if overview else []
+    return [*engine, *redis, *nats, *blobs, *services], here
 
 
-async def _redis(settings: Settings) -> tuple[list[Finding], Overview | None]:
+async def _redis(settings: Settings) -> tuple[list[Finding], Overview | None, dict[str, JsonObject]]:
+    """The findings, and what Redis knows of the fleet and of the live configurations."""
     findings: list[Finding] = []
     try:
         async with open_store(settings) as store:
             findings += await servers.redis(settings, store)
-            return findings, await store.fleet.overview()
+            return findings, await store.fleet.overview(), await store.fleet.saved_configs()
     except StoreUnavailable as error:
         findings = [fault("redis", str(error))]
     except ResponseError as error:
         findings.append(fault("redis", f"it refuses Turnpike's scripts: {error}", "allow EVAL, on Redis 7.0 or later"))
-    return findings, None
+    return findings, None, {}
 
 
 def _show(title: str, findings: list[Finding]) -> None:

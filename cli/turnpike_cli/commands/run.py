@@ -12,12 +12,14 @@ from typing import Any, get_args
 
 import click
 
-from turnpike_cli.caller import Turn, open_bus
+from turnpike_cli import frames
+from turnpike_cli.caller import open_bus
 from turnpike_cli.dev.beacon import Beacon, on_the_bus
 from turnpike_cli.display import Display
 from turnpike_cli.main import INTERRUPTED
 from turnpike_cli.options import ENGINE, json_option, with_settings
-from turnpike_cli.terminal import note, print_json
+from turnpike_cli.terminal import err, note, print_json
+from turnpike_cli.turn import Turn, Withdrawn
 from turnpike_core.config_file import Configuration
 from turnpike_core.contract.agents import CONTRACTS
 from turnpike_core.contract.claude.models import PermissionMode
@@ -76,7 +78,8 @@ def run(
     It calls claude::run or codex::run over the bus, as any caller would. A PROMPT of - is read from stdin. Under
     `turnpike dev` a new session works in the current directory.
 
-    The agent's words go to stdout and all else to stderr; --json prints only the reply. Exits with 1 if the turn fails.
+    The agent's words go to stdout and all else to stderr; with --json, stdout has only the reply. Exits with 1 if the
+    turn fails.
     """
     if ref and not repo:
         raise click.UsageError("--ref needs --repo")
@@ -111,23 +114,28 @@ async def _run(
 ) -> int:
     async with open_bus(settings, "start `turnpike dev`, or set III_URL") as link:
         turn = Turn(link, agent, session or f"run-{uuid.uuid4().hex[:12]}")
-        await turn.prepare()
+        await turn.prepare(may_wait=request.get("on_busy") not in (None, "reject"))
         if here and turn.record is None:
             request["cwd"] = str(Path.cwd())
         if dev and dev.scripted:
             note("The model is scripted, as `turnpike dev --scripted` asked.")
         shutdown = _on_signals()
-        with Display(silent=as_json) as display:
-            if display.animated and agent == "claude" and isinstance(options := request.get("options", {}), dict):
-                request["options"] = {"includePartialMessages": True, **options}
-            reply = await _until_settled(turn, request, display, shutdown)
+        try:
+            with Display(silent=as_json) as display:
+                if display.animated and agent == "claude" and isinstance(options := request.get("options", {}), dict):
+                    request["options"] = {"includePartialMessages": True, **options}
+                reply = await _until_settled(turn, request, display, shutdown)
+        except Withdrawn:
+            note("Stopped before the turn was admitted; nothing ran.")
+            return INTERRUPTED
     if reply is None:
         note(f"Left without waiting; `turnpike status {shlex.quote(turn.session_id)}` says if the turn has stopped.")
         return INTERRUPTED
     if as_json:
         print_json(reply)
+        frames.show_warnings(reply, to=err)
     else:
-        display.end(reply, turn.record)
+        display.end(reply, turn.cost_before)
         if session is None:
             which = "" if agent == "claude" else f" --agent {agent}"
             note(f'Continue with: turnpike run{which} -s {turn.session_id} "..."')

@@ -10,6 +10,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
+from turnpike_cli.checks.fleet import why_queued
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
 from turnpike_cli.terminal import STATUS_STYLES, dollars, duration, facts, line, note, print_json, print_table, table
@@ -126,7 +127,7 @@ def _listing(records: list[JsonObject]) -> Table:
 @json_option
 def status(configuration: Configuration, session: str, agent: str | None, as_json: bool) -> None:
     """Show a session's record and its live turn."""
-    found = asyncio.run(_status(configuration.settings, session, agent))
+    found, why = asyncio.run(_status(configuration.settings, session, agent))
     if as_json:
         print_json(found)
         return
@@ -137,6 +138,7 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
         "Status": line(record["status"], STATUS_STYLES[record["status"]]),
         "Live turn": turn and turn["turn_id"],
         "": turn and _whereabouts(turn),
+        "Held up": why,
         "Waiting": str(found["waiting"]) if found.get("waiting") else None,
         "Pool": record["pool"],
         "Works in": record["cwd"] or "its workspace",
@@ -149,13 +151,16 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
     print_table(facts(rows))
 
 
-async def _status(settings: Settings, session_id: str, agent: str | None) -> JsonObject:
+async def _status(settings: Settings, session_id: str, agent: str | None) -> tuple[JsonObject, str | None]:
+    """What `<agent>::status` returns, and why the live turn is still queued, if it is."""
     async with open_store(settings) as store:
         agent = await agent_of_session(store, session_id, agent)
         found = await queries.status(store, CONTRACTS[agent], session_id)
+        queued = (turn := found.get("turn", {})).get("state") == "queued"
+        why = why_queued(await store.fleet.overview(), turn["pool"], agent) if queued else None
     if not found["record"]:
         raise expired(session_id, found.get("expired_at_ms") or int(time.time() * 1000))
-    return {"agent": agent, **found}
+    return {"agent": agent, **found}, why
 
 
 def _whereabouts(turn: JsonObject) -> str:

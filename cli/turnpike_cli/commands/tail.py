@@ -8,7 +8,7 @@ import click
 from turnpike_cli import frames
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
-from turnpike_cli.terminal import dollars, note, out, print_json
+from turnpike_cli.terminal import dollars, err, note, out, print_json
 from turnpike_core.config_file import Configuration
 from turnpike_core.contract.events import envelope
 from turnpike_core.contract.turns import Closing
@@ -62,6 +62,8 @@ def tail(
                 for seq, event in enumerate(page.events, page.first):
                     if as_json or raw:
                         print_json(envelope(owner, session, page.epoch, seq, event) if as_json else event)
+                        if seq in page.closings:  # the closing frames do not carry the turn's warnings
+                            frames.show_warnings(page.closings[seq].outcome.model_dump(), to=err)
                     elif seq in page.closings:
                         _show_end(page.closings[seq])
                     else:

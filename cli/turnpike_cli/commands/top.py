@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from turnpike_cli.checks.fleet import problems
 from turnpike_cli.options import SERVERS, json_option, with_settings
 from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import counted, duration, line, out, print_json, print_table, table
@@ -18,6 +19,7 @@ from turnpike_core.store import Store
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence
 
 _TURNS = 1000
+_PROBLEMS = 3
 _REFRESH_SECONDS = 1
 _LAG_WORTH_SHOWING_MS = 5000
 
@@ -63,15 +65,17 @@ async def _keep_showing(store: Store, overview: Overview) -> None:
 def _screen(overview: Overview, trouble: str = "", height: int | None = None) -> Group:
     """On a screen of `height` lines, handlers and turns share the room that the pools leave."""
     handlers, turns = len(overview.handlers), len(overview.turns)
+    troubled_first = sorted(overview.handlers, key=lambda handler: not handler.problems)
+    told = _problems(overview.handlers)
     if height:
-        room = max(2, height - 11 - len(overview.pools) - 2 * bool(trouble))
+        room = max(2, height - 10 - len(overview.pools) - 2 * bool(trouble) - len(told))
         handlers = min(handlers, max(room // 2, room - turns))
         turns = min(turns, room - handlers)
     running = sum(pool.running for pool in overview.pools)
     parts: list[Text | Table] = [_heading(overview), *([line(trouble, "red")] if trouble else [])]
     parts += [Text(), _pools(overview), Text()]
-    parts += [_handlers(overview.handlers[:handlers]) if handlers else line("No handlers.", "yellow")]
-    parts += [*_more(len(overview.handlers) - handlers, "handler"), Text()]
+    parts += [_handlers(troubled_first[:handlers]) if handlers else line("No handlers.", "yellow")]
+    parts += [*_more(len(overview.handlers) - handlers, "handler"), *told, Text()]
     parts += [_turns(overview, turns) if turns else line("No turns are running.", "dim")]
     return Group(*parts, *_more(running - turns, "turn"))
 
@@ -105,8 +109,10 @@ def _pools(overview: Overview) -> Table:
 def _handlers(presences: list[Presence]) -> Table:
     handlers = table("HANDLER", "POOL", "RUNNING", "WARM", "TAKES", numbers=("RUNNING", "WARM"), ids=["HANDLER"])
     for handler in presences:
-        takes = [line(agent, "green") for agent in handler.agents]
-        takes += [line(f"not {agent}", "red") for agent in handler.problems]
+        takes = [
+            line(f"{a} (failing)", "yellow") if a in handler.problems else line(a, "green") for a in handler.agents
+        ]
+        takes += [line(f"not {agent}", "red") for agent in handler.problems if agent not in handler.agents]
         handlers.add_row(
             line(handler.name, "bold"),
             line(handler.pool),
@@ -114,9 +120,16 @@ def _handlers(presences: list[Presence]) -> Table:
             str(handler.warm),
             line("draining", "yellow") if handler.draining else Text(", ").join(takes),
         )
-    if any(handler.problems for handler in presences):
-        handlers.caption, handlers.caption_justify = "`turnpike doctor` says why not.", "left"
     return handlers
+
+
+def _problems(presences: list[Presence]) -> list[Text]:
+    """One row of the screen for each, since the layout counts rows."""
+    found = problems(presences)
+    rows = [line(problem, "yellow") for problem in found[:_PROBLEMS]] + _more(len(found) - _PROBLEMS, "problem")
+    for row in rows:
+        row.no_wrap, row.overflow = True, "ellipsis"
+    return [*rows, line("`turnpike doctor` has each problem in full.", "dim")] if rows else []
 
 
 def _turns(overview: Overview, count: int) -> Table:

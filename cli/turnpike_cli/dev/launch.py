@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 from turnpike_cli.caller import CallFailed, ask, open_bus
+from turnpike_cli.dev.environment import SYSTEM_PATH
 from turnpike_cli.dev.processes import StartFailed
 from turnpike_cli.dev.servers import find_program
 from turnpike_cli.dev.services import Service
@@ -29,13 +30,27 @@ def require_programs() -> None:
 
 def agent_problems(configuration: Configuration) -> dict[str, str]:
     """Why handlers with the user's own environment would refuse an agent's turns. Raises if that is so for all."""
+    return _problems(configuration, advice="\n`turnpike dev --scripted` needs no key.")
+
+
+def scripted_agent_problems(settings: Settings) -> dict[str, str]:
+    """The same for scripted handlers, which need no login, take no named CLI and search only the system's `PATH`."""
+    own_path = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = os.pathsep.join(SYSTEM_PATH)
+    try:
+        return _problems(Configuration(Settings.model_construct(agents=settings.agents, require_login=False)))
+    finally:
+        os.environ["PATH"] = own_path
+
+
+def _problems(configuration: Configuration, advice: str = "") -> dict[str, str]:
     settings = configuration.settings
     agents = make_agents(settings)
     found = {name: asyncio.run(agents[name].problem(configuration.agent(name).executable)) for name in settings.agents}
     problems = {name: problem for name, problem in found.items() if problem}
     if len(problems) == len(found):
         reasons = "".join(f"\n  {problem}" for problem in problems.values())
-        raise StartFailed(f"no agent can run here:{reasons}\n`turnpike dev --scripted` needs no key.")
+        raise StartFailed(f"no agent can run here:{reasons}{advice}")
     return problems
 
 

@@ -1,7 +1,10 @@
 """`turnpike dev --scripted`, and the commands that find it by themselves."""
 
 import os
+import shutil
 import signal
+import sysconfig
+import venv
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +13,7 @@ import pytest
 from tests.harness import eventually, scaled, script
 from turnpike_cli.commands.dev import free_local_port
 from turnpike_cli.dev import launch
-from turnpike_cli.dev.environment import agent_environment
+from turnpike_cli.dev.environment import SYSTEM_PATH, agent_environment
 from turnpike_cli.dev.processes import StartFailed
 from turnpike_core.config_file import Configuration
 from turnpike_core.settings import Settings
@@ -64,6 +67,35 @@ def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
 
     dev.process.kill()
     eventually(lambda: not shell.leftovers())
+
+
+@pytest.fixture
+def without_codex(tmp_path):
+    """The `turnpike` command as it is after `pip install .`, with no extras."""
+    if shutil.which("codex", path=os.pathsep.join(SYSTEM_PATH)):
+        pytest.skip("this machine has a codex of its own, which handlers would find")
+    venv.create(tmp_path, symlinks=True)
+    hide = f"import site, sys; site.addsitedir({sysconfig.get_path('purelib')!r}); sys.modules['codex_cli_bin'] = None"
+    (next(tmp_path.glob("lib/*/site-packages")) / "ours.pth").write_text(hide)
+    return tmp_path / "bin/python", "-m", "turnpike_cli"
+
+
+def test_without_the_codex_extra_dev_and_run_say_what_is_missing(new_shell, nowhere, without_codex):
+    shell = new_shell({"engine_url": f"ws://{nowhere}"}, program=without_codex)
+    remedy = "install iii-turnpike[codex]"
+    assert remedy in shell.run("dev", "--scripted", "--agents", "codex", status=1).err
+
+    dev = shell.start("dev", "--scripted")
+    dev.wait_for(READY)
+    assert "a and b, running Claude Code\nNo Codex" in dev.out
+
+    run = shell.start("run", "--agent", "codex", "-s", "s", "hi")
+    run.wait_for("Waiting for a handler in pool default: codex on a, b: ")
+    run.wait_for(remedy)
+    assert remedy in shell.run("status", "s").out
+
+    dev.process.kill()
+    eventually(lambda: all(process.pid == run.process.pid for process in shell.leftovers()))
 
 
 def test_the_stand_in_listens_where_callers_look_if_it_can(nowhere, model):

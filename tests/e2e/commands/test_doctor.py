@@ -49,6 +49,20 @@ def test_each_fault_comes_with_its_remedy(fleet, new_shell):
     assert "/no/codex" in found["codex", "fault"]
 
 
+def test_with_the_gate_on_each_agent_that_is_not_gated_is_named(fleet, new_shell):
+    fleet.add_relay(config={"claude": {"approval_gate": True}})
+    policy = fleet.caller()
+    policy.serve("policy::check_permissions", lambda payload: {"decision": "allow"})
+    for function_id in ("claude::run", "codex::run"):
+        policy.wait_for_function(function_id)
+    shell = new_shell(fleet.settings)
+
+    found = examined(shell, 0, env=agent_environment(shell.home, fleet.model.url))
+
+    assert found["gate", "warning"].startswith("codex is not gated")
+    assert "each claude tool call" in found["gate", "ok"]
+
+
 def test_servers_that_do_not_answer_are_faults_and_their_passwords_stay_hidden(new_shell, nowhere):
     urls = {"engine_url": f"ws://{nowhere}", "redis_url": f"redis://:hunter2@{nowhere}"}
     shell = new_shell(urls | {"nats_url": f"nats://me:hunter2@{nowhere}", "agents": ["claude"]})

@@ -47,6 +47,29 @@ def test_on_a_terminal_words_appear_while_they_are_written_and_ctrl_c_stops_the_
     assert not session.status()["live"]
 
 
+def test_a_turn_queues_behind_a_live_one_and_shows_only_its_own_words_and_no_others_cost(shared_fleet, shell):
+    session = Session(shared_fleet.caller())
+    session.start(script({"text": "the first turn", "hold": "first"}))
+    prompt = script({"text": "the second turn", "shell": "true"}, {"text": "is done", "hold": "second"})
+
+    run = shell.start("run", "-s", session.id, "--set", "on_busy=enqueue", *MAY, prompt)
+    run.wait_for("Waiting behind the session's live turn")
+    shared_fleet.model.release("first")
+    run.wait_for("the second turn")
+    shared_fleet.model.release("second")
+
+    assert run.finish().out == "the second turn\nis done\n"
+    assert run.err.endswith("s · $0.0018 in all\n")
+
+
+def test_a_turn_interrupts_a_live_one(shared_fleet, shell):
+    session = Session(shared_fleet.caller())
+    first = session.start(script({"hold": "never"}))
+    eventually(lambda: shared_fleet.model.held("never"))
+    run = shell.run("run", "-s", session.id, "--set", "on_busy=interrupt", script({"text": "urgent"}))
+    assert (run.out, session.outcome(first)["stop_reason"]) == ("urgent\n", "aborted")
+
+
 def test_a_turn_that_nobody_reads_any_more_is_stopped(shared_fleet, shell):
     session = Session(shared_fleet.caller())
     prompt = script({"text": "one", "shell": "true"}, {"hold": "never"})

@@ -1,0 +1,235 @@
+"""Running one turn over the bus, and following it until it has settled."""
+
+import asyncio
+import time
+import uuid
+from contextlib import suppress
+from typing import Any, Protocol
+
+from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, CallFailed, ask, pauses
+from turnpike_cli.checks.fleet import why_queued
+from turnpike_core.errors import Overloaded, RelayDraining, SessionBusy, StoreUnavailable, UnknownTurn
+from turnpike_core.jsonio import JsonObject
+from turnpike_core.store.fleet import Overview
+from turnpike_core.tasks import race, within
+from turnpike_core.text import quoted
+from turnpike_relay.engine import Call, Disconnected, EngineError, Function, Link
+
+_POLL_SECONDS = 0.5
+_OUTAGE_SECONDS = 60  # for a standby relay to take over, or Redis to fail over
+_REPLY_SECONDS = 5  # the relay holds a reply for a moment, while it delivers the turn's last events
+_EXPLAIN_SECONDS = 2
+_OUTAGES = (NOT_FOUND, "invocation_stopped", RelayDraining.code, StoreUnavailable.code)
+
+
+class Withdrawn(CallFailed):
+    """The turn was stopped before any relay had admitted it."""
+
+
+class Watcher(Protocol):
+    def frame(self, frame: JsonObject) -> None:
+        """The turn's AgentEvent frames: in order, and each once."""
+
+    def raw(self, seq: int, line: JsonObject) -> None:
+        """The agent's own lines as they arrive: perhaps late, out of order or not at all."""
+
+    def running(self, handler: str) -> None:
+        """The turn is on this handler."""
+
+    def waiting(self, reason: str) -> None:
+        """The turn is held up. The same reason may be given again and again."""
+
+
+class Turn:
+    """One call of `<agent>::run`. Its `turn_id` makes it safe to call again when a relay is lost or overloaded."""
+
+    def __init__(self, link: Link, agent: str, session_id: str) -> None:
+        self.session_id, self.turn_id = session_id, str(uuid.uuid4())
+        self.record: JsonObject | None = None
+        """The session before this turn, if there was one."""
+        self.cost_before: float | None = 0
+        """The session's cost when this turn began. None if other turns came between `prepare` and this one."""
+        self._link, self._agent = link, agent
+        self._next_seq = 0
+        self._behind = self._start_found = self._ended = False
+        self._admitted = self._stopping = False
+        self._refused = False
+        """Every try so far was refused, so nothing can have run."""
+        self._trouble = "the relay does not answer"
+        self._explain_at = time.monotonic() + _EXPLAIN_SECONDS
+        self._news = asyncio.Event()
+
+    async def prepare(self, *, may_wait: bool = False) -> None:
+        """Find where the session stands. Nothing has been asked of the agent if this fails."""
+        try:
+            status = await self._ask("status")
+            self._behind = status["live"]
+            if self._behind and not may_wait:
+                raise self._busy()
+            if record := status["record"]:
+                self.record = record
+                self.cost_before = None if self._behind else record.get("total_cost_usd", 0)
+                self._next_seq = (await self._ask("events::list", limit=1))["length"]
+        except EngineError as error:
+            if error.code != NOT_FOUND:
+                raise CallFailed(error.message) from None
+            raise CallFailed(
+                f"the engine has no {self._agent}::run of Turnpike's; start `turnpike relay`, or see `turnpike doctor`"
+            ) from None
+
+    async def run(self, request: JsonObject, watcher: Watcher) -> JsonObject:
+        """The reply, after the watcher has seen all of the turn's frames."""
+        try:
+            await self._listen(watcher)
+            reply: JsonObject = await race(self._call(request, watcher), self._follow(watcher))
+        except Disconnected as error:
+            raise Disconnected(f"lost the engine: {error}. {self._may_go_on()}") from None
+        if reply.get("busy"):
+            raise self._busy()
+        with suppress(EngineError, Disconnected, CallFailed):  # the reply matters more than the last frames
+            await self._show_frames(await self._result(), watcher)
+        return reply
+
+    async def stop(self) -> None:
+        """Returns once the stop is stored. The call may not have been admitted yet, so it is asked until then."""
+        self._stopping = True
+        while True:
+            with suppress(EngineError, CallFailed):
+                await self._ask("stop", turn_id=self.turn_id)
+                return
+            await asyncio.sleep(0.05)
+
+    async def _call(self, request: JsonObject, watcher: Watcher) -> Any:
+        """A turn may take any time, so this has no time limit of its own: `_follow` decides when to give up."""
+        payload = request | {"session_id": self.session_id, "turn_id": self.turn_id}
+        only_refusals, backoff = True, pauses()
+        while True:
+            try:
+                return await self._link.call(
+                    f"{self._agent}::run", payload, seconds=None, namespace=self._link.namespace
+                )
+            except EngineError as error:
+                if error.code not in (*_OUTAGES, Overloaded.code):
+                    raise CallFailed(error.message) from None
+                self._trouble = error.message.rstrip(".")
+                only_refusals &= error.code in (Overloaded.code, NOT_FOUND)
+                if error.code == Overloaded.code and not self._admitted:
+                    watcher.waiting("Waiting for room on the relay, which is overloaded")
+            self._refused = only_refusals
+            await asyncio.sleep(next(backoff))
+            if self._refused and self._stopping:
+                raise Withdrawn("stopped before the turn was admitted; nothing ran")
+            self._refused = False
+
+    async def _listen(self, watcher: Watcher) -> None:
+        async def frame_stored(call: Call) -> None:
+            self._news.set()
+
+        async def line_printed(call: Call) -> None:
+            if self._start_found or not self._behind:
+                watcher.raw(call.data["seq"], call.data["event"])
+
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                for feed, serve in (("agent", frame_stored), ("raw", line_printed)):
+                    name = f"turnpike-cli::{feed}-{self.turn_id}"
+                    await self._link.register(
+                        [Function(name, "One turn's events.", serve, metadata={"internal": True})]
+                    )
+                    await self._link.bind(f"{self._agent}::{feed}-event", name, {"session_id": self.session_id})
+        except TimeoutError:
+            raise CallFailed(f"the engine gave no answer in {CALL_SECONDS} s; nothing ran") from None
+
+    async def _follow(self, watcher: Watcher) -> Any:
+        """Show the turn for as long as a relay tells of it. Returns its stored outcome if the reply goes astray."""
+        loop = asyncio.get_running_loop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_OUTAGE_SECONDS) as silence:
+                while True:
+                    # Events can overtake each other, repeat or be lost, so they only say when to read the stored feed.
+                    await within(_POLL_SECONDS, self._news)
+                    self._news.clear()
+                    try:
+                        turn = await self._result()
+                    except (EngineError, CallFailed) as error:
+                        if self._is_sign_of_life(error):
+                            silence.reschedule(loop.time() + _OUTAGE_SECONDS)
+                        continue
+                    silence.reschedule(None)
+                    with suppress(EngineError, CallFailed):
+                        await self._show_state(turn, watcher)
+                        await self._show_frames(turn, watcher)
+                    if turn["outcome"]:
+                        await asyncio.sleep(_REPLY_SECONDS)
+                        return turn["outcome"]
+                    silence.reschedule(loop.time() + _OUTAGE_SECONDS)
+        advice = "Nothing ran" if self._refused else self._may_go_on()
+        raise CallFailed(f"gave up after {_OUTAGE_SECONDS:g} s: {self._trouble}. {advice}")
+
+    def _is_sign_of_life(self, error: EngineError | CallFailed) -> bool:
+        """Whether this failure to ask about the turn leaves reason to think that a relay holds its call."""
+        if error.code == Overloaded.code:
+            return self._admitted
+        return isinstance(error, EngineError) and error.code not in (*_OUTAGES, UnknownTurn.code)
+
+    async def _show_state(self, turn: JsonObject, watcher: Watcher) -> None:
+        if turn["state"] == "running":
+            watcher.running(turn["handler"])
+        elif turn["state"] == "waiting":
+            watcher.waiting("Waiting behind the session's live turn")
+        elif turn["state"] == "queued" and time.monotonic() >= self._explain_at:
+            self._explain_at = time.monotonic() + _EXPLAIN_SECONDS
+            reason = f"Waiting for a handler in pool {turn['pool']}"
+            with suppress(EngineError, CallFailed):  # this caller's token may not be allowed to see the fleet
+                overview = Overview.model_validate(await ask(self._link, "turnpike::fleet", {}))
+                reason += f": {why}" if (why := why_queued(overview, turn["pool"], self._agent)) else ""
+            watcher.waiting(reason)
+
+    async def _show_frames(self, turn: JsonObject, watcher: Watcher) -> None:
+        more = self._start_found or await self._find_start(turn)
+        while more and not self._ended:
+            page = await self._ask("events::list", from_seq=self._next_seq)
+            self._next_seq, more = page["next_seq"], page["has_more"]
+            for item in page["events"]:
+                if not self._ended:  # what follows is the next turn's
+                    watcher.frame(item["event"])
+                    self._ended = item["event"].get("type") == "agent_end"
+
+    async def _find_start(self, turn: JsonObject) -> bool:
+        """Pass over the frames of the turns that went first. False while this turn has no place in the feed."""
+        start = None
+        if turn["state"] in ("queued", "running"):
+            start = await self._after_the_last_turn()
+            turn = await self._result()  # if it has settled meanwhile, that last turn may have been this one
+        if turn["state"] == "settled":
+            start = turn["frames"]["from_seq"] if turn["frames"] else None
+        if start is not None:
+            self.cost_before = self.cost_before if start == self._next_seq else None
+            self._next_seq, self._start_found = start, True
+        return self._start_found
+
+    async def _after_the_last_turn(self) -> int:
+        after, seq, more = self._next_seq, self._next_seq, True
+        while more:
+            page = await self._ask("events::list", from_seq=seq)
+            seq, more = page["next_seq"], page["has_more"]
+            ends = [item["seq"] for item in page["events"] if item["event"].get("type") == "agent_end"]
+            after = ends[-1] + 1 if ends else after
+        return after
+
+    async def _result(self) -> JsonObject:
+        turn: JsonObject = await self._ask("result", turn_id=self.turn_id)
+        self._admitted = True
+        return turn
+
+    async def _ask(self, verb: str, **fields: object) -> Any:
+        return await ask(self._link, f"{self._agent}::{verb}", {"session_id": self.session_id, **fields})
+
+    def _busy(self) -> SessionBusy:
+        return SessionBusy(
+            f"session {quoted(self.session_id)} has a live turn; "
+            "queue behind it with --set on_busy=enqueue, or `turnpike stop` it"
+        )
+
+    def _may_go_on(self) -> str:
+        return f"The turn may go on; `turnpike tail` and `turnpike stop` reach its session, {quoted(self.session_id)}"

@@ -1,0 +1,136 @@
+"""How commands call a relay that is overloaded, silent or has warnings. A worker on the bus plays the relay."""
+
+import asyncio
+import json
+import uuid
+from collections import defaultdict
+
+import pytest
+
+from tests.e2e.commands.terminal import HOSTILE, SHOWN, Shell
+from tests.harness import scaled
+from tests.harness.waiting import until
+from turnpike_cli import caller, turn
+from turnpike_cli.caller import CallFailed, open_bus
+from turnpike_cli.display import Display
+from turnpike_cli.turn import Turn, Withdrawn
+from turnpike_core.errors import Overloaded, UnknownTurn
+from turnpike_core.settings import Settings
+from turnpike_core.tasks import forever
+from turnpike_relay.engine import Function
+
+REPLY = {"result": "done", "stop_reason": "end", "is_error": False}
+
+
+class Relay:
+    """Each function first does what `troubles` lists for it, one item for each call, and then answers as a relay."""
+
+    def __init__(self, settings):
+        self.settings, self.reply = settings, REPLY
+        self.troubles, self.calls = defaultdict(list), defaultdict(list)
+        self.admitted = False
+
+    def function(self, verb):
+        async def serve(call):
+            self.calls[verb].append(call.data)
+            trouble = self.troubles[verb].pop(0) if self.troubles[verb] else None
+            if trouble == "overloaded":
+                raise Overloaded("the relay has no room")
+            self.admitted |= verb == "run" and trouble != "lost"
+            return await forever() if trouble else self._answer(verb)
+
+        return Function(f"claude::{verb}", "", serve)
+
+    def _answer(self, verb):
+        if verb in ("result", "stop") and not self.admitted:
+            raise UnknownTurn("there is no such turn")
+        result = {"state": "settled", "frames": None, "outcome": self.reply}
+        return {"status": {"live": False, "record": None}, "run": self.reply, "result": result}[verb]
+
+
+@pytest.fixture(scope="module")
+def bus(servers):
+    server = servers.add_bus("bus-of-commands")
+    server.wait_ready()
+    return server
+
+
+@pytest.fixture
+async def relay(bus):
+    relay = Relay(Settings(engine_url=bus.url, namespace=f"n{uuid.uuid4().hex}"))
+    async with open_bus(relay.settings) as link:
+        await link.register([relay.function(verb) for verb in ("status", "run", "result", "stop")])
+        yield relay
+
+
+@pytest.fixture
+async def one_turn(relay):
+    async with open_bus(relay.settings) as link:
+        yield Turn(link, "claude", "s")
+
+
+async def test_overloaded_calls_are_repeated_with_the_same_turn_id(relay, one_turn, capsys):
+    relay.troubles |= {"status": ["overloaded"] * 2, "run": ["overloaded"] * 2}
+    await one_turn.prepare()
+    assert await one_turn.run({"prompt": "hi"}, Display()) == REPLY
+    assert [call["turn_id"] for call in relay.calls["run"]] == [one_turn.turn_id] * 3
+    assert capsys.readouterr().err.count("overloaded") == 1
+
+
+async def test_a_relay_that_stays_overloaded_is_given_up_on(relay, one_turn, monkeypatch):
+    monkeypatch.setattr(turn, "_OUTAGE_SECONDS", scaled(0.7))
+    relay.troubles["run"] = ["overloaded"] * 100
+    with pytest.raises(CallFailed, match=r"gave up .* the relay has no room"):
+        await one_turn.run({}, Display())
+
+    monkeypatch.setattr(caller, "CALL_SECONDS", scaled(0.5))
+    relay.troubles["status"] = ["overloaded"] * 100
+    with pytest.raises(CallFailed, match="the relay has no room"):
+        await one_turn.prepare()
+
+
+async def test_a_turn_that_is_stopped_while_it_is_refused_is_not_sent_again(relay, one_turn):
+    relay.troubles["run"] = ["overloaded"] * 100
+    running = asyncio.create_task(one_turn.run({}, Display()))
+    await until(lambda: relay.calls["run"])
+    stopping = asyncio.create_task(one_turn.stop())
+    with pytest.raises(Withdrawn):
+        await asyncio.wait_for(running, scaled(10))
+    stopping.cancel()
+
+
+async def test_the_stored_outcome_stands_in_for_a_reply_that_never_comes(relay, one_turn, monkeypatch):
+    monkeypatch.setattr(turn, "_REPLY_SECONDS", 0)
+    relay.troubles["run"] = ["unanswered"]
+    assert await one_turn.run({}, Display()) == REPLY
+    assert len(relay.calls["run"]) == 1
+
+
+@pytest.mark.parametrize("troubles", [{"run": ["lost"]}, {"run": ["unanswered"], "result": ["unanswered"]}])
+async def test_a_silent_relay_is_given_up_on(relay, one_turn, monkeypatch, troubles):
+    monkeypatch.setattr(turn, "_OUTAGE_SECONDS", 0.8)
+    relay.troubles |= troubles
+    with pytest.raises(CallFailed, match=r"does not answer\. The turn may go on"):
+        await one_turn.run({}, Display())
+
+
+async def test_an_engine_that_stops_answering_is_given_up_on(bus, one_turn, monkeypatch):
+    for module in (caller, turn):
+        monkeypatch.setattr(module, "CALL_SECONDS", 0.1)
+    bus.freeze()
+    try:
+        with pytest.raises(CallFailed, match="claude::status gave no answer"):
+            await one_turn.prepare()
+        with pytest.raises(CallFailed, match=r"the engine gave no answer .* nothing ran"):
+            await one_turn.run({}, Display())
+    finally:
+        bus.thaw()
+
+
+@pytest.mark.parametrize(("flags", "terminal"), [([], False), ([], True), (["--json"], False)])
+async def test_run_shows_warnings_as_text(relay, tmp_path, flags, terminal):
+    relay.reply = REPLY | {"warnings": [{"code": "tool_denied", "message": f"{HOSTILE}\n✓ done"}]}
+    shell = Shell(tmp_path, {"engine_url": relay.settings.engine_url, "namespace": relay.settings.namespace})
+    run = await asyncio.to_thread(shell.run, "run", "hi", *flags, terminal=terminal)
+    assert f"warning (tool_denied): {SHOWN}\\n✓ done\n" in (run.screen if terminal else run.err)
+    assert not flags or json.loads(run.out) == relay.reply
