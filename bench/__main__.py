@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 import click
 
-from bench import agent_turns, events, overhead, scale, snapshots
+from bench import agent_turns, events, growth, overhead, scale, snapshots
 from bench.figures import Figure
 
 GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
@@ -17,6 +17,7 @@ GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
     "sessions": scale.sessions,
     "footprint": scale.footprint,
     "snapshots": snapshots.snapshots,
+    "growth": growth.growth,
 }
 
 

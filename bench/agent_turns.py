@@ -21,9 +21,10 @@ from bench.figures import Figure, Pairs, Trial, interleaved, median_ms
 from bench.rig import Rig, cpu_seconds, family, rig
 from turnpike_cli.dev.environment import agent_environment
 from turnpike_cli.dev.model import ScriptedModel
+from turnpike_core.jsonio import JsonObject
 from turnpike_core.store import Store
 
-_SAME_AS_THE_SDK = {"iii_context": False}
+_SAME_AS_THE_SDK: JsonObject = {"iii_context": False}
 
 
 async def agent_turns() -> AsyncIterator[Figure]:

@@ -48,8 +48,8 @@ class Rig:
     async def call(self, function_id: str, **payload: Any) -> Any:
         return await self.link.call(function_id, payload, seconds=120)
 
-    async def turn(self, session_id: str, prompt: str = "{}", **fields: Any) -> JsonObject:
-        reply: JsonObject = await self.call("claude::run", session_id=session_id, prompt=prompt, **fields)
+    async def turn(self, session_id: str, prompt: str = "{}", agent: str = "claude", **fields: Any) -> JsonObject:
+        reply: JsonObject = await self.call(f"{agent}::run", session_id=session_id, prompt=prompt, **fields)
         if reply.get("stop_reason") != "end" or reply["is_error"]:
             raise RuntimeError(f"a turn did not succeed: {reply}")
         return reply
@@ -59,14 +59,14 @@ class Rig:
 
 
 @asynccontextmanager
-async def rig(*, neighbours: bool = False) -> AsyncIterator[Rig]:
+async def rig(*, neighbours: bool = False, **settings: object) -> AsyncIterator[Rig]:
     """Servers, the stand-in bus and a relay. With `neighbours`, the bus has streams and state too."""
     with tempfile.TemporaryDirectory(prefix="bench-") as directory, LocalFleet(Path(directory), timeout=120) as fleet:
         fleet.add_redis()
         fleet.add_nats()
         bus = fleet.add_bus(options=BusOptions(streams=neighbours, state=neighbours))
         await asyncio.to_thread(fleet.wait_ready)
-        fleet.settings |= {"log_level": "warning", "drain_seconds": 2}
+        fleet.settings |= {"log_level": "warning", "drain_seconds": 2, **settings}
         relay = fleet.add_relay()
         await asyncio.to_thread(fleet.wait_ready)
         async with Link.open(Settings(engine_url=bus.url), "bench") as link:

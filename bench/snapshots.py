@@ -44,7 +44,7 @@ async def _sample(
     root: Path, blobs: Blobs, watch: Watch, files: int = 10_000, rounds: int = 11, restores: int = 5
 ) -> Samples:
     samples: Samples = defaultdict(list)
-    names = await _make_repository(root / "origin", files)
+    names = await make_repository(root / "origin", files)
 
     def machine(name: str) -> Workspaces:
         return Workspaces(Settings(data_dir=root / name, workspace_root=None, repo_paths=(str(root),)), blobs)
@@ -92,7 +92,7 @@ async def _sample(
     return samples
 
 
-async def _make_repository(path: Path, files: int) -> list[str]:
+async def make_repository(path: Path, files: int) -> list[str]:
     chance = random.Random(0)
     names = [f"package{number // 1000}/module{number // 50}/file{number}.py" for number in range(files)]
     for name in names:
