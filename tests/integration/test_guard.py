@@ -1,4 +1,5 @@
 import asyncio
+import subprocess
 import sys
 import time
 from contextlib import asynccontextmanager
@@ -8,6 +9,7 @@ import claude_agent_sdk
 import psutil
 import pytest
 
+from tests.harness.litter import AWKWARD_TREE
 from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER
 from turnpike_cli.dev.environment import agent_environment
@@ -37,6 +39,21 @@ async def main():
         watch.adopt(agent.pid)
         print(guard._process.pid, flush=True)
         await asyncio.sleep(60)
+
+asyncio.run(main())
+"""
+# A child that inherits the environment, its daemon, and a git with an environment of its own, as a snapshot's has.
+HANDLER_WITH_UNWATCHED_CHILDREN = """
+import asyncio, pathlib, sys
+from turnpike_core.snapshots.git import run_git
+from turnpike_functions.guard import Guard
+
+async def main():
+    async with Guard.start(remove=pathlib.Path(sys.argv[1])) as guard:
+        guard.cover_children()
+        child = await asyncio.create_subprocess_exec("sh", "-c", "(setsid sleep 61 & echo $!); echo $$; exec sleep 62")
+        alias = "alias.wait=!echo $PPID; exec sleep 63"
+        await run_git("-c", alias, "wait", cwd=pathlib.Path("/"), env={"PATH": "/usr/bin:/bin"}, stdout=sys.stdout)
 
 asyncio.run(main())
 """
@@ -100,6 +117,32 @@ async def test_killing_a_handler_ends_its_agents_commands_and_daemons():
         handler.kill()
     await until(lambda: states(processes) == {"gone"}, timeout=2)
     await handler.communicate()
+
+
+async def test_a_killed_handler_leaves_no_child_of_any_kind_and_no_tree_of_temporary_files(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    await asyncio.to_thread(subprocess.run, ["sh", "-ec", AWKWARD_TREE], cwd=scratch, check=True)
+    handler = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", HANDLER_WITH_UNWATCHED_CHILDREN, scratch, env=PATH, stdout=asyncio.subprocess.PIPE
+    )
+    try:
+        processes = await read_processes(handler.stdout, 3)
+        assert states(processes) == {"running"}
+    finally:
+        handler.kill()
+    await until(lambda: states(processes) == {"gone"}, timeout=2)
+    await until(lambda: not scratch.exists())
+    await handler.communicate()
+
+
+async def test_a_bad_order_does_not_end_the_guard(guard):
+    watch = guard.watch()
+    async with agent(watch) as family:
+        guard._process.stdin.write(b'\xff not JSON\n[]\n["allow", "x", null]\n["adopt", "x", []]\n["park", {}, 1]\n')
+        watch.park()
+        await until(lambda: states(family) == {"paused"})
+        watch.allow_until(time.monotonic() + 60)
+        await until(lambda: states(family) == {"running"})
 
 
 async def test_an_agent_pauses_at_its_deadline_and_resumes_on_renewal(guard):

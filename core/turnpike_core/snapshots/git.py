@@ -1,19 +1,20 @@
-"""Running git so that a cancelled caller leaves nothing running."""
+"""Running git, and naming its failures."""
 
 import errno
 import os
-import signal
+import re
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from turnpike_core.children import Child, run_child
 from turnpike_core.errors import DiskFull, WorkspaceFailed
 from turnpike_core.snapshots.scrub import without_credentials
-from turnpike_core.threads import to_the_end
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
+_PROGRESS = re.compile(rb"^(?:remote: )?[A-Z][\w ]+: +\d.*(?:\r|, done\. *$)\n?", re.M)
 
 
 class GitFailed(WorkspaceFailed):
@@ -26,33 +27,27 @@ async def run_git(
     env: Mapping[str, str],
     stdin: bytes | IO[bytes] = b"",
     stdout: IO[bytes] | None = None,
+    follow: Callable[[Child], tuple[bytes, bytes]] | None = None,
 ) -> bytes:
+    """`follow` waits for git in a thread and returns its output and errors, for a caller that watches it meanwhile."""
     try:
-        process = subprocess.Popen(
+        status, (output, errors) = await run_child(
             ["git", *arguments],
+            follow or (lambda child: child.communicate(stdin if isinstance(stdin, bytes) else None)),
             cwd=cwd,
             env={**env, "LC_ALL": "C"},
-            stdin=subprocess.PIPE if isinstance(stdin, bytes) else stdin,
+            stdin=(subprocess.PIPE if stdin else subprocess.DEVNULL) if isinstance(stdin, bytes) else stdin,
             stdout=stdout or subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,  # no terminal to prompt on, and one group to kill
         )
     except FileNotFoundError as error:
         raise WorkspaceFailed(f'"{error.filename}" was not found; workspaces need git and their directory') from error
-    output, errors = await to_the_end(
-        lambda: process.communicate(stdin if isinstance(stdin, bytes) else None), lambda: kill_group(process.pid)
-    )
-    if process.returncode == 0:
+    if status == 0:
         return output or b""
-    cause = without_credentials(errors).decode(errors="replace").strip()[-2000:] or f"status {process.returncode}"
+    said = _PROGRESS.sub(b"", without_credentials(errors)[-16_000:])
+    cause = said.decode(errors="replace").strip()[-2000:] or f"status {status}"
     if "Out of diskspace" in cause or any(os.strerror(number) in cause for number in _FULL):
         raise _disk_full(cause)
     raise GitFailed(f"git {arguments[0]} failed: {cause}")
-
-
-def kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
 
 
 def split_paths(output: bytes) -> list[str]:

@@ -1,4 +1,4 @@
-"""The guard: a small process that outlives its handler just long enough to end the handler's agents."""
+"""The guard: a small process that outlives its handler just long enough to end the handler's children."""
 
 from turnpike_functions.guard.client import Guard, Watch
 

@@ -2,14 +2,18 @@
 
 import asyncio
 import json
+import os
 import sys
+import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+from turnpike_core.children import HANDLER_TAG
 from turnpike_core.errors import TurnpikeError
+from turnpike_core.threads import in_thread
 from turnpike_functions.guard.family import TAG, Family
 
 
@@ -41,20 +45,26 @@ class Guard:
         status = await self._process.wait()
         raise TurnpikeError(f"the guard process exited with status {status}")
 
+    def cover_children(self) -> None:
+        """Have every process that this one starts from now on end with it, whether or not a `Watch` knows of it."""
+        os.environ[HANDLER_TAG] = tag = uuid.uuid4().hex
+        self.tell("cover", tag, HANDLER_TAG)
+
     def watch(self) -> "Watch":
         return Watch(self)
 
-    def tell(self, order: str, tag: str, value: float | None = None) -> None:
+    def tell(self, order: str, tag: str, value: float | str | None = None) -> None:
         assert self._process.stdin
         if not self._process.stdin.is_closing():
             self._process.stdin.write(json.dumps([order, tag, value]).encode() + b"\n")
 
 
 class Watch:
-    """The processes of one agent, or of one set-up command. The guard pauses and resumes them; either side kills."""
+    """An agent's processes, or those of a clone and its set-up. The guard pauses them; either side kills."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
+        self._loop = asyncio.get_running_loop()
         self._family = Family(uuid.uuid4().hex)
         self._used = False
         self._ended = False
@@ -62,16 +72,25 @@ class Watch:
 
     def environment(self) -> dict[str, str]:
         """What to add to the environment of a process that is about to start."""
-        self._used, self._ended = True, False
-        self._tell("watch" if self._deadline is None else "allow", self._deadline)
+        self._begin()
         return {TAG: self._family.tag}
 
     def adopt(self, pid: int) -> None:
         """Name the process that was started, in a session of its own."""
+        if not self._used:
+            self._begin()
         self._family.adopt(pid)
         self._tell("adopt", pid)
         with suppress(OSError):  # Linux, short of memory, then kills an agent and not the handler
             Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+
+    def adopt_from_thread(self, pid: int) -> None:
+        self._loop.call_soon_threadsafe(self.adopt, pid)
+
+    @property
+    def overdue(self) -> bool:
+        """Whether the guard is holding the processes until the next `allow_until`."""
+        return self._deadline is not None and self._deadline <= time.monotonic()
 
     def allow_until(self, deadline: float) -> None:
         """Let the processes run until this `time.monotonic()`, resuming them if they were paused."""
@@ -83,17 +102,21 @@ class Watch:
         self._tell("park")
 
     async def commands(self) -> list[str]:
-        return await asyncio.to_thread(self._family.commands) if self._used else []
+        return await in_thread(self._family.commands) if self._used else []
 
     async def end(self) -> None:
         order = "end"  # if this is cancelled, the guard finishes the job
         try:
             if self._used:
-                await asyncio.to_thread(self._family.kill)
+                await in_thread(self._family.kill)
             order = "forget"
         finally:
             self._tell(order)
             self._ended = True
+
+    def _begin(self) -> None:
+        self._used, self._ended = True, False
+        self._tell("watch" if self._deadline is None else "allow", self._deadline)
 
     def _tell(self, order: str, value: float | None = None) -> None:
         # With no process there is nothing to guard, and a late renewal would be remembered for ever.

@@ -26,8 +26,9 @@ _SANDBOXES = ("codex-linux-sandbox", "bwrap", "sandbox-exec")
 
 
 class Family:
-    def __init__(self, tag: str) -> None:
+    def __init__(self, tag: str, variable: str = TAG) -> None:
         self.tag = tag
+        self._variable = variable
         self._root: Row | None = None
         self._session: int | None = None
         self._known: set[tuple[int, float]] = set()
@@ -100,7 +101,7 @@ class Family:
 
     def _is_tagged(self, process: Row) -> bool:
         try:
-            return psutil.Process(process.pid).environ().get(TAG) == self.tag
+            return psutil.Process(process.pid).environ().get(self._variable) == self.tag
         except (psutil.Error, OSError):
             return False
 

@@ -1,7 +1,7 @@
 """The guard's own program.
 
 It reads orders from the handler on standard input. Past an agent's deadline it pauses the agent's processes, on
-renewal it resumes them, and when the pipe closes it kills them all.
+renewal it resumes them, and when the pipe closes it kills them all, and every other child of the handler.
 """
 
 import json
@@ -11,6 +11,9 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -28,13 +31,15 @@ class Ward:
     def obey(self, order: str, tag: str, value: Any) -> None:
         family = self.families.setdefault(tag, Family(tag))
         match order:
+            case "cover":
+                self.families[tag] = Family(tag, variable=value)
             case "adopt":
-                family.adopt(value)
+                family.adopt(int(value))
                 if tag in self.paused:  # the deadline passed while it was being started
                     family.pause()
             case "allow":
-                self.deadlines[tag] = value
-                if value > time.monotonic():
+                self.deadlines[tag] = float(value)
+                if self.deadlines[tag] > time.monotonic():
                     self.paused.discard(tag)
                     family.resume()
             case "park":
@@ -54,7 +59,8 @@ class Ward:
     def pause_overdue(self) -> None:
         for tag, deadline in list(self.deadlines.items()):
             if deadline <= time.monotonic():
-                self.pause(tag)
+                with boundary("pausing an agent"):
+                    self.pause(tag)
 
     def seconds_to_next_deadline(self) -> float | None:
         if not self.deadlines:
@@ -70,11 +76,14 @@ def main() -> None:
         serve(ward)
     finally:
         for family in ward.families.values():
-            family.pause()  # all of them first, since a kill waits for the dead
+            with boundary("pausing an agent"):
+                family.pause()  # all of them first, since a kill waits for the dead
         for family in ward.families.values():
-            family.kill()
+            with boundary("ending an agent"):
+                family.kill()
         for directory in sys.argv[1:]:
-            shutil.rmtree(directory, ignore_errors=True)
+            with boundary(f"deleting {directory}"):
+                delete(Path(directory))
 
 
 def serve(ward: Ward) -> None:
@@ -85,8 +94,28 @@ def serve(ward: Ward) -> None:
                 break
             *lines, unread = (unread + data).split(b"\n")
             for line in lines:
-                ward.obey(*json.loads(line))
+                with boundary("obeying an order"):
+                    ward.obey(*json.loads(line))
         ward.pause_overdue()
+
+
+def delete(directory: Path) -> None:
+    with suppress(RecursionError):
+        shutil.rmtree(directory, ignore_errors=True)
+    if directory.exists():
+        # This deletes any tree, but importing its package would delay every exit and double the guard's memory.
+        from turnpike_core.snapshots.trees import remove
+
+        remove(directory)
+
+
+@contextmanager
+def boundary(work: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with suppress(OSError):  # whoever read the handler's log may have gone with it
+            print(f"guard: {work} failed: {error!r}", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":
