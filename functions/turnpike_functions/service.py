@@ -19,6 +19,7 @@ from turnpike_functions.agents import make_agents
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.cache import Cache
 from turnpike_functions.environment import remove_own_variables
+from turnpike_functions.git_identity import GitIdentity
 from turnpike_functions.guard import Guard
 from turnpike_functions.handler import Handler
 from turnpike_functions.health import Health
@@ -43,6 +44,8 @@ async def serve(
         remove_own_variables()
         scratch = Path(tempfile.mkdtemp(prefix="tp-"))  # short, since agents make sockets under it
         guard = await stack.enter_async_context(Guard.start(remove=scratch))
+        guard.cover_children()
+        identity = await GitIdentity.offer(settings)
         store = await stack.enter_async_context(Store.open(settings))
         broker = await stack.enter_async_context(Broker.open(settings))
         agents, warm = agents_for(settings), WarmPool(settings)
@@ -54,10 +57,10 @@ async def serve(
         )
         handler = Handler(parts, shutdown)
         await stack.enter_async_context(web.serving(settings, _routes(parts, handler)))
-        await race(_run(parts, handler, shutdown), guard.died(), _out_of_time(settings, shutdown))
+        await race(_run(parts, handler, identity, shutdown), guard.died(), _out_of_time(settings, shutdown))
 
 
-async def _run(parts: Parts, handler: Handler, shutdown: Shutdown) -> None:
+async def _run(parts: Parts, handler: Handler, identity: GitIdentity, shutdown: Shutdown) -> None:
     await race(_reach_servers(parts), shutdown.asked.wait())
     if shutdown.asked.is_set():
         return
@@ -69,6 +72,7 @@ async def _run(parts: Parts, handler: Handler, shutdown: Shutdown) -> None:
         health=restarting(parts.health.keep),
         warm=restarting(parts.warm.keep),
         cache=restarting(parts.cache.keep),
+        identity=restarting(identity.keep),
         broker=parts.broker.failure(),
     )
 
