@@ -2,24 +2,27 @@
 
 import asyncio
 import logging
-import os
 import time
 import weakref
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
 
-from turnpike_core.errors import StoreUnavailable, TurnFailed
+from turnpike_core.boundaries import boundary
+from turnpike_core.errors import StoreUnavailable, TurnpikeError
 from turnpike_core.settings import KiB, Settings
+from turnpike_core.snapshots.trees import remove
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, agent_of
-from turnpike_core.tasks import within
+from turnpike_core.tasks import together, within
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Agent
+from turnpike_functions.cache_entry import SESSION_KEY, Entry
 from turnpike_functions.health import is_full
 from turnpike_functions.warm import WarmPool
 from turnpike_functions.workspaces import Workspaces
+
+__all__ = ["Cache", "Entry"]
 
 log = logging.getLogger(__name__)
 
@@ -27,29 +30,9 @@ _IDLE_SECONDS = 60
 _LEAST_BYTES = 64 * KiB  # what a session is taken to weigh at least, so that their number is bounded too
 
 
-@dataclass
-class Entry:
-    """A file that says whose files these are: the session's life, then each of its conversations, one a line.
-
-    It is written before they are, so that we delete all that is ours in the agent's home, and nothing else.
-    """
-
-    path: Path
-    life: str = ""
-    native_ids: tuple[str, ...] = ()
-
-    @classmethod
-    def read(cls, path: Path) -> "Entry":
-        with suppress(FileNotFoundError):
-            life, *native_ids = path.read_text().split("\n")
-            return cls(path, life, tuple(native_ids))
-        return cls(path)
-
-    def note(self, native_id: str | None) -> None:
-        if native_id and native_id not in self.native_ids:
-            with self.path.open("a") as file:
-                file.write(f"\n{native_id}")
-            self.native_ids += (native_id,)
+class _Idle(NamedTuple):
+    session: SessionKey
+    size: int
 
 
 class Cache:
@@ -68,22 +51,22 @@ class Cache:
     @asynccontextmanager
     async def using(self, session: SessionKey, life: str) -> AsyncIterator[Entry]:
         async with self._lock(session):
-            entry = Entry.read(self._folder / session)
-            if entry.life != life:
-                if entry.life:
-                    await self._forget(session)
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                entry = Entry(entry.path, life)
-                entry.path.write_text(life)
+            entry = await in_thread(Entry.read, self._folder / session)
+            if entry.life and entry.life != life:
+                with boundary(f"deleting the cached session {session}"):
+                    await self._forget(session, entry)
+                    entry = Entry(entry.path)
+            if entry.life != life or entry.damaged:
+                await in_thread(entry.begin, life)
             try:
                 yield entry
             finally:
-                with suppress(OSError):
-                    os.utime(entry.path)
                 self._used.set()
+                await entry.close()
 
     def removed(self, session: SessionKey) -> None:
-        self._removed.add(session)
+        if self._is_ours(session):
+            self._removed.add(session)
         self.tidy_soon()
 
     def tidy_soon(self) -> None:
@@ -96,75 +79,124 @@ class Cache:
             self._urgent.clear()
             started = time.monotonic()
             try:
-                await self._tidy()
-            except (StoreUnavailable, TurnFailed, OSError) as error:
+                await self.tidy()
+            except StoreUnavailable as error:
                 log.warning("could not tidy the cache: %s", error)
             pause = max(2, 20 * (time.monotonic() - started))
-            if not self._disk_is_full():
+            if not await self._disk_is_full():
                 await within(_IDLE_SECONDS, self._used)
             await within(pause, self._urgent)  # after the use, so that its turn has settled and is counted
 
-    async def _tidy(self) -> None:
+    async def tidy(self) -> None:
+        """Delete what is gone from the store, then the least recently used until the rest fit."""
         removed, self._removed = self._removed, set()
         for session in removed:
             await self._drop(session, only_if_gone=True)
-        entries = await asyncio.to_thread(self._by_last_use)
-        self._sizes = {session: self._sizes[session] for session, _, _ in entries if session in self._sizes}
+        idle = await self._idle_sessions()
+        clones = await self._trim_clones(self._max_bytes // 2)
+        excess = sum(size for _, size in idle) + clones - self._max_bytes
+        unsaved = []
+        for session, size in idle:
+            if excess <= 0 and not await self._disk_is_full():
+                return
+            if await self._holds_unsaved(session):
+                unsaved.append((session, size))
+            else:
+                await self._drop(session, only_if_gone=False)
+                excess -= size
+        if await self._disk_is_full() or (unsaved and excess > 0):
+            excess -= clones - await self._trim_clones(0)
+        for session, size in unsaved:
+            if excess <= 0 and not await self._disk_is_full():
+                return
+            if await self._drop(session, only_if_gone=False):
+                log.warning("deleted session %s from the cache for lack of room, with work that was not saved", session)
+            excess -= size
+
+    async def _idle_sessions(self) -> list[_Idle]:
+        """Those with no live turn, the least recently used first. Those that are gone are deleted on the way."""
+        entries = await in_thread(self._by_last_use)
+        self._sizes = {entry.session: self._sizes[entry.session] for entry in entries if entry.session in self._sizes}
         idle = []
         for at in range(0, len(entries), 1000):
             some = entries[at : at + 1000]
-            states = await self._store.sessions.lives([session for session, _, _ in some])
-            for (session, entry, used), (life, live) in zip(some, states, strict=True):
-                if life != entry.life:
-                    await self._drop(session, only_if_gone=True)
+            states = await self._store.sessions.lives([entry.session for entry in some])
+            for entry, (life, live) in zip(some, states, strict=True):
+                if entry.is_outlived(life):
+                    await self._drop(entry.session, only_if_gone=True)
                 elif not live:
-                    idle.append((session, await self._size(session, entry, used)))
-        total = sum(size for _, size in idle) + await self._workspaces.trim_clones(self._max_bytes // 2)
-        for session, size in idle:
-            if total <= self._max_bytes and not self._disk_is_full():
-                break
-            await self._drop(session, only_if_gone=False)
-            total -= size
-        if self._disk_is_full():
-            await self._workspaces.trim_clones(0)
+                    idle.append(_Idle(entry.session, await self._size(entry)))
+        return idle
 
-    def _disk_is_full(self) -> bool:
-        return any(is_full(folder, self._min_free) for folder in self._disks)
-
-    def _by_last_use(self) -> list[tuple[SessionKey, Entry, float]]:
+    def _by_last_use(self) -> list[Entry]:
         entries = []
         for path in self._folder.glob("*"):
-            with suppress(FileNotFoundError):
-                entries.append((SessionKey(path.name), Entry.read(path), path.stat().st_mtime))
-        return sorted(entries, key=lambda entry: entry[2])
+            with boundary(f"reading the cache entry {str(path)!r}"):
+                if not self._is_ours(path.name):  # it may be a newer release's
+                    raise TurnpikeError("it is not a session of an agent that this handler knows, so it is left alone")
+                if (entry := Entry.read(path)).used:
+                    entries.append(entry)
+        return sorted(entries, key=lambda entry: entry.used)
 
-    async def _size(self, session: SessionKey, entry: Entry, used: float) -> int:
-        if self._sizes.get(session, (None,))[0] != used:
-            size = await self._workspaces.size(session) + await asyncio.to_thread(self._transcript_size, session, entry)
-            self._sizes[session] = used, max(size, _LEAST_BYTES)
+    def _is_ours(self, name: str) -> bool:
+        return bool(SESSION_KEY.fullmatch(name)) and agent_of(SessionKey(name)) in self._agents
+
+    async def _disk_is_full(self) -> bool:
+        with boundary("measuring the free disk"):
+            return await in_thread(lambda: any(is_full(folder, self._min_free) for folder in self._disks))
+        return False
+
+    async def _trim_clones(self, max_bytes: int) -> int:
+        with boundary("trimming the clone cache"):
+            return await self._workspaces.trim_clones(max_bytes)
+        return 0
+
+    async def _holds_unsaved(self, session: SessionKey) -> bool:
+        with boundary(f"looking for unsaved work in the cached session {session}"):
+            return await self._workspaces.holds_unsaved(session)
+        return False
+
+    async def _size(self, entry: Entry) -> int:
+        session = entry.session
+        if self._sizes.get(session, (None,))[0] != entry.used:
+            size = 0
+            with boundary(f"measuring the cached session {session}"):
+                size += await self._workspaces.size(session)
+                size += await in_thread(_transcript_size, self._agents[agent_of(session)], entry)
+            self._sizes[session] = entry.used, max(size, _LEAST_BYTES)
         return self._sizes[session][1]
 
-    def _transcript_size(self, session: SessionKey, entry: Entry) -> int:
-        agent = self._agents[agent_of(session)]
-        names = [name for native_id in entry.native_ids for name in agent.transcript_files(native_id)]
-        return sum((agent.home / name).stat().st_size for name in names)
-
-    async def _drop(self, session: SessionKey, *, only_if_gone: bool) -> None:
-        if (lock := self._lock(session)).locked() or not (self._folder / session).exists():
-            return
+    async def _drop(self, session: SessionKey, *, only_if_gone: bool) -> bool:
+        """Whether it was deleted."""
+        if (lock := self._lock(session)).locked():
+            return False
         async with lock:
+            if not (entry := await in_thread(Entry.read, self._folder / session)).used:
+                return False
             # Asked again: a turn may have begun since, here or on a handler that shares this disk.
             ((life, live),) = await self._store.sessions.lives([session])
-            if life != Entry.read(self._folder / session).life or not (live or only_if_gone):
-                await self._forget(session)
+            if entry.is_outlived(life) or not (live or only_if_gone):
+                with boundary(f"deleting the cached session {session}"):
+                    await self._forget(session, entry)
+                    return True
+        return False
 
-    async def _forget(self, session: SessionKey) -> None:
+    async def _forget(self, session: SessionKey, entry: Entry) -> None:
+        """The entry goes last, so that whatever could not be deleted is tried again."""
         await self._warm.discard(session)
-        entry = Entry.read(self._folder / session)
-        for native_id in entry.native_ids:
-            await asyncio.to_thread(self._agents[agent_of(session)].forget, native_id)
-        await self._workspaces.forget(session)
-        entry.path.unlink(missing_ok=True)
+        agent = self._agents[agent_of(session)]
+        await together(in_thread(_forget_transcripts, agent, entry), self._workspaces.forget(session))
+        await in_thread(remove, entry.path)
 
     def _lock(self, session: SessionKey) -> asyncio.Lock:
         return self._locks.setdefault(session, asyncio.Lock())
+
+
+def _transcript_size(agent: Agent, entry: Entry) -> int:
+    names = [name for native_id in entry.native_ids for name in agent.transcript_files(native_id)]
+    return sum((agent.home / name).stat().st_size for name in names)
+
+
+def _forget_transcripts(agent: Agent, entry: Entry) -> None:
+    for native_id in entry.native_ids:
+        agent.forget(native_id)

@@ -1,15 +1,17 @@
 """Started agents, and those of them that are kept paused for their session's next turn."""
 
 import asyncio
-import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from turnpike_core.boundaries import boundary
 from turnpike_core.settings import Settings
+from turnpike_core.snapshots.trees import remove
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.tasks import Background
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Process
 from turnpike_functions.guard import Watch
 from turnpike_functions.transcripts import Mirror
@@ -29,7 +31,8 @@ class Started:
         await self.watch.end()
         if self.process:
             await self.process.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        with boundary(f"deleting the temporary files in {self.scratch}"):
+            await in_thread(remove, self.scratch)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class WarmPool:
         self._seconds = settings.warm_seconds
         self._parked: dict[SessionKey, _Parked] = {}  # oldest first
         self._ending = Background()
+        self._endings: dict[SessionKey, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
         return len(self._parked)
@@ -53,7 +57,7 @@ class WarmPool:
         """`version` is the session's, for as long as no other process has been prompted for it."""
         self._parked[session] = _Parked(started, version)
         while len(self._parked) > self.capacity:
-            self._ending.start("ending a warm agent", self._parked.pop(next(iter(self._parked))).started.end())
+            self._end(next(iter(self._parked)))
 
     async def take(self, session: SessionKey, version: str | None) -> Started | None:
         """The session's process, if it is up to date. One that is not has ended on return."""
@@ -64,14 +68,16 @@ class WarmPool:
         return None
 
     async def discard(self, session: SessionKey) -> None:
-        if parked := self._parked.pop(session, None):
-            self._ending.start("ending a warm agent", parked.started.end())
-            await self._ending.finished()
+        """Waits for this session's process alone: another's may have many files to delete."""
+        if session in self._parked:
+            self._end(session)
+        if ending := self._endings.get(session):
+            await asyncio.wait([ending])
 
     async def close(self) -> None:
         self.capacity = 0
         for session in list(self._parked):
-            await self.discard(session)
+            self._end(session)
         await self._ending.finished()
 
     async def keep(self) -> Any:
@@ -79,4 +85,12 @@ class WarmPool:
         while True:
             session, oldest = next(iter(self._parked.items()), (None, None))
             left = oldest.since + self._seconds - time.monotonic() if oldest else self._seconds
-            await (self.discard(session) if session and left <= 0 else asyncio.sleep(left))
+            if session and left <= 0:
+                self._end(session)
+            else:
+                await asyncio.sleep(left)
+
+    def _end(self, session: SessionKey) -> None:
+        ending = self._ending.start("ending a warm agent", self._parked.pop(session).started.end())
+        self._endings[session] = ending
+        ending.add_done_callback(lambda _: self._endings.pop(session, None))

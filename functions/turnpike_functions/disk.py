@@ -1,0 +1,33 @@
+"""Measuring what files take on disk."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+
+def disk_usage(*paths: Path) -> int:
+    """The bytes that these take on disk, each hard-linked file once. What is missing or unreadable counts for nothing.
+
+    This blocks. `du` copes with any depth and with files that come and go, and needs neither our memory nor the GIL.
+    """
+    if not (present := [str(path.absolute()) for path in paths if os.path.lexists(path)]):
+        return 0
+    command = [shutil.which("du", path=os.defpath) or "du", "-skc", *present]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    if done.returncode < 0 or not done.stdout:
+        raise OSError(f'du ended with status {done.returncode} while it measured "{present[0]}"')
+    return int(done.stdout.splitlines()[-1].split()[0]) * 1024
+
+
+def file_bytes(directory: Path) -> int:
+    """The lengths of the files under a directory, which is how `max_workspace_bytes` counts. This blocks."""
+    total, pending = 0, [str(directory)]
+    while pending:
+        with os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                else:
+                    total += entry.stat(follow_symlinks=False).st_size
+    return total

@@ -1,0 +1,169 @@
+"""Junk in a handler's cache costs only itself, and an agent's litter never holds up the loop."""
+
+import asyncio
+import os
+import random
+import subprocess
+import sys
+import threading
+import uuid
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from tests.harness.litter import AWKWARD_TREE
+from tests.harness.waiting import until
+from turnpike_core.settings import KiB, MiB, Settings
+from turnpike_core.snapshots.trees import remove
+from turnpike_core.store.keys import session_key
+from turnpike_functions import warm
+from turnpike_functions.cache import Cache
+from turnpike_functions.disk import disk_usage
+from turnpike_functions.guard import Guard
+from turnpike_functions.warm import Started, WarmPool
+from turnpike_functions.workspaces import Workspaces
+
+
+class TrustingAgent:
+    """It takes any native id for a file's name, so only the cache keeps junk from it."""
+
+    def __init__(self, home):
+        self.home, self.unmeasurable, self.undeletable = home, set(), set()
+
+    def transcript_files(self, native_id):
+        if native_id in self.unmeasurable:
+            raise RecursionError
+        return [native_id] if (self.home / native_id).exists() else []
+
+    def forget(self, native_id):
+        if native_id in self.undeletable:
+            raise PermissionError
+        (self.home / native_id).unlink(missing_ok=True)
+
+
+class Machine:
+    def __init__(self, root, **settings):
+        self.settings = settings = Settings(data_dir=root, agents=("claude",), min_free_bytes=1, **settings)
+        self.agent, self.workspaces, self.stored = TrustingAgent(root / "home"), Workspaces(settings, None), {}
+        self.agent.home.mkdir()
+        store = SimpleNamespace(sessions=self)
+        self.cache = Cache(settings, store, {"claude": self.agent}, self.workspaces, WarmPool(settings))
+
+    async def lives(self, sessions):
+        return [(self.stored.get(session), False) for session in sessions]
+
+    async def turn(self, name):
+        key, native_id = session_key("claude", name), str(uuid.uuid4())
+        async with self.cache.using(key, self.stored.setdefault(key, uuid.uuid4().hex)) as entry:
+            entry.note(native_id)
+            (transcript := self.agent.home / native_id).touch()
+            (workspace := self.settings.workspaces_dir / key).mkdir(parents=True, exist_ok=True)
+        return SimpleNamespace(name=name, key=key, entry=entry.path, transcript=transcript, workspace=workspace)
+
+
+def left_of(session):
+    return [path for path in (session.entry, session.transcript, session.workspace) if os.path.lexists(path)]
+
+
+def spoil(path, chance):
+    kept = path.read_bytes() if path.exists() else b""
+    path.unlink(missing_ok=True)
+    chance.choice(
+        [
+            lambda: path.write_bytes(b"\xff" + chance.randbytes(chance.choice([1, 5000]))),
+            lambda: path.write_bytes(kept + b"\n" + chance.choice([b"../canary", b"..", b"a\0b", b"", b"x" * 2 * MiB])),
+            lambda: (path / "inner").mkdir(parents=True),
+            lambda: path.symlink_to(chance.choice([path, path.parents[2] / "canary"])),
+            lambda: os.mkfifo(path),
+            path.touch,
+        ]
+    )()
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_each_bad_entry_costs_one_log_line_and_neither_the_other_entries_nor_a_turn(tmp_path, caplog, seed):
+    chance, machine = random.Random(seed), Machine(tmp_path)
+    (canary := tmp_path / "canary").write_text("alive")
+    sessions = [await machine.turn(f"{seed}-{number}") for number in range(10)]
+    chance.shuffle(sessions)
+    unmeasurable, undeletable, spoiled, healthy = sessions[0], sessions[1], sessions[2:6], sessions[6:]
+    machine.agent.unmeasurable.add(unmeasurable.transcript.name)
+    machine.agent.undeletable.add(undeletable.transcript.name)
+    strays = [healthy[0].entry.with_name(name) for name in (".DS_Store", "claude-x", session_key("newer", "s"))]
+    for path in (*strays, *(session.entry for session in spoiled)):
+        spoil(path, chance)
+    for session in (undeletable, *spoiled[:2], *healthy[:2]):
+        del machine.stored[session.key]
+    machine.cache.removed("../../canary")
+
+    await machine.cache.tidy()
+    await machine.cache.tidy()
+    assert [len(left_of(session)) for session in healthy] == [0, 0, 3, 3]
+    assert [session.workspace.exists() for session in (undeletable, *spoiled)] == [False, False, False, True, True]
+    assert all(map(os.path.lexists, strays))
+    bad = [*(path.name for path in strays), *(session.key for session in sessions[:6])]
+    lines = Counter(next(name for name in bad if name in record.getMessage()) for record in caplog.records)
+    assert lines == Counter(bad)
+
+    again = [await machine.turn(session.name) for session in sessions]
+    machine.stored.clear()
+    machine.agent.undeletable.clear()
+    await machine.cache.tidy()
+    assert [path for session in (*again, undeletable) for path in left_of(session)] == []
+    assert canary.read_text() == "alive"
+
+
+async def test_a_copy_with_unsaved_work_is_evicted_last_and_not_without_a_word(tmp_path, monkeypatch, caplog):
+    machine = Machine(tmp_path, max_cache_bytes=150 * KiB)
+    unsaved, older, newer = [await machine.turn(name) for name in ("unsaved", "older", "newer")]
+    for age, session in enumerate((unsaved, older, newer), 10):
+        os.utime(session.entry, (age, age))
+
+    async def holds_unsaved(key):
+        return key == unsaved.key
+
+    monkeypatch.setattr(machine.workspaces, "holds_unsaved", holds_unsaved)
+    await machine.cache.tidy()
+    assert ([len(left_of(session)) for session in (unsaved, older, newer)], caplog.text) == ([3, 0, 3], "")
+
+    (unsaved.workspace / "large").write_bytes(os.urandom(200 * KiB))
+    os.utime(unsaved.entry, (20, 20))
+    await machine.cache.tidy()
+    assert left_of(unsaved) == left_of(newer) == []
+    assert [unsaved.key in line and "not saved" in line for line in caplog.messages] == [True]
+
+
+def test_disk_usage_counts_at_any_depth_and_each_linked_file_once(tmp_path):
+    fill = f"import os\nfor _ in range(1100): os.chdir('deep')\nopen('f', 'wb').write(os.urandom({MiB}))\n"
+    fill += "os.link('f', 'g')"
+    subprocess.run(["sh", "-ec", AWKWARD_TREE], cwd=tmp_path, check=True)
+    try:
+        empty = disk_usage(tmp_path)
+        subprocess.run([sys.executable, "-c", fill], cwd=tmp_path, check=True)
+        assert MiB <= disk_usage(tmp_path, tmp_path / "missing") - empty < 2 * MiB
+    finally:
+        remove(tmp_path)  # pytest could not
+
+
+async def test_deleting_one_agents_temporary_files_holds_up_neither_the_loop_nor_another_session(tmp_path, monkeypatch):
+    pool, deleting, may_finish = WarmPool(Settings(warm_processes=1)), threading.Event(), threading.Event()
+
+    def slowly(path):
+        if path.name == "littered":
+            deleting.set()
+            assert may_finish.wait(30)
+        remove(path)
+
+    monkeypatch.setattr(warm, "remove", slowly)
+    async with Guard.start() as guard:
+        for name in ("littered", "clean"):
+            (tmp_path / name).mkdir()
+            pool.park(name, "old", Started(guard.watch(), tmp_path / name, mirror=None))
+        await until(deleting.is_set)
+        own_next_turn = asyncio.create_task(pool.take("littered", "new"))
+        assert await pool.take("clean", "new") is None
+        assert ([path.name for path in tmp_path.iterdir()], own_next_turn.done()) == (["littered"], False)
+        may_finish.set()
+        await own_next_turn
+        assert not list(tmp_path.iterdir())
