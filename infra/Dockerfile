@@ -15,7 +15,7 @@ RUN uv pip install --python /opt/turnpike --no-cache --compile-bytecode --no-dep
 
 FROM python:3.11-slim-bookworm
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates curl git openssh-client procps tini \
+    && apt-get install -y --no-install-recommends ca-certificates curl git git-lfs openssh-client procps tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --create-home --shell /bin/bash turnpike \
     && install -d -o turnpike -g turnpike /var/lib/turnpike

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Makes a checkout ready to run and test on Debian, Ubuntu or macOS: git, Redis and NATS from the system's package
-# manager, and the locked Python packages in .venv. It does only what is missing. PYTHON names an interpreter to use.
+# Makes a checkout ready to run and test on Debian, Ubuntu or macOS: git, git-lfs, Redis and NATS from the system's
+# package manager, and the locked Python packages in .venv. It does only what is missing. PYTHON names an interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -53,6 +53,8 @@ venv_works() { .venv/bin/python -c '' 2>/dev/null; }
 install_programs() {
     local debian=() homebrew=()
     have git || { debian+=(git ca-certificates); homebrew+=(git); }
+    have ssh || debian+=(openssh-client)
+    have git-lfs || { debian+=(git-lfs); homebrew+=(git-lfs); }
     have redis-server || { debian+=(redis-server); homebrew+=(redis); }
     have nats-server || { debian+=(nats-server); homebrew+=(nats-server); }
     venv_works || find_python >/dev/null || { debian+=(python3 python3-venv); homebrew+=(python@3.13); }

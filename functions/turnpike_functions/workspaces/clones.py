@@ -1,36 +1,29 @@
-"""The clone cache: a bare copy of each repository, from which workspaces start."""
+"""Starting a workspace from a repository, with its submodules and its LFS files."""
 
-import asyncio
-import fcntl
-import hashlib
-import os
 import re
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from turnpike_core.contract.turns import TurnWarning
-from turnpike_core.errors import WorkspaceFailed
+from turnpike_core.contract.workspace import WorkspaceSource, check_source
+from turnpike_core.errors import InvalidRequest, WorkspaceFailed
 from turnpike_core.settings import Settings
-from turnpike_core.snapshots.git import GitFailed, run_git
-from turnpike_core.snapshots.listing import remove
+from turnpike_core.snapshots.git import GitFailed, printable
 from turnpike_core.snapshots.vault import Vault
 from turnpike_core.threads import in_thread
+from turnpike_functions.disk import disk_usage, file_bytes
 from turnpike_functions.guard import Watch
+from turnpike_functions.workspaces.clone_cache import CloneCache, make_empty
+from turnpike_functions.workspaces.lfs import fetch_lfs
+from turnpike_functions.workspaces.own_git import OwnGit, ServerSilent
+from turnpike_functions.workspaces.submodules import Submodule, submodules_of
 
-_OVERRIDES = {
-    "core.hooksPath": os.devnull,
-    "core.fsmonitor": "false",
-    "gc.autoDetach": "false",  # nothing may outlive the lock
-    "maintenance.autoDetach": "false",
-    "fetch.unpackLimit": "1",  # packs can be lent to a vault
-    "http.lowSpeedLimit": "1",  # a server that falls silent fails the turn
-    "http.lowSpeedTime": "120",
-}
-_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
-_LOCK_POLL_SECONDS = 0.05
+__all__ = ["Checkout", "Clones", "disk_usage", "lend_packs"]
+
+_MAX_SUBMODULES = 1000  # a few small repositories that name each other can multiply without end
+_SERVER = re.compile(r"[^/]*//[^/]*|[^/:]*:|")
 
 
 @dataclass(frozen=True)
@@ -42,119 +35,96 @@ class Checkout:
 
 class Clones:
     def __init__(self, settings: Settings) -> None:
-        self._root = settings.data_dir.expanduser().absolute() / "clones"
-        self._transports = settings.repo_transports
+        self._settings = settings
+        self._cache = CloneCache(settings)
 
     async def check_out(self, repo: str, ref: str | None, directory: Path, watch: Watch) -> Checkout:
         """Clone into an empty directory."""
-        cache = self._root / f"{hashlib.sha256(repo.encode()).hexdigest()[:32]}.git"
-        self._root.mkdir(parents=True, exist_ok=True)
+        cloning = _Cloning(self._settings, self._cache, OwnGit(self._settings, watch), directory)
         try:
-            while True:
-                with _lock(cache) as held:
-                    if held:
-                        branch, commit = await self._fetch(cache, repo, ref)
-                        await self._git(directory, "clone", "-q", "--no-checkout", "--origin=origin", cache, ".")
-                        break
-                await asyncio.sleep(_LOCK_POLL_SECONDS)
-            await self._git(directory, "remote", "set-url", "--", "origin", repo)
-            if commit and branch:
-                await self._git(directory, "checkout", "-qf", "--track", "-B", branch, f"refs/remotes/origin/{branch}")
-            elif commit:
-                await self._git(directory, "checkout", "-qf", "--detach", commit)
+            commit = await cloning.clone(repo, ref, directory)
+            await cloning.fill_submodules()
+            await cloning.fetch_lfs()
         except GitFailed as error:
             raise WorkspaceFailed(
                 f'workspace.repo "{repo}" could not be cloned; check it, workspace.ref, and the handler\'s git '
                 f"credentials. {error}"
             ) from error
-        return Checkout(commit)
+        return Checkout(commit, tuple(cloning.warnings))
 
     def trim(self, max_bytes: int) -> int:
-        used = {}
-        for cache in self._root.glob("*.git"):
-            with suppress(FileNotFoundError):
-                used[cache] = (cache.stat().st_mtime, disk_usage(cache))
-        total = sum(size for _, size in used.values())
-        for cache, (_, size) in sorted(used.items(), key=lambda item: item[1]):
-            if total <= max_bytes:
-                break
-            with _lock(cache) as held:
-                if held:
-                    (cache / "usable").unlink(missing_ok=True)
-                    remove(cache)
-                    total -= size
-        return total
+        return self._cache.trim(max_bytes)
 
-    async def _fetch(self, cache: Path, repo: str, ref: str | None) -> tuple[str | None, str | None]:
-        """Bring the cache up to date, and return the branch that `ref` names, if any, and its commit."""
-        await in_thread(_tidy, cache)
-        if not (cache / "usable").exists():
-            await self._git(cache, "clone", "-q", "--bare", "--no-local", "--template=", "--", repo, ".")
-        else:
-            refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
-            await self._git(cache, "fetch", "-q", "--prune", "--", repo, *refs)
-            listed = await self._git(cache, "ls-remote", "--symref", "--", repo, "HEAD")
-            if default := re.match(r"ref: (refs/heads/\S+)", listed):
-                await self._git(cache, "symbolic-ref", "HEAD", default[1])
-        (cache / "usable").touch()
-        os.utime(cache)
 
-        if ref in (None, "HEAD"):
-            ref, optional = await self._git(cache, "symbolic-ref", "HEAD"), True
-        else:
-            optional = False
-        assert ref is not None
-        branch = ref.removeprefix("refs/heads/")
-        if commit := await self._commit(cache, f"refs/heads/{branch}"):
-            return branch, commit
-        if optional or (commit := await self._commit(cache, ref)):
-            return None, commit
-        await self._git(cache, "fetch", "-q", "--", repo, ref)  # on no branch, as a pull request's head may be
-        return None, await self._git(cache, "rev-parse", "--verify", "FETCH_HEAD^{commit}")
+class _Cloning:
+    """One workspace's start. Only its own repository must be had; any other part that is missing is a warning."""
 
-    async def _commit(self, cache: Path, ref: str) -> str | None:
+    def __init__(self, settings: Settings, cache: CloneCache, git: OwnGit, workspace: Path) -> None:
+        self.warnings: list[TurnWarning] = []
+        self._settings, self._cache, self._git, self._workspace = settings, cache, git, workspace
+        self._repositories = [workspace]
+        self._silent_servers: set[str] = set()
+        self._room = 0
+
+    async def clone(self, repo: str, ref: str | None, directory: Path) -> str | None:
+        git = self._git
+        branch, commit = await self._cache.clone(git, repo, ref, directory)
+        await git.local(directory, "remote", "set-url", "--", "origin", repo)
         try:
-            return await self._git(cache, "rev-parse", "--verify", "-q", f"{ref}^{{commit}}")
+            if commit and branch:
+                await git.local(directory, "checkout", "-qf", "--track", "-B", branch, f"refs/remotes/origin/{branch}")
+            elif commit:
+                await git.local(directory, "checkout", "-qf", "--detach", commit)
         except GitFailed:
-            return None
+            await in_thread(self._cache.distrust, repo)  # only a checkout reads the cached files' contents
+            raise
+        return commit
 
-    async def _git(self, directory: Path, *arguments: str | Path) -> str:
-        """Git with the handler's own configuration and credentials, which never prompts and runs no hook."""
-        env = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
-        first = int(env.get("GIT_CONFIG_COUNT") or 0)
-        overrides = _OVERRIDES | ({"safe.bareRepository": "all"} if directory.parent == self._root else {})
-        for number, (key, value) in enumerate(overrides.items(), first):
-            env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-        env |= {
-            "GIT_CONFIG_COUNT": str(first + len(overrides)),
-            "GIT_TERMINAL_PROMPT": "0",
-            "GCM_INTERACTIVE": "never",
-            "GIT_ALLOW_PROTOCOL": ":".join(("file", *self._transports)),
-            "GIT_CEILING_DIRECTORIES": str(directory.parent),
-        }
-        return os.fsdecode(await run_git(*arguments, cwd=directory, env=env)).strip()
+    async def fill_submodules(self) -> None:
+        if not (pending := deque(await submodules_of(self._git, self._workspace))):
+            return
+        self._room = self._settings.max_workspace_bytes - await in_thread(file_bytes, self._workspace)
+        for _ in range(_MAX_SUBMODULES):
+            submodule = pending.popleft()
+            try:
+                if await self._fill(submodule):
+                    self._repositories.append(submodule.directory)
+                    pending += await submodules_of(self._git, submodule.directory)
+            except InvalidRequest as error:
+                self._left_empty(submodule, f"its URL must meet the rules for workspace.repo ({error})")
+            except GitFailed as error:
+                self._left_empty(submodule, str(error))
+            if not pending:
+                return
+        self._left_empty(pending[0], f"only the first {_MAX_SUBMODULES} are filled; fetch the rest in workspace.setup")
 
+    async def fetch_lfs(self) -> None:
+        for directory in self._repositories:
+            self.warnings += await fetch_lfs(self._git, self._settings, self._workspace, directory)
 
-@contextmanager
-def _lock(cache: Path) -> Iterator[bool]:
-    """Try for a clone's lock, which holds among the handlers of a machine and ends with its process."""
-    with cache.with_suffix(".lock").open("w") as file:
+    async def _fill(self, submodule: Submodule) -> bool:
+        """False if the repository asks for it to be left empty."""
+        if (url := await submodule.register(self._git)) is None:
+            return False
+        await in_thread(check_source, WorkspaceSource(repo=url), self._settings)
+        if (server := _SERVER.findall(url)[0]) in self._silent_servers:
+            raise ServerSilent("its server was silent for another submodule")
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            held = False
-        else:
-            held = True
-        yield held
+            await self.clone(url, submodule.commit, submodule.directory)
+            if (size := await in_thread(file_bytes, submodule.directory)) > self._room:
+                raise GitFailed("with it the workspace would be too large; raise TURNPIKE_MAX_WORKSPACE_BYTES")
+            await submodule.absorb(self._git)
+        except GitFailed as error:
+            if isinstance(error, ServerSilent):
+                self._silent_servers.add(server)
+            await in_thread(make_empty, submodule.directory)
+            raise
+        self._room -= size
+        return True
 
-
-def _tidy(cache: Path) -> None:
-    """Clear away what an interrupted clone or fetch left."""
-    if not (cache / "usable").exists():
-        remove(cache)
-        cache.mkdir()
-    for file in (*cache.rglob("*.lock"), *cache.glob("objects/pack/tmp_*")):
-        file.unlink()
+    def _left_empty(self, submodule: Submodule, why: str) -> None:
+        path = printable(str(submodule.directory.relative_to(self._workspace)))
+        self.warnings.append(TurnWarning(code="submodule_not_fetched", message=f'submodule "{path}" is empty: {why}'))
 
 
 def lend_packs(vault: Vault) -> None:
@@ -166,16 +136,3 @@ def lend_packs(vault: Vault) -> None:
             for file in (repository / "objects" / "pack").glob(pattern):
                 with suppress(OSError):  # a file system without hard links is only slower
                     (vault.packs / file.name).hardlink_to(file)
-
-
-def disk_usage(*paths: Path) -> int:
-    """The bytes that these take on disk, each hard-linked file once."""
-    sizes, pending = {}, [str(path) for path in paths]
-    while pending:
-        with suppress(OSError):  # files come and go meanwhile
-            status = os.lstat(path := pending.pop())
-            sizes[status.st_ino] = status.st_blocks * 512
-            if stat.S_ISDIR(status.st_mode):
-                with os.scandir(path) as entries:
-                    pending += (entry.path for entry in entries)
-    return sum(sizes.values())

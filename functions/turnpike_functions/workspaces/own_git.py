@@ -1,0 +1,118 @@
+"""Git with the handler's own configuration and credentials. It never prompts, runs no hook, and never waits in vain."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from turnpike_core.children import Child, read_tails
+from turnpike_core.settings import Settings
+from turnpike_core.snapshots.git import GitFailed, run_git
+from turnpike_functions.guard import Watch
+
+_OVERRIDES = {
+    "core.hooksPath": os.devnull,
+    "core.fsmonitor": "false",
+    "gc.autoDetach": "false",  # nothing may outlive the lock
+    "maintenance.autoDetach": "false",
+    "fetch.unpackLimit": "1",  # packs can be lent to a vault
+    "http.lowSpeedLimit": "1",  # over HTTP, git itself gives up on a silent server
+    "http.lowSpeedTime": "120",
+    "submodule.recurse": "false",  # a submodule's URL is checked before it is used
+}
+_VARIABLES = {
+    "GIT_TERMINAL_PROMPT": "0",
+    "GCM_INTERACTIVE": "never",
+    "GIT_LFS_SKIP_SMUDGE": "1",  # so is the LFS server's
+    "GIT_LFS_FORCE_PROGRESS": "1",
+}
+_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+_LOOKS = 40  # in each `idle_seconds`
+
+
+class ServerSilent(GitFailed):
+    pass
+
+
+class OwnGit:
+    """Its processes are the watch's by descent, without its tag: an ssh master connection may serve other turns."""
+
+    def __init__(self, settings: Settings, watch: Watch) -> None:
+        self._settings, self._watch = settings, watch
+
+    async def local(self, directory: Path, *arguments: str | Path) -> str:
+        return await self._run(directory, arguments, Child.communicate)
+
+    async def remote(
+        self, directory: Path, *arguments: str | Path, waited: float = 0, on_progress: Callable[[], None] = lambda: None
+    ) -> str:
+        """Raises `ServerSilent` after `idle_seconds` without progress, of which `waited` have passed already."""
+        silence = _Silence(self._settings.idle_seconds, waited, self._watch, on_progress)
+        return await self._run(directory, arguments, silence.follow)
+
+    async def _run(
+        self, directory: Path, arguments: tuple[str | Path, ...], follow: Callable[[Child], tuple[bytes, bytes]]
+    ) -> str:
+        def adopt_and_follow(child: Child) -> tuple[bytes, bytes]:
+            self._watch.adopt_from_thread(child.pid)
+            return follow(child)
+
+        output = await run_git(*arguments, cwd=directory, env=self._environment(directory), follow=adopt_and_follow)
+        return os.fsdecode(output).removesuffix("\n")
+
+    def _environment(self, directory: Path) -> dict[str, str]:
+        env = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY} | _VARIABLES
+        first = int(env.get("GIT_CONFIG_COUNT") or 0)
+        overrides = _OVERRIDES | ({"safe.bareRepository": "all"} if directory.suffix == ".git" else {})
+        for number, (key, value) in enumerate(overrides.items(), first):
+            env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        return env | {
+            "GIT_CONFIG_COUNT": str(first + len(overrides)),
+            "GIT_ALLOW_PROTOCOL": ":".join(("file", *self._settings.repo_transports)),
+            "GIT_CEILING_DIRECTORIES": str(directory.parent),
+        }
+
+
+class _Silence:
+    """Follows one git, which makes progress while it prints or moves bytes."""
+
+    def __init__(self, limit: float, waited: float, watch: Watch, on_progress: Callable[[], None]) -> None:
+        self._limit, self._watch, self._on_progress = limit, watch, on_progress
+        self._looked_at = time.monotonic()
+        self._since = self._looked_at - waited
+        self._seen: tuple[int, int] | None = None
+
+    def follow(self, child: Child) -> tuple[bytes, bytes]:
+        return read_tails(child, lambda printed: self._look(child, printed))
+
+    def _look(self, child: Child, printed: int) -> None:
+        now = time.monotonic()
+        if now < min(self._looked_at + self._limit / _LOOKS, self._since + self._limit):
+            return
+        before, self._seen = self._seen, (printed, _bytes_moved(child.pid))
+        if self._watch.overdue:  # a git that the guard has paused is not waiting for its server
+            self._since = now
+        elif before not in (None, self._seen):  # what it does before the first look is only its start
+            self._since = self._looked_at
+            self._on_progress()
+        self._looked_at = now
+        if now - self._since >= self._limit:
+            raise ServerSilent(f"git's server was silent for {self._limit:g} s (idle_seconds)")
+
+
+def _bytes_moved(pid: int) -> int:
+    """What git's own processes have read and written, where the system tells. ssh is left out for its keep-alives.
+
+    Git prints progress only for each 64 KiB of a pack, and none while it lists refs.
+    """
+    total = 0
+    with suppress(psutil.Error, OSError):
+        for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+            with suppress(psutil.Error, OSError, AttributeError):
+                if process.name().startswith("git"):
+                    counters = process.io_counters()
+                    total += counters.read_chars + counters.write_chars
+    return total
