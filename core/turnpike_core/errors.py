@@ -11,7 +11,7 @@
     ├── StoreUnavailable            Redis does not answer
     ├── LeaseLost                   this handler may no longer write for the turn
     └── TurnFailed                  ends an admitted turn; callers get a reply with `error_code`
-        ├── NoHandler, HandlerLost, StoreFull, DiskFull, DiskLimitExceeded
+        ├── NoHandler, HandlerLost, StoreFull, StoredDataDamaged, DiskFull, DiskLimitExceeded
         ├── CwdNotFound, AgentStartFailed, AgentCrashed, AgentIdle, LineTooLong, OutputTooLarge
         ├── TranscriptLost, TranscriptNotSaved, TranscriptTooLarge
         ├── WorkspaceFailed
@@ -108,6 +108,10 @@ class HandlerLost(TurnFailed):
 
 class StoreFull(TurnFailed):
     code = "store_full"
+
+
+class StoredDataDamaged(TurnFailed):
+    code = "stored_data_damaged"
 
 
 class DiskFull(TurnFailed):

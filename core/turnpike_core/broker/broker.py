@@ -10,7 +10,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import NoRespondersError
 
-from turnpike_core.broker import connection, news
+from turnpike_core.boundaries import boundary
+from turnpike_core.broker import connection, messages, news
 from turnpike_core.broker.news import News
 from turnpike_core.broker.queue import NATS_FAILURES, WorkQueue
 from turnpike_core.errors import TurnpikeError
@@ -74,7 +75,8 @@ class Broker:
         for invocation in effects.invocations:
             self._background.start("dispatching a turn", self._dispatch(invocation))
         for stop in effects.stops:
-            await self._tell(f"handlers.{stop.handler}.stop", stop.turn.encode())
+            with boundary(f"telling the handler of turn {stop.turn} to stop"):
+                await self._tell(f"handlers.{messages.token(stop.handler)}.stop", stop.turn.encode())
         for message in news.encode(effects, events or {}, min(news.INLINE_BYTES, self.room)):
             await self._tell("news", message)
 
@@ -82,8 +84,8 @@ class Broker:
         if not self.client.is_connected:
             return  # the sweeper publishes it when NATS is back
         if invocation.handler and (seconds := self._settings.affinity_seconds):
-            subject = self._subject(f"handlers.{invocation.handler}.offer")
-            with suppress(*NATS_FAILURES):
+            with boundary("offering a turn"), suppress(*NATS_FAILURES):
+                subject = self._subject(f"handlers.{messages.token(invocation.handler)}.offer")
                 if (await self.client.request(subject, invocation.turn.encode(), seconds)).data == b"taken":
                     return
         try:
@@ -95,11 +97,11 @@ class Broker:
         await self._listen("news", lambda data: listener(News.decode(data)))
 
     async def hear_stops(self, handler: str, listener: Callable[[TurnKey], None]) -> None:
-        await self._listen(f"handlers.{handler}.stop", lambda data: listener(TurnKey(data.decode())))
+        await self._listen(f"handlers.{handler}.stop", lambda data: listener(TurnKey(messages.key(data))))
 
     async def answer_offers(self, handler: str, take: Callable[[TurnKey], Awaitable[bool]]) -> None:
         async def answer(data: bytes) -> bytes:
-            return b"taken" if await take(TurnKey(data.decode())) else b"declined"
+            return b"taken" if await take(TurnKey(messages.key(data))) else b"declined"
 
         await self._answer(f"handlers.{handler}.offer", answer)
 
@@ -107,7 +109,7 @@ class Broker:
         await self._tell("removed", session.encode())
 
     async def hear_removals(self, listener: Callable[[SessionKey], None]) -> None:
-        await self._listen("removed", lambda data: listener(SessionKey(data.decode())))
+        await self._listen("removed", lambda data: listener(SessionKey(messages.key(data))))
 
     async def announce_leadership(self) -> None:
         await self._tell("leadership", b"")
@@ -136,7 +138,8 @@ class Broker:
 
     async def _listen(self, subject: str, listener: Callable[[bytes], None]) -> None:
         async def heard(message: Msg) -> None:
-            listener(message.data)
+            with boundary(f"reading a message on {message.subject}"):
+                listener(message.data)
 
         await self.client.subscribe(self._subject(subject), cb=heard)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import orjson
 
 from turnpike_core import jsonio
-from turnpike_core.store.effects import Effects, FeedName, Growth
-from turnpike_core.store.keys import TurnKey
+from turnpike_core.broker import messages
+from turnpike_core.store.effects import FEEDS, Effects, FeedName, Growth
+from turnpike_core.store.keys import SessionKey, TurnKey
 
 # Fits the smallest `max_payload` worth running with. Larger events travel as their position alone.
 INLINE_BYTES = 48_000
@@ -22,8 +23,18 @@ class News:
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        feeds, settled = jsonio.loads(data)
-        return cls([Growth(*growth) for growth in feeds], settled)
+        """Raises `JunkMessage`."""
+        with messages.reading():
+            feeds, settled = jsonio.loads(data)
+            return cls([_growth(*growth) for growth in feeds], [TurnKey(messages.key(turn)) for turn in settled])
+
+
+def _growth(session: str, feed: FeedName, epoch: str, first: int, count: int, events: Any = None) -> Growth:
+    is_position = all(type(number) is int and 0 <= number < 2**40 for number in (first, count))
+    are_events = events is None or (len(events) == count and all(isinstance(event, dict) for event in events))
+    if not (feed in FEEDS and isinstance(epoch, str) and is_position and are_events):
+        raise ValueError("not the growth of a feed")
+    return Growth(SessionKey(messages.key(session)), feed, epoch, first, count, events)
 
 
 def encode(effects: Effects, events: Mapping[FeedName, Sequence[bytes]], room: int) -> list[bytes]:

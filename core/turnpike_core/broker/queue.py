@@ -12,10 +12,12 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import NoStreamResponseError, NotFoundError
 
 from turnpike_core import jsonio
+from turnpike_core.boundaries import report
+from turnpike_core.broker import messages
+from turnpike_core.broker.messages import JunkMessage
 from turnpike_core.jetstream import ensure_stream
 from turnpike_core.settings import Settings
 from turnpike_core.store.effects import Invocation
-from turnpike_core.store.keys import TurnKey
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,8 @@ class Pulled:
     """One invocation in a handler's hands. An answer that is lost only makes it come again."""
 
     def __init__(self, message: Msg) -> None:
-        self.turn = TurnKey(jsonio.loads(message.data)["turn"])
+        """Raises `JunkMessage`."""
+        self.turn = messages.invocation(message.data)
         self._message = message
 
     async def done(self) -> None:
@@ -71,7 +74,7 @@ class WorkQueue:
             return info
         config = api.StreamConfig(
             name=self._stream,
-            subjects=[self._subject("*", "*")],
+            subjects=[f"{self._prefix}.turns.*.*"],
             retention=api.RetentionPolicy.WORK_QUEUE,
             num_replicas=self._replicas,
             max_age=24 * 3600,  # the sweeper publishes again for a turn that is still queued
@@ -107,7 +110,13 @@ class WorkQueue:
                 await asyncio.sleep(0.25)
                 return None
             suspect = False
-            return Pulled(message)
+            try:
+                return Pulled(message)
+            except JunkMessage as error:
+                report(f"reading the queue {message.subject}", error)
+                with suppress(*NATS_FAILURES):
+                    await message.ack()  # or it would come to one handler after another
+                return None
 
         try:
             yield take
@@ -117,15 +126,15 @@ class WorkQueue:
     async def _close(self, pull: JetStreamContext.PullSubscription) -> None:
         with suppress(*NATS_FAILURES):
             if pull.pending_msgs:
-                await Pulled((await pull.fetch(1, 0.05))[0]).give_back()
+                await (await pull.fetch(1, 0.05))[0].nak()
         with suppress(*NATS_FAILURES):
             await pull.unsubscribe()
             if self._client.is_connected:
                 await self._client.flush(1)
 
     def _subject(self, pool: str, agent: str) -> str:
-        return f"{self._prefix}.turns.{pool}.{agent}"
+        return f"{self._prefix}.turns.{messages.token(pool)}.{messages.token(agent)}"
 
 
 def _consumer(pool: str, agent: str) -> str:
-    return f"{pool}-{agent}"
+    return f"{messages.token(pool)}-{messages.token(agent)}"

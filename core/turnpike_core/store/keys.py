@@ -1,6 +1,7 @@
 """Sessions and turns under names that are safe in a key, a subject and a path, whatever their ids hold."""
 
 import hashlib
+import re
 from typing import NewType
 
 # Raised when stored data gains something that older handlers would get wrong. They leave such turns to others.
@@ -8,6 +9,8 @@ FORMAT = 1
 
 SessionKey = NewType("SessionKey", str)
 TurnKey = NewType("TurnKey", str)
+
+_KEY = r"[a-z0-9]+-[0-9a-f]{32}"
 
 
 def session_key(agent: str, session_id: str) -> SessionKey:
@@ -25,6 +28,15 @@ def agent_of(key: SessionKey | TurnKey) -> str:
 def blob_prefix(session: SessionKey, life: str) -> str:
     """`life` tells a session from an earlier one that had the same id."""
     return f"{session}/{life}"
+
+
+def is_key(text: object) -> bool:
+    """Whether something that came from outside can be the key of a session or a turn."""
+    return isinstance(text, str) and bool(re.fullmatch(_KEY, text))
+
+
+def is_blob_prefix(text: str) -> bool:
+    return bool(re.fullmatch(_KEY + r"/[0-9a-f]{32}", text))
 
 
 def _digest(text: str) -> str:
