@@ -6,8 +6,10 @@ import pytest
 
 from tests.harness import Fleet, scaled
 from tests.harness.fleet import FLEETS
+from tests.harness.inprocess import Deployment
 from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_cli.dev.model import ScriptedModel
+from turnpike_core import boundaries
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -78,6 +80,19 @@ def nats_url(servers):
     server = servers.add_nats()
     server.wait_ready()
     return server.url
+
+
+@pytest.fixture
+async def deployment(tmp_path, redis_url, nats_url):
+    """A store and a broker, to which a test adds handlers that run in its own event loop."""
+    async with Deployment.open(tmp_path, redis_url, nats_url) as deployment:
+        yield deployment
+
+
+@pytest.fixture(autouse=True)
+def faults_are_news():
+    """A fault is logged once in a while, and an earlier test's must not silence this one's."""
+    boundaries._reported.clear()
 
 
 @pytest.fixture

@@ -3,20 +3,23 @@
 import asyncio
 import logging
 import time
-import uuid
+from collections import Counter
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from turnpike_core import logs
+from turnpike_core.boundaries import boundary, report
 from turnpike_core.broker import Pulled
-from turnpike_core.errors import LeaseLost, StoreFull, StoreUnavailable
+from turnpike_core.errors import LeaseLost, StoreUnavailable, TurnpikeError
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import SessionKey, TurnKey, agent_of
-from turnpike_core.store.leases import Claim, Lease
-from turnpike_core.tasks import Background, Shutdown, forever, race, within
+from turnpike_core.store.leases import Claim, Lease, Offer, Preview
+from turnpike_core.tasks import Background, Shutdown, forever, race, restarting, supervise, within
 from turnpike_functions.parts import Parts
 from turnpike_functions.turn import Cut, Turn
+from turnpike_functions.understanding import not_understood
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +28,17 @@ _RETRY_SECONDS = 1
 
 class Handler:
     def __init__(self, parts: Parts, shutdown: Shutdown) -> None:
-        self.id = uuid.uuid4().hex
+        self.id = parts.health.handler_id
         self.store_problem: str | None = "waiting for Redis"
         self._parts, self._settings, self._shutdown = parts, parts.settings, shutdown
         self._turns: dict[Turn, SessionKey] = {}
-        self._slots_taken = self._claims = 0  # both count claims that are under way
+        self._slots_taken = Counter[str]()  # by agent
+        self._claims = 0  # like the slots, this counts claims that are under way
         self._idle_since = time.monotonic()
         self._work = Background()
         self._changed = asyncio.Event()
         self._beat_now = asyncio.Event()
-        self._handing_over = self._outdated = False
+        self._handing_over = False
         parts.health.on_change = self._changed_for_all
 
     async def run(self) -> None:
@@ -42,14 +46,14 @@ class Handler:
         await parts.broker.hear_stops(self.id, self._stop)
         await parts.broker.answer_offers(self.id, self._offered)
         try:
-            await race(self._serve(), self._keep_leases())
+            await supervise(serving=self._serve(), heartbeat=restarting(self._keep_leases))
         finally:
             await self._work.cancel()
-        with suppress(StoreUnavailable):
+        with boundary("leaving the fleet"), suppress(StoreUnavailable):
             await parts.store.fleet.leave(self.id)
 
     def presence(self) -> Presence:
-        problems = self._parts.health.problems
+        health = self._parts.health
         return Presence(
             id=self.id,
             name=self._parts.name,
@@ -58,12 +62,13 @@ class Handler:
             running=len(self._turns),
             warm=len(self._parts.warm),
             draining=self._shutdown.asked.is_set(),
-            agents=[agent for agent in self._settings.agents if agent not in problems],
-            problems=problems,
+            agents=[agent for agent in self._settings.agents if agent not in health.problems],
+            problems=health.doubts | health.problems,
         )
 
     async def _serve(self) -> None:
-        await race(*map(self._pull, self._settings.agents), self._shutdown.asked.wait(), self._until_used_up())
+        pulls = {f"{agent} queue": restarting(partial(self._pull, agent)) for agent in self._settings.agents}
+        await supervise(**pulls, shutdown=self._shutdown.asked.wait(), share=self._until_used_up())
         if not self._shutdown.asked.is_set():
             self._shutdown.ask()
         log.info("draining, with %d turns running", len(self._turns))
@@ -89,7 +94,7 @@ class Handler:
         turns, seconds = self._settings.exit_after_turns, self._settings.exit_when_idle
         self._idle_since = time.monotonic()  # waiting for the servers was not idling
         while True:
-            idle_for = None if self._slots_taken else time.monotonic() - self._idle_since
+            idle_for = None if self._slots_taken.total() else time.monotonic() - self._idle_since
             if idle_for is not None and ((turns and self._claims >= turns) or (seconds and idle_for >= seconds)):
                 return
             await within(seconds - idle_for if seconds and idle_for is not None else None, self._changed)
@@ -99,8 +104,10 @@ class Handler:
         usable = agent in self._settings.agents and agent not in self._parts.health.problems
         return usable and not (self.store_problem or self._shutdown.asked.is_set())
 
-    def _has_room(self) -> bool:
-        return self._slots_taken < self._settings.slots and self._claims != self._settings.exit_after_turns
+    def _has_room(self, agent: str) -> bool:
+        if self._slots_taken[agent] and self._parts.health.one_at_a_time(agent):
+            return False
+        return self._slots_taken.total() < self._settings.slots and self._claims != self._settings.exit_after_turns
 
     async def _pull(self, agent: str) -> Any:
         while True:
@@ -108,10 +115,12 @@ class Handler:
                 await self._changed.wait()
             async with self._parts.broker.queue.pulling(self._settings.pool, agent) as take:
                 while self._wants(agent):
-                    if not self._has_room():
+                    if not self._has_room(agent):
                         await self._changed.wait()
                     elif (pulled := await take()) is None:
                         continue
+                    elif agent_of(pulled.turn) != agent:  # no relay puts another agent's turn in this queue
+                        await pulled.done()
                     elif self._take_slot(agent):
                         self._work.start("claiming a turn", self._claim_pulled(pulled))
                     else:  # the slot went to an offer, or to the other agent, while the pull was open
@@ -123,43 +132,52 @@ class Handler:
     async def _offered(self, turn: TurnKey) -> bool:
         if not self._take_slot(agent_of(turn)):
             return False
-        return await self._work.start("claiming a turn", self._claim(turn))  # a drain waits for it
+        served = [agent for agent in self._settings.agents if self._wants(agent)]
+        offer = Offer(served, spare_slots=self._settings.slots - self._slots_taken.total())
+        return await self._work.start("claiming a turn", self._claim(turn, offer))  # a drain waits for it
 
     def _take_slot(self, agent: str) -> bool:
-        if free := self._wants(agent) and self._has_room():
-            self._slots_taken += 1
+        if free := self._wants(agent) and self._has_room(agent):
+            self._slots_taken[agent] += 1
             self._claims += 1
         return free
 
-    def _free_slot(self) -> None:
-        self._slots_taken -= 1
+    def _free_slot(self, agent: str) -> None:
+        self._slots_taken[agent] -= 1
         self._note_change()
 
-    def _return_slot(self) -> None:
-        self._claims -= 1
-        self._free_slot()
-
-    async def _claim(self, key: TurnKey) -> bool:
-        """With a slot in hand. False if the turn is still there for another handler, or for later."""
-        lease = Lease(key)
+    async def _claim(self, key: TurnKey, offer: Offer | None = None) -> bool:
+        """Claim and start a turn, with a slot in hand. False if it is still there for another handler, or for later."""
+        leases, lease, started = self._parts.store.leases, Lease(key), False
         try:
-            claim, effects = await self._parts.store.leases.claim(lease, self.id, self._parts.name)
-        except (StoreUnavailable, StoreFull) as error:
-            log.warning("could not claim a turn: %s", error)
-            self._return_slot()
+            if (preview := await leases.preview(key)) is None:
+                return True
+            if await self._is_for_another(key, preview):
+                return False
+            claim, effects = await leases.claim(lease, preview, self.id, self._parts.name, offer)
+            if isinstance(claim, Claim):
+                turn = Turn(self._parts, lease, claim)
+                earlier = [other for other, session in self._turns.items() if session == claim.session]
+                self._turns[turn], started = claim.session, True
+                self._work.start(f"running turn {key}", self._run(turn, claim, earlier))
+        except Exception as error:
+            report(f"claiming turn {key}", error)
             return False
-        if isinstance(claim, Claim):
-            turn = Turn(self._parts, lease, claim)
-            earlier = [other for other, session in self._turns.items() if session == claim.session]
-            self._turns[turn] = claim.session
-            self._work.start("running a turn", self._run(turn, claim, earlier))
-        else:
-            self._return_slot()
-        if claim == "too_new" and not self._outdated:
-            log.warning("leaving turns of a newer format to other handlers; upgrade this one")
-            self._outdated = True
+        finally:
+            if not started:
+                self._claims -= 1
+                self._free_slot(agent_of(key))
         await self._parts.broker.announce(effects)
-        return claim != "too_new"
+        return claim != "not_now"
+
+    async def _is_for_another(self, key: TurnKey, preview: Preview) -> bool:
+        agent, health = agent_of(key), self._parts.health
+        if unknown := not_understood(self._parts.agents[agent].contract, preview):
+            advice = "Such turns are left for a handler of a newer release, so upgrade this one"
+            report("understanding a turn", TurnpikeError(f"turn {key}: {unknown[:300]}. {advice}"))
+            return True
+        would_fail = preview.refused_by and (self.id in preview.refused_by or agent in health.doubts)
+        return bool(would_fail and await health.has_sound_peer(agent, preview.refused_by))
 
     async def _run(self, turn: Turn, claim: Claim, earlier: list[Turn]) -> None:
         logs.about(agent=agent_of(claim.session), session_id=claim.record.session_id, turn_id=claim.turn_id)
@@ -177,7 +195,8 @@ class Handler:
         finally:
             del self._turns[turn]
             self._idle_since = time.monotonic()
-            self._free_slot()  # before the announcement, which may offer us the session's next turn
+            # The slot is freed before the announcement, which may offer us the session's next turn.
+            self._free_slot(agent_of(turn.lease.turn))
         await self._parts.broker.announce(effects)
 
     def _stop(self, key: TurnKey) -> None:

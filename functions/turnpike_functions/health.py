@@ -5,8 +5,9 @@ import logging
 import os
 import shutil
 import time
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from turnpike_core.config_file import Configuration
-from turnpike_core.errors import StoreUnavailable
+from turnpike_core.errors import StoredDataDamaged, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_functions.agents.base import Agent
 
@@ -24,12 +25,18 @@ _INTERVAL = 1
 _LONGEST_PAUSE = 15  # asking a CLI about its login costs a process
 _REFUSALS = 3
 _REFUSED_SECONDS = 60
+_REFUSED = "the model's API refused this handler's login; renew it"
+_KEEPS_REFUSING = "the model's API keeps refusing this handler's login; renew it"
 
 
 class Health:
     def __init__(self, configuration: Configuration, store: Store, agents: Mapping[str, Agent], scratch: Path) -> None:
         self.on_change: Callable[[], None] = lambda: None
+        self.handler_id = uuid.uuid4().hex
         self.problems = dict.fromkeys(agents, "not checked yet")
+        """For each agent whose turns this handler does not take, why."""
+        self.doubts: dict[str, str] = {}
+        """For each agent whose login the model's API refused when it was last used, a message that says so."""
         self._configuration, self._store, self._agents = configuration, store, agents
         settings = configuration.settings
         self._min_free = settings.min_free_bytes
@@ -54,7 +61,8 @@ class Health:
         if thoroughly:
             self._own[agent] = await self._own_problem(agent)
             self._schedule(agent)
-        problem = self._own[agent] or disk_problem([*self._folders, self._agents[agent].home], self._min_free)
+        on_disk = await asyncio.to_thread(disk_problem, [*self._folders, self._agents[agent].home], self._min_free)
+        problem = self._own[agent] or on_disk
         if problem != self.problems.get(agent):
             if problem:
                 log.warning("not taking %s turns: %s", agent, problem)
@@ -65,15 +73,35 @@ class Health:
             self.on_change()
         return problem
 
-    async def login_used(self, agent: str, *, refused: bool) -> None:
-        """A login that exists but is refused shows only in turns. After a few, pause, then try with one more."""
-        if not self._configuration.settings.require_login:
-            return  # it may have none
-        self._refusals[agent] = self._refusals[agent] + 1 if refused else 0
-        if refused and not await self.check(agent) and self._refusals[agent] >= _REFUSALS:
-            self._own[agent] = "the model's API keeps refusing this handler's login; renew it"
+    def login_accepted(self, agent: str) -> None:
+        del self._refusals[agent]
+        if self.doubts.pop(agent, None):
+            self.on_change()
+
+    async def login_refused(self, agent: str) -> None:
+        """A login that exists but is refused shows only in turns. After a few, pause, and then try one at a time."""
+        self._refusals[agent] += 1
+        self.doubts[agent] = _KEEPS_REFUSING if self.one_at_a_time(agent) else _REFUSED
+        self.on_change()
+        if not await self.check(agent) and self.one_at_a_time(agent):
+            self._own[agent] = _KEEPS_REFUSING
             self._next_check[agent] = time.monotonic() + _REFUSED_SECONDS
             await self.check(agent, thoroughly=False)
+
+    def one_at_a_time(self, agent: str) -> bool:
+        return self._refusals[agent] >= _REFUSALS
+
+    async def has_sound_peer(self, agent: str, refused: Collection[str]) -> bool:
+        """Whether the pool has a handler for this agent whose login is not in doubt, besides this one and `refused`."""
+        with suppress(StoreUnavailable):
+            return any(
+                peer.pool == self._configuration.settings.pool
+                and peer.id not in (self.handler_id, *refused)
+                and agent in peer.agents
+                and not (agent in peer.problems or peer.draining)
+                for peer in (await self._store.fleet.overview()).handlers
+            )
+        return False
 
     def _schedule(self, agent: str) -> None:
         now = time.monotonic()
@@ -87,12 +115,12 @@ class Health:
     async def _own_problem(self, agent: str) -> str | None:
         try:
             return await self._agents[agent].problem(await self._configured_executable(agent))
-        except (OSError, ValueError) as error:
+        except Exception as error:  # whatever it is, the other agents are still served
             return f"its CLI or its login cannot be checked: {error}"
 
     async def _configured_executable(self, agent: str) -> str:
         config = self._configuration.agent(agent)
-        with suppress(StoreUnavailable, KeyError, ValidationError):
+        with suppress(StoreUnavailable, StoredDataDamaged, KeyError, ValidationError):
             config = type(config).model_validate((await self._store.fleet.saved_configs())[agent])
         return config.executable
 

@@ -58,9 +58,13 @@ def make_plan(contract: Contract[Any, Any], claim: Claim) -> Plan:
 
     cap = _lowest(request.max_session_cost_usd, spec.live.max_session_cost_usd)
     if cap is not None and record.cost_usd >= cap:
+        advice = (
+            "it is the operator's live setting, which no request can raise; start another session"
+            if cap == spec.live.max_session_cost_usd
+            else "a request's cap holds for that request alone, so send a higher one, or none, to go on"
+        )
         raise CostExceeded(
-            f"the session has cost ${record.cost_usd:.4f}, and max_session_cost_usd is ${cap:g}; "
-            "raise it, or start another session"
+            f"the session has cost ${record.cost_usd:.4f}, and max_session_cost_usd is ${cap:g}; {advice}"
         )
     return Plan(
         claim=claim,

@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from turnpike_core import jsonio
 from turnpike_core.broker import Broker
-from turnpike_core.errors import StoreFull, StoreUnavailable
+from turnpike_core.errors import OutputTooLarge, StoreFull, StoreUnavailable
 from turnpike_core.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import MiB
 from turnpike_core.store import Store
-from turnpike_core.store.leases import Lease
+from turnpike_core.store.leases import Claim, Lease
 from turnpike_core.tracing import Span, Trace
 
 _BATCH_LINES = 256
@@ -20,10 +20,12 @@ _BATCH_BYTES = 4 * MiB
 
 
 class Reporter:
-    def __init__(self, store: Store, broker: Broker, lease: Lease, session_id: str, trace: Trace) -> None:
+    def __init__(self, store: Store, broker: Broker, lease: Lease, claim: Claim, trace: Trace, max_bytes: int) -> None:
         self.heard_at = time.monotonic()
         self.tools_ran = False
-        self._store, self._broker, self._lease, self._session_id, self._trace = store, broker, lease, session_id, trace
+        self._store, self._broker, self._lease, self._trace = store, broker, lease, trace
+        self._session_id = claim.record.session_id
+        self._bytes, self._max_bytes = claim.feed_bytes, max_bytes
         self._lines: deque[tuple[bytes, list[bytes]]] = deque()
         self._woken = asyncio.Event()
         self._closed = False
@@ -37,7 +39,11 @@ class Reporter:
         self.heard_at = time.monotonic()
         for frame in frames:
             self._follow_calls(frame)
-        self._lines.append((jsonio.dumps(line), [jsonio.dumps(frame) for frame in frames]))
+        if self._bytes <= self._max_bytes:
+            raw, translated = jsonio.dumps(line), [jsonio.dumps(frame) for frame in frames]
+            self._bytes += len(raw) + sum(map(len, translated))
+            if self._bytes <= self._max_bytes:
+                self._lines.append((raw, translated))
         self._woken.set()
 
     async def denial(self, function_id: str, args: JsonObject) -> str | None:
@@ -50,8 +56,11 @@ class Reporter:
         return UNREACHABLE
 
     async def write(self) -> None:
-        """Store and announce events until `close`, in batches of whatever has queued up meanwhile."""
-        while self._lines or not self._closed:
+        """Store and announce events until `close`, in batches of whatever has queued up meanwhile.
+
+        Raises `OutputTooLarge` once it has stored all the events that fit within the turn's limit.
+        """
+        while self._lines or not (self._closed or self._bytes > self._max_bytes):
             if not self._lines:
                 self._woken.clear()
                 await self._woken.wait()
@@ -59,6 +68,11 @@ class Reporter:
             raw, frames = self._batch()
             effects = await self._store.leases.append(self._lease, raw, frames)
             await self._broker.announce(effects, {"raw": raw, "agent": frames})
+        if self._bytes > self._max_bytes:
+            raise OutputTooLarge(
+                f"the turn's events have passed max_feed_bytes ({self._max_bytes}), so it was ended; the session can "
+                "go on. Have the agent send large output to files, or raise the limit"
+            )
 
     def close(self) -> None:
         self._closed = True

@@ -10,12 +10,14 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
+from turnpike_core.boundaries import boundary
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import (
     AgentIdle,
     AgentStartFailed,
     AuthFailed,
     DiskFull,
+    DiskLimitExceeded,
     DurationExceeded,
     HandlerLost,
     LeaseLost,
@@ -26,6 +28,7 @@ from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import agent_of
 from turnpike_core.store.leases import Claim, Lease, RolledBack
 from turnpike_core.tasks import forever, race, within
+from turnpike_core.threads import in_thread
 from turnpike_core.tracing import Span
 from turnpike_functions.agents.base import Ending, Launch, Process
 from turnpike_functions.cache import Entry
@@ -34,10 +37,13 @@ from turnpike_functions.parts import Parts
 from turnpike_functions.plan import Plan, make_plan
 from turnpike_functions.reporter import Reporter
 from turnpike_functions.stage import Stage
+from turnpike_functions.workspaces.clones import disk_usage
 
 log = logging.getLogger(__name__)
 
 _INTERRUPT_SECONDS = 3  # for an agent to say what it has spent, before it is killed
+_DISK_SECONDS = 1.0
+_MAX_REFUSALS = 4  # handlers that one turn is tried on: if so many are refused, the cause is in the request
 
 
 class Cut(Enum):
@@ -63,9 +69,12 @@ class Turn:
             handler=parts.name,
         )
         self._stage = Stage(parts, lease, claim)
-        self._reporter = Reporter(parts.store, parts.broker, lease, claim.record.session_id, self._span.trace)
+        self._reporter = Reporter(
+            parts.store, parts.broker, lease, claim, self._span.trace, parts.settings.max_feed_bytes
+        )
         self._checkpoints: Checkpoints | None = None
-        self._process: Process | None = None  # once it has been prompted
+        self._process: Process | None = None  # from the moment that it may have been prompted
+        self._uses_own_login = self._saved = False
         self._cut: Cut | TurnFailed | None = None
         self._was_cut = asyncio.Event()
         self._began = time.monotonic()
@@ -75,9 +84,10 @@ class Turn:
         """Raises `LeaseLost` if the turn is no longer ours. Its agent is ended however this ends."""
         with self._span:
             try:
-                return await race(self._live(), self._until_revoked())
+                return await race(self._live(), self._until_revoked(), self._limit_disk())
             finally:
-                await self._stage.strike(saved=False)
+                with boundary("clearing away after a turn"):
+                    await self._stage.strike(saved=False)
                 self.over.set()
 
     async def _live(self) -> Effects:
@@ -86,16 +96,19 @@ class Turn:
                 plan = make_plan(self._parts.agents[self._agent].contract, self._claim)
                 entry = await stack.enter_async_context(self._parts.cache.using(self._claim.session, self._claim.life))
                 stack.callback(self._limit_duration(plan).cancel)
+                self._uses_own_login = self._parts.settings.require_login and not plan.may_bring_login
                 if ready := await self._prepare(plan, entry):
-                    ending = await self._converse(*ready, entry)
-                    await self._judge_login(plan, ending.outcome)
+                    ending = await self._judge_login(await self._converse(*ready, entry))
                 else:
                     ending = self._as_cut(Ending(Outcome(), unfinished=True))
             except LeaseLost:
                 raise
             except Exception as error:
                 ending = await self._failed(error)
-            await self._stage.strike(saved=False)
+            with boundary("clearing away after a turn"):
+                await self._stage.strike(saved=False)
+                if self._saved and isinstance(self._cut, DiskLimitExceeded):
+                    await self._parts.workspaces.forget(self._claim.session)  # this frees its ignored files
         return await self._end(ending)
 
     def cut(self, why: Cut | TurnFailed) -> None:
@@ -131,6 +144,7 @@ class Turn:
             return None
         launch, process, mirror = ready
         leases = self._parts.store.leases
+        self._process = process  # a hand-over during the script below must find a prompted turn
         if not await leases.prompted(
             self.lease,
             model=plan.sticky_model,
@@ -140,7 +154,6 @@ class Turn:
         ):
             self.cut(Cut.STOP)
             return None
-        self._process = process
         self._checkpoints = Checkpoints(
             leases, self.lease, process, mirror, self._stage.workspace, self._may_have_acted
         )
@@ -187,7 +200,11 @@ class Turn:
         """Watch for silence, and interrupt the agent when the turn is cut. Returns if the agent does not react."""
         reporter, limit = self._reporter, self._parts.settings.idle_seconds
         reporter.heard_at = looked_at = time.monotonic()
+        answered = False
         while not await within(min(0.2, limit), self._was_cut):
+            if reporter.tools_ran and self._uses_own_login and not answered:
+                self._parts.health.login_accepted(self._agent)  # a long turn need not end to show that
+                answered = True
             with suppress(OSError):
                 entry.note(process.native_id)
             now = time.monotonic()
@@ -212,6 +229,26 @@ class Turn:
             return asyncio.Handle(lambda: None, (), loop)
         error = DurationExceeded(f"the turn ran for {plan.max_duration_ms} ms, which is its max_duration_ms")
         return loop.call_later((plan.max_duration_ms - self._claim.running_ms) / 1000, self.cut, error)
+
+    async def _limit_disk(self) -> Any:
+        limit, pause = self._parts.settings.max_session_disk_bytes, _DISK_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            began = time.monotonic()
+            with boundary("measuring a turn's disk"):
+                if (used := await self._disk_used()) > limit:
+                    self.cut(
+                        DiskLimitExceeded(
+                            f"the turn's workspace and temporary files take {used} bytes, and max_session_disk_bytes "
+                            f"is {limit}; its ignored files are dropped. Have it write less, or raise the limit"
+                        )
+                    )
+            pause = max(_DISK_SECONDS, 50 * (time.monotonic() - began))
+
+    async def _disk_used(self) -> int:
+        started = self._stage.started
+        scratch = await in_thread(disk_usage, started.scratch) if started else 0
+        return scratch + await self._parts.workspaces.size(self._claim.session)
 
     def _as_cut(self, ending: Ending) -> Ending:
         """The ending, given why the turn was cut. An agent that finished before it noticed has simply finished."""
@@ -245,6 +282,7 @@ class Turn:
                 await saver
                 growth = await checkpoints.growth()
             await despite_blob_outage(lambda: checkpoints.save(growth))
+            self._saved = True
             if unwritten := await writer:
                 raise unwritten
             await stage.strike(saved=True)
@@ -257,9 +295,21 @@ class Turn:
             return Ending(outcome if outcome.is_error else outcome.failed(_named(error)))
         return replace(ending, outcome=outcome)
 
-    async def _judge_login(self, plan: Plan, outcome: Outcome) -> None:
-        if not plan.may_bring_login and (outcome.error_code == AuthFailed.code or not outcome.is_error):
-            await self._parts.health.login_used(self._agent, refused=outcome.is_error)
+    async def _judge_login(self, ending: Ending) -> Ending:
+        """A turn in which the model's API refused this handler's login goes on at a sound handler, if there is one."""
+        outcome, health, refused_by = ending.outcome, self._parts.health, self._claim.refused_by
+        if self._uses_own_login and outcome.stop_reason == "end" and not outcome.is_error:
+            health.login_accepted(self._agent)
+        if not self._uses_own_login or outcome.error_code != AuthFailed.code:
+            return ending
+        # A request that every login is refused for must not cast doubt on one handler after another.
+        if not refused_by:
+            await health.login_refused(self._agent)
+        may_move = self._saved and len(refused_by) + 1 < _MAX_REFUSALS
+        if not (may_move and await health.has_sound_peer(self._agent, refused_by)):
+            return ending
+        # The refused request is not one of the turn's `max_turns`.
+        return Ending(outcome.model_copy(update={"num_turns": max(0, outcome.num_turns - 1)}), unfinished=True)
 
     async def _failed(self, error: Exception) -> Ending:
         """A turn that this handler could not start goes back to the queue if the fault is the handler's."""
@@ -269,10 +319,15 @@ class Turn:
         return Ending(Outcome().failed(failure), unfinished=is_ours)
 
     async def _end(self, ending: Ending) -> Effects:
-        leases, outcome = self._parts.store.leases, ending.outcome.warned(self._stage.warnings)
+        leases, outcome = (
+            self._parts.store.leases,
+            ending.outcome.warned([*self._claim.warnings, *self._stage.warnings]),
+        )
         self._ending = True
         if ending.unfinished:
-            match await leases.requeue(self.lease, outcome):
+            refused = outcome.error_code == AuthFailed.code
+            refused_by = (*self._claim.refused_by, self._parts.health.handler_id) if refused else ()
+            match await leases.requeue(self.lease, outcome, refused_by):
                 case Effects() as effects:
                     log.info("handed the turn over")
                     return effects

@@ -2,20 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from turnpike_core import logs
+from turnpike_core.boundaries import boundary
 from turnpike_core.broker.queue import NATS_FAILURES
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Outcome
-from turnpike_core.errors import BlobsUnavailable, HandlerLost, NoHandler, StoreUnavailable
+from turnpike_core.errors import AuthFailed, BlobsUnavailable, HandlerLost, NoHandler, StoreUnavailable
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.sweeps import Findings, Overdue
-from turnpike_core.tasks import race
+from turnpike_core.tasks import supervise
+from turnpike_core.text import quoted
 from turnpike_relay.parts import Parts
 
 log = logging.getLogger(__name__)
@@ -33,16 +35,16 @@ class Sweeper:
 
     async def run(self) -> Any:
         # Apart, so that a NATS or a blob store that hangs holds up no lease.
-        await race(*map(self._repeat, (self.sweep_turns, self._publish_again, self._remove_expired)))
+        await supervise(
+            sweeping=self._repeat("sweeping the turns", self.sweep_turns),
+            publishing=self._repeat("publishing lost turns again", self._publish_again),
+            expiring=self._repeat("removing expired sessions", self._remove_expired),
+        )
 
-    async def _repeat(self, chore: Callable[[], Awaitable[None]]) -> Any:
+    async def _repeat(self, work: str, chore: Callable[[], Awaitable[None]]) -> Any:
         while True:
-            try:
+            with _item(work):
                 await chore()
-            except StoreUnavailable:
-                pass
-            except Exception:  # what is stored would take down this relay, and then its successor
-                log.exception("a sweep failed")
             await asyncio.sleep(_INTERVAL)
 
     async def sweep_turns(self) -> None:
@@ -50,7 +52,9 @@ class Sweeper:
         await self._broker.announce(self._findings.effects)
         for turn in self._findings.overdue:
             if self._parts.leadership.steady:
-                await self._broker.announce(await asyncio.create_task(self._end(turn)))  # a task, for its log context
+                with _item(f"ending the overdue turn {turn.key}"):
+                    # It runs as a task, so that its log context ends with it.
+                    await self._broker.announce(await asyncio.create_task(self._end(turn)))
 
     async def _end(self, turn: Overdue) -> Effects:
         logs.about(agent=turn.agent, session_id=turn.session_id, turn_id=turn.turn_id)
@@ -58,8 +62,9 @@ class Sweeper:
             log.warning("handler %s did not renew its lease; the turn is queued again", turn.handler_name)
             return effects
         outcome = _outcome(turn, (await self._store.fleet.overview()).handlers)
-        log.warning("settling an overdue turn as %s", outcome.error_code or outcome.stop_reason)
-        return await self._store.sweeps.settle(turn, outcome)
+        if effects := await self._store.sweeps.settle(turn, outcome):
+            log.warning("settled an overdue turn as %s", outcome.error_code or outcome.stop_reason)
+        return effects or Effects()
 
     def _may_go_on(self, turn: Overdue) -> bool:
         if turn.stop or turn.state != "running":
@@ -70,28 +75,35 @@ class Sweeper:
 
     async def _publish_again(self) -> None:
         for pool, agent in self._findings.queues if self._broker.problem is None else ():
-            with suppress(*NATS_FAILURES):
+            with _item(f"publishing the turns of pool {quoted(pool)} again"), suppress(*NATS_FAILURES):
                 pending = await self._broker.queue.pending(pool, agent)
                 await self._broker.announce(await self._store.sweeps.unclaimed(pool, agent, pending))
 
     async def _remove_expired(self) -> None:
         findings = self._findings
         for session in findings.expired:
-            await self._expire(session)
+            with _item(f"expiring session {quoted(session)}"):
+                await self._expire(session)
         for prefix in findings.trash:
-            with suppress(BlobsUnavailable):
+            with _item(f"deleting the blobs under {quoted(prefix)}"), suppress(BlobsUnavailable):
                 await self._parts.blobs.delete_prefix(prefix)
                 await self._store.sessions.trash_emptied(prefix)
+
+
+@contextmanager
+def _item(work: str) -> Iterator[None]:
+    """An error boundary that is silent about an outage of Redis, which the leadership reports."""
+    with boundary(work), suppress(StoreUnavailable):
+        yield
 
 
 def _outcome(turn: Overdue, handlers: list[Presence]) -> Outcome:
     if turn.stop:
         return Outcome().aborted()
+    if turn.state == "queued" and turn.refusal:
+        return Outcome().failed(AuthFailed(turn.refusal))
     if turn.state == "queued":
-        broken = (h for h in handlers if h.pool == turn.pool and turn.agent in h.problems)
-        advice = next(
-            (f"{h.name} cannot: {h.problems[turn.agent]}" for h in broken), "start one, or raise queue_seconds"
-        )
+        advice = _advice(turn.agent, [handler for handler in handlers if handler.pool == turn.pool])
         return Outcome().failed(
             NoHandler(
                 f"no handler in pool {turn.pool} took this {turn.agent} turn within {turn.waited_ms / 1000:.0f} s; "
@@ -104,3 +116,14 @@ def _outcome(turn: Overdue, handlers: list[Presence]) -> Outcome:
             "the session goes on from its last checkpoint"
         )
     )
+
+
+def _advice(agent: str, handlers: list[Presence]) -> str:
+    """What to do about a pool whose handlers did not take a turn."""
+    for handler in handlers:
+        if agent in handler.problems:
+            return f"{handler.name} cannot: {handler.problems[agent]}"
+    for handler in handlers:
+        if agent in handler.agents and handler.running < handler.slots and not handler.draining:
+            return f"{handler.name} has room, so it may be too old for this turn; see its log, and upgrade it"
+    return "start one, or raise queue_seconds"

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from types import SimpleNamespace
 
+from tests.harness.store import claim
 from tests.harness.waiting import until
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import TurnSpec
@@ -32,7 +33,7 @@ class Sink:
 async def test_a_feed_that_begins_after_the_other_is_delivered_without_waiting_for_the_cursors_to_be_saved(redis_url):
     async with Store.open(Settings(redis_url=redis_url, prefix=f"t{uuid.uuid4().hex[:12]}")) as store:
         await store.turns.admit(NewTurn("claude", "one", "turn", "", RunRequest(), TurnSpec(prompt="hi", request={})))
-        await store.leases.claim(lease := Lease(turn_key("claude", "turn")), "handler", "handler")
+        await claim(store, lease := Lease(turn_key("claude", "turn")))
         delivery = Delivery(store, SimpleNamespace(barrier=forever), "claude", [sink := Sink()])
 
         async def emit():

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from tests.harness import store as harness
 from tests.harness.fleet import keys_without_expiry
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.requests import RunRequest
@@ -19,7 +20,7 @@ from turnpike_core.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.database import Database
 from turnpike_core.store.keys import session_key, turn_key
-from turnpike_core.store.leases import Claim, Lease
+from turnpike_core.store.leases import Claim, Lease, Preview
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_core.store.turns import NewTurn
 
@@ -36,6 +37,7 @@ class Turn:
     new: NewTurn
     session: "Session"
     state: str = "waiting"
+    preview: Preview | None = None
     lease: Lease | None = None
     prompted: bool = False
     resumable: bool = False
@@ -152,7 +154,8 @@ class TurnStates(RuleBasedStateMachine):
     def claim(self, number):
         turn = self.pick(number, "queued")
         held_before = self.redis.exists(f"{self.prefix}:held:default")
-        claim, _ = self.run(self.store.leases.claim(lease := Lease(turn.key), "handler", "handler"))
+        turn.preview = self.run(self.store.leases.preview(turn.key))
+        claim, _ = self.run(self.store.leases.claim(lease := Lease(turn.key), turn.preview, "handler", "handler"))
         if self.max_running is not None and len(self.those("running")) >= self.max_running:
             assert claim == "gone"
         elif not held_before:  # else it may have to let an older turn go first
@@ -166,7 +169,9 @@ class TurnStates(RuleBasedStateMachine):
     @rule(number=choice)
     def receive_a_stale_message(self, number):
         turn, before = self.pick(number, "waiting", "running", "settled"), self.dump()
-        assert self.run(self.store.leases.claim(Lease(turn.key), "other", "other"))[0] == "gone"
+        assert self.run(self.store.leases.preview(turn.key)) is None
+        if turn.preview:
+            assert self.run(self.store.leases.claim(Lease(turn.key), turn.preview, "other", "other"))[0] == "gone"
         assert self.dump() == before
 
     @precondition(lambda self: self.those("running"))
@@ -217,7 +222,7 @@ class TurnStates(RuleBasedStateMachine):
         self.redis.zadd(deadlines, {turn.key: 1})
         (overdue,) = (found for found in self.look().overdue if found.key == turn.key)
         if then == "renewed meanwhile":
-            self.run(self.store.leases.claim(turn.lease, "handler", "handler"))
+            self.run(self.store.leases.claim(turn.lease, turn.preview, "handler", "handler"))
             self.run(self.store.sweeps.requeue(overdue))
             self.run(self.store.sweeps.settle(overdue, LOST))
         elif then == "settle":
@@ -274,6 +279,8 @@ class TurnStates(RuleBasedStateMachine):
         pools = self.run(self.store.fleet.overview()).pools
         counts = sum(pool.queued for pool in pools), sum(pool.running for pool in pools)
         assert counts == (len(self.those("queued")), len(self.those("running")))
+        if self.max_running is not None:
+            assert counts[0] - sum(pool.held for pool in pools) <= max(0, self.max_running - counts[1])
 
     @invariant()
     def sessions_are_as_the_model_has_them(self):
@@ -298,6 +305,6 @@ async def test_a_turn_that_no_handler_can_start_does_not_go_round_for_ever(redis
         await store.turns.admit(NewTurn("claude", "one", "turn", "", RunRequest(), TurnSpec(prompt="hi", request={})))
         answers = []
         for _ in range(21):
-            await store.leases.claim(lease := Lease(turn_key("claude", "turn")), "handler", "handler")
+            await harness.claim(store, lease := Lease(turn_key("claude", "turn")))
             answers.append(await store.leases.requeue(lease, Outcome()))
         assert answers.index("not_resumable") == 20

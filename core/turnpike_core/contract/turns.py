@@ -15,7 +15,7 @@ _MAX_WARNINGS = 100
 _WARNING_CHARACTERS = 2000
 
 
-class TurnSpec(BaseModel, frozen=True):
+class TurnSpec(BaseModel, frozen=True, hide_input_in_errors=True):
     """A request with a snapshot of the configuration. It may hold secrets, and is erased when the turn settles."""
 
     prompt: str

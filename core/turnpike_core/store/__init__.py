@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from typing import Self
 
 from turnpike_core.settings import Settings
+from turnpike_core.store.clock import Clock
 from turnpike_core.store.database import Database
 from turnpike_core.store.feeds import Feeds
 from turnpike_core.store.fleet import Fleet
@@ -17,14 +18,15 @@ from turnpike_core.store.turns import Turns
 
 class Store:
     def __init__(self, database: Database, settings: Settings) -> None:
+        clock = Clock(settings.lease_seconds)
         self.database = database
         self.turns = Turns(database, settings)
         self.leases = Leases(database, settings)
-        self.sweeps = Sweeps(database)
+        self.sweeps = Sweeps(database, clock)
         self.sessions = Sessions(database, settings)
         self.transcripts = Transcripts(database)
         self.feeds = Feeds(database)
-        self.fleet = Fleet(database, settings)
+        self.fleet = Fleet(database, settings, clock)
 
     @classmethod
     @asynccontextmanager

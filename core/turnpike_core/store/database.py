@@ -1,4 +1,4 @@
-"""Running scripts and commands, and turning Redis's failures into two of our own."""
+"""Running scripts and commands, and turning Redis's failures into our own."""
 
 import asyncio
 import hashlib
@@ -16,7 +16,8 @@ from redis import exceptions
 from redis.asyncio import Redis
 
 from turnpike_core import jsonio
-from turnpike_core.errors import StoreFull, StoreUnavailable
+from turnpike_core.boundaries import report
+from turnpike_core.errors import StoredDataDamaged, StoreFull, StoreUnavailable
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import DAY, Settings
 from turnpike_core.store.connection import connect
@@ -90,7 +91,10 @@ class Database:
             return reply
 
         reply = await self.command(attempt, patience=patience, urgent=urgent, needs_room=chosen.needs_room)
-        return jsonio.loads(reply[0]), reply[1] if len(reply) > 1 else None
+        answer = jsonio.loads(reply[0].decode(errors="replace"))  # a damaged field may hold any bytes
+        for work, cause in answer.get("faults", ()):
+            report(work[:200], StoredDataDamaged(cause))
+        return answer, reply[1] if len(reply) > 1 else None
 
     async def command(
         self,
@@ -112,6 +116,11 @@ class Database:
                 if isinstance(error, exceptions.OutOfMemoryError) or (needs_room and "MISCONF" in str(error)):
                     raise StoreFull(
                         f"Redis at {self.address} is full ({error}); give it more memory or disk, or delete sessions"
+                    ) from error
+                if "WRONGTYPE" in str(error):
+                    raise StoredDataDamaged(
+                        f"a key in Redis at {self.address} is of the wrong type; only Turnpike may write under "
+                        f"{self._prefix}:*. If one session is affected, delete it"
                     ) from error
                 if not _will_pass(error):
                     raise

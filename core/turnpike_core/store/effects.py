@@ -25,7 +25,7 @@ class Invocation:
 @dataclass(frozen=True, slots=True)
 class Stop:
     turn: TurnKey
-    handler: str
+    handler: str = ""
 
 
 @dataclass(slots=True)

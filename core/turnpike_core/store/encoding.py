@@ -1,10 +1,21 @@
 """Records and outcomes on their way into and out of scripts."""
 
 import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from pydantic import ValidationError
 
 from turnpike_core import jsonio
+from turnpike_core.boundaries import report
 from turnpike_core.contract.turns import Closing, Outcome, Record
+from turnpike_core.errors import StoredDataDamaged
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.text import quoted
+
+S = TypeVar("S")
+T = TypeVar("T")
 
 STOPPED = Outcome().aborted()
 
@@ -41,9 +52,43 @@ def record_fields(record: Record) -> dict[str, str]:
 
 
 def parse_record(fields: JsonObject) -> Record:
-    return Record.model_validate(fields | {"usage": jsonio.loads(fields.get("usage", "null"))})
+    """A field that is damaged takes its default, so that the session's turns can still be run and reported."""
+    with suppress(ValueError, RecursionError):
+        fields = fields | {"usage": jsonio.loads(fields.get("usage", "null"))}
+    try:
+        return Record.model_validate(fields)
+    except ValidationError as error:
+        damaged = {str(fault["loc"][0]) for fault in error.errors()}
+    report(f"reading the record of {quoted(str(fields.get('session_id')))}", _damaged(", ".join(sorted(damaged))))
+    return Record.model_validate({"session_id": ""} | {name: fields[name] for name in fields.keys() - damaged})
 
 
 def parse_closing(data: bytes) -> Closing:
-    stored = jsonio.loads(data)
-    return Closing.model_validate(stored | {"record": parse_record(stored["record"])})
+    with reading("the turn's outcome"):
+        stored = jsonio.loads(data)
+        return Closing.model_validate(stored | {"record": parse_record(stored["record"] or {})})
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Give a failure to parse something from Redis its name. The cause is left out, since it may quote a prompt."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+        raise _damaged(what) from None
+
+
+def each_readable(what: str, items: Iterable[S], parse: Callable[[S], T]) -> list[T]:
+    """The items, parsed. One that is damaged is logged and left out."""
+    parsed = []
+    for item in items:
+        try:
+            with reading(what):
+                parsed.append(parse(item))
+        except StoredDataDamaged as error:
+            report(f"reading {what}", error)
+    return parsed
+
+
+def _damaged(what: str) -> StoredDataDamaged:
+    return StoredDataDamaged(f"{what} in Redis cannot be read; only Turnpike may write under its prefix")

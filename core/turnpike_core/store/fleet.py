@@ -1,5 +1,7 @@
 """The deployment as a whole: its leader, handlers, pools, counters and last good configuration."""
 
+import logging
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +11,15 @@ from redis.asyncio import Redis
 from turnpike_core import jsonio
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
+from turnpike_core.store.clock import Clock
 from turnpike_core.store.database import SHARED_KEY_SECONDS, Database
-from turnpike_core.store.encoding import milliseconds
+from turnpike_core.store.encoding import each_readable, milliseconds
 from turnpike_core.store.keys import FORMAT
 from turnpike_core.version import VERSION
 
+log = logging.getLogger(__name__)
+
+_LABELS = {"turns": 1, "cost": 0, "tokens": 1, "lost": 0, "phase": 2}
 # The upper bounds, in seconds, that `lua/_turns.lua` counts phases under.
 PHASE_BUCKETS = ("0.01", "0.05", "0.25", "1", "5", "30", "120", "600", "3600", "+Inf")
 
@@ -31,7 +37,7 @@ class Presence(BaseModel):
     agents: list[str] = []
     """The agents that it takes turns for."""
     problems: dict[str, str] = {}
-    """For each other agent, why not."""
+    """For each other agent, why not; and for one of `agents`, that the model's API has refused its login."""
     version: str = VERSION
     format: int = FORMAT
 
@@ -87,8 +93,8 @@ class Count:
 
 
 class Fleet:
-    def __init__(self, database: Database, settings: Settings) -> None:
-        self._db = database
+    def __init__(self, database: Database, settings: Settings, clock: Clock) -> None:
+        self._db, self._clock = database, clock
         self._lease_ms = milliseconds(settings.lease_seconds)
 
     async def lead(
@@ -101,19 +107,26 @@ class Fleet:
             "may_depose": may_depose,
             "yielding": yielding,
             "connection": connection,
+            "clock": self._clock.expected(),
         }
+        asked_at = time.monotonic()
         reply, _ = await self._db.run("lead", args, patience=0, urgent=True)
+        self._clock.note(reply["now_ms"], asked_at)
+        if step := reply["step_ms"]:
+            log.warning("Redis stalled, or its clock stepped, by %+.0f s; every lease starts afresh", step / 1000)
         left = reply.get("connection")
         return Standing(reply["leading"], reply["leader"], SecretStr(left) if left else None)
 
     async def overview(self, turns: int = 0, patience: float | None = None) -> Overview:
         found, _ = await self._db.run("overview", {"turns": turns}, patience=patience)
-        running = [RunningTurn(handler=t["handler_name"], since_ms=t["since"], **t) for t in found["turns"]]
+        running = each_readable("a running turn", found["turns"], _running_turn)
+        pools = each_readable("a pool", found["pools"], PoolLoad.model_validate)
+        handlers = each_readable("a handler's presence", found["handlers"], Presence.model_validate_json)
         return Overview(
             now_ms=found["now_ms"],
             relay=found.get("relay"),
-            pools=sorted((PoolLoad(**pool) for pool in found["pools"]), key=lambda pool: pool.name),
-            handlers=sorted(map(Presence.model_validate_json, found["handlers"]), key=lambda handler: handler.name),
+            pools=sorted(pools, key=lambda pool: pool.name),
+            handlers=sorted(handlers, key=lambda handler: handler.name),
             turns=sorted(running, key=lambda turn: turn.since_ms),
             delivery_lag_ms=found["delivery_lag_ms"],
         )
@@ -121,8 +134,7 @@ class Fleet:
     async def counts(self) -> list[Count]:
         """Totals that the scripts keep, so that they are exact and outlive handlers."""
         found = await self._db.command(lambda redis: redis.hgetall(self._db.key("stats")), patience=0)
-        rows = ((_text(field).split("|"), float(value)) for field, value in found.items())
-        return [Count(agent, pool, name, tuple(labels), value) for (agent, pool, name, *labels), value in rows]
+        return each_readable("a counter", found.items(), _count)
 
     async def leave(self, handler: str) -> None:
         await self._db.command(lambda redis: redis.hdel(self._db.key("handlers"), handler), patience=0)
@@ -135,7 +147,7 @@ class Fleet:
 
     async def saved_configs(self) -> dict[str, JsonObject]:
         found = await self._db.command(lambda redis: redis.hgetall(self._db.key("config")))
-        return {_text(name): jsonio.loads(value) for name, value in found.items()}
+        return dict(each_readable("a saved configuration", found.items(), _saved_config))
 
     async def _write_shared(self, command: str, name: str, *values: str | bytes) -> None:
         key = self._db.key(name)
@@ -147,6 +159,21 @@ class Fleet:
             return await pipeline.execute()
 
         await self._db.command(write, needs_room=True)
+
+
+def _running_turn(found: JsonObject) -> RunningTurn:
+    return RunningTurn(handler=found["handler_name"], since_ms=found["since"], **found)
+
+
+def _count(row: tuple[bytes | str, bytes | str]) -> Count:
+    agent, pool, name, *labels = _text(row[0]).split("|")
+    if len(labels) != _LABELS.get(name, len(labels)):
+        raise ValueError("the counter has the wrong labels")
+    return Count(agent, pool, name, tuple(labels), float(row[1]))
+
+
+def _saved_config(row: tuple[bytes | str, bytes | str]) -> tuple[str, JsonObject]:
+    return _text(row[0]), {**jsonio.loads(row[1])}
 
 
 def _text(value: bytes | str) -> str:

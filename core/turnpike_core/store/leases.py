@@ -3,20 +3,22 @@
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from turnpike_core import jsonio
-from turnpike_core.contract.turns import Outcome, Record, TurnSpec
+from turnpike_core.boundaries import report
+from turnpike_core.contract.turns import Outcome, Record, TurnSpec, TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.errors import LeaseLost, StoreFull
+from turnpike_core.errors import LeaseLost, StoredDataDamaged, StoreFull
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
 from turnpike_core.store.database import FOREVER, Database
 from turnpike_core.store.effects import Effects
-from turnpike_core.store.encoding import milliseconds, outcome_bytes, parse_record, seed, summary
+from turnpike_core.store.encoding import milliseconds, outcome_bytes, parse_record, reading, seed, summary
 from turnpike_core.store.fleet import Presence
-from turnpike_core.store.keys import FORMAT, SessionKey, TurnKey
+from turnpike_core.store.keys import SessionKey, TurnKey, blob_prefix, is_blob_prefix
 from turnpike_core.store.transcripts import Manifest, TranscriptChange, parse_manifest
 from turnpike_core.tracing import Trace
 
@@ -29,6 +31,28 @@ class Lease:
     """By `time.monotonic()`, and never later than the deadline in Redis."""
     batches: int = 0
     checkpoints: int = 0
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A queued turn as it is stored, for a handler to see whether it understands all of it."""
+
+    format: int
+    spec: object
+    """The `TurnSpec` as JSON's values; None if it is not JSON."""
+    workspace: str | None
+    snapshot: str | None
+    refused_by: tuple[str, ...]
+    """The handlers whose login the model's API has refused in this turn."""
+    since: int
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What decides whether a handler may take a turn that was offered to it ahead of the work queue."""
+
+    agents: list[str]
+    spare_slots: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +76,10 @@ class Claim:
     continuing: bool
     turns_used: int
     running_ms: int
+    feed_bytes: int
+    warnings: list[TurnWarning]
+    """Like the three before it, from the handlers that had this turn earlier."""
+    refused_by: tuple[str, ...]
     trace: Trace
 
 
@@ -64,38 +92,43 @@ class Leases:
         self._db = database
         self._seconds = settings.lease_seconds
 
-    async def claim(self, lease: Lease, handler: str, name: str) -> tuple[Claim | Literal["gone", "too_new"], Effects]:
+    async def preview(self, turn: TurnKey) -> Preview | None:
+        """None if the turn is not queued."""
+        reply, spec = await self._db.run("preview", {"turn": turn})
+        if reply["answer"] != "queued":
+            return None
+        stored = None
+        with suppress(ValueError, RecursionError):
+            stored = jsonio.loads(spec)
+        refused_by = tuple(reply.get("refused_by", "").split())
+        return Preview(
+            reply["format"], stored, reply.get("workspace"), reply.get("snapshot"), refused_by, reply["since"]
+        )
+
+    async def claim(
+        self, lease: Lease, preview: Preview, handler: str, name: str, offer: Offer | None = None
+    ) -> tuple[Claim | Literal["gone", "not_now"], Effects]:
+        """A turn whose stored data is damaged can never run, so it is settled here, and is then gone."""
         args = {
             "turn": lease.turn,
+            "since": preview.since,
+            "format": preview.format,
             "token": lease.token,
             "handler": handler,
             "handler_name": name,
             "lease_ms": milliseconds(self._seconds),
-            "format": FORMAT,
+            "offer": offer and asdict(offer),
         }
         lease.deadline = time.monotonic() + self._seconds
-        reply, spec = await self._db.run("claim", args)
+        reply, _ = await self._db.run("claim", args)
         if reply["answer"] != "claimed":
             return reply["answer"], Effects.of(reply)
-        turn, session = reply["turn"], reply["session"]
-        claim = Claim(
-            turn_id=turn["turn_id"],
-            session=turn["session"],
-            spec=TurnSpec.model_validate(jsonio.loads(spec)),
-            record=parse_record(reply["record"]),
-            life=session["life"],
-            version=session.get("version"),
-            unscoped="version" in session and "scoped" not in session,
-            manifest=parse_manifest(reply["manifest"]),
-            snapshot=session.get("snapshot"),
-            workspace=WorkspaceSource.model_validate_json(session["workspace"]) if "workspace" in session else None,
-            subdir=session.get("subdir", ""),
-            continuing="prompted" in turn,
-            turns_used=int(turn.get("turns_used", 0)),
-            running_ms=int(turn.get("running_ms", 0)),
-            trace=Trace.within(turn),
-        )
-        return claim, Effects.of(reply)
+        try:
+            with reading("the turn's request or its session"):
+                return _claim(preview, reply), Effects.of(reply)
+        except StoredDataDamaged as error:
+            report(f"claiming turn {lease.turn}", error)
+            return "gone", await self.settle(lease, Outcome().failed(error))
 
     async def renew(self, leases: Iterable[Lease], handler: Presence) -> dict[str, Literal["ok", "stop", "lost"]]:
         """Extend the leases, and say that the handler is there. The answers are by token."""
@@ -137,8 +170,14 @@ class Leases:
         args = {"summary": summary(outcome), "batches": lease.batches, "checkpoints": checkpoints, "seed": seed()}
         return Effects.of(await self._write("settle", lease, args, outcome_bytes(outcome), replicated=True))
 
-    async def requeue(self, lease: Lease, spent: Outcome) -> Effects | Literal["stopped", "not_resumable"]:
-        reply = await self._write("requeue", lease, {"summary": summary(spent), "seed": seed()}, replicated=True)
+    async def requeue(
+        self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = ()
+    ) -> Effects | Literal["stopped", "not_resumable"]:
+        """`refused_by` is given when the reason is that the model's API refused the login, as `spent` says."""
+        carried = {"warnings": jsonio.dumps([dict(warning) for warning in spent.warnings]).decode()}
+        carried |= {"refused_by": " ".join(refused_by), "refusal": spent.result[:2000]} if refused_by else {}
+        args = {"summary": summary(spent), "carried": carried, "seed": seed()}
+        reply = await self._write("requeue", lease, args, replicated=True)
         return Effects.of(reply) if reply["answer"] == "ok" else reply["answer"]
 
     async def _write(
@@ -159,3 +198,29 @@ class Leases:
         if reply["answer"] == "rolled_back":
             raise RolledBack
         return reply
+
+
+def _claim(preview: Preview, reply: JsonObject) -> Claim:
+    turn, session = reply["turn"], reply["session"]
+    if not is_blob_prefix(blob_prefix(turn["session"], session["life"])):
+        raise ValueError("the names that become paths are damaged")
+    return Claim(
+        turn_id=turn["turn_id"],
+        session=turn["session"],
+        spec=TurnSpec.model_validate(preview.spec),
+        record=parse_record(reply["record"]),
+        life=session["life"],
+        version=session.get("version"),
+        unscoped="version" in session and "scoped" not in session,
+        manifest=parse_manifest(reply["manifest"]),
+        snapshot=preview.snapshot,
+        workspace=WorkspaceSource.model_validate_json(preview.workspace) if preview.workspace else None,
+        subdir=session.get("subdir", ""),
+        continuing="prompted" in turn,
+        turns_used=int(turn.get("turns_used", 0)),
+        running_ms=int(turn.get("running_ms", 0)),
+        feed_bytes=int(turn.get("feed_bytes", 0)),
+        warnings=[TurnWarning(**warning) for warning in jsonio.loads(turn.get("warnings", "[]"))],
+        refused_by=preview.refused_by,
+        trace=Trace.within(turn),
+    )

@@ -7,9 +7,10 @@ from redis.asyncio import Redis
 
 from turnpike_core.contract.turns import Record, TurnState
 from turnpike_core.errors import SessionBusy
+from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
 from turnpike_core.store.database import Database
-from turnpike_core.store.encoding import milliseconds, parse_record, record_fields, seed
+from turnpike_core.store.encoding import milliseconds, parse_record, reading, record_fields, seed
 from turnpike_core.store.keys import FORMAT, SessionKey, agent_of, blob_prefix, session_key
 from turnpike_core.store.transcripts import Manifest, TranscriptChange, parse_manifest
 
@@ -52,6 +53,10 @@ class Sessions:
 
     async def read(self, session: SessionKey, *, manifest: bool = False) -> SessionView:
         found, _ = await self._db.run("read_session", {"session": session, "manifest": manifest})
+        with reading("the session"):
+            return self._view(found)
+
+    def _view(self, found: JsonObject) -> SessionView:
         if "record" not in found:
             return SessionView(expired_at_ms=int(found["expired_at"]) if "expired_at" in found else None)
         live = None
@@ -89,13 +94,14 @@ class Sessions:
     async def lives(self, sessions: Sequence[SessionKey]) -> list[tuple[str | None, bool]]:
         """For each session, its `life` (None if it is gone) and whether it has a live turn."""
 
-        async def read(redis: Redis) -> list[list[bytes | None]]:
+        async def read(redis: Redis) -> list[list[bytes | None] | Exception]:
             pipeline = redis.pipeline(transaction=False)
             for session in sessions:
                 pipeline.hmget(self._db.key("session", session), ["life", "live"])
-            return await pipeline.execute()
+            return await pipeline.execute(raise_on_error=False)
 
-        return [(life.decode() if life else None, bool(live)) for life, live in await self._db.command(read)]
+        rows = (row if isinstance(row, list) else [None, None] for row in await self._db.command(read))
+        return [(life.decode(errors="replace") if life else None, bool(live)) for life, live in rows]
 
     async def bring_in(self, agent: str, record: Record, transcript: TranscriptChange, version: str | None) -> bool:
         """Store a session from outside, unless it is live or no longer at `version`."""

@@ -13,7 +13,7 @@ from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
-from turnpike_core.store.encoding import STOPPED, milliseconds, outcome_bytes, parse_closing, seed, summary
+from turnpike_core.store.encoding import STOPPED, milliseconds, outcome_bytes, parse_closing, reading, seed, summary
 from turnpike_core.store.keys import FORMAT, SessionKey, TurnKey, session_key, turn_key
 from turnpike_core.text import quoted
 from turnpike_core.tracing import NO_TRACE, Trace
@@ -126,7 +126,10 @@ class Turns:
         found, data = await self._db.run("read_turn", {"turn": turn})
         if "state" not in found:
             return None
-        closing = parse_closing(data) if data else None
+        with reading("the turn"):
+            return self._view(found, parse_closing(data) if data or found["state"] == "settled" else None)
+
+    def _view(self, found: JsonObject, closing: Closing | None) -> TurnView:
         return TurnView(
             turn_id=found["turn_id"],
             session=found["session"],

@@ -9,8 +9,8 @@ from tests.harness.sessions import AGENTS, refused
 from tests.harness.watched import WatchedSession, succeeded
 
 NEXT_VERSION = """
-from turnpike_core.store import leases, turns
-leases.FORMAT = turns.FORMAT = turns.FORMAT + 1
+from turnpike_core.store import keys, turns
+keys.FORMAT = turns.FORMAT = keys.FORMAT + 1
 import turnpike_cli.__main__
 """
 

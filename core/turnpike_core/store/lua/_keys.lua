@@ -21,7 +21,7 @@ local YEAR = 365 * DAY
 --   feed:<s>:<feed>        stream  events, with the id "<seq>-1"
 --   turn:<t>               hash    state, request, lease, outcome
 --   deadlines              zset    unsettled turns, by the end of their lease or queue time
---   queued:<pool>:<agent>  zset    queued turns, by age
+--   queued:<pool>:<agent>  zset    queued turns, by when they were queued
 --   held:<pool>            zset    those of them that the pool's limit holds back
 --   running:<pool>         set
 --   sessions:<agent>       zset    sessions, in the order of their creation
@@ -42,8 +42,33 @@ local function write_shared(command, name, ...)
   shared_keys[name] = true
 end
 
+-- An error boundary, so that one damaged item does not fail a script that serves many. The caller logs the faults.
+local faults = {}
+local function boundary(work, action, ...)
+  local ok, result = pcall(action, ...)
+  if not ok then
+    table.insert(faults, { work, type(result) == 'table' and result.err or tostring(result) })
+  end
+  return ok and result or nil
+end
+
+-- A stored value as a whole number that is safe to count with, or nil.
+local function whole(text)
+  return text and #text <= 14 and text:match('^%d+$') and tonumber(text) or nil
+end
+
+-- A stored JSON object as a table, which is empty if it is anything else.
+local function object(json)
+  local ok, value = pcall(cjson.decode, json or '{}')
+  return ok and type(value) == 'table' and value or {}
+end
+
+-- A key of another type reads as a hash that is not there.
 local function fields(name, wanted)
-  local values, found = call('HMGET', name, unpack(wanted)), {}
+  local values, found = redis.pcall('HMGET', name, unpack(wanted)), {}
+  if values.err then
+    table.insert(faults, { 'reading ' .. name, values.err })
+  end
   for i, field in ipairs(wanted) do
     found[field] = values[i] or nil
   end
@@ -58,6 +83,10 @@ local function whole_hash(name)
   return found
 end
 
+local function is_blob_prefix(text)
+  return text:match('^%w+%-%x+/%x+$') ~= nil
+end
+
 local function record(s)
   return fields(key('session', s), {
     'session_id', 'native_id', 'cwd', 'model', 'pool', 'status', 'turns', 'cost_usd', 'usage', 'parent_session_id',
@@ -65,13 +94,38 @@ local function record(s)
   })
 end
 
+-- The numbers that scripts count with, each with the value that stands in for one that is missing or damaged.
+local TURN_NUMBERS = {
+  since = now, queue_ms = DAY, keep_session = 30 * DAY, keep_turn = 7 * DAY, keep_feed = 7 * DAY, batches = 0,
+  checkpoints = 0,
+}
+local STATES = { waiting = true, queued = true, running = true, settled = true }
+
+-- A turn whose `state` is nil does not exist, or is damaged beyond use.
 local function load_turn(t)
   local turn = fields(key('turn', t), {
-    'state', 'session', 'agent', 'pool', 'token', 'handler', 'stop', 'phase', 'since', 'admitted_at', 'first',
-    'queue_ms', 'keep_session', 'keep_turn', 'keep_feed', 'batches', 'checkpoints',
+    'state', 'session', 'agent', 'pool', 'token', 'handler', 'stop', 'phase', 'since', 'first', 'queue_ms',
+    'keep_session', 'keep_turn', 'keep_feed', 'batches', 'checkpoints',
   })
-  turn.key = t
+  turn.key, turn.first = t, whole(turn.first)
+  turn.state = STATES[turn.state or ''] and turn.session and turn.agent and turn.pool and turn.state or nil
+  for field, default in pairs(TURN_NUMBERS) do
+    turn[field] = whole(turn[field]) or default
+  end
   return turn
+end
+
+-- The turn that has a session's lock. A lock whose turn is gone locks nothing.
+local function live_turn(s)
+  local t = fields(key('session', s), { 'live' }).live
+  local turn = t and load_turn(t)
+  return turn and turn.session == s and (turn.state == 'queued' or turn.state == 'running') and turn or nil
+end
+
+-- What a handler last said of itself, as JSON; nil if that was more than a lease ago.
+local function presence(stored)
+  local deadline, json = stored:match('^(%d+) (.*)$')
+  return (whole(deadline) or 0) >= now and json or nil
 end
 
 local function holds_lease(turn)
@@ -85,6 +139,6 @@ local function reply(value, ...)
   for name in pairs(shared_keys) do
     call('PEXPIRE', name, YEAR)
   end
-  value.effects = effects
+  value.effects, value.faults = effects, faults[1] and faults or nil
   return { cjson.encode(value), ... }
 end

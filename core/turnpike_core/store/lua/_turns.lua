@@ -4,9 +4,19 @@
 local GRACE = 7 * DAY
 local BUCKETS = { 0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600 }
 
+-- A total that is no number starts again, or no turn that adds to it could ever settle.
+local function increase(name, field, amount)
+  local result = redis.pcall('HINCRBYFLOAT', name, field, amount)
+  if type(result) == 'table' and result.err then
+    table.insert(faults, { 'adding to ' .. name, result.err })
+    redis.pcall('HSET', name, field, amount)
+  end
+end
+
 local function count(turn, amount, ...)
   local field = table.concat({ turn.agent, turn.pool, ... }, '|')
-  write_shared('HINCRBYFLOAT', key('stats'), field, amount)
+  increase(key('stats'), field, amount)
+  shared_keys[key('stats')] = true
 end
 
 local function enter_phase(turn, phase)
@@ -15,7 +25,7 @@ local function enter_phase(turn, phase)
     for i = #BUCKETS, 1, -1 do
       bucket = ms <= BUCKETS[i] * 1000 and BUCKETS[i] or bucket
     end
-    call('HINCRBY', key('turn', turn.key), turn.phase .. '_ms', ms)
+    increase(key('turn', turn.key), turn.phase .. '_ms', ms)
     count(turn, 1, 'phase', turn.phase, bucket)
     count(turn, ms / 1000, 'phase', turn.phase, 'sum')
   end
@@ -48,7 +58,10 @@ local function keep_session(turn)
 end
 
 local function pool_limits(pool)
-  local limits = cjson.decode(call('HGET', key('limits'), pool) or '{}')
+  local stored, limits = object(call('HGET', key('limits'), pool)), {}
+  for _, name in ipairs({ 'max_running', 'max_queued', 'queue_seconds' }) do
+    limits[name] = tonumber(stored[name])
+  end
   if call('SISMEMBER', key('paused'), pool) == 1 then
     limits.max_running = 0
   end
@@ -60,6 +73,19 @@ local function queue_deadline(turn, limits)
   return now + (limits.queue_seconds and math.ceil(limits.queue_seconds * 1000) or turn.queue_ms)
 end
 
+local function queued_in(pool)
+  local queued = 0
+  for _, agent in ipairs(call('SMEMBERS', key('agents'))) do
+    queued = queued + call('ZCARD', key('queued', pool, agent))
+  end
+  return queued
+end
+
+-- The turns that are queued and not held. Each has been promised a place under `max_running`.
+local function unclaimed(pool)
+  return queued_in(pool) - call('ZCARD', key('held', pool))
+end
+
 local function invoke(turn, last_handler)
   table.insert(effects.invocations, {
     turn = turn.key, agent = turn.agent, pool = turn.pool, handler = last_handler or nil,
@@ -69,17 +95,19 @@ end
 
 -- A held turn waits for room in its pool, not for a handler, so its queue time does not run.
 local function hold(turn)
-  write_shared('ZADD', key('held', turn.pool), turn.admitted_at, turn.key)
+  write_shared('ZADD', key('held', turn.pool), turn.since, turn.key)
   call('ZADD', key('deadlines'), '+inf', turn.key)
   call('HDEL', key('turn', turn.key), 'released')
 end
 
-local function release_held(pool)
-  local limits = pool_limits(pool)
-  if limits.room <= 0 then
+-- `passed_over` says that a handler has a slot to spare, so the unclaimed turns may be ones that none can run.
+local function release_held(pool, passed_over)
+  if call('EXISTS', key('held', pool)) == 0 then
     return
   end
-  local oldest = call('ZPOPMIN', key('held', pool), math.min(limits.room, 500))
+  local limits = pool_limits(pool)
+  local room = limits.room - (passed_over and 0 or unclaimed(pool))
+  local oldest = room > 0 and call('ZPOPMIN', key('held', pool), math.min(room, 500)) or {}
   for i = 1, #oldest, 2 do
     local turn = load_turn(oldest[i])
     if turn.state == 'queued' then
@@ -92,18 +120,22 @@ end
 
 local function queue(turn, last_handler)
   local limits = pool_limits(turn.pool)
+  local is_full = limits.max_running and limits.room <= unclaimed(turn.pool)
   set_state(turn, 'queued', 'queued', queue_deadline(turn, limits))
-  write_shared('ZADD', key('queued', turn.pool, turn.agent), turn.admitted_at, turn.key)
-  if limits.room <= 0 then
+  write_shared('ZADD', key('queued', turn.pool, turn.agent), now, turn.key)
+  if is_full then
     hold(turn)
-  else
-    invoke(turn, last_handler)
+    return
   end
+  if limits.max_running then
+    call('HSET', key('turn', turn.key), 'released', 1)
+  end
+  invoke(turn, last_handler)
 end
 
 -- A workspace that names no repository keeps the session's, which may not have been cloned successfully yet.
 local function with_earlier_repo(session, workspace)
-  local asked, earlier = cjson.decode(workspace), cjson.decode(call('HGET', session, 'workspace') or '{}')
+  local asked, earlier = object(workspace), object(call('HGET', session, 'workspace'))
   if asked.repo == cjson.null then
     asked.repo, asked.ref = earlier.repo, earlier.ref
   end
@@ -112,7 +144,7 @@ end
 
 -- The turn becomes its session's live one, and its fields that stick to the session take effect.
 local function take_lock(turn)
-  local session = key('session', turn.session)
+  local session, feed_length = key('session', turn.session), call('XLEN', key('feed', turn.session, 'agent'))
   local asked = fields(key('turn', turn.key), { 'set_model', 'set_pool', 'set_workspace', 'set_parent_session_id' })
   asked.set_workspace = asked.set_workspace and with_earlier_repo(session, asked.set_workspace)
   for field, value in pairs(asked) do
@@ -122,8 +154,8 @@ local function take_lock(turn)
   call('HSET', session, 'live', turn.key, 'status', 'working', 'updated_at_ms', now,
     'traceparent', trace[1] or '', 'baggage', trace[2] or '')
   local last = fields(session, { 'pool', 'handler', 'handler_pool' })
-  turn.pool = last.pool
-  call('HSET', key('turn', turn.key), 'pool', turn.pool, 'first', call('XLEN', key('feed', turn.session, 'agent')))
+  turn.pool = last.pool or turn.pool
+  call('HSET', key('turn', turn.key), 'pool', turn.pool, 'first', feed_length)
   write_shared('SADD', key('pools'), turn.pool)
   queue(turn, last.handler_pool == turn.pool and last.handler)
   keep_session(turn)
@@ -138,9 +170,9 @@ end
 -- Adds what one handler spent on the turn to the session's totals.
 local function add_spending(turn, spent)
   local session = key('session', turn.session)
-  call('HINCRBY', session, 'turns', spent.num_turns)
-  call('HINCRBY', key('turn', turn.key), 'turns_used', spent.num_turns)
-  call('HINCRBYFLOAT', session, 'cost_usd', spent.cost_usd)
+  increase(session, 'turns', spent.num_turns)
+  increase(key('turn', turn.key), 'turns_used', spent.num_turns)
+  increase(session, 'cost_usd', spent.cost_usd)
   count(turn, spent.cost_usd, 'cost')
   if spent.usage then
     call('HSET', session, 'usage', spent.usage)
@@ -154,6 +186,19 @@ local function append_closing(turn, closing, first)
   local s = turn.session
   first = first or call('XLEN', key('feed', s, 'agent'))
   return append(s, 'agent', { { 'turn_end', closing, 'first', first }, { 'agent_end', '' } }, turn.keep_feed) + 2
+end
+
+local function promote(s)
+  while true do
+    local waiting = call('LPOP', key('waiting', s))
+    if not waiting then
+      return
+    end
+    local turn = load_turn(waiting)
+    if turn.state == 'waiting' then
+      return take_lock(turn)
+    end
+  end
 end
 
 -- The only way that a turn ends. `summary` is what the record needs of `outcome`, which is stored as it is.
@@ -175,10 +220,12 @@ local function settle(turn, summary, outcome)
   call('HSET', name, 'closing', closing)
   call('HDEL', name, 'spec', 'task', 'set_workspace')
   call('PEXPIRE', name, turn.keep_turn)
-  call('ZREMRANGEBYSCORE', key('turns', s), 0, now)
-  call('ZADD', key('turns', s), now + turn.keep_turn, turn.key)
-  call('PEXPIREAT', key('turns', s), call('ZRANGE', key('turns', s), -1, -1, 'WITHSCORES')[2])
   table.insert(effects.settled, turn.key)
+  boundary('listing the turns of session ' .. s, function()
+    call('ZREMRANGEBYSCORE', key('turns', s), 0, now)
+    call('ZADD', key('turns', s), now + turn.keep_turn, turn.key)
+    call('PEXPIREAT', key('turns', s), call('ZRANGE', key('turns', s), -1, -1, 'WITHSCORES')[2])
+  end)
 
   if not was_live then
     -- Its frames follow the live turn's: in the middle of them, they would seem to end that turn.
@@ -187,17 +234,16 @@ local function settle(turn, summary, outcome)
     call('PEXPIRE', key('owed', s), turn.keep_session + GRACE)
     return
   end
-  call('HSET', name, 'next', append_closing(turn, closing, turn.first))
-  for _, owed in ipairs(call('LRANGE', key('owed', s), 0, -1)) do
-    append_closing(turn, owed)
-  end
+  boundary('closing a turn in the feed of session ' .. s, function()
+    call('HSET', name, 'next', append_closing(turn, closing, turn.first))
+    for _, owed in ipairs(call('LRANGE', key('owed', s), 0, -1)) do
+      append_closing(turn, owed)
+    end
+  end)
   call('DEL', key('owed', s))
   keep_session(turn)
   release_held(turn.pool)
-  local waiting = call('LPOP', key('waiting', s))
-  if waiting then
-    take_lock(load_turn(waiting))
-  end
+  boundary('promoting a waiting turn of session ' .. s, promote, s)
 end
 
 -- A running turn is flagged, and its handler settles it. Any other settles here.
@@ -205,7 +251,7 @@ local function stop(turn, summary, outcome)
   if turn.state == 'running' then
     call('HSET', key('turn', turn.key), 'stop', 1)
     table.insert(effects.stops, { turn = turn.key, handler = turn.handler })
-  else
+  elseif turn.state then
     settle(turn, summary, outcome)
   end
 end

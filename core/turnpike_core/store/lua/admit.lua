@@ -13,16 +13,16 @@ if known.fingerprint then
   return reply({ answer = 'joined', session_id = call('HGET', key('session', known.session), 'session_id') or nil })
 end
 
-local session = fields(key('session', s), { 'life', 'live', 'pool', 'expired_at' })
+local session, live = fields(key('session', s), { 'life', 'pool', 'expired_at' }), live_turn(s)
 if session.expired_at and not args.new_conversation then
-  return reply({ answer = 'expired', at_ms = tonumber(session.expired_at) })
+  return reply({ answer = 'expired', at_ms = whole(session.expired_at) or now })
 end
 if args.pool and not args.pool_is_configured and call('SISMEMBER', key('pools'), args.pool) == 0 then
   return reply({ answer = 'unknown_pool', pools = call('SMEMBERS', key('pools')) })
 end
 
 local pool = args.pool or session.pool or 'default'
-if session.live then
+if live then
   if args.on_busy == 'reject' then
     return reply({ answer = 'busy' })
   end
@@ -30,15 +30,13 @@ if session.live then
     return reply({ answer = 'session_full' })
   end
 else
-  local queued, limit = 0, pool_limits(pool).max_queued or args.max_queued
-  for _, agent in ipairs(call('SMEMBERS', key('agents'))) do
-    queued = queued + call('ZCARD', key('queued', pool, agent))
-  end
-  if queued >= limit then
+  local limit = pool_limits(pool).max_queued or args.max_queued
+  if queued_in(pool) >= limit then
     return reply({ answer = 'pool_full', pool = pool, limit = limit })
   end
 end
 
+call('XLEN', key('feed', s, 'agent')) -- A feed that is no stream fails the call here, before anything is written.
 if not session.life then
   add_session(s, args.agent, args.session_id)
 end
@@ -50,7 +48,7 @@ end
 local turn = load_turn(args.turn)
 call('PEXPIRE', name, turn.keep_turn + YEAR)
 
-if not session.live then
+if not live then
   take_lock(turn)
   return reply({ answer = 'admitted' })
 end
@@ -64,7 +62,7 @@ else
     stop(load_turn(ahead), args.stopped, ARGV[4]) -- it was about to be the live turn
   end
   call('LPUSH', key('waiting', s), turn.key)
-  stop(load_turn(session.live), args.stopped, ARGV[4])
+  stop(live, args.stopped, ARGV[4])
 end
 call('PEXPIRE', key('waiting', s), turn.keep_session + GRACE)
 return reply({ answer = 'admitted' })

@@ -7,7 +7,7 @@ local turn = load_turn(args.turn)
 if not holds_lease(turn) then
   return reply({ answer = 'lease_lost' })
 end
-local stored = tonumber(turn.batches)
+local stored = turn.batches
 if args.batch <= stored then
   return reply({ answer = 'ok' })
 end
@@ -16,10 +16,12 @@ if args.batch > stored + 1 then
 end
 call('HSET', key('turn', turn.key), 'batches', args.batch)
 
-local entries = { raw = {}, agent = {} }
+local entries, bytes = { raw = {}, agent = {} }, 0
 for i = 3, #ARGV do
+  bytes = bytes + #ARGV[i]
   table.insert(i - 2 <= args.raw and entries.raw or entries.agent, { 'event', ARGV[i] })
 end
+increase(key('turn', turn.key), 'feed_bytes', bytes)
 for _, feed in ipairs(FEEDS) do
   if #entries[feed] > 0 then
     append(turn.session, feed, entries[feed], turn.keep_feed + GRACE)

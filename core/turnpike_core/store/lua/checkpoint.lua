@@ -7,7 +7,7 @@ local turn = load_turn(args.turn)
 if not holds_lease(turn) then
   return reply({ answer = 'lease_lost' })
 end
-local stored = tonumber(turn.checkpoints)
+local stored = turn.checkpoints
 if args.number <= stored then
   return reply({ answer = 'ok' })
 end

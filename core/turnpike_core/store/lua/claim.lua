@@ -1,6 +1,6 @@
 #!lua
--- Gives a queued turn to one handler, under a lease, if its pool has room. Repeated with the same token, it gives
--- the same answer. A full Redis refuses it, since the turn could not be saved.
+-- Gives a queued turn to one handler, under a lease, if it is as the handler previewed it and its pool has room.
+-- Repeated with the same token, it gives the same answer. A full Redis refuses it, since the turn could not be saved.
 --use feeds turns
 
 local turn = load_turn(args.turn)
@@ -11,12 +11,21 @@ if turn.state ~= 'queued' and not again then
 end
 local session = key('session', turn.session)
 
+-- An offer goes round the work queue, so it is taken only if the turns that were queued before it fit in too.
+local function jumps_the_queue(offer)
+  local ahead = -1 - call('ZCOUNT', key('held', turn.pool), '-inf', turn.since)
+  for _, agent in ipairs(offer.agents) do
+    ahead = ahead + call('ZCOUNT', key('queued', turn.pool, agent), '-inf', turn.since)
+  end
+  return ahead > offer.spare_slots
+end
+
 if again then
   call('ZADD', key('deadlines'), now + args.lease_ms, turn.key)
 else
-  local format = math.max(call('HGET', name, 'format'), call('HGET', session, 'format'))
-  if format > args.format then
-    return reply({ answer = 'too_new' })
+  local previewed = turn.since == args.since or not whole(call('HGET', name, 'since'))
+  if not previewed or (args.offer and jumps_the_queue(args.offer)) then
+    return reply({ answer = 'not_now' })
   end
   local others_first = call('EXISTS', key('held', turn.pool)) == 1 and call('HEXISTS', name, 'released') == 0
   if others_first or pool_limits(turn.pool).room <= 0 then
@@ -29,13 +38,18 @@ else
   set_state(turn, 'running', 'starting', now + args.lease_ms)
   call('HSET', name, 'token', args.token, 'handler', args.handler, 'handler_name', args.handler_name,
     'batches', 0, 'checkpoints', 0)
-  call('HSET', session, 'handler', args.handler, 'handler_pool', turn.pool, 'format', format)
+  call('HDEL', name, 'refusal')
+  boundary('noting the handler of session ' .. turn.session, call,
+    'HSET', session, 'handler', args.handler, 'handler_pool', turn.pool, 'format', args.format)
 end
 
+local has_transcript = call('EXISTS', key('transcript', turn.session)) == 1
 return reply({
   answer = 'claimed',
-  turn = fields(name, { 'turn_id', 'session', 'prompted', 'turns_used', 'running_ms', 'traceparent', 'baggage' }),
-  session = fields(session, { 'life', 'version', 'scoped', 'snapshot', 'workspace', 'subdir' }),
+  turn = fields(name, {
+    'turn_id', 'session', 'prompted', 'turns_used', 'running_ms', 'feed_bytes', 'warnings', 'traceparent', 'baggage',
+  }),
+  session = fields(session, { 'life', 'version', 'scoped', 'subdir' }),
   record = record(turn.session),
-  manifest = call('EXISTS', key('transcript', turn.session)) == 1 and whole_hash(key('manifest', turn.session)) or {},
-}, call('HGET', name, 'spec'))
+  manifest = has_transcript and boundary('reading a manifest', whole_hash, key('manifest', turn.session)) or {},
+})

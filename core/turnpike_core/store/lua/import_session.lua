@@ -4,11 +4,11 @@
 
 local s = args.session
 local name = key('session', s)
-local session = fields(name, { 'life', 'live', 'version' })
+local session = fields(name, { 'life', 'version' })
 if session.version == args.seed then
   return reply({ answer = 'ok' })
 end
-if session.live or session.version ~= args.version then
+if live_turn(s) or session.version ~= args.version then
   return reply({ answer = 'changed' })
 end
 if not session.life then

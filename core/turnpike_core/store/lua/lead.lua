@@ -1,13 +1,28 @@
 #!lua flags=allow-oom
 -- Keeps the relay's leadership, or takes it from a leader that is yielding or overdue. The engine connection of an
--- overdue leader is handed on, so that its successor can evict it.
+-- overdue leader is handed on, so that its successor can evict it. After a step of the clock every lease starts
+-- afresh, the leader's too, and queued turns keep the time that they had left.
+--use clock
 
 local name = key('leader')
+local step = clock_step()
+if step ~= 0 then
+  for _, t in ipairs(call('ZRANGE', key('deadlines'), 0, '(+inf', 'BYSCORE')) do
+    local turn = load_turn(t)
+    if turn.state == 'running' then
+      call('ZADD', key('deadlines'), now + args.lease_ms, t)
+    elseif step > 0 and turn.since < now - step then
+      call('ZINCRBY', key('deadlines'), step, t)
+    end
+  end
+  write_shared('HSET', name, 'deadline', now + args.lease_ms)
+end
+
 local leader = fields(name, { 'relay', 'name', 'deadline', 'yielding', 'connection' })
 if leader.relay and leader.relay ~= args.relay then
-  local free = leader.yielding or (args.may_depose and tonumber(leader.deadline) <= now)
+  local free = leader.yielding or (args.may_depose and (whole(leader.deadline) or 0) <= now)
   if args.yielding or not free then
-    return reply({ leading = false, leader = leader.name })
+    return reply({ leading = false, leader = leader.name or '', now_ms = now, step_ms = step })
   end
   if leader.yielding then
     call('HDEL', name, 'connection', 'yielding') -- it stays connected, to answer the calls that it holds
@@ -20,4 +35,8 @@ end
 if args.connection then
   call('HSET', name, 'connection', args.connection)
 end
-return reply({ leading = true, leader = args.name, connection = call('HGET', name, 'connection') or nil })
+local connection = call('HGET', name, 'connection')
+return reply({
+  leading = true, leader = args.name, now_ms = now, step_ms = step,
+  connection = object(connection).reattach_token and connection or nil,
+})

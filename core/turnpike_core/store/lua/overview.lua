@@ -8,29 +8,34 @@ local function age(name)
 end
 
 local pools, turns, handlers = {}, {}, {}
-for _, name in ipairs(call('SMEMBERS', key('pools'))) do
+local function look_at(name)
+  local limits = pool_limits(name)
   local pool = {
-    name = name, queued = 0, oldest_queued_ms = 0, running = call('SCARD', key('running', name)),
-    held = call('ZCARD', key('held', name)), max_running = pool_limits(name).max_running,
+    name = name, queued = queued_in(name), oldest_queued_ms = 0, running = call('SCARD', key('running', name)),
+    max_running = limits.max_running,
   }
+  -- After a limit is lowered, a turn that no longer fits is marked as held only when a handler tries to claim it.
+  pool.held = math.max(call('ZCARD', key('held', name)), pool.queued - math.max(0, limits.room))
   for _, agent in ipairs(call('SMEMBERS', key('agents'))) do
-    pool.queued = pool.queued + call('ZCARD', key('queued', name, agent))
     pool.oldest_queued_ms = math.max(pool.oldest_queued_ms, age(key('queued', name, agent)))
   end
   table.insert(pools, pool)
   for _, t in ipairs(call('SRANDMEMBER', key('running', name), args.turns - #turns)) do
     local turn = fields(key('turn', t), { 'turn_id', 'agent', 'pool', 'handler_name', 'phase', 'since', 'session' })
-    turn.session_id = turn.session and call('HGET', key('session', turn.session), 'session_id')
+    turn.session_id = turn.session and fields(key('session', turn.session), { 'session_id' }).session_id
     turns[#turns + 1] = turn.session_id and turn or nil
   end
 end
-for _, presence in ipairs(call('HVALS', key('handlers'))) do
-  local deadline, json = presence:match('^(%d+) (.*)$')
-  handlers[#handlers + 1] = tonumber(deadline) >= now and json or nil
+
+for _, name in ipairs(call('SMEMBERS', key('pools'))) do
+  boundary('looking at pool ' .. name, look_at, name)
+end
+for _, stored in ipairs(call('HVALS', key('handlers'))) do
+  handlers[#handlers + 1] = presence(stored)
 end
 local leader = fields(key('leader'), { 'name', 'deadline' })
 return reply({
   now_ms = now, pools = pools, turns = turns, handlers = handlers,
-  relay = leader.name and tonumber(leader.deadline) >= now and leader.name or nil,
+  relay = leader.name and (whole(leader.deadline) or 0) >= now and leader.name or nil,
   delivery_lag_ms = age(key('undelivered')),
 })

@@ -6,15 +6,16 @@ local s = args.session
 local pages, events, bytes = {}, {}, 0
 for feed, from in pairs(args.feeds) do
   local stream = key('feed', s, feed)
-  local cursor = args.sink and tonumber(call('HGET', key('feed', s), args.sink .. ':' .. feed)) or 0
+  local cursor = args.sink and whole(call('HGET', key('feed', s), args.sink .. ':' .. feed)) or 0
   local page = {
     feed = feed, epoch = call('HGET', key('feed', s), feed) or '', length = call('XLEN', stream),
     first = math.max(from, cursor), kinds = {},
   }
   local last = math.min(page.length, page.first + args.count) - 1
   for seq = page.first, last do
-    local entry = call('XRANGE', stream, seq .. '-1', seq .. '-1')[1][2]
-    table.insert(page.kinds, entry[1] == 'turn_end' and tonumber(entry[4]) or entry[1])
+    local found = call('XRANGE', stream, seq .. '-1', seq .. '-1')[1]
+    local entry = found and found[2] or { 'event', '' }
+    table.insert(page.kinds, entry[1] == 'turn_end' and (whole(entry[4]) or seq) or entry[1])
     table.insert(events, entry[2])
     bytes = bytes + #entry[2]
     if bytes > args.max_bytes and entry[1] ~= 'turn_end' then

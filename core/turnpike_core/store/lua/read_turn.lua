@@ -1,13 +1,17 @@
 #!lua flags=no-writes
 -- A turn's state and times, and its closing once it has settled.
 
-local name = key('turn', args.turn)
+local name, loaded = key('turn', args.turn), load_turn(args.turn)
+if not loaded.state then
+  return reply({})
+end
 local turn = fields(name, {
-  'turn_id', 'session', 'state', 'pool', 'handler_name', 'admitted_at', 'phase', 'since', 'first', 'next',
-  'fingerprint', 'waiting_ms', 'queued_ms', 'starting_ms', 'running_ms',
+  'turn_id', 'session', 'state', 'pool', 'handler_name', 'admitted_at', 'first', 'next', 'fingerprint', 'waiting_ms',
+  'queued_ms', 'starting_ms', 'running_ms',
 })
-if turn.state and turn.state ~= 'settled' then
-  turn.session_id = call('HGET', key('session', turn.session), 'session_id')
-  turn[turn.phase .. '_ms'] = (turn[turn.phase .. '_ms'] or 0) + math.max(0, now - turn.since)
+if turn.state ~= 'settled' then
+  local phase = tostring(loaded.phase) .. '_ms'
+  turn.session_id = fields(key('session', turn.session), { 'session_id' }).session_id
+  turn[phase] = (whole(turn[phase]) or 0) + math.max(0, now - loaded.since)
 end
 return reply(turn, call('HGET', name, 'closing') or '')

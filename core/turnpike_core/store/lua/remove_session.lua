@@ -4,22 +4,24 @@
 
 local s = args.session
 local name = key('session', s)
-local session = fields(name, { 'session_id', 'life', 'live', 'parent_session_id' })
+local session = fields(name, { 'session_id', 'life', 'parent_session_id' })
+local live = live_turn(s)
 if args.expire then
   local due = tonumber(call('ZSCORE', key('expiry'), s))
   if not due or due > now then
     return reply({ answer = 'absent' })
   end
-  if session.live then
+  if live then
     call('ZREM', key('expiry'), s) -- settling puts it back
   end
 end
-if session.live then
+if live then
   return reply({ answer = 'busy' })
 end
 
 local existed = call('DEL', name) == 1
-call('UNLINK', key('manifest', s), key('transcript', s), key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
+call('UNLINK', key('manifest', s), key('transcript', s), key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'),
+  key('waiting', s), key('owed', s))
 local index = key('sessions', args.agent)
 local serial = call('ZSCORE', index, s)
 if serial then
@@ -29,14 +31,15 @@ if serial then
 end
 call('ZREM', key('expiry'), s)
 call('ZREM', key('undelivered'), s)
+session.life = session.life and is_blob_prefix(s .. '/' .. session.life) and session.life or nil
 if session.life then
   write_shared('SADD', key('trash'), s .. '/' .. session.life)
 end
 if args.expire then
   write_shared('HSET', name, 'expired_at', now)
 else
-  for _, t in ipairs(call('ZRANGE', key('turns', s), 0, -1)) do
-    if call('HGET', key('turn', t), 'session') == s then
+  for _, t in ipairs(boundary('listing the turns of session ' .. s, call, 'ZRANGE', key('turns', s), 0, -1) or {}) do
+    if fields(key('turn', t), { 'session' }).session == s then
       call('UNLINK', key('turn', t))
     end
   end

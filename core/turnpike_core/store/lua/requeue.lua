@@ -2,6 +2,7 @@
 -- Takes a running turn from its handler and queues it again, with the lock still held: for a handler that hands it
 -- over, or for the sweeper. A prompted turn goes back only if its prompt is in the stored transcript, and a stopped
 -- turn never does. Nor, in the end, does one that defeats every handler before its prompt.
+-- `args.carried` is what the turn's next handler needs to know of this one's part.
 --use feeds turns
 
 local MAX_FALSE_STARTS = 20
@@ -22,18 +23,21 @@ if call('HEXISTS', name, 'prompted') > call('HEXISTS', name, 'resumable') then
 end
 
 if turn.phase ~= 'running' then
-  if tonumber(call('HGET', name, 'false_starts') or 0) >= MAX_FALSE_STARTS then
+  if (whole(call('HGET', name, 'false_starts')) or 0) >= MAX_FALSE_STARTS then
     return reply({ answer = 'not_resumable' })
   end
-  call('HINCRBY', name, 'false_starts', 1)
+  increase(name, 'false_starts', 1)
 elseif args.overdue then
-  call('HINCRBY', name, 'continuations', 1)
+  increase(name, 'continuations', 1)
 end
 
 if args.overdue then
   count(turn, 1, 'lost')
 else
   add_spending(turn, args.summary)
+  for field, value in pairs(args.carried) do
+    call('HSET', name, field, value)
+  end
 end
 leave_pool(turn)
 call('HDEL', name, 'token', 'handler', 'handler_name')

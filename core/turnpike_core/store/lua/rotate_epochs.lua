@@ -3,6 +3,6 @@
 --use feeds
 
 for _, s in ipairs(args.sessions) do
-  rotate_epochs(s)
+  boundary('rotating the epochs of session ' .. s, rotate_epochs, s)
 end
 return reply({})

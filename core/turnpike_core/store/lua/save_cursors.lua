@@ -3,11 +3,11 @@
 -- with leaves the set of undelivered ones.
 --use feeds
 
-for s, cursors in pairs(args.sessions) do
+local function save(s, cursors)
   local name = key('feed', s)
   for _, cursor in ipairs(cursors) do
     local field = cursor.sink .. ':' .. cursor.feed
-    if call('HGET', name, cursor.feed) == cursor.epoch and cursor.next > tonumber(call('HGET', name, field) or 0) then
+    if call('HGET', name, cursor.feed) == cursor.epoch and cursor.next > (whole(call('HGET', name, field)) or 0) then
       call('HSET', name, field, math.min(cursor.next, call('XLEN', key('feed', s, cursor.feed))))
     end
   end
@@ -15,7 +15,7 @@ for s, cursors in pairs(args.sessions) do
   for _, feed in ipairs(FEEDS) do
     local length = call('XLEN', key('feed', s, feed))
     for _, sink in ipairs(args.sinks) do
-      behind = behind or tonumber(call('HGET', name, sink .. ':' .. feed) or 0) < length
+      behind = behind or (whole(call('HGET', name, sink .. ':' .. feed)) or 0) < length
     end
   end
   if not behind then
@@ -23,5 +23,9 @@ for s, cursors in pairs(args.sessions) do
   elseif #cursors > 0 then
     call('ZADD', key('undelivered'), 'XX', now, s)
   end
+end
+
+for s, cursors in pairs(args.sessions) do
+  boundary('saving the cursors of session ' .. s, save, s, cursors)
 end
 return reply({})

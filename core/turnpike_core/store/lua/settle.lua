@@ -11,10 +11,10 @@ if not may_end(turn) then
   return reply({ answer = 'lease_lost' })
 end
 if not args.overdue then
-  if args.checkpoints > tonumber(turn.checkpoints) then
+  if args.checkpoints > turn.checkpoints then
     return reply({ answer = 'rolled_back' })
   end
-  if args.batches > tonumber(turn.batches) then
+  if args.batches > turn.batches then
     rotate_epochs(turn.session)
   end
 elseif turn.state == 'running' then

@@ -6,7 +6,7 @@
 local session = key('session', args.session)
 local last = fields(session, { 'stopped_by', 'stopped_count' })
 if last.stopped_by == args.seed then
-  return reply({ stopped = tonumber(last.stopped_count) })
+  return reply({ stopped = whole(last.stopped_count) or 1 })
 end
 
 local chosen = {}
@@ -18,7 +18,7 @@ if args.turn then
   chosen = turn.state == 'settled' and {} or { args.turn }
 else
   chosen = call('LRANGE', key('waiting', args.session), 0, -1) -- first, so that none of them is promoted
-  chosen[#chosen + 1] = call('HGET', session, 'live') or nil
+  chosen[#chosen + 1] = (live_turn(args.session) or {}).key
 end
 for _, t in ipairs(chosen) do
   stop(load_turn(t), args.stopped, ARGV[3])

@@ -1,53 +1,108 @@
 #!lua flags=allow-oom
--- The sweeper's look round. It brings the pools' limits up to date and releases turns that now have room, and
--- reports what is overdue. Settling and requeueing are left to their own scripts.
---use feeds turns
+-- The sweeper's look round. It brings the pools' limits up to date, releases turns that now have room, mends what
+-- the indexes wrongly hold, and reports what is overdue. Settling and requeueing are left to their own scripts.
+--use clock feeds turns
 
-if call('HGET', key('limits'), '*') ~= args.limits then
-  call('DEL', key('limits'))
-  write_shared('HSET', key('limits'), '*', args.limits)
-  for pool, limits in pairs(cjson.decode(args.limits)) do
-    call('HSET', key('limits'), pool, cjson.encode(limits))
-    write_shared('SADD', key('pools'), pool)
+local function update_limits()
+  if call('HGET', key('limits'), '*') ~= args.limits then
+    call('DEL', key('limits'))
+    write_shared('HSET', key('limits'), '*', args.limits)
   end
-end
-
-local queues = {}
-for _, pool in ipairs(call('SMEMBERS', key('pools'))) do
-  release_held(pool)
-  for _, agent in ipairs(call('SMEMBERS', key('agents'))) do
-    if call('ZCOUNT', key('queued', pool, agent), 0, now - args.patience_ms) > 0 then
-      table.insert(queues, { pool = pool, agent = agent })
+  for pool, limits in pairs(cjson.decode(args.limits)) do
+    if call('HGET', key('limits'), pool) ~= cjson.encode(limits) then
+      call('HSET', key('limits'), pool, cjson.encode(limits))
+      write_shared('SADD', key('pools'), pool)
     end
   end
 end
 
+-- Forgets the handlers that are gone, and returns the pools in which one has a slot to spare.
+local function look_at_handlers()
+  local idle = {}
+  for handler, stored in pairs(whole_hash(key('handlers'))) do
+    local json = presence(stored)
+    local said = object(json)
+    if not json then
+      call('HDEL', key('handlers'), handler)
+    elseif type(said.agents) == 'table' and said.agents[1] and not said.draining then
+      local pool = tostring(said.pool)
+      idle[pool] = idle[pool] or (tonumber(said.running) or 0) < (tonumber(said.slots) or 0)
+    end
+  end
+  return idle
+end
+
+-- A turn that was removed or damaged behind the scripts' back would take up room in its pool for ever.
+local function forget_strays(pool, state, command, index, sample)
+  for _, t in ipairs(sample) do
+    local turn = load_turn(t)
+    if turn.state ~= state or turn.pool ~= pool then
+      call(command, index, t)
+      call('ZREM', key('held', pool), t)
+    end
+  end
+end
+
+local queues = {}
+local function look_at_pool(pool, has_idle_handler)
+  local running, waited = key('running', pool), false
+  forget_strays(pool, 'running', 'SREM', running, call('SRANDMEMBER', running, 4))
+  for _, agent in ipairs(call('SMEMBERS', key('agents'))) do
+    local queued = key('queued', pool, agent)
+    forget_strays(pool, 'queued', 'ZREM', queued, call('ZRANDMEMBER', queued, 4))
+    if call('ZCOUNT', queued, 0, now - args.patience_ms) > 0 then
+      table.insert(queues, { pool = pool, agent = agent })
+      waited = true
+    end
+  end
+  release_held(pool, has_idle_handler and waited)
+end
+
 local overdue = {}
-for _, t in ipairs(call('ZRANGE', key('deadlines'), 0, now, 'BYSCORE', 'LIMIT', 0, 500)) do
+local function look_at_turn(t)
   local turn = load_turn(t)
-  if not turn.state then
+  if turn.state ~= 'queued' and turn.state ~= 'running' then
     call('ZREM', key('deadlines'), t)
   elseif turn.state == 'queued' and pool_limits(turn.pool).room <= 0 then
     hold(turn)
   else
-    local found = fields(key('turn', t), {
-      'turn_id', 'state', 'phase', 'agent', 'pool', 'token', 'handler_name', 'on_crash', 'continuations', 'stop',
+    local stored = fields(key('turn', t), { 'turn_id', 'handler_name', 'on_crash', 'continuations', 'refusal' })
+    table.insert(overdue, {
+      key = t, state = turn.state, phase = turn.phase, agent = turn.agent, pool = turn.pool, token = turn.token,
+      stop = turn.stop ~= nil, waited_ms = now - turn.since, turn_id = stored.turn_id, on_crash = stored.on_crash,
+      handler_name = stored.handler_name, continuations = whole(stored.continuations), refusal = stored.refusal,
+      session_id = fields(key('session', turn.session), { 'session_id' }).session_id,
     })
-    found.key, found.waited_ms = t, now - turn.since
-    found.session_id = call('HGET', key('session', turn.session), 'session_id') or ''
-    table.insert(overdue, found)
   end
 end
 
-for handler, presence in pairs(whole_hash(key('handlers'))) do
-  if tonumber(presence:match('^%d+')) < now then
-    call('HDEL', key('handlers'), handler)
+boundary('updating the limits', update_limits)
+local idle = boundary('looking at the handlers', look_at_handlers) or {}
+for _, pool in ipairs(call('SMEMBERS', key('pools'))) do
+  boundary('sweeping pool ' .. pool, look_at_pool, pool, idle[pool])
+end
+-- After a step of the clock, nothing is overdue until the leadership's script has moved the deadlines.
+if clock_step() == 0 then
+  for _, t in ipairs(call('ZRANGE', key('deadlines'), 0, now, 'BYSCORE', 'LIMIT', 0, 500)) do
+    boundary('sweeping turn ' .. t, look_at_turn, t)
   end
 end
+boundary('looking at the undelivered feeds', function()
+  local oldest = call('ZRANGE', key('undelivered'), 0, 0)[1]
+  if oldest and call('EXISTS', key('feed', oldest)) == 0 then
+    call('ZREM', key('undelivered'), oldest)
+  end
+end)
 
-return reply({
-  overdue = overdue,
-  queues = queues,
-  expired = call('ZRANGE', key('expiry'), 0, now, 'BYSCORE', 'LIMIT', 0, 100),
-  trash = call('SRANDMEMBER', key('trash'), 20),
-})
+-- Anything but one session's prefix is taken out of the trash, since deleting it could hit other sessions' blobs.
+local trash = {}
+for _, prefix in ipairs(boundary('looking in the trash', call, 'SRANDMEMBER', key('trash'), 20) or {}) do
+  if is_blob_prefix(prefix) then
+    table.insert(trash, prefix)
+  else
+    call('SREM', key('trash'), prefix)
+  end
+end
+local expired = boundary('finding expired sessions', call, 'ZRANGE', key('expiry'), 0, now, 'BYSCORE', 'LIMIT', 0, 100)
+
+return reply({ overdue = overdue, queues = queues, expired = expired or {}, trash = trash })

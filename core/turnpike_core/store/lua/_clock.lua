@@ -1,0 +1,11 @@
+-- Deadlines are times by Redis's clock, which may step. A relay says between which times it expects that clock to be,
+-- going by its last reading and by its own steady clock.
+
+-- By how many milliseconds the clock has stepped since that reading; 0 if it has not.
+local function clock_step()
+  local expected = args.clock
+  if not expected or (now >= expected.earliest - expected.slack and now <= expected.latest + expected.slack) then
+    return 0
+  end
+  return now - expected.latest
+end

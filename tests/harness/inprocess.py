@@ -1,0 +1,160 @@
+"""Handlers in the test's own event loop, on real servers, with an agent that is a coroutine of the test's."""
+
+import asyncio
+import os
+import uuid
+from contextlib import AsyncExitStack, asynccontextmanager
+from unittest import mock
+
+import redis
+
+from tests.harness.store import new_prefix, new_turn
+from tests.harness.waiting import until
+from turnpike_core.broker import Broker
+from turnpike_core.config_file import Configuration
+from turnpike_core.contract.claude import CLAUDE
+from turnpike_core.contract.turns import Outcome
+from turnpike_core.settings import Settings
+from turnpike_core.store import Store
+from turnpike_core.store.keys import turn_key
+from turnpike_core.tasks import Shutdown, race
+from turnpike_functions import service
+from turnpike_functions.agents.base import Ending
+
+
+async def answer(process):
+    return Ending(Outcome(result="done", num_turns=1))
+
+
+class FakeProcess:
+    reusable, acts_unseen = False, True
+
+    def __init__(self, agent, launch, scratch):
+        self.agent, self.launch, self.scratch = agent, launch, scratch
+        self.native_id = launch.native_id or str(uuid.uuid4())
+        self.prompt_mark = uuid.uuid4().hex.encode()
+        self.interrupted, self.asked_to_hand_over = asyncio.Event(), asyncio.Event()
+
+    def suits(self, launch):
+        return False
+
+    async def run(self, launch, listener):
+        self.listener = listener
+        self.agent.prompts.append("(carried on)" if launch.continuing else launch.spec.prompt)
+        return await race(self._work(), self._until_interrupted())
+
+    async def _work(self):
+        await asyncio.sleep(0)  # as with a real agent, the prompt is not in the transcript at once
+        if not self.interrupted.is_set():
+            with (self.agent.home / f"{self.native_id}.jsonl").open("ab") as transcript:
+                transcript.write(b'"%s"\n' % self.prompt_mark)
+        return await self.agent.behave(self)
+
+    async def _until_interrupted(self):
+        await self.interrupted.wait()
+        return Ending(Outcome().aborted())
+
+    async def interrupt(self):
+        self.interrupted.set()
+
+    def hand_over(self):
+        self.asked_to_hand_over.set()
+
+    async def close(self):
+        pass
+
+
+class FakeAgent:
+    contract = CLAUDE
+
+    def __init__(self, home, behave):
+        self.home, self.behave, self.prompts = home, behave, []
+        home.mkdir(parents=True)
+
+    async def problem(self, configured_executable):
+        return None
+
+    def transcript_files(self, native_id):
+        return [path.name for path in self.home.glob(f"{native_id}.jsonl")]
+
+    def forget(self, native_id):
+        (self.home / f"{native_id}.jsonl").unlink(missing_ok=True)
+
+    async def start(self, launch, watch, scratch):
+        return FakeProcess(self, launch, scratch)
+
+
+class Service:
+    def __init__(self, name, serve, agent=None):
+        self.name, self.agent, self.shutdown = name, agent, Shutdown()
+        self.task = asyncio.create_task(serve(self.shutdown))
+
+    async def end(self):
+        """Fails if the service had ended by itself."""
+        exited = self.task.done() and not self.shutdown.asked.is_set()
+        self.task.cancel()
+        await asyncio.wait([self.task])
+        assert not exited, f"{self.name} exited: {self.task}"
+
+
+class Deployment:
+    """The test takes the relay's part: it admits turns to the store, and announces them."""
+
+    def __init__(self, stack, directory, settings, store, broker):
+        self.directory, self.settings, self.store, self.broker = directory, settings, store, broker
+        self.redis = stack.enter_context(redis.Redis.from_url(settings.redis_url.get_secret_value()))
+        self._stack = stack
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, directory, redis_url, nats_url, **settings):
+        options = Settings(redis_url=redis_url, nats_url=nats_url, prefix=new_prefix(), agents="claude", **settings)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ))  # a handler changes its process's variables
+            store = await stack.enter_async_context(Store.open(options))
+            broker = await stack.enter_async_context(Broker.open(options))
+            await broker.reached()
+            yield cls(stack, directory, options, store, broker)
+
+    def add(self, name, serve, agent=None):
+        self._stack.push_async_callback((added := Service(name, serve, agent)).end)
+        return added
+
+    async def add_handler(self, name="a", behave=answer, **settings):
+        agent = FakeAgent(self.directory / name / "home", behave)
+        own = self.settings.model_copy(update={"name": name, "data_dir": self.directory / name / "data", **settings})
+        handler = self.add(
+            name, lambda stop: service.serve(Configuration(own), stop, lambda _: {"claude": agent}), agent
+        )
+
+        async def is_ready():
+            presence = await self.presence(name)
+            return presence and presence.agents
+
+        await until(is_ready)
+        return handler
+
+    async def presence(self, name):
+        return next((found for found in (await self.store.fleet.overview()).handlers if found.name == name), None)
+
+    def key(self, *parts):
+        return self.store.database.key(*parts)
+
+    async def admit(self, turn_id, *details, announce=True, **fields):
+        admission = await self.store.turns.admit(new_turn(turn_id, *details, **fields))
+        if announce:
+            await self.broker.announce(admission.effects)
+        return admission.effects
+
+    async def turn(self, turn_id):
+        return await self.store.turns.read(turn_key("claude", turn_id))
+
+    async def outcome(self, turn_id):
+        async def settled():
+            return (await self.turn(turn_id)).closing
+
+        return (await until(settled)).outcome
+
+    async def run(self, turn_id, *details, **fields):
+        await self.admit(turn_id, *details, **fields)
+        return await self.outcome(turn_id)

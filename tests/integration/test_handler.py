@@ -1,0 +1,256 @@
+"""A handler's loop and its turns, on real servers, with an agent that does what each test needs."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.harness.inprocess import answer
+from tests.harness.waiting import until
+from turnpike_core.contract.turns import Outcome, TurnWarning
+from turnpike_core.errors import AuthFailed
+from turnpike_core.store.keys import session_key, turn_key
+from turnpike_core.store.leases import Leases
+from turnpike_core.tasks import forever
+from turnpike_functions.agents.base import Ending
+
+JUNK = [b"", b"not json", b"\xff\xfe", b"[]", b"{}", b'{"turn": 7}', b'{"turn": "../../etc"}', b"[" * 50_000]
+
+
+async def refuse_the_login(process):
+    return Ending(Outcome(num_turns=1).failed(AuthFailed("invalid key")))
+
+
+async def test_a_junk_message_costs_one_log_line_and_is_not_delivered_again(deployment, caplog):
+    await deployment.add_handler()
+    client, prefix, handler = deployment.broker.client, deployment.settings.prefix, await deployment.presence("a")
+    await deployment.broker.queue.ensure("default", "claude")
+    for junk in [*JUNK, json.dumps({"turn": turn_key("another", "turn")}).encode()]:
+        await client.jetstream().publish(f"{prefix}.turns.default.claude", junk)
+        for subject in ("removed", f"handlers.{handler.id}.stop", f"handlers.{handler.id}.offer"):
+            await client.publish(f"{prefix}.{subject}", junk)
+
+    assert (await deployment.run("turn")).result == "done"
+
+    async def queue_is_empty():
+        return not await deployment.broker.queue.pending("default", "claude")
+
+    await until(queue_is_empty)
+    assert caplog.text.count("reading the queue") == 1
+    assert "Traceback" not in caplog.text
+
+
+async def test_a_fault_in_one_turn_costs_only_that_turn(deployment):
+    finish = asyncio.Event()
+
+    async def behave(process):
+        if process.launch.spec.prompt == "break":
+            raise RecursionError
+        await finish.wait()
+        return await answer(process)
+
+    await deployment.add_handler(behave=behave)
+    await deployment.admit("healthy")
+    assert (await deployment.run("broken", prompt="break")).error_code == "internal_error"
+    finish.set()
+    assert (await deployment.outcome("healthy")).result == "done"
+
+
+def with_request(**fields):
+    return lambda spec: spec["request"].update(fields)
+
+
+@pytest.mark.parametrize(
+    ("from_the_future", "named"),
+    [
+        (with_request(sandbox="required"), "sandbox"),
+        (with_request(on_busy="negotiate"), "on_busy"),
+        (with_request(workspace={"depth": 1}), "workspace.depth"),
+        (with_request(options={"telepathy": True}), "telepathy"),
+        (lambda spec: spec.update(live={"tenants": {}}), "live.tenants"),
+        (lambda spec: spec.update(config={"defaults": {"mood": "calm"}}), "defaults.mood"),
+        (lambda spec: spec.update(attachments=[]), "attachments"),
+    ],
+)
+async def test_a_handler_leaves_a_turn_that_it_does_not_wholly_understand(deployment, caplog, from_the_future, named):
+    handler = await deployment.add_handler(slots=1)
+    effects = await deployment.admit("newer", prompt="SECRET", announce=False)
+    key = deployment.key("turn", turn_key("claude", "newer"))
+    from_the_future(spec := json.loads(deployment.redis.hget(key, "spec")))
+    deployment.redis.hset(key, "spec", json.dumps(spec))
+    before = deployment.redis.hgetall(key)
+    await deployment.broker.announce(effects)
+
+    await until(lambda: "newer release" in caplog.text)
+    assert (await deployment.run("usual")).result == "done"
+    assert (deployment.redis.hgetall(key), handler.agent.prompts) == (before, ["hi"])
+    assert await deployment.broker.queue.pending("default", "claude") >= 1
+    assert (named in caplog.text, "SECRET" in caplog.text) == (True, False)
+
+
+async def test_a_handler_leaves_a_session_whose_snapshot_it_does_not_wholly_understand(deployment, caplog):
+    async def write(process):
+        (process.launch.cwd / "file").touch()
+        return await answer(process)
+
+    await deployment.add_handler(behave=write)
+    await deployment.run("first", "session")
+    key = deployment.key("session", session_key("claude", "session"))
+    deployment.redis.hset(
+        key, "snapshot", json.dumps(json.loads(deployment.redis.hget(key, "snapshot")) | {"lent": []})
+    )
+    await deployment.admit("second", "session")
+    await until(lambda: "snapshot.lent" in caplog.text)
+    assert (await deployment.turn("second")).state == "queued"
+
+
+async def test_a_turn_whose_request_is_damaged_fails_by_name_and_frees_its_session(deployment):
+    await deployment.add_handler(slots=1)
+    effects = await deployment.admit("damaged", "session", announce=False)
+    await deployment.admit("next", "session", on_busy="enqueue")
+    deployment.redis.hset(deployment.key("turn", turn_key("claude", "damaged")), "spec", b"\xff{")
+    await deployment.broker.announce(effects)
+    assert (await deployment.outcome("damaged")).error_code == "stored_data_damaged"
+    assert (await deployment.outcome("next")).result == "done"
+
+
+async def test_a_busy_sessions_next_turn_does_not_jump_the_queue(deployment):
+    go = asyncio.Event()
+
+    async def behave(process):
+        await go.wait()
+        return await answer(process)
+
+    handler = await deployment.add_handler(behave=behave, slots=1)
+    for number in range(30):
+        await deployment.admit(f"busy-{number}", "busy", "busy", on_busy="enqueue")
+    await until(lambda: handler.agent.prompts)
+    await deployment.admit("other", prompt="other")
+    await until(lambda: deployment.broker.queue.pending("default", "claude"))
+    go.set()
+    await deployment.outcome("other")
+    assert handler.agent.prompts[:2] == ["busy", "other"]
+
+
+async def test_a_hand_over_while_the_prompt_is_being_recorded_moves_the_turn_with_its_warnings(deployment, monkeypatch):
+    prompted, lacked = Leases.prompted, TurnWarning(code="tool_denied", message="Bash")
+
+    async def drain_meanwhile(leases, *args, **kwargs):
+        recorded = await prompted(leases, *args, **kwargs)
+        monkeypatch.undo()
+        leaving.shutdown.ask()
+        await handing_over.wait()
+        return recorded
+
+    async def leave_off(process):
+        await process.asked_to_hand_over.wait()
+        return Ending(Outcome(warnings=[lacked]), unfinished=True)
+
+    async def half_of_the_drain(seconds, *, hurried=0):
+        await leaving.shutdown.asked.wait()
+        if hurried:
+            await forever()
+        asyncio.get_running_loop().call_soon(handing_over.set)
+
+    handing_over = asyncio.Event()
+    leaving = await deployment.add_handler("leaving", leave_off)
+    leaving.shutdown.after = half_of_the_drain
+    monkeypatch.setattr(Leases, "prompted", drain_meanwhile)
+    await deployment.admit("turn")
+    await until(leaving.task.done)
+    staying = await deployment.add_handler("staying")
+    outcome = await deployment.outcome("turn")
+    assert (outcome.result, outcome.warnings) == ("done", [lacked])
+    assert (leaving.agent.prompts, staying.agent.prompts) == (["hi"], ["(carried on)"])
+
+
+def print_lines(process, count):
+    for _ in range(count):
+        process.listener.emit({"text": "x" * 988}, [])  # 1,000 bytes
+
+
+@pytest.mark.parametrize("then", [answer, lambda process: forever()], ids=["finishes", "runs on"])
+async def test_a_turn_ends_at_max_feed_bytes_and_its_session_goes_on(deployment, then):
+    async def behave(process):
+        print_lines(process, int(process.launch.spec.prompt))
+        return await (then if process.launch.spec.prompt == "11" else answer)(process)
+
+    await deployment.add_handler(behave=behave, max_feed_bytes=10_000)
+    assert (await deployment.run("noisy", "session", "11")).error_code == "output_too_large"
+    assert deployment.redis.xlen(deployment.key("feed", session_key("claude", "session"), "raw")) == 10
+    assert (await deployment.run("at the limit", "session", "10")).result == "done"
+
+
+async def test_a_turns_events_are_counted_across_its_handlers(deployment):
+    async def behave(process):
+        print_lines(process, 6)
+        return Ending(Outcome(), unfinished=not process.launch.continuing)
+
+    await deployment.add_handler(behave=behave, max_feed_bytes=10_000)
+    assert (await deployment.run("turn")).error_code == "output_too_large"
+
+
+@pytest.mark.parametrize("where", ["ignored", "temporary"])
+async def test_a_turn_that_fills_the_disk_is_ended_and_keeps_its_work(deployment, where, monkeypatch):
+    async def behave(process):
+        workspace = process.launch.cwd
+        if process.launch.spec.prompt == "look":
+            return Ending(Outcome(result=" ".join(sorted(path.name for path in workspace.iterdir()))))
+        (workspace / ".gitignore").write_text("large")
+        ((workspace if where == "ignored" else process.scratch) / "large").write_bytes(b"x" * 2_000_000)
+        return await forever()
+
+    monkeypatch.setattr("turnpike_functions.turn._DISK_SECONDS", 0.01)
+    await deployment.add_handler(behave=behave, max_session_disk_bytes=1_000_000)
+    assert (await deployment.run("fills", "session")).error_code == "max_session_disk_exceeded"
+    assert (await deployment.run("next", "session", "look")).result == ".gitignore"
+
+
+async def test_turns_that_a_bad_login_was_refused_for_go_on_at_a_sound_handler(deployment):
+    both_are_there = asyncio.Event()
+
+    async def refuse_later(process):
+        await both_are_there.wait()
+        return await refuse_the_login(process)
+
+    bad = await deployment.add_handler("bad", refuse_later)
+    for number in range(12):
+        await deployment.admit(f"turn-{number}")
+    await until(lambda: len(bad.agent.prompts) == 4)
+    sound = await deployment.add_handler("sound")
+    both_are_there.set()
+
+    assert {(await deployment.outcome(f"turn-{number}")).result for number in range(12)} == {"done"}
+    assert sound.agent.prompts.count("(carried on)") == len(bad.agent.prompts)
+    assert (bad.agent.prompts + sound.agent.prompts).count("hi") == 12
+    assert (await deployment.turn("turn-0")).closing.record.turns == 1
+    assert "login" in (await deployment.presence("bad")).problems["claude"]
+
+
+async def test_a_handler_whose_login_was_refused_tries_one_turn_at_a_time_until_one_works(deployment, monkeypatch):
+    go, running = asyncio.Event(), []
+
+    async def behave(process):
+        if process.launch.spec.prompt == "refused":
+            return await refuse_the_login(process)
+        running.append(process)
+        await (go.wait() if len(running) == 1 else until(lambda: len(running) == 3))
+        return await answer(process)
+
+    monkeypatch.setattr("turnpike_functions.health._REFUSED_SECONDS", 0)
+    await deployment.add_handler(behave=behave)
+    for number in range(3):  # with no other handler, they end at once
+        assert (await deployment.run(f"refused-{number}", prompt="refused")).error_code == "auth_failed"
+    for number in range(3):
+        await deployment.admit(f"later-{number}")
+    await until(lambda: running)
+    assert (await deployment.store.fleet.overview()).pools[0].running == 1
+    go.set()
+    assert {(await deployment.outcome(f"later-{number}")).result for number in range(3)} == {"done"}
+
+
+async def test_a_request_that_every_login_is_refused_for_ends_and_casts_doubt_on_one_handler(deployment):
+    handlers = [await deployment.add_handler(name, refuse_the_login) for name in "abc"]
+    assert (await deployment.run("turn")).error_code == "auth_failed"
+    assert sorted(handler.agent.prompts for handler in handlers) == [["(carried on)"], ["(carried on)"], ["hi"]]
+    assert sum(bool(found.problems) for found in (await deployment.store.fleet.overview()).handlers) == 1
