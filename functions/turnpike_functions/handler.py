@@ -152,7 +152,7 @@ class Handler:
         try:
             if (preview := await leases.preview(key)) is None:
                 return True
-            if await self._is_for_another(key, preview):
+            if self._is_for_another(key, preview):
                 return False
             claim, effects = await leases.claim(lease, preview, self.id, self._parts.name, offer)
             if isinstance(claim, Claim):
@@ -170,14 +170,13 @@ class Handler:
         await self._parts.broker.announce(effects)
         return claim != "not_now"
 
-    async def _is_for_another(self, key: TurnKey, preview: Preview) -> bool:
+    def _is_for_another(self, key: TurnKey, preview: Preview) -> bool:
         agent, health = agent_of(key), self._parts.health
         if unknown := not_understood(self._parts.agents[agent].contract, preview):
             advice = "Such turns are left for a handler of a newer release, so upgrade this one"
             report("understanding a turn", TurnpikeError(f"turn {key}: {unknown[:300]}. {advice}"))
             return True
-        would_fail = preview.refused_by and (self.id in preview.refused_by or agent in health.doubts)
-        return bool(would_fail and await health.has_sound_peer(agent, preview.refused_by))
+        return self.id in preview.refused_by or bool(preview.refused_by and agent in health.doubts)
 
     async def _run(self, turn: Turn, claim: Claim, earlier: list[Turn]) -> None:
         logs.about(agent=agent_of(claim.session), session_id=claim.record.session_id, turn_id=claim.turn_id)

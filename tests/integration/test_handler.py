@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from tests.harness.inprocess import answer
 from tests.harness.waiting import until
+from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AuthFailed
+from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.leases import Leases
 from turnpike_core.tasks import forever
 from turnpike_functions.agents.base import Ending
+from turnpike_relay.sweeper import Sweeper
 
 JUNK = [b"", b"not json", b"\xff\xfe", b"[]", b"{}", b'{"turn": 7}', b'{"turn": "../../etc"}', b"[" * 50_000]
 
@@ -247,6 +251,23 @@ async def test_a_handler_whose_login_was_refused_tries_one_turn_at_a_time_until_
     assert (await deployment.store.fleet.overview()).pools[0].running == 1
     go.set()
     assert {(await deployment.outcome(f"later-{number}")).result for number in range(3)} == {"done"}
+
+
+async def test_a_refused_turn_ends_as_auth_failed_when_the_sound_handler_has_gone(deployment, caplog):
+    await deployment.store.leases.renew(
+        [], Presence(id="gone", name="gone", pool="default", slots=1, agents=["claude"])
+    )
+    bad = await deployment.add_handler("bad", refuse_the_login)
+    sweeper = Sweeper(SimpleNamespace(leadership=SimpleNamespace(steady=True), **vars(deployment)), LiveSettings, None)
+    await deployment.admit("turn")
+    await until(lambda: deployment.redis.exists(deployment.key("refused")))
+    await sweeper.sweep_turns()
+    assert (await deployment.turn("turn")).state == "queued"
+
+    await deployment.store.fleet.leave("gone")
+    await sweeper.sweep_turns()
+    outcome = await deployment.outcome("turn")
+    assert (outcome.error_code, outcome.result, bad.agent.prompts) == ("auth_failed", "invalid key", ["hi"])
 
 
 async def test_a_request_that_every_login_is_refused_for_ends_and_casts_doubt_on_one_handler(deployment):

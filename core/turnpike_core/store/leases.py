@@ -43,7 +43,7 @@ class Preview:
     workspace: str | None
     snapshot: str | None
     refused_by: tuple[str, ...]
-    """The handlers whose login the model's API has refused in this turn."""
+    """The handlers whose login the model's API has refused in this turn, if that is why it is queued."""
     since: int
 
 

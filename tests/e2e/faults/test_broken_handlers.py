@@ -84,6 +84,7 @@ def test_a_login_that_keeps_being_refused_stops_its_handler_but_a_requests_own_k
         for reply in [session.play_later({"error": 401}, **fields) for session in sessions]:
             failure(reply.result(), "auth_failed")
 
+    site.redis.delete("turnpike:handlers")  # or the turns would wait a lease for handlers that earlier tests killed
     own_login = site.add_handler()
     three_refusals(options={"env": {"ANTHROPIC_API_KEY": "the-callers-own"}})
     assert own_login.is_ready()
@@ -95,6 +96,28 @@ def test_a_login_that_keeps_being_refused_stops_its_handler_but_a_requests_own_k
     assert succeeded(session.ended())["handler"] == keyless.name
     three_refusals()
     assert keyless.is_ready()
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_turn_that_one_handlers_key_is_refused_for_goes_on_at_another(site, agent):
+    bad = site.add_handler(wait=False, agents=agent, env={"ANTHROPIC_API_KEY": "revoked", "OPENAI_API_KEY": "revoked"})
+    sound = site.add_handler(wait=False, agents=agent, slots=1)
+    site.model.refuse(lambda request: "revoked" in str(request.headers), 401)
+    bad.freeze()
+    sound.wait_ready()
+    (occupier := site.session(agent)).begin({"hold": "slot"})
+    eventually(lambda: site.model.held("slot"))
+    bad.thaw()
+
+    (session := site.session(agent)).begin(prompt="Remember PLUM.")
+    eventually(lambda: "handed the turn over" in bad.log)
+    site.model.release("slot")
+    succeeded(occupier.ended())
+    assert succeeded(session.ended())["handler"] == sound.name
+    assert site.model.requests[-1].text.count("Remember PLUM.") == 1
+    session.assert_whole_feed(turns=1)
+    (named,) = (found for found in site.caller.call("turnpike::fleet")["handlers"] if found["name"] == bad.name)
+    assert "refused this handler's login" in named["problems"][agent]
 
 
 def with_small_disk(handler, size):

@@ -24,6 +24,7 @@ local YEAR = 365 * DAY
 --   queued:<pool>:<agent>  zset    queued turns, by when they were queued
 --   held:<pool>            zset    those of them that the pool's limit holds back
 --   running:<pool>         set
+--   refused                set     queued turns whose last handler's login the model's API refused
 --   sessions:<agent>       zset    sessions, in the order of their creation
 --   expiry                 zset    sessions, by when they expire
 --   undelivered            zset    sessions with events that a sink has not had, by since when

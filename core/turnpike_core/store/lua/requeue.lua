@@ -38,6 +38,9 @@ else
   for field, value in pairs(args.carried) do
     call('HSET', name, field, value)
   end
+  if args.carried.refusal then
+    write_shared('SADD', key('refused'), turn.key)
+  end
 end
 leave_pool(turn)
 call('HDEL', name, 'token', 'handler', 'handler_name')

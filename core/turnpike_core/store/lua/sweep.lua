@@ -16,9 +16,9 @@ local function update_limits()
   end
 end
 
--- Forgets the handlers that are gone, and returns the pools in which one has a slot to spare.
+-- Forgets the handlers that are gone, and notes those that take turns, and the pools in which one has a slot to spare.
+local serving, idle = {}, {}
 local function look_at_handlers()
-  local idle = {}
   for handler, stored in pairs(whole_hash(key('handlers'))) do
     local json = presence(stored)
     local said = object(json)
@@ -26,10 +26,25 @@ local function look_at_handlers()
       call('HDEL', key('handlers'), handler)
     elseif type(said.agents) == 'table' and said.agents[1] and not said.draining then
       local pool = tostring(said.pool)
+      serving[handler] = said
       idle[pool] = idle[pool] or (tonumber(said.running) or 0) < (tonumber(said.slots) or 0)
     end
   end
-  return idle
+end
+
+-- A turn whose login was refused waits only for as long as its pool has a sound handler that has not tried it.
+local function look_at_refused(t)
+  local turn, stored = load_turn(t), fields(key('turn', t), { 'refusal', 'refused_by' })
+  if turn.state ~= 'queued' or not stored.refusal then
+    return call('SREM', key('refused'), t)
+  end
+  for handler, said in pairs(serving) do
+    local serves = said.pool == turn.pool and table.concat(said.agents, ' '):find(turn.agent, 1, true)
+    if serves and not said.problems[turn.agent] and not stored.refused_by:find(handler, 1, true) then
+      return
+    end
+  end
+  call('ZADD', key('deadlines'), now, t)
 end
 
 -- A turn that was removed or damaged behind the scripts' back would take up room in its pool for ever.
@@ -77,12 +92,15 @@ local function look_at_turn(t)
 end
 
 boundary('updating the limits', update_limits)
-local idle = boundary('looking at the handlers', look_at_handlers) or {}
+boundary('looking at the handlers', look_at_handlers)
 for _, pool in ipairs(call('SMEMBERS', key('pools'))) do
   boundary('sweeping pool ' .. pool, look_at_pool, pool, idle[pool])
 end
 -- After a step of the clock, nothing is overdue until the leadership's script has moved the deadlines.
 if clock_step() == 0 then
+  for _, t in ipairs(boundary('finding refused turns', call, 'SRANDMEMBER', key('refused'), 100) or {}) do
+    boundary('sweeping turn ' .. t, look_at_refused, t)
+  end
   for _, t in ipairs(call('ZRANGE', key('deadlines'), 0, now, 'BYSCORE', 'LIMIT', 0, 500)) do
     boundary('sweeping turn ' .. t, look_at_turn, t)
   end
