@@ -1,6 +1,6 @@
 """Transcripts on disk: making the local files equal the stored ones, and finding what they have gained since."""
 
-import asyncio
+import errno
 import mmap
 import os
 import zlib
@@ -15,11 +15,14 @@ import zstandard
 from turnpike_core.errors import TranscriptLost, TranscriptTooLarge
 from turnpike_core.settings import MiB
 from turnpike_core.store.keys import SessionKey
-from turnpike_core.store.transcripts import Manifest, StoredFile, TranscriptChange, Transcripts
+from turnpike_core.store.transcripts import DAMAGED, Manifest, StoredFile, TranscriptChange, Transcripts
+from turnpike_core.text import quoted
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Agent
 
 _CHUNK_BYTES = 4 * MiB
 _TAIL_BYTES = 1024
+_NO_SUCH_NAME = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EEXIST)
 _AFRESH = "send new_conversation: true to go on without it"
 
 
@@ -29,14 +32,21 @@ async def restore(
     """Make the conversation's files under the agent's home equal the stored ones."""
     if not manifest:
         raise TranscriptLost(f"the transcript of conversation {native_id} is no longer in Redis; {_AFRESH}")
-    for name in await asyncio.to_thread(_keep_what_agrees, agent, native_id, manifest):
-        await download(
-            transcripts.chunks(session, name, manifest[name].chunks), local_path(agent, name), manifest[name]
-        )
+    try:
+        for name in await in_thread(_keep_what_agrees, agent, native_id, manifest):
+            stored = manifest[name]
+            await download(transcripts.chunks(session, name, stored.chunks), local_path(agent, name), stored)
+    except OSError as error:
+        if error.errno not in _NO_SUCH_NAME:
+            raise
+        raise TranscriptLost(
+            f"the stored transcript names a file that cannot be made ({error.strerror}); {_AFRESH}"
+        ) from None
 
 
 def local_path(agent: Agent, name: str) -> Path:
-    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
         raise TranscriptLost(f"the stored transcript names a file outside the agent's home; {_AFRESH}")
     return agent.home / name
 
@@ -52,41 +62,70 @@ def begins_with(path: Path, stored: StoredFile) -> bool:
 
 
 async def download(chunks: AsyncIterator[list[bytes]], path: Path, stored: StoredFile) -> None:
-    partial = path.with_name(f".{path.name}.tmp.{os.getpid()}")
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    partial, found = path.with_name(f".{path.name}.tmp.{os.getpid()}"), StoredFile()
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            crc = 0
-            async for some in chunks:
-                crc = await asyncio.to_thread(_unpack, some, file, crc)
-            if (file.tell(), crc) != (stored.size, stored.crc):
-                raise TranscriptLost(f"the stored transcript file {path.name} is incomplete; {_AFRESH}")
-        partial.replace(path)
-    except zstandard.ZstdError:
-        raise TranscriptLost(f"the stored transcript file {path.name} is damaged; {_AFRESH}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+        await in_thread(_create, partial)
+        async for some in chunks:
+            found = await in_thread(_unpack, some, partial, found)
+        if (found.size, found.crc) != (stored.size, stored.crc):
+            raise TranscriptLost(f"the stored transcript file {quoted(path.name)} is incomplete; {_AFRESH}")
+        await in_thread(partial.replace, path)
+    except BaseException as error:
+        await in_thread(partial.unlink, missing_ok=True)
+        if isinstance(error, zstandard.ZstdError):
+            raise _damaged(path.name) from None
+        raise
 
 
-def _unpack(chunks: list[bytes], file: BinaryIO, crc: int) -> int:
-    decompressor = zstandard.ZstdDecompressor()
-    for chunk in chunks:
-        file.write(data := decompressor.decompress(chunk))
-        crc = zlib.crc32(data, crc)
-    return crc
+def _damaged(name: str) -> TranscriptLost:
+    return TranscriptLost(f"the stored transcript file {quoted(name)} is damaged; {_AFRESH}")
+
+
+def _create(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+
+
+def _unpack(chunks: list[bytes], path: Path, so_far: StoredFile) -> StoredFile:
+    decompressor, size, crc = zstandard.ZstdDecompressor(), so_far.size, so_far.crc
+    with path.open("ab") as file:
+        for chunk in chunks:
+            # The decompressor allocates whatever size a chunk claims to have.
+            if zstandard.frame_content_size(chunk) > _CHUNK_BYTES:
+                raise zstandard.ZstdError
+            file.write(data := decompressor.decompress(chunk))
+            size, crc = size + len(data), zlib.crc32(data, crc)
+    return StoredFile(size, crc)
 
 
 def _keep_what_agrees(agent: Agent, native_id: str, manifest: Manifest) -> list[str]:
-    """Remove all that is here and not stored, such as the end of a lost turn. Returns the files to download."""
-    for name in set(agent.transcript_files(native_id)) - manifest.keys():
+    """Remove what is here and out of date, such as the end of a lost turn. Returns the files to download."""
+    paths = {name: local_path(agent, name) for name in manifest}
+    for name, stored in manifest.items():
+        if stored == DAMAGED:
+            raise _damaged(name)
+    for name in _outdated(agent.transcript_files(native_id), manifest):
         (agent.home / name).unlink(missing_ok=True)
     missing = []
     for name, stored in manifest.items():
-        if not begins_with(path := local_path(agent, name), stored):
+        if not begins_with(paths[name], stored):
             missing.append(name)
-        elif path.stat().st_size > stored.size:
-            os.truncate(path, stored.size)
+        elif paths[name].stat().st_size > stored.size:
+            os.truncate(paths[name], stored.size)
     return missing
+
+
+def _outdated(names: list[str], manifest: Manifest) -> Iterator[str]:
+    """The local files that the stored conversation has done without, or has moved.
+
+    Older releases did not store every folder. A file in a folder that is not stored may be the only copy, so it stays.
+    """
+    stored = [PurePosixPath(name) for name in manifest]
+    folders, base_names = {path.parent for path in stored}, {path.name for path in stored}
+    for name in set(names) - manifest.keys():
+        path = PurePosixPath(name)
+        if path.suffix == ".jsonl" or path.parent in folders or path.name in base_names:
+            yield name
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,20 +135,26 @@ class _Seen:
     stamp: tuple[int, int, int]
     tail: bytes
 
+    def continues_in(self, file: BinaryIO, size: int) -> bool:
+        """Whether `file` is the same one, and still ends as it did at `size`."""
+        return os.fstat(file.fileno()).st_ino == self.stamp[0] and _tail(file, size) == self.tail
+
 
 @dataclass
 class Growth:
     change: TranscriptChange
     seen: dict[str, _Seen] = field(default_factory=dict)
+    size: int = 0
+    """Of all the conversation's files, once the change is stored."""
 
     def __bool__(self) -> bool:
-        return bool(self.change.files or self.change.replace)
+        return bool(self.change.files or self.change.dropped or self.change.replace)
 
 
 class Mirror:
     """Follows a conversation's files from their stored state: whole lines of `.jsonl` files, and other files whole.
 
-    Its methods read the disk, so they belong in a thread.
+    It follows files that are rewritten, moved or deleted too. Its methods read the disk, so they belong in a thread.
     """
 
     def __init__(self, agent: Agent, native_id: str | None, manifest: Manifest, max_bytes: int) -> None:
@@ -140,9 +185,16 @@ class Mirror:
         if not names:
             return Growth(TranscriptChange(replace=is_new and final and self._native_id is not None))
         growth = Growth(TranscriptChange(native_id, replace=whole or is_new))
+        if not growth.change.replace:
+            unlisted = self._manifest.keys() - set(names)
+            growth.change.dropped = sorted(name for name in unlisted if not (self._agent.home / name).exists())
+        growth.size = sum(stored.size for stored in self._after(growth).values())
         for name in names:
             with suppress(FileNotFoundError):
                 self._read(name, growth)
+        # While the agent is moving its files, a listing may have them in neither place. Then they are dropped later.
+        if growth.change.dropped and not self._has_all(native_id, names, growth):
+            growth.change.dropped = []
         return growth
 
     def has(self, mark: bytes, growth: Growth) -> bool:
@@ -161,12 +213,18 @@ class Mirror:
 
     def stored(self, growth: Growth) -> None:
         self._manifest = self._after(growth)
-        self._seen = growth.seen if growth.change.replace else self._seen | growth.seen
+        self._seen = {name: seen for name, seen in (self._seen | growth.seen).items() if name in self._manifest}
         if growth.change.replace:
             self._native_id = growth.change.native_id
 
     def _after(self, growth: Growth) -> Manifest:
-        return growth.change.files if growth.change.replace else self._manifest | growth.change.files
+        change, dropped = growth.change, set(growth.change.dropped)
+        kept = {} if change.replace else {name: f for name, f in self._manifest.items() if name not in dropped}
+        return kept | change.files
+
+    def _has_all(self, native_id: str | None, names: list[str], growth: Growth) -> bool:
+        unmoved = native_id is not None and self._agent.transcript_files(native_id) == names
+        return unmoved and self._after(growth).keys() >= set(names)
 
     def _read(self, name: str, growth: Growth) -> None:
         path, change = self._agent.home / name, growth.change
@@ -177,9 +235,10 @@ class Mirror:
             status = os.fstat(file.fileno())
             by_line = name.endswith(".jsonl")
             end = _end_of_last_line(file, status.st_size) if by_line else status.st_size
-            grew = by_line and stored and seen and end >= stored.size and _tail(file, stored.size) == seen.tail
+            grew = by_line and stored and seen and end >= stored.size and seen.continues_in(file, stored.size)
             base = stored if grew and stored else StoredFile()
-            self._check_size(growth, name, end)
+            growth.size += end - (stored.size if stored else 0)
+            self._check_size(growth.size)
             chunks, size, crc = [], base.size, base.crc
             for piece in _pieces(file, base.size, end):
                 chunks.append(zstandard.compress(piece))
@@ -190,8 +249,7 @@ class Mirror:
             change.first_chunks[name] = base.chunks
             change.chunks += chunks
 
-    def _check_size(self, growth: Growth, name: str, size: int) -> None:
-        total = size + sum(stored.size for other, stored in self._after(growth).items() if other != name)
+    def _check_size(self, total: int) -> None:
         if total > self._max_bytes:
             raise TranscriptTooLarge(
                 f"the session's transcript has grown to {total} bytes, and max_transcript_bytes is {self._max_bytes}; "

@@ -1,15 +1,19 @@
 """The mirror against a dictionary of chunks, which is what Redis keeps of a transcript."""
 
+import asyncio
 import tempfile
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness.waiting import until
 from turnpike_core.errors import TranscriptLost, TranscriptTooLarge
-from turnpike_core.store.transcripts import StoredFile
+from turnpike_core.store.transcripts import StoredFile, parse_manifest
 from turnpike_functions.checkpoints import Checkpoints
 from turnpike_functions.transcripts import Mirror, restore
 
@@ -21,7 +25,7 @@ class Home:
         self.home = path
 
     def transcript_files(self, native_id):
-        return sorted(str(path.relative_to(self.home)) for path in (self.home / native_id).glob("*"))
+        return sorted(str(path.relative_to(self.home)) for path in (self.home / native_id).rglob("*") if path.is_file())
 
     def write(self, name, data, mode="ab"):
         (self.home / name).parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +47,7 @@ class Stored:
         chunks = iter(change.chunks)
         for name, file in change.files.items():
             self.data |= {(name, n): next(chunks) for n in range(change.first_chunks[name], file.chunks)}
-        self.manifest |= change.files
+        self.manifest = {name: f for name, f in (self.manifest | change.files).items() if name not in change.dropped}
         mirror.stored(growth)
         return change
 
@@ -145,3 +149,96 @@ def test_the_limit_is_on_all_of_a_conversations_files_together(first):
     first.write("talk/output.txt", b"12345")
     with pytest.raises(TranscriptTooLarge, match="11 bytes"):
         Mirror(first, None, {}, 10).growth("talk")
+
+
+def test_files_that_the_agent_moves_or_deletes_are_stored_only_where_they_are_now(first):
+    mirror, stored = Mirror(first, None, {}, 12), Stored()
+    for name in ("talk/old/main.jsonl", "talk/old/output.txt", "talk/old/task.json"):
+        first.write(name, b"one\n")
+    stored.save(mirror)
+    (first.home / "talk/old/task.json").unlink()
+    assert mirror.growth("talk")
+    stored.save(mirror)
+    (first.home / "talk/old").rename(first.home / "talk/new")
+    first.write("talk/new/main.jsonl", b"two\n")  # over the limit, if the old names counted too
+
+    stored.save(mirror)
+
+    assert sorted(stored.manifest) == ["talk/new/main.jsonl", "talk/new/output.txt"]
+    assert mirror.begin_turn()
+
+
+def test_a_file_that_moves_on_while_it_is_being_read_keeps_its_stored_copy(first):
+    mirror, stored = Mirror(first, None, {}, 2**30), Stored()
+    first.write("talk/old.jsonl", b"one\n")
+    stored.save(mirror)
+    (first.home / "talk/old.jsonl").rename(first.home / "talk/newest.jsonl")
+    first.transcript_files = lambda native_id: ["talk/new.jsonl"]
+    stored.save(mirror)
+    assert list(stored.manifest) == ["talk/old.jsonl"]
+
+
+async def test_a_file_that_is_replaced_by_one_with_the_same_end_is_stored_again(first, tmp_path):
+    mirror, stored, second = Mirror(first, None, {}, 2**30), Stored(), Home(tmp_path / "second")
+    first.write("talk/main.jsonl", b"one\n" + b"same\n" * 1000)
+    stored.save(mirror)
+    first.write("new", b"two\n" + b"same\n" * 1000)
+    (first.home / "new").replace(first.home / "talk/main.jsonl")
+    stored.save(mirror)
+    await stored.restore(second)
+    assert second.contents() == first.contents()
+
+
+async def test_a_restore_spares_a_file_of_a_folder_that_an_older_release_did_not_store(first):
+    stored = Stored()
+    first.write("talk/main.jsonl", b"one\n")
+    first.write("talk/new/output.txt", b"moved")
+    stored.save(Mirror(first, None, {}, 2**30))
+    for name in ("talk/plans/plan.md", "talk/old/output.txt", "talk/subagents/lost.jsonl"):
+        first.write(name, b"x")
+    await stored.restore(first)
+    assert list(first.contents()) == ["talk/main.jsonl", "talk/new/output.txt", "talk/plans/plan.md"]
+
+
+@pytest.mark.parametrize("entry", ["", "junk", "1:2", "1:2:3:4", "-1:0:0", "4:0:99999999999", "9" * 5000 + ":0:0"])
+async def test_a_manifest_entry_that_is_junk_is_a_named_error_and_the_local_copy_stays(first, entry):
+    first.write("talk/main.jsonl", b"one\n")
+    with pytest.raises(TranscriptLost, match="damaged"):
+        await restore(first, Stored(), "session", "talk", parse_manifest({"talk/other.jsonl": entry}))
+    assert first.contents() == {"talk/main.jsonl": b"one\n"}
+
+
+@pytest.mark.parametrize("name", ["", ".", "talk", "a\0b", "x" * 300, "talk/main.jsonl/below"])
+async def test_a_stored_name_that_no_file_can_have_is_a_named_error(first, name):
+    first.write("talk/main.jsonl", b"")
+    with pytest.raises(TranscriptLost):
+        await restore(first, Stored(), "session", "talk", {"talk/main.jsonl": StoredFile(), name: StoredFile()})
+
+
+async def test_a_chunk_that_is_larger_than_any_real_one_is_not_unpacked(first):
+    stored = Stored()
+    stored.manifest["talk/main.jsonl"] = StoredFile(1, 0, 1)
+    stored.data["talk/main.jsonl", 0] = zstandard.compress(bytes(2**23))
+    with pytest.raises(TranscriptLost, match="damaged"):
+        await stored.restore(first)
+
+
+async def test_a_stopped_restore_changes_no_file_after_it_has_returned(first):
+    listing, may_go_on = threading.Event(), threading.Event()
+
+    def slow_listing(native_id):
+        listing.set()
+        may_go_on.wait(30)
+        return []
+
+    first.transcript_files = slow_listing
+    restoring = asyncio.create_task(restore(first, Stored(), "session", "talk", {"talk/main.jsonl": StoredFile()}))
+    await until(listing.is_set)
+    restoring.cancel()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    returned_early = restoring.done()
+    may_go_on.set()
+    with pytest.raises(asyncio.CancelledError):
+        await restoring
+    assert not returned_early

@@ -1,6 +1,5 @@
 """Importing and exporting one agent's sessions."""
 
-import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from turnpike_core.errors import InvalidRequest, TranscriptLost, TranscriptTooLa
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.store.sessions import SessionView
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.transcripts import Mirror, download, local_path
 
@@ -65,7 +65,7 @@ class Mover:
             return incomplete if lost else Verdict("same")
 
         mirror = Mirror(self.agent, None, {}, self.max_transcript_bytes)
-        change = (await asyncio.to_thread(mirror.growth, stock.native_id)).change
+        change = (await in_thread(mirror.growth, stock.native_id)).change
         record = self._imported(stock, ours.record, pool, workspaces)
         name = self.agent.contract.name
         if not self.dry_run and not await self.store.sessions.bring_in(name, record, change, ours.version):

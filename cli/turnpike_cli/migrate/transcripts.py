@@ -1,6 +1,5 @@
 """What a conversation's files say: which of two copies has gone further, and where it ran."""
 
-import asyncio
 import tempfile
 from collections.abc import Iterator
 from enum import Flag, auto
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.transcripts import Manifest, StoredFile, Transcripts
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.agents.codex.rollout import parse_line
 from turnpike_functions.transcripts import begins_with, download, local_path
@@ -41,7 +41,7 @@ async def compare(agent: Agent, stored: Transcripts, session: SessionKey, native
             with tempfile.TemporaryDirectory() as folder:
                 copy = Path(folder, path.name)
                 await download(stored.chunks(session, name, manifest[name].chunks), copy, manifest[name])
-                ahead |= await asyncio.to_thread(_compare_lines, path, copy)
+                ahead |= await in_thread(_compare_lines, path, copy)
     return ahead
 
 

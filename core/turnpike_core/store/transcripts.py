@@ -1,5 +1,6 @@
 """Stored transcripts: files as numbered, compressed chunks, and a manifest that says what each file should be."""
 
+import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from turnpike_core.store.database import FOREVER, Database
 from turnpike_core.store.keys import SessionKey
 
 _CHUNKS_AT_ONCE = 128
+_ENTRY = re.compile(r"([0-9]{1,14}):([0-9]{1,10}):([0-9]{1,14})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,8 @@ class StoredFile:
 
 
 Manifest = dict[str, StoredFile]
+# Stands for an entry that cannot be read. No file equals it, so the fault shows only when the file is needed.
+DAMAGED = StoredFile(size=-1)
 
 
 @dataclass
@@ -29,17 +33,24 @@ class TranscriptChange:
     first_chunks: dict[str, int] = field(default_factory=dict)
     """For each of `files`, the number of its first chunk in `chunks`."""
     chunks: list[bytes] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    """Stored files that the agent has deleted, or moved to one of `files`."""
 
     def args(self) -> JsonObject:
         files = [
             {"name": name, "size": f.size, "crc": f.crc, "chunks": f.chunks, "first_chunk": self.first_chunks[name]}
             for name, f in self.files.items()
         ]
-        return {"native_id": self.native_id, "replace": self.replace, "files": files}
+        return {"native_id": self.native_id, "replace": self.replace, "files": files, "dropped": self.dropped}
 
 
 def parse_manifest(fields: dict[str, str]) -> Manifest:
-    return {name: StoredFile(*map(int, entry.split(":"))) for name, entry in fields.items()}
+    return {name: _parse_entry(entry) for name, entry in fields.items()}
+
+
+def _parse_entry(entry: str) -> StoredFile:
+    stored = StoredFile(*map(int, match.groups())) if (match := _ENTRY.fullmatch(entry)) else DAMAGED
+    return stored if stored.chunks <= stored.size else DAMAGED
 
 
 class Transcripts:

@@ -103,7 +103,10 @@ class Agent(Protocol):
         """Why this machine cannot run its turns and how to mend that (no CLI, no login), or None."""
 
     def transcript_files(self, native_id: str) -> list[str]:
-        """The files that exist here of all that a resume needs, relative to `home`. Empty without the main one."""
+        """The files that exist here of all that a resume needs, relative to `home`. Empty without the main one.
+
+        The main one comes first. A file that is no longer there is dropped from the stored transcript.
+        """
 
     def forget(self, native_id: str) -> None:
         """Delete all that `home` holds of this conversation, and nothing else."""
