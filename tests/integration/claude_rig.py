@@ -2,18 +2,34 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import uuid
+from contextlib import AsyncExitStack
 from pathlib import Path
+from textwrap import indent
+from unittest import mock
 
 import psutil
+import pytest
 
 from tests.harness.waiting import until
 from turnpike_cli.dev.environment import agent_environment
+from turnpike_cli.dev.model import ScriptedModel
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.settings import Settings
 from turnpike_functions.agents.base import Launch
 from turnpike_functions.agents.claude import ClaudeAgent
+from turnpike_functions.guard import Guard
+
+FAKE_CLI = """
+import json, sys
+def say(line):
+    print(json.dumps(line), flush=True)
+for frame in map(json.loads, sys.stdin):
+    if frame["type"] == "control_request" and frame["request"]["subtype"] == "initialize":
+        say({"type": "control_response", "response": {"subtype": "success", "request_id": frame["request_id"]}})
+    elif frame["type"] == "user":"""
 
 
 class Turn:
@@ -82,6 +98,24 @@ class Rig:
         files = self.agent.transcript_files(process.native_id)
         return (self.agent.home / files[0]).read_bytes() if files else b""
 
+    def fake_cli(self, on_prompt):
+        """The configuration for a CLI that starts as the real one does, and runs this Python when it is prompted."""
+        (cli := self.root / "fake").write_text(f"#!{sys.executable}\n{FAKE_CLI}\n{indent(on_prompt, ' ' * 8)}\n")
+        cli.chmod(0o755)
+        return {"claude_executable": str(cli)}
+
     def cli(self):
         (cli,) = (child for child in psutil.Process().children() if str(self.scratch) in str(child.environ()))
         return cli
+
+
+def tool(name, /, **arguments):
+    """A step of a script that calls one of the CLI's tools."""
+    return {"tool": name, "input": arguments}
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    with ScriptedModel() as model, mock.patch.dict(os.environ):
+        async with Guard.start() as guard, AsyncExitStack() as stack:
+            yield Rig(tmp_path, model, guard, stack)

@@ -6,19 +6,17 @@ import os
 import signal
 import sys
 import time
-from contextlib import AsyncExitStack
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 
 from tests.harness.waiting import until
-from tests.integration.claude_rig import Rig, Turn
-from turnpike_cli.dev.model import ScriptedModel, script
+from tests.integration.claude_rig import Turn
+from tests.integration.claude_rig import rig as rig  # the fixture
+from turnpike_cli.dev.model import script
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TranscriptLost
 from turnpike_core.settings import MiB, Settings
 from turnpike_functions.agents.claude import ClaudeAgent
-from turnpike_functions.guard import Guard
 
 COST = pytest.approx(0.0006)  # of one answer of the scripted model
 GATE = {"approval_gate": True}
@@ -49,13 +47,6 @@ for frame in map(json.loads, sys.stdin):
 def subagent(*steps, background):
     task = {"description": "help", "prompt": script(*steps), "run_in_background": background}
     return {"tool": "Agent", "input": task | {"subagent_type": "general-purpose"}}
-
-
-@pytest.fixture
-async def rig(tmp_path):
-    with ScriptedModel() as model, mock.patch.dict(os.environ):
-        async with Guard.start() as guard, AsyncExitStack() as stack:
-            yield Rig(tmp_path, model, guard, stack)
 
 
 async def test_a_turn_reports_whole_lines_frames_cost_and_marks(rig):

@@ -119,6 +119,11 @@ class Mover:
         return Verdict("copied")
 
     async def _write_files(self, session: SessionKey, ours: SessionView) -> None:
+        if native_id := ours.record and ours.record.native_id:
+            local = self.agent.transcript_files(native_id)
+            for name, old_name in transcripts.moved(local, ours.manifest, native_id).items():
+                (path := local_path(self.agent, name)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                local_path(self.agent, old_name).rename(path)  # the CLI would resume a copy that stayed behind
         # The files that `_ahead` reads come last, so that an export that was cut short is taken up again.
         for name in sorted(ours.manifest, key=lambda name: name.endswith(".jsonl")):
             path, stored = local_path(self.agent, name), ours.manifest[name]

@@ -28,9 +28,10 @@ class Ahead(Flag):
 
 async def compare(agent: Agent, stored: Transcripts, session: SessionKey, native_id: str, manifest: Manifest) -> Ahead:
     """The conversation in the agent's home, against the stored one."""
-    ahead = Ahead.NEITHER
-    for name in {*agent.transcript_files(native_id), *manifest}:
-        path = local_path(agent, name)
+    ahead, local = Ahead.NEITHER, agent.transcript_files(native_id)
+    old_names = moved(local, manifest, native_id)
+    for name in {*local, *manifest} - set(old_names.values()):
+        path = local_path(agent, old_names.get(name, name))
         if not name.endswith(".jsonl") or (name in manifest and is_equal(path, manifest[name])):
             continue
         if name not in manifest:
@@ -43,6 +44,16 @@ async def compare(agent: Agent, stored: Transcripts, session: SessionKey, native
                 await download(stored.chunks(session, name, manifest[name].chunks), copy, manifest[name])
                 ahead |= await in_thread(_compare_lines, path, copy)
     return ahead
+
+
+def moved(local: list[str], manifest: Manifest, native_id: str) -> dict[str, str]:
+    """The local name of each stored file that one side has moved to another folder, as entering a worktree does."""
+
+    def by_ending(names: set[str]) -> dict[str, str]:
+        return {name.partition(native_id)[2]: name for name in names if native_id in name}
+
+    here, stored = by_ending(set(local) - manifest.keys()), by_ending(manifest.keys() - set(local))
+    return {stored[ending]: here[ending] for ending in here.keys() & stored.keys()}
 
 
 def is_equal(path: Path, stored: StoredFile) -> bool:

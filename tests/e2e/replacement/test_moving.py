@@ -1,6 +1,7 @@
 """`turnpike import` and `turnpike export`."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -88,6 +89,17 @@ def test_a_fork_is_followed_in_both_directions_and_a_workspace_is_kept(deployed,
     assert stock.move("import", claude) == ["kept"]
     assert stock.move("export", claude) == ["copied"]
     assert stock.record(claude)["claude_session_id"] == claude.record["claude_session_id"]
+
+
+def test_a_transcript_that_moved_into_a_worktree_is_exported_whole(deployed, stock, claude):
+    git = "git init -q && git commit -q --allow-empty -m first"
+    subprocess.run(git, shell=True, cwd=stock.cwd, env=stock.environment, check=True)
+    stock.run(claude, "Remember PLUM")
+    assert stock.move("import", claude) == ["copied"]
+    run_and_mirror(stock, claude, "Remember FIG " + script({"tool": "EnterWorktree", "input": {"name": "w"}}))
+    assert stock.move("export", claude) == ["copied"]
+    assert ["worktrees-w" in str(path) for path in stock.transcripts()] == [True]
+    assert stock.run(claude, "Which fruits?") == "reply 4"
 
 
 def test_a_session_that_was_used_before_its_import_can_be_recovered(deployed, stock, caller, claude, tmp_path):

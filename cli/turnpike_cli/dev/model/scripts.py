@@ -19,6 +19,7 @@ _FILLER_ANYWHERE = ("Your work was paused to move it to another machine", "<task
 _FILLER_STARTS = (
     "[Request interrupted",
     "Continue from where you left off",
+    "Tool loaded.",
     "Base directory for this skill",
     "<local-command-",
     "<command-name>",

@@ -27,10 +27,15 @@ def as_objects(value: object) -> list[JsonObject]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
+def as_count(value: object, otherwise: int = 0) -> int:
+    """A number that is safe to add to a stored total."""
+    return value if type(value) is int and 0 <= value < 2**32 else otherwise
+
+
 def usage(raw: object) -> dict[str, int] | None:
     if not isinstance(raw, dict):
         return None
-    return {ours: count if type(count := raw.get(theirs)) is int else 0 for ours, theirs in _USAGE.items()}
+    return {ours: as_count(raw.get(theirs)) for ours, theirs in _USAGE.items()}
 
 
 def function_id(tool: str) -> str:

@@ -5,17 +5,20 @@ import os
 import shutil
 import uuid
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 from turnpike_core.contract.claude import CLAUDE, ClaudeContract
+from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import AgentStartFailed
+from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Launch
-from turnpike_functions.agents.claude import command
+from turnpike_functions.agents.claude import command, omissions
 from turnpike_functions.agents.claude.home import Home
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI, Pipe
-from turnpike_functions.agents.claude.plan import plan_for
+from turnpike_functions.agents.claude.plan import Plan, plan_for
 from turnpike_functions.agents.claude.process import ClaudeProcess
 from turnpike_functions.guard import Watch
 
@@ -30,10 +33,21 @@ _LOGIN_VARIABLES = (
 _LOGIN_CHECK_SECONDS = 20
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    plan: Plan
+    native_id: str
+    argv: list[str]
+    environment: dict[str, str]
+    late_settings: JsonObject | None
+    warnings: list[TurnWarning]
+
+
 class ClaudeAgent:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._home = Home(Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute())
+        home = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
+        self._home = Home(home, settings.workspaces_dir)
 
     @property
     def contract(self) -> ClaudeContract:
@@ -44,8 +58,8 @@ class ClaudeAgent:
         return self._home.path
 
     async def problem(self, configured_executable: str) -> str | None:
-        executable = self._executable(configured_executable)
-        if not shutil.which(executable):
+        executable = await in_thread(self._executable, configured_executable)
+        if not await in_thread(shutil.which, executable):
             return f'there is no Claude Code CLI at "{executable}"; set claude_executable to the path of one'
         if not self._settings.require_login or any(map(os.environ.get, _LOGIN_VARIABLES)):
             return None
@@ -58,6 +72,23 @@ class ClaudeAgent:
         self._home.forget(native_id)
 
     async def start(self, launch: Launch, watch: Watch, scratch: Path) -> ClaudeProcess:
+        ready = await in_thread(self._prepare, launch, scratch)
+        pipe = Pipe(command.initialization(ready.plan.options), self._settings.max_line_bytes)
+        await pipe.spawn(ready.argv, launch.cwd, ready.environment | watch.environment())
+        watch.adopt(pipe.pid)
+        process = ClaudeProcess(ready.plan, pipe, ready.native_id, self._home, scratch, ready.warnings)
+        try:
+            await process.connect()
+            if ready.late_settings:
+                await pipe.apply_settings(ready.late_settings)
+        except BaseException:  # the caller never gets this process, so it cannot close it
+            await watch.end()
+            await process.close()
+            raise
+        return process
+
+    def _prepare(self, launch: Launch, scratch: Path) -> _Prepared:
+        """All of a start that uses the disk."""
         plan = plan_for(launch)
         options = plan.options
         native_id = launch.native_id if launch.native_id and not options.fork_session else str(uuid.uuid4())
@@ -65,6 +96,7 @@ class ClaudeAgent:
         try:
             argv = [str(launch.cwd / executable), *command.arguments(plan, launch.native_id, native_id, scratch)]
             environment = command.environment(plan, scratch)
+            withdrew = launch.native_id is not None and self._home.mend(launch.native_id)
         except OSError as error:
             raise AgentStartFailed(f"Claude Code's files could not be written: {error}") from None
         if options.debug and not options.debug_file:  # the CLI would name it by an id that `forget` never learns
@@ -72,25 +104,19 @@ class ClaudeAgent:
         if "CLAUDE_CONFIG_DIR" in environment:  # a relative one would follow the turn's cwd
             environment["CLAUDE_CONFIG_DIR"] = str(self.home)
         self._home.expect(native_id, launch.cwd)
-
-        pipe = Pipe(command.initialization(options), scratch / "stderr", self._settings.max_line_bytes)
-        await pipe.spawn(argv, launch.cwd, environment | watch.environment())
-        watch.adopt(pipe.pid)
-        process = ClaudeProcess(plan, pipe, native_id, partial(self._home.tidy, pipe.pid, scratch))
-        try:
-            await process.connect()
-            if settings := command.late_settings(plan):
-                await pipe.apply_settings(settings)
-        except BaseException:  # the caller never gets this process, so it cannot close it
-            await watch.end()
-            await process.close()
-            raise
-        return process
+        missing = (name for name in options.additional_directories if not _is_directory(name, launch.cwd))
+        warnings = [omissions.directory_missing(name) for name in missing]
+        warnings += [omissions.input_withdrawn("the previous turn's latest input")] if withdrew else []
+        return _Prepared(plan, native_id, argv, environment, command.late_settings(plan), warnings)
 
     def _executable(self, configured: str) -> Path:
         named = self._settings.claude_executable or configured or str(BUNDLED_CLI)
         named = os.path.expanduser(named)  # noqa: PTH111 (a `Path` raises for a user that does not exist)
         return Path(shutil.which(named) or named).absolute()
+
+
+def _is_directory(name: str, cwd: Path) -> bool:
+    return os.path.isdir(cwd / os.path.expanduser(name))  # noqa: PTH111, PTH112 (a `Path` raises for odd names)
 
 
 async def _login_problem(executable: Path) -> str | None:

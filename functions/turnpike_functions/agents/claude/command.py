@@ -63,7 +63,10 @@ def late_settings(plan: Plan) -> JsonObject | None:
         return None
     own = as_object(_settings(plan).get("permissions"))
     lists = {"allow": _allowed(plan.options), "deny": _denied(plan.options)}
-    return {"permissions": own | {key: [*(own.get(key) or ()), *rules] for key, rules in lists.items()}}
+    merged = {
+        key: [*given, *rules] if isinstance(given := own.get(key), list) else rules for key, rules in lists.items()
+    }
+    return {"permissions": own | merged}
 
 
 def initialization(options: Options) -> JsonObject:

@@ -2,29 +2,52 @@
 
 import os
 import re
-import shutil
+import stat
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from claude_agent_sdk import project_key_for_directory
 
-_NATIVE_ID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+from turnpike_core.contract.claude.frames import as_text
+from turnpike_core.snapshots import trees
+from turnpike_functions.agents.claude import history
+
+NATIVE_ID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _TEMPORARY = re.compile(r"\.tmp($|\.)|\.lock$")
-# Folders whose entries have a conversation's id in their names.
-_BY_CONVERSATION = ("session-env", "file-history", "todos", "tasks", "debug", "image-cache", "uploads", "telemetry")
+_SLUG = re.compile(rb'"slug":"([\w-]{1,200})"')
+# Folders with a subfolder for each conversation, which a later turn may read.
+_KEPT = ("file-history", "image-cache", "tasks", "uploads")
+# Folders whose entries have a conversation's id in their names, and are of no use to a later turn.
+_LITTER = ("debug", "session-env", "telemetry", "todos")
+_MAX_DEPTH = 16
 _REMEMBERED = 4096
 _ABANDONED_SECONDS = 60
 
 
+@dataclass
+class _Known:
+    """What has been learned of a conversation, so that looking again is cheap."""
+
+    folders: set[str] = field(default_factory=set)
+    slugs: set[str] = field(default_factory=set)
+    """The names that the CLI has given it, after which its plans are named."""
+    read: tuple[int, int] = (0, 0)
+    """The inode of the transcript that was searched for slugs, and up to where."""
+
+
 class Home:
-    def __init__(self, path: Path) -> None:
+    """Its methods use the disk, so they belong in a thread."""
+
+    def __init__(self, path: Path, workspaces: Path) -> None:
         self.path = path
         self._projects = path / "projects"
-        self._folders: OrderedDict[str, set[str]] = OrderedDict()  # by conversation, the least recently used first
+        self._workspaces = project_key_for_directory(workspaces) + "-"
+        self._known: OrderedDict[str, _Known] = OrderedDict()  # by conversation, the least recently used first
         self._lock = threading.Lock()
 
     def expect(self, native_id: str, cwd: Path) -> None:
@@ -32,27 +55,41 @@ class Home:
         self._remember(native_id, [project_key_for_directory(cwd)])
 
     def transcript_files(self, native_id: str) -> list[str]:
-        if not _NATIVE_ID.fullmatch(native_id):
+        if not NATIVE_ID.fullmatch(native_id):
             return []
         folders = self._remember(native_id, ())
         if not (main := self._main_files(native_id, folders)):
             folders = self._remember(native_id, self._search(native_id))
             if not (main := self._main_files(native_id, folders)):
                 return []
-        beside = [file for folder in folders for file in _files_under(self._projects / folder / native_id)]
-        return [file.relative_to(self.path).as_posix() for file in (*main, *sorted(beside))]
+        kept = (file for folder in self._own_folders(native_id, folders) for file in _files_under(folder))
+        beside = sorted((*kept, *self._plans(native_id, main)))
+        return [file.relative_to(self.path).as_posix() for file in (*main, *beside)]
+
+    def mend(self, native_id: str) -> bool:
+        """Make a conversation fit to resume, while no CLI has it open. Returns whether refused input was taken out."""
+        if not NATIVE_ID.fullmatch(native_id):
+            return False
+        main = self._main_files(native_id, self._remember(native_id, self._search(native_id)))
+        return bool(main) and history.withdraw_refused_input(history.unite(main))
 
     def forget(self, native_id: str) -> None:
-        if not _NATIVE_ID.fullmatch(native_id):
+        if not NATIVE_ID.fullmatch(native_id):
             return
-        folders = [self._projects / name for name in self._search(native_id)]
-        for folder in (*folders, *(self.path / name for name in _BY_CONVERSATION)):
+        names = self._remember(native_id, self._search(native_id))
+        for entry in (
+            *self._plans(native_id, self._main_files(native_id, names)),
+            *self._own_folders(native_id, names),
+        ):
+            _remove(entry)
+        folders = [self._projects / name for name in names]
+        for folder in (*folders, *(self.path / name for name in (*_KEPT, *_LITTER))):
             for entry in folder.glob(f"*{native_id}*"):
                 _remove(entry)
         for folder in folders:
             _remove_if_empty(folder / "memory", folder)
         with self._lock:
-            self._folders.pop(native_id, None)
+            self._known.pop(native_id, None)
 
     def tidy(self, pid: int, scratch: Path, native_ids: Iterable[str]) -> None:
         """Remove what a CLI removes as it exits, for one that was killed."""
@@ -70,11 +107,32 @@ class Home:
             with suppress(OSError):
                 if os.fsencode(scratch / "bin") in snapshot.read_bytes():
                     snapshot.unlink()
-        for native_id in filter(_NATIVE_ID.fullmatch, native_ids):
+        for native_id in filter(NATIVE_ID.fullmatch, native_ids):
             _remove(self.path / "session-env" / native_id)
 
     def _main_files(self, native_id: str, folders: list[str]) -> list[Path]:
         return [file for folder in folders if (file := self._projects / folder / f"{native_id}.jsonl").is_file()]
+
+    def _own_folders(self, native_id: str, folders: list[str]) -> Iterator[Path]:
+        yield from (self.path / name / native_id for name in _KEPT)
+        for folder in folders:
+            yield self._projects / folder / native_id
+            if folder.startswith(self._workspaces):  # the notes on any other directory are shared between sessions
+                yield self._projects / folder / "memory"
+
+    def _plans(self, native_id: str, main: list[Path]) -> list[Path]:
+        """Plan mode's files. A subagent's is named after the conversation's."""
+        if not (plans := self.path / "plans").is_dir():
+            return []
+        with self._lock:
+            known = self._known.get(native_id) or _Known()
+        for path in main:
+            with suppress(FileNotFoundError):
+                _find_slugs(path, known)
+        found = (
+            file for slug in known.slugs for name in (slug, f"{slug}-agent-*") for file in plans.glob(f"{name}.md")
+        )
+        return [file for file in found if _is_plain(file)]
 
     def _search(self, native_id: str) -> list[str]:
         try:
@@ -89,27 +147,48 @@ class Home:
 
     def _remember(self, native_id: str, folders: Iterable[str]) -> list[str]:
         with self._lock:
-            known = self._folders.setdefault(native_id, set())
-            known.update(folders)
-            self._folders.move_to_end(native_id)
-            if len(self._folders) > _REMEMBERED:
-                self._folders.popitem(last=False)
-            return sorted(known)
+            known = self._known.setdefault(native_id, _Known())
+            known.folders.update(folders)
+            self._known.move_to_end(native_id)
+            if len(self._known) > _REMEMBERED:
+                self._known.popitem(last=False)
+            return sorted(known.folders)
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            if not _TEMPORARY.search(name) and (file := Path(parent, name)).is_file() and not file.is_symlink():
-                yield file
+def _find_slugs(path: Path, known: _Known) -> None:
+    with path.open("rb") as file:
+        status, (inode, offset) = os.fstat(file.fileno()), known.read
+        offset = file.seek(offset if inode == status.st_ino and offset <= status.st_size else 0)
+        for line in file:
+            offset += len(line) if line.endswith(b"\n") else 0
+            # A tool's arguments may hold the same key, so only the entry's own counts.
+            if new := {slug.decode() for slug in _SLUG.findall(line)} - known.slugs:
+                known.slugs = known.slugs | (new & {as_text(history.parse(line).get("slug"))})
+        known.read = status.st_ino, offset
+
+
+def _files_under(folder: Path, depth: int = 0) -> Iterator[Path]:
+    """The depth is limited because an agent's commands can make anything here."""
+    try:
+        entries = [] if folder.is_symlink() or depth > _MAX_DEPTH else list(folder.iterdir())
+    except OSError:
+        return
+    for entry in entries:
+        # The name of a stored file must be text, which one with undecodable bytes is not.
+        if entry.name.isprintable() and not _TEMPORARY.search(entry.name):
+            yield from [entry] if _is_plain(entry) else _files_under(entry, depth + 1)
+
+
+def _is_plain(path: Path) -> bool:
+    try:
+        return stat.S_ISREG(path.lstat().st_mode)
+    except OSError:
+        return False
 
 
 def _remove(path: Path) -> None:
     with suppress(OSError):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+        trees.remove(path)
 
 
 def _remove_if_empty(*folders: Path) -> None:

@@ -6,48 +6,75 @@ The SDK sees only control frames. The agent's own lines go round it, because its
 import asyncio
 import signal
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import claude_agent_sdk
 from claude_agent_sdk import Transport
 
 from turnpike_core import jsonio
-from turnpike_core.contract.claude.frames import as_object
+from turnpike_core.contract.claude.frames import as_object, as_objects
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TurnFailed
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import MiB
 
 BUNDLED_CLI = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
-_CONTROL_FRAMES = ("control_request", "control_response", "control_cancel_request")
 _STDERR_BYTES = 4000
+_UNREAD_BYTES = 1 * MiB  # beyond this the CLI is made to wait
+_OPEN_REQUESTS = 10_000
+_SETTINGS_SECONDS = 60
 _LAST_WORDS_SECONDS = 0.5  # how long to read on after the exit, if a child of the CLI holds its output open
 
 
 class Pipe(Transport, asyncio.SubprocessProtocol):
     _process: asyncio.SubprocessTransport
 
-    def __init__(self, initialization: JsonObject, stderr: Path, max_line_bytes: int) -> None:
-        self.lines: asyncio.Queue[JsonObject | None] = asyncio.Queue()
-        """The agent's lines, then None once `ended` is set."""
+    def __init__(self, initialization: JsonObject, max_line_bytes: int) -> None:
         self.ended = asyncio.Event()
+        self._lines: deque[tuple[JsonObject, int]] = deque()  # the agent's, each with its size
+        self._unread_bytes = 0
+        self._changed = asyncio.Event()
         self._control: asyncio.Queue[JsonObject] = asyncio.Queue()
         self._answers: dict[str, asyncio.Future[JsonObject]] = {}
+        self._open_requests = 0
         self._exited = asyncio.Event()
         self._initialization: JsonObject | None = initialization
-        self._stderr = stderr
+        self._stderr = b""
         self._max_line_bytes = max_line_bytes
         self._unfinished = bytearray()
-        self._overflowed = False
+        self._fault: TurnFailed | None = None
 
     async def spawn(self, argv: list[str], cwd: Path, environment: dict[str, str]) -> None:
         try:
-            with self._stderr.open("wb") as stderr:
-                self._process, _ = await asyncio.get_running_loop().subprocess_exec(
-                    lambda: self, *argv, cwd=cwd, env=environment, stderr=stderr, start_new_session=True
-                )
+            await asyncio.get_running_loop().subprocess_exec(
+                lambda: self, *argv, cwd=cwd, env=environment, start_new_session=True
+            )
         except (OSError, ValueError) as error:
             raise AgentStartFailed(f'Claude Code at "{argv[0]}" could not be started: {error}') from None
+
+    @property
+    def has_lines(self) -> bool:
+        return bool(self._lines)
+
+    @property
+    def last_words(self) -> str:
+        """The end of its standard error."""
+        return self._stderr.decode(errors="replace").strip()
+
+    async def next_line(self) -> JsonObject | None:
+        """The agent's next line, or None once it has `ended` and there are no more."""
+        while not self._lines:
+            if self.ended.is_set():
+                return None
+            self._changed.clear()
+            await self._changed.wait()
+        line, size = self._lines.popleft()
+        self._unread_bytes -= size
+        self._pace()
+        return line
 
     @property
     def pid(self) -> int:
@@ -65,21 +92,24 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
         answer = await self._ask({"subtype": "get_usage"}, seconds=1)
         return as_object(as_object(answer.get("response")).get("session")).get("total_cost_usd")
 
+    async def servers(self) -> list[JsonObject]:
+        """The MCP servers with their present status, or nothing if it does not say."""
+        answer = await self._ask({"subtype": "mcp_status"}, seconds=1)
+        return as_objects(as_object(answer.get("response")).get("mcpServers"))
+
     async def apply_settings(self, settings: JsonObject) -> None:
-        answer = await self._ask({"subtype": "apply_flag_settings", "settings": settings}, seconds=60)
+        answer = await self._ask({"subtype": "apply_flag_settings", "settings": settings}, seconds=_SETTINGS_SECONDS)
         if answer.get("subtype") != "success":
             reason = str(answer.get("error", "it gave no answer"))[:_STDERR_BYTES]
             raise AgentStartFailed(f"Claude Code did not take allowed_tools and disallowed_tools: {reason}")
 
     def failure(self, kind: type[TurnFailed] = AgentCrashed) -> TurnFailed:
         """Why it has `ended`."""
-        if self._overflowed:
-            return LineTooLong(
-                f"Claude Code printed a line of more than {self._max_line_bytes} bytes; raise max_line_bytes"
-            )
+        if self._fault:
+            return self._fault
         status = self._process.get_returncode() or 0
         how = f"was killed by {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
-        return kind(f"Claude Code {how}" + (f": {said}" if (said := self._last_words()) else ""))
+        return kind(f"Claude Code {how}" + (f": {said}" if (said := self.last_words) else ""))
 
     async def release(self) -> None:
         if self._process.get_returncode() is None:
@@ -93,8 +123,14 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
 
     # What asyncio calls
 
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._process = cast(asyncio.SubprocessTransport, transport)
+
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
+        if fd == 2:
+            self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
+            return
         for index, piece in enumerate(data.split(b"\n")):
             if self.ended.is_set():
                 return
@@ -103,11 +139,13 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
                 self._unfinished.clear()
             self._unfinished += piece
             if len(self._unfinished) > self._max_line_bytes:
-                self._overflowed = True
-                self._end()
+                limit = self._max_line_bytes
+                self._end(LineTooLong(f"Claude Code printed a line of more than {limit} bytes; raise max_line_bytes"))
+        self._pace()
 
     def process_exited(self) -> None:
         self._exited.set()
+        self._pace()
         asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._end)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -120,6 +158,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
 
     async def write(self, data: str) -> None:
         if self._initialization is None:
+            self._open_requests -= 1  # after `initialize`, the SDK only answers
             self._write(data.encode())
             return
         # The SDK's first frame is `initialize`. The CLI takes more in it than the Python SDK knows to send.
@@ -147,6 +186,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
         answer = self._answers[request_id] = asyncio.get_running_loop().create_future()
         self._request(request_id, request)
         await asyncio.wait([answer], timeout=0 if self.ended.is_set() else seconds)
+        self._answers.pop(request_id, None)
         return answer.result() if answer.done() else {}
 
     def _request(self, request_id: str, request: JsonObject) -> None:
@@ -162,29 +202,49 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
             line = jsonio.loads(data)
         except (ValueError, RecursionError):  # a wrapper's banner, or a runtime's warning
             return
+        # The SDK stops reading at the first control frame of a wrong shape, so it gets none.
         match line:
             case {"response": {"request_id": str(request_id)} as response} if request_id in self._answers:
                 self._answers.pop(request_id).set_result(dict(response))
+            case {"type": "control_request", "request_id": str(), "request": {"subtype": str()}}:
+                self._take_request(line)
+            case {"type": "control_cancel_request", "request_id": str()}:
+                self._open_requests = max(0, self._open_requests - 1)
+                self._control.put_nowait(line)
+            case {"type": "control_response", "response": {"request_id": str()}}:
+                self._control.put_nowait(line)
+            case {"type": "control_request" | "control_cancel_request" | "control_response"}:
+                pass
             case dict():
-                (self._control if line.get("type") in _CONTROL_FRAMES else self.lines).put_nowait(line)
+                self._lines.append((line, len(data)))
+                self._unread_bytes += len(data)
+                self._changed.set()
 
-    def _end(self) -> None:
+    def _take_request(self, request: JsonObject) -> None:
+        stdin = self._process.get_pipe_transport(0)
+        unsent = stdin.get_write_buffer_size() if isinstance(stdin, asyncio.WriteTransport) else 0
+        if self._open_requests >= _OPEN_REQUESTS or unsent > self._max_line_bytes:
+            self._end(AgentCrashed("Claude Code kept making requests of Turnpike without waiting for the answers"))
+        else:
+            self._open_requests += 1
+            self._control.put_nowait(request)
+
+    def _pace(self) -> None:
+        """Stop reading while lines are piling up, but leave room for what a CLI left in its pipe as it exited."""
+        if isinstance(stdout := self._process.get_pipe_transport(1), asyncio.ReadTransport):
+            room = _UNREAD_BYTES + (self._max_line_bytes + MiB if self._exited.is_set() else 0)
+            (stdout.pause_reading if self._unread_bytes > room else stdout.resume_reading)()
+
+    def _end(self, fault: TurnFailed | None = None) -> None:
         if not self.ended.is_set():
-            if not self._overflowed:
+            self.ended.set()
+            self._fault = fault
+            if not fault:
                 self._route(bytes(self._unfinished))
             self._unfinished.clear()
             while self._answers:
                 self._answers.popitem()[1].set_result({})
-            self.ended.set()
-            self.lines.put_nowait(None)
-
-    def _last_words(self) -> str:
-        try:
-            with self._stderr.open("rb") as file:
-                file.seek(max(0, self._stderr.stat().st_size - _STDERR_BYTES))
-                return file.read().decode(errors="replace").strip()
-        except OSError:
-            return ""
+            self._changed.set()
 
 
 def _signal_name(number: int) -> str:

@@ -3,8 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
 from claude_agent_sdk import (
@@ -16,11 +16,17 @@ from claude_agent_sdk import (
     PermissionResultDeny,
 )
 
-from turnpike_core.contract.claude.frames import PROVIDER, Translator, as_objects
+from turnpike_core.boundaries import boundary
+from turnpike_core.contract.claude.frames import PROVIDER, Translator, as_object, as_objects, as_text
+from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, TurnFailed
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.text import quoted
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener
+from turnpike_functions.agents.claude import omissions
+from turnpike_functions.agents.claude.home import Home
+from turnpike_functions.agents.claude.omissions import Omissions
 from turnpike_functions.agents.claude.pipe import Pipe
 from turnpike_functions.agents.claude.plan import Plan, plan_for
 from turnpike_functions.agents.claude.progress import Progress, cause, is_for_callers, lost_transcript
@@ -31,13 +37,18 @@ IDLE_GRACE_SECONDS = 3.0
 _REPORT_GRACE_SECONDS = 30.0
 # A hook must outlast any pause of the agent: the clock runs on while it is stopped.
 _HOOK_TIMEOUT_SECONDS = 3600
+_DISCONNECT_SECONDS = 5
 
 
 class ClaudeProcess:
-    def __init__(self, plan: Plan, pipe: Pipe, native_id: str, tidy: Callable[[set[str]], None]) -> None:
+    def __init__(
+        self, plan: Plan, pipe: Pipe, native_id: str, home: Home, scratch: Path, warnings: Sequence[TurnWarning]
+    ) -> None:
+        """`warnings` are those that were known before it started."""
         self._plan = plan
         self._pipe = pipe
-        self._tidy = tidy
+        self._home, self._scratch = home, scratch
+        self._omissions = Omissions(plan.options, warnings)
         self._native_id = native_id
         self._native_ids = {native_id}
         self._client = ClaudeSDKClient(self._callbacks(), transport=pipe)
@@ -47,6 +58,7 @@ class ClaudeProcess:
         self._handing_over = False
         self._left_off = False
         self._as_new = plan.outlives_a_turn
+        self._has_run = False
         self._closed = False
 
     @property
@@ -60,7 +72,7 @@ class ClaudeProcess:
     @property
     def reusable(self) -> bool:
         told_to_stop = self._interrupted or self._handing_over
-        undisturbed = self._pipe.is_ready() and self._pipe.lines.empty() and not self._progress.commands
+        undisturbed = self._pipe.is_ready() and not self._pipe.has_lines and not self._progress.commands
         return self._as_new and self._progress.over and undisturbed and not told_to_stop
 
     @property
@@ -82,7 +94,7 @@ class ClaudeProcess:
             ending.cancel()
             await asyncio.gather(connecting, ending, return_exceptions=True)
         if connecting.cancelled():
-            raise self._start_failure()
+            raise await self._start_failure()
         if error := connecting.exception():
             raise AgentStartFailed(f"Claude Code did not start: {error}")
         await self._check_agent()
@@ -100,7 +112,7 @@ class ClaudeProcess:
                 self._listener = None
             if self._interrupted and progress.had_subagents and not failure:
                 progress.add_unreported_cost(await self._pipe.running_cost())
-        outcome = progress.outcome(capped_by_session=self._plan.capped_by_session)
+        outcome = await self._warned(progress.outcome(capped_by_session=self._plan.capped_by_session), launch)
         # A slash command may have changed the model, the mode or the conversation.
         self._as_new &= not outcome.is_error and not prompt.lstrip().startswith("/")
         if self._interrupted:
@@ -124,16 +136,45 @@ class ClaudeProcess:
         if self._closed:
             return
         self._closed = True
-        await self._client.disconnect()
+        with boundary("disconnecting from Claude Code"):
+            async with asyncio.timeout(_DISCONNECT_SECONDS):
+                await self._client.disconnect()
         await self._pipe.release()
-        with suppress(OSError):
-            await asyncio.to_thread(self._tidy, self._native_ids)
+        with boundary("tidying after Claude Code"):
+            await in_thread(self._tidy)
+
+    def _tidy(self) -> None:
+        # The next start would mend it too. Done now, it is stored with this turn, for handlers of any release.
+        if self._input_refused:
+            self._home.mend(self._native_id)
+        self._home.tidy(self._pipe.pid, self._scratch, self._native_ids)
+
+    @property
+    def _input_refused(self) -> bool:
+        return bool((error := self._progress.api_error) and error.blames_input)
+
+    async def _warned(self, outcome: Outcome, launch: Launch) -> Outcome:
+        found, self._omissions = self._omissions, Omissions(self._plan.options)
+        if found.servers:  # one may have been slow to start, or have died since
+            found.note_servers(await self._pipe.servers() or found.servers)
+        self._as_new &= not found.lasting
+        more = [] if self._has_run else list(omissions.in_stderr(self._pipe.last_words))
+        self._has_run = True
+        if self._input_refused:
+            more.append(omissions.input_withdrawn("the latest input"))
+        if kinds := launch.spec.request.get("undelivered_blocks"):
+            more.append(omissions.blocks_not_delivered(kinds))
+        finished = not (outcome.is_error or self._interrupted or self._left_off)
+        if finished and self._plan.options.output_format and "structured_output" not in outcome.extra:
+            more.append(omissions.no_structured_output())
+        return found.applied_to(outcome).warned(more)
 
     async def _check_agent(self) -> None:
         """The CLI would run the turn without an agent that it does not know, and say nothing."""
         if (wanted := self._plan.options.agent) is None:
             return
-        known = [agent["name"] for agent in as_objects((await self._client.get_server_info() or {}).get("agents"))]
+        agents = as_objects(as_object(await self._client.get_server_info()).get("agents"))
+        known = [as_text(agent.get("name")) for agent in agents]
         # A plugin's agent may be named without its plugin.
         if known and not any(name == wanted or name.endswith(f":{wanted}") for name in known):
             raise AgentStartFailed(f"options.agent is {quoted(wanted)}, and Claude Code has only {', '.join(known)}")
@@ -157,14 +198,15 @@ class ClaudeProcess:
             grace = _REPORT_GRACE_SECONDS if progress.had_subagents else IDLE_GRACE_SECONDS
             try:
                 async with asyncio.timeout(grace if progress.resting else None):
-                    line = await self._pipe.lines.get()
+                    line = await self._pipe.next_line()
             except TimeoutError:
-                if self._pipe.lines.empty():
+                if not self._pipe.has_lines:
                     break
                 continue
             if line is None:
                 return None if progress.resting else self._pipe.failure()
             progress.note(line)
+            self._omissions.note(line)
             if progress.native_id:
                 self._native_id = progress.native_id
                 self._native_ids.add(progress.native_id)
@@ -174,8 +216,8 @@ class ClaudeProcess:
                 self._pipe.interrupt()  # this began too late for the first one
         return None
 
-    def _start_failure(self) -> TurnFailed:
-        while line := self._pipe.lines.get_nowait():
+    async def _start_failure(self) -> TurnFailed:
+        while (line := await self._pipe.next_line()) is not None:
             if line.get("type") == "result":
                 return lost_transcript(line) or AgentStartFailed(f"Claude Code did not start: {cause(line)}")
         failure = self._pipe.failure(AgentStartFailed)
@@ -194,7 +236,9 @@ class ClaudeProcess:
     async def _denial(self, tool: str, args: JsonObject) -> str | None:
         if self._listener is None:
             return "no turn is running"
-        return await self._listener.denial(f"{PROVIDER}::{tool}", args)
+        if (denial := await self._listener.denial(f"{PROVIDER}::{tool}", args)) is not None:
+            self._omissions.note_gate_denial(tool, denial)
+        return denial
 
     async def _before_tool(self, event: JsonObject, *_: object) -> JsonObject:
         denial = await self._denial(event["tool_name"], event["tool_input"])
@@ -212,7 +256,8 @@ class ClaudeProcess:
         """Runs once all calls of one model response have their results, failed ones too."""
         if event.get("agent_id"):
             return {}  # a subagent cannot be resumed halfway, so all of its work is one step
-        same_place = event.get("cwd") in (str(self._plan.cwd), str(self._plan.cwd.resolve()))
+        cwd = self._plan.cwd
+        same_place = event.get("cwd") == str(cwd) or event.get("cwd") == str(await in_thread(cwd.resolve))
         self._as_new &= same_place and event.get("permission_mode") == self._plan.options.permission_mode
         is_last = any(call.get("tool_name") == "StructuredOutput" for call in as_objects(event.get("tool_calls")))
         if not self._handing_over or self._progress.subagents or is_last:

@@ -1,9 +1,11 @@
 """Where a turn stands and what it has come to, read from the CLI's lines. No I/O."""
 
-from turnpike_core.contract.claude.frames import as_object, as_text, usage
+from turnpike_core.contract.claude.frames import as_count, as_object, as_text, usage
 from turnpike_core.contract.turns import Outcome
-from turnpike_core.errors import AuthFailed, CostExceeded, RateLimited, TranscriptLost
+from turnpike_core.errors import CostExceeded, RequestRefused, TranscriptLost
 from turnpike_core.jsonio import JsonObject
+from turnpike_functions.agents.claude.api_errors import ApiError
+from turnpike_functions.agents.claude.home import NATIVE_ID
 
 _SUBAGENT_TASKS = ("local_agent", "local_workflow")
 _FINISHED = ("completed", "failed", "stopped", "killed")
@@ -27,6 +29,7 @@ class Progress:
         self._idle = False
         self._cost_usd = 0.0
         self._num_turns = 0
+        self._error_kind: object = None
 
     @property
     def resting(self) -> bool:
@@ -37,11 +40,18 @@ class Progress:
     def over(self) -> bool:
         return self.resting and self._idle
 
+    @property
+    def api_error(self) -> ApiError | None:
+        result = self.result or {}
+        if not result.get("is_error") or result.get("subtype") in ("error_max_turns", "error_max_budget_usd"):
+            return None
+        return ApiError.of(result.get("api_error_status"), self._error_kind, cause(result))
+
     def note(self, line: JsonObject) -> None:
         match line:
             case {"type": "system", "subtype": "init"}:
                 self.working, self._idle = True, False
-                self.native_id = as_text(line.get("session_id")) or self.native_id
+                self._note_conversation(line)
             case {"type": "system", "subtype": "session_state_changed"}:
                 self._idle = line.get("state") == "idle"
             case {"type": "system", "subtype": "task_started", "task_id": str(task)}:
@@ -55,6 +65,7 @@ class Progress:
             case {"type": "command_lifecycle", "state": "completed" | "cancelled" | "discarded"}:
                 self._answered |= line.get("command_uuid") == self.prompt_id
             case {"type": "assistant" | "user", "uuid": str(message_id)} if not line.get("parent_tool_use_id"):
+                self._error_kind = line.get("error")
                 if _is_stored(line):
                     self.last_message_id = message_id
             case {"type": "result"}:
@@ -76,15 +87,22 @@ class Progress:
             return spent.failed(lost)
         if subtype == "error_max_budget_usd" and capped_by_session:
             return spent.failed(CostExceeded("the session has reached max_session_cost_usd; raise it to go on"))
-        status = result.get("api_error_status")
+        failure = self.api_error and self.api_error.failure
+        if result.get("stop_reason") == "refusal":
+            failure = RequestRefused
         return spent.model_copy(
             update={
                 "result": cause(result),
                 "stop_reason": "error" if subtype == "success" else subtype,
                 "is_error": True,
-                "error_code": RateLimited.code if status == 429 else AuthFailed.code if _no_login(result) else None,
+                "error_code": failure.code if failure else None,
             }
         )
+
+    def _note_conversation(self, line: JsonObject) -> None:
+        # The id becomes part of file names and of the next command line.
+        if NATIVE_ID.fullmatch(native_id := as_text(line.get("session_id"))):
+            self.native_id = native_id
 
     def _finish(self, task: str) -> None:
         if task in self.subagents:
@@ -94,14 +112,14 @@ class Progress:
 
     def _add_result(self, result: JsonObject) -> None:
         self.result, self.working = result, False
-        self.native_id = as_text(result.get("session_id")) or self.native_id
+        self._note_conversation(result)
         # A resumed CLI may first report on an earlier turn's tasks; that result does not answer the prompt.
         prompts = result.get("user_message_uuids")
         if isinstance(prompts, list) and self.prompt_id in prompts:
             self._answered = True
         else:
             self._answered |= as_object(result.get("origin")).get("kind") in (None, "human")
-        turns = count if type(count := result.get("num_turns")) is int else 1
+        turns = as_count(result.get("num_turns"), otherwise=1)
         # Stopped by a hook, the CLI counts the round trip that it was about to make.
         self._num_turns += max(0, turns - (result.get("terminal_reason") == "hook_stopped"))
         total = _amount(result.get("total_cost_usd"))
@@ -127,10 +145,6 @@ def lost_transcript(result: JsonObject) -> TranscriptLost | None:
     if not (said := cause(result)).startswith(_NO_CONVERSATION):
         return None
     return TranscriptLost(f"{said}; send new_conversation: true to start the session afresh")
-
-
-def _no_login(result: JsonObject) -> bool:
-    return result.get("api_error_status") in (401, 403) or cause(result).startswith("Not logged in")
 
 
 def _is_stored(line: JsonObject) -> bool:

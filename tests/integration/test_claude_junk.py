@@ -1,0 +1,64 @@
+"""The driver, when what runs as Claude Code prints junk, prints without end, or does not answer."""
+
+import asyncio
+
+import pytest
+
+from tests.harness.waiting import until
+from tests.integration.claude_rig import rig as rig  # the fixture
+from turnpike_core.errors import AgentCrashed, AgentStartFailed
+from turnpike_functions.agents.claude.pipe import Pipe
+
+RESULT = """
+say({"type": "result", "subtype": "success", "result": "done"})
+say({"type": "system", "subtype": "session_state_changed", "state": "idle"})
+"""
+
+
+async def test_odd_control_frames_and_ids_do_not_stop_the_driver_from_answering(rig):
+    config = rig.fake_cli(
+        """
+for odd in (None, 5, [], {}, {"request_id": []}):
+    for kind in ("control_request", "control_response", "control_cancel_request"):
+        say({"type": kind, "request_id": odd, "request": odd, "response": odd})
+say({"type": "system", "subtype": "init", "session_id": "../../elsewhere"})
+say({"type": "control_request", "request_id": "real", "request": {"subtype": "unheard_of"}})
+assert json.loads(sys.stdin.readline())["response"]["request_id"] == "real"
+"""
+        + RESULT
+    )
+    process, ending = await rig.run(rig.launch(config=config))
+    assert (ending.outcome.result, "elsewhere" in process.native_id) == ("done", False)
+
+
+async def test_a_cli_whose_lines_nobody_takes_is_made_to_wait_and_loses_none(rig):
+    program = "yes '{\"padding\": \"'$(printf %01000d 0)'\"}' | head -n 20000; yes oops | head -c 20000000 >&2"
+    pipe = Pipe({}, max_line_bytes=2000)
+    await pipe.spawn(["/bin/sh", "-c", program], rig.cwd, {"PATH": "/usr/bin:/bin"})
+    await until(lambda: not pipe._process.get_pipe_transport(1).is_reading())
+    assert len(pipe._lines) < 2000
+    count = 0
+    while await pipe.next_line():
+        count += 1
+    await pipe.release()
+    assert (count, len(pipe.last_words) <= 4000, pipe.last_words[-4:]) == (20_000, True, "oops")
+
+
+async def test_a_cli_that_asks_without_reading_the_answers_is_a_named_error(rig):
+    rig.use_machine("b", max_line_bytes=100_000)
+    ask = 'say({"type": "control_request", "request_id": str(n), "request": {"subtype": "x" * 1000}})'
+    with pytest.raises(AgentCrashed, match="without waiting"):
+        await rig.run(rig.launch(config=rig.fake_cli(f"for n in range(50_000): {ask}")))
+
+
+async def test_a_cli_that_never_says_how_its_servers_are_still_ends_its_turn(rig):
+    init = 'say({"type": "system", "subtype": "init", "mcp_servers": [{"name": "slow", "status": "pending"}]})'
+    _, ending = await rig.run(rig.launch(config=rig.fake_cli(init + RESULT)))
+    assert [warning.code for warning in ending.outcome.warnings] == ["mcp_server_failed"]
+
+
+async def test_a_cli_that_never_takes_its_rules_does_not_start(rig, monkeypatch):
+    monkeypatch.setattr("turnpike_functions.agents.claude.pipe._SETTINGS_SECONDS", 0.1)
+    request = {"allowed_tools": [f"Bash(command{n})" for n in range(2000)]}
+    with pytest.raises(AgentStartFailed, match="no answer"):
+        await asyncio.wait_for(rig.start(rig.launch(config=rig.fake_cli("pass"), request=request)), 30)
