@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
-from turnpike_core.errors import BlobsUnavailable, TranscriptNotSaved, WorkspaceFailed
+from turnpike_core.boundaries import boundary
+from turnpike_core.errors import BlobsUnavailable, LeaseLost, TranscriptNotSaved, WorkspaceFailed, WorkspaceTooLarge
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.leases import Lease, Leases, RolledBack
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_core.tasks import within
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Process
 from turnpike_functions.transcripts import Growth, Mirror
 from turnpike_functions.workspaces import Workspace
@@ -22,6 +25,7 @@ _FIRST_SECONDS = 0.25  # until the prompt is stored, since only then can the tur
 _INTERVAL = 1.0
 _MARK_SECONDS = 3  # the agents write their files a moment after they print
 _BLOB_SECONDS = 300
+_CHECK_SECONDS = 2
 
 
 class Checkpoints:
@@ -41,42 +45,84 @@ class Checkpoints:
 
     async def keep(self, until: asyncio.Event) -> None:
         """Save every so often. It is ended by the event, as cancelling it would leave a write's outcome unknown."""
+        await self._check_blobs()
         pause, said = _FIRST_SECONDS, ""
         while not await within(pause, until):
             started = time.monotonic()
             try:
-                await self.save(await self.growth())
+                await self._save(await self._growth())
             except WorkspaceFailed as error:  # it may pass, as when a large download is deleted again
                 if error.code != said:
                     log.warning("a checkpoint was skipped: %s", said := error.code)
             pause = max(_INTERVAL if self._has_prompt else _FIRST_SECONDS, time.monotonic() - started)
 
-    async def growth(self, *, whole: bool = False, final: bool = False) -> Growth:
-        growth = await asyncio.to_thread(self._mirror.growth, self._process.native_id, whole=whole, final=final)
-        # An agent makes a new conversation's file before it writes any message to it, and cannot resume from that.
-        if growth.change.replace and not (whole or final or self._holds_prompt(growth)):
-            return Growth(TranscriptChange())
-        return growth
+    async def growth(self) -> Growth:
+        """The transcript's growth, for the last save of a turn that did not succeed."""
+        async with self._or_files_alone():
+            return await self._growth()
 
     async def growth_up_to(self, mark: bytes | None) -> Growth:
         """The transcript's growth, once it has a successful turn's last message."""
         give_up = time.monotonic() + _MARK_SECONDS
-        while True:
-            growth = await self.growth(final=True)
-            if mark is None or self._mirror.has(mark, growth):
-                return growth
-            if time.monotonic() > give_up:
-                raise TranscriptNotSaved(
-                    "the agent finished, but its last message never reached its transcript, so the next turn would "
-                    "not know of it; check the free space and the permissions of the handler's agent home"
-                )
-            await asyncio.sleep(0.01)
+        async with self._or_files_alone():
+            while True:
+                growth = await self._growth(final=True)
+                if mark is None or await in_thread(self._mirror.has, mark, growth):
+                    return growth
+                if time.monotonic() > give_up:
+                    raise TranscriptNotSaved(
+                        "the agent finished, but its last message never reached its transcript, so the next turn would "
+                        "not know of it; check the free space and the permissions of the handler's agent home"
+                    )
+                await asyncio.sleep(0.01)
 
     async def save(self, growth: Growth) -> None:
+        """The turn's last save. If it fails, what fits has been stored, and the rest is kept on this machine."""
+        try:
+            await self._save(growth)
+        except LeaseLost:
+            raise
+        except Exception as error:
+            if isinstance(error, WorkspaceTooLarge):
+                await self._salvage(growth)
+            if self._workspace:
+                await self._workspace.keep_unsaved(error)
+            raise
+
+    @asynccontextmanager
+    async def _or_files_alone(self) -> AsyncIterator[None]:
+        """A transcript that cannot be stored does not cost the files too."""
+        try:
+            yield
+        except Exception as error:
+            if self._workspace:
+                await self._salvage(Growth(TranscriptChange()))
+                await self._workspace.keep_unsaved(error)
+            raise
+
+    async def _salvage(self, growth: Growth) -> None:
+        with boundary("saving what fits of a turn"):  # the failure that led here is the one to tell
+            await self._save(growth, what_fits=True)
+
+    async def _check_blobs(self) -> None:
+        """A store that is slow to answer must not hold up the first checkpoint; the next snapshot asks again."""
+        if self._workspace:
+            with suppress(BlobsUnavailable, TimeoutError):
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    await self._workspace.check_blobs()
+
+    async def _growth(self, *, whole: bool = False, final: bool = False) -> Growth:
+        growth = await in_thread(self._mirror.growth, self._process.native_id, whole=whole, final=final)
+        # An agent makes a new conversation's file before it writes any message to it, and cannot resume from that.
+        if growth.change.replace and not (whole or final or await self._holds_prompt(growth)):
+            return Growth(TranscriptChange())
+        return growth
+
+    async def _save(self, growth: Growth, *, what_fits: bool = False) -> None:
         """`growth` is read before the snapshot, so the conversation never tells of work that the files lack."""
         workspace, snapshot = self._workspace, None
         if workspace and (workspace.unsaved or self._may_have_acted()):
-            snapshot = await workspace.snapshot()
+            snapshot = await workspace.snapshot(what_fits=what_fits)
         if not growth and not snapshot:
             self._mirror.stored(growth)
             return
@@ -90,20 +136,20 @@ class Checkpoints:
 
     async def save_whole(self) -> None:
         log.warning("Redis has lost a checkpoint; storing the whole transcript again")
-        growth = await self.growth(whole=True)
+        growth = await self._growth(whole=True)
         growth.change.replace = True
         await self._write(growth, self._snapshot)
 
     async def _write(self, growth: Growth, snapshot: Snapshot | None) -> None:
-        self._has_prompt = self._has_prompt or self._holds_prompt(growth)
+        self._has_prompt = self._has_prompt or await self._holds_prompt(growth)
         await self._leases.checkpoint(
             self._lease, growth.change, snapshot.model_dump_json() if snapshot else None, self._has_prompt
         )
         self._mirror.stored(growth)
 
-    def _holds_prompt(self, growth: Growth) -> bool:
+    async def _holds_prompt(self, growth: Growth) -> bool:
         mark = self._process.prompt_mark
-        return mark is not None and self._mirror.has(mark, growth)
+        return mark is not None and await in_thread(self._mirror.has, mark, growth)
 
 
 async def despite_blob_outage(attempt: Callable[[], Awaitable[T]]) -> T:

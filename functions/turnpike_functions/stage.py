@@ -5,12 +5,14 @@ import os
 import tempfile
 from pathlib import Path
 
+from turnpike_core.blocking import detached
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import AgentStartFailed, CwdNotFound, DiskFull
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.keys import agent_of, blob_prefix
 from turnpike_core.store.leases import Claim, Lease
 from turnpike_core.text import quoted
+from turnpike_core.threads import in_thread
 from turnpike_functions import transcripts
 from turnpike_functions.agents.base import Launch, Process
 from turnpike_functions.cache import Entry
@@ -21,6 +23,8 @@ from turnpike_functions.plan import Plan
 from turnpike_functions.transcripts import Mirror
 from turnpike_functions.warm import Started
 from turnpike_functions.workspaces import Workspace
+
+_MOUNT_SECONDS = 60
 
 
 class Stage:
@@ -43,7 +47,7 @@ class Stage:
         self.renewed()
         launch = plan.launch(await self._directory(plan))
         warm = self.started
-        if warm and warm.process and warm.process.suits(launch) and warm.mirror.begin_turn():
+        if warm and warm.process and warm.process.suits(launch) and await in_thread(warm.mirror.begin_turn):
             self.was_warm = True
             return launch, warm.process, warm.mirror
         await self.end_agent()
@@ -78,52 +82,62 @@ class Stage:
             self._parts.warm.park(self._claim.session, self._lease.token, self.started)
             self.started = None
         await self.end_agent()
-        if self.workspace:
-            self.warnings += self.workspace.warnings
-            self.workspace.release(clean=saved)
+        if workspace := self.workspace:
             self.workspace = None
+            self.warnings += workspace.warnings
+            if workspace.not_saved:
+                self.warnings.append(_not_saved(self._parts.name, workspace.not_saved))
+            await in_thread(workspace.release, saved)
 
     async def _directory(self, plan: Plan) -> Path:
         if plan.sticky_cwd:
-            self._existing(Path(plan.sticky_cwd), plan.sticky_cwd)
+            await self._existing(plan.sticky_cwd)
         if plan.cwd:
-            return self._existing(Path(plan.cwd), plan.cwd)
-        claim = self._claim
-        stored = Snapshot.model_validate_json(claim.snapshot) if claim.snapshot else None
+            return await self._existing(plan.cwd)
+        claim, workspaces = self._claim, self._parts.workspaces
+        stored = Snapshot.decode(claim.snapshot) if claim.snapshot else None
         prefix, setup = blob_prefix(claim.session, claim.life), self._parts.guard.watch()
         self._setup = setup
         self.renewed()
         try:
             self.workspace = await despite_blob_outage(
-                lambda: self._parts.workspaces.open(claim.session, prefix, plan.source, stored, setup)
+                lambda: workspaces.open(claim.session, prefix, plan.source, stored, setup, unscoped=claim.unscoped)
             )
         except DiskFull:
-            await self._parts.workspaces.forget(claim.session)  # half of a copy must not keep the disk full
+            if not await workspaces.holds_unsaved(claim.session):
+                await workspaces.forget(claim.session)  # half of a copy must not keep the disk full
             raise
         finally:
             self._setup = None
             await setup.end()
-        if not (directory := self.workspace.path / plan.subdir).is_dir():
+        if not await in_thread(os.path.isdir, directory := self.workspace.path / plan.subdir):
             raise CwdNotFound(f"the workspace that cwd is routed to has no directory {quoted(plan.subdir)}")
         return directory
 
-    def _existing(self, path: Path, asked: str) -> Path:
-        if not os.path.isdir(path):  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
+    async def _existing(self, cwd: str) -> Path:
+        where = f"on handler {self._parts.name} (pool {self._parts.settings.pool})"
+        try:
+            async with asyncio.timeout(_MOUNT_SECONDS):
+                exists = await detached(lambda: os.path.isdir(cwd))  # noqa: PTH112 (`Path` raises for a long name)
+        except TimeoutError:
             raise CwdNotFound(
-                f"cwd {quoted(asked, 1000)} does not exist on handler {self._parts.name} "
-                f"(pool {self._parts.settings.pool}); mount it there, or omit cwd to use a workspace"
+                f"cwd {quoted(cwd, 1000)} did not answer within {_MOUNT_SECONDS:g} s {where}; check its mount"
+            ) from None
+        if not exists:
+            raise CwdNotFound(
+                f"cwd {quoted(cwd, 1000)} does not exist {where}; mount it there, or omit cwd to use a workspace"
             )
-        return path.absolute()
+        return Path(cwd).absolute()
 
     async def _restore(self, native_id: str | None) -> Mirror:
         claim, limit = self._claim, self._parts.settings.max_transcript_bytes
         if native_id is None:
             return Mirror(self._agent, None, {}, limit)
         await transcripts.restore(self._agent, self._parts.store.transcripts, claim.session, native_id, claim.manifest)
-        return await asyncio.to_thread(Mirror, self._agent, native_id, claim.manifest, limit)
+        return await in_thread(Mirror, self._agent, native_id, claim.manifest, limit)
 
     async def _start(self, launch: Launch, mirror: Mirror) -> Process:
-        scratch = Path(tempfile.mkdtemp(prefix="", dir=self._parts.scratch))
+        scratch = Path(await in_thread(lambda: tempfile.mkdtemp(prefix="", dir=self._parts.scratch)))
         self.started = started = Started(self._parts.guard.watch(), scratch, mirror)
         self.renewed()
         seconds = self._parts.settings.idle_seconds
@@ -133,3 +147,11 @@ class Stage:
         except TimeoutError:
             raise AgentStartFailed(f"{self._agent.contract.title} did not start within {seconds:g} s") from None
         return started.process
+
+
+def _not_saved(handler: str, why: str) -> TurnWarning:
+    return TurnWarning(
+        code="work_not_saved",
+        message=f"handler {handler} has the only copy of the latest changes to the workspace ({why}); "
+        "remove the cause, and the session's next turn there saves them",
+    )

@@ -19,7 +19,7 @@ from turnpike_core.errors import (
 )
 from turnpike_core.snapshots import export
 from turnpike_core.snapshots.vault import Vault
-from turnpike_functions.workspaces.workspace import MAX_PACKS
+from turnpike_functions.workspaces.chain import MAX_PACKS
 
 session = workspaces.session
 

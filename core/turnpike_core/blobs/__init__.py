@@ -20,7 +20,8 @@ class Blobs(Protocol):
     async def get(self, name: str, file: Path) -> bool:
         """Write the blob to `file`. False if the store does not have all of it."""
 
-    async def exists(self, name: str) -> bool: ...
+    async def exists(self, name: str, size: int | None = None) -> bool:
+        """Whether the store has every part of the blob, and `size` bytes if that is given. None of it is read."""
 
     async def delete(self, name: str) -> None: ...
 

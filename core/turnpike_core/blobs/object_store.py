@@ -5,27 +5,41 @@ on random subjects and leave a tombstone for each object. Here a chunk's subject
 can find and purge one session's blobs, unfinished ones too.
 """
 
+import asyncio
 import hashlib
 import json
 import secrets
 from base64 import b64decode, urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import nats.errors
 from nats.aio.client import Client
 from nats.js.api import DiscardPolicy, StreamConfig
+from pydantic import BaseModel, Field, ValidationError
 
+from turnpike_core.blocking import opened
 from turnpike_core.errors import BlobsUnavailable
 from turnpike_core.jetstream import ensure_stream
 from turnpike_core.settings import KiB, Settings
+from turnpike_core.threads import in_thread
 
 _CHUNK = 256 * KiB
+_BATCH = 16  # chunks that are read or written in one trip to a thread
 _HEADROOM = 4 * KiB  # the server counts headers against max_payload
 _TIMEOUT = 10
 _ABSENT = (10037, 10059)  # JetStream's codes for no such message, and no such stream
+
+
+class _Info(BaseModel):
+    """What we read of an object's metadata."""
+
+    nuid: str = Field(pattern=r"^[\w=-]+(\.[\w=-]+)*$", max_length=2048)
+    size: int
+    chunks: int
+    digest: str
 
 
 class NatsBlobs:
@@ -46,39 +60,46 @@ class NatsBlobs:
         nuid = f"{_tokens(name)}.{secrets.token_hex(8)}"
         chunk_size = min(_CHUNK, self._client.max_payload - _HEADROOM)
         digest, size, chunks = hashlib.sha256(), 0, 0
-        with self._failures(), file.open("rb") as source:
+
+        def read(source: IO[bytes]) -> list[bytes]:
+            digest.update(data := source.read(chunk_size * _BATCH))
+            return [data[at : at + chunk_size] for at in range(0, len(data), chunk_size)]
+
+        async with opened(file, "rb") as source:
             # An empty blob gets one chunk too, since blobs are found by their chunks.
-            while (chunk := source.read(chunk_size)) or not chunks:
-                await self._publish(self._chunks(nuid), chunk)
-                digest.update(chunk)
-                size, chunks = size + len(chunk), chunks + 1
-            info = {
-                "name": name,
-                "bucket": self._bucket,
-                "nuid": nuid,
-                "size": size,
-                "chunks": chunks,
-                "digest": _digest(digest.digest()),
-                "options": {"max_chunk_size": chunk_size},
-            }
-            await self._publish(self._meta(name), json.dumps(info).encode(), {"Nats-Rollup": "sub"})
+            while (batch := await in_thread(read, source)) or not chunks:
+                for chunk in batch or [b""]:
+                    await self._publish(self._chunks(nuid), chunk)
+                    size, chunks = size + len(chunk), chunks + 1
+        info = _Info(nuid=nuid, size=size, chunks=chunks, digest=_digest(digest.digest())).model_dump()
+        info |= {"name": name, "bucket": self._bucket, "options": {"max_chunk_size": chunk_size}}
+        await self._publish(self._meta(name), json.dumps(info).encode(), {"Nats-Rollup": "sub"})
 
     async def get(self, name: str, file: Path) -> bool:
-        if not (meta := await self._api("MSG.GET", last_by_subj=self._meta(name))):
+        if not (info := await self._info(name)):
             return False
-        info = json.loads(b64decode(meta["message"]["data"]))
-        digest, position = hashlib.sha256(), 0
-        with file.open("wb") as target:
-            for _ in range(info["chunks"]):
-                if not (found := await self._next_chunk(self._chunks(info["nuid"]), position)):
+        digest, position, batch = hashlib.sha256(), 0, []
+
+        def write(target: IO[bytes], data: bytes) -> None:
+            digest.update(data)
+            target.write(data)
+
+        async with opened(file, "wb") as target:
+            for number in range(1, info.chunks + 1):
+                if not (found := await self._next_chunk(self._chunks(info.nuid), position)):
                     return False
                 position, chunk = found
-                digest.update(chunk)
-                target.write(chunk)
-        return bool(info["digest"] == _digest(digest.digest()))
+                batch.append(chunk)
+                if len(batch) == _BATCH or number == info.chunks:
+                    await in_thread(write, target, b"".join(batch))
+                    batch.clear()
+        return info.digest == _digest(digest.digest())
 
-    async def exists(self, name: str) -> bool:
-        return bool(await self._api("MSG.GET", last_by_subj=self._meta(name)))
+    async def exists(self, name: str, size: int | None = None) -> bool:
+        if not (info := await self._info(name)) or size not in (None, info.size):
+            return False
+        subject = self._chunks(info.nuid)
+        return (await self._chunk_counts(subject)).get(subject) == info.chunks
 
     async def delete(self, name: str) -> None:
         await self._api("PURGE", filter=self._meta(name))
@@ -86,36 +107,49 @@ class NatsBlobs:
 
     async def delete_prefix(self, prefix: str) -> None:
         under = self._chunks(f"{_tokens(prefix.rstrip('/'))}.>")
-        info = await self._api("INFO", subjects_filter=under)
-        for subject in info.get("state", {}).get("subjects") or ():
+        for subject in await self._chunk_counts(under):
             tokens = subject.removeprefix(self._chunks("")).split(".")[:-1]
-            name = "/".join(urlsafe_b64decode(token[1:]).decode() for token in tokens)
-            await self._api("PURGE", filter=self._meta(name))
+            with suppress(ValueError):  # a subject that spells no name has no metadata
+                name = "/".join(urlsafe_b64decode(token[1:]).decode() for token in tokens)
+                await self._api("PURGE", filter=self._meta(name))
         await self._api("PURGE", filter=under)  # last, so that an interrupted call can be repeated
+
+    async def _info(self, name: str) -> _Info | None:
+        """None if the blob's metadata is missing or damaged."""
+        if meta := await self._api("MSG.GET", last_by_subj=self._meta(name)):
+            with suppress(ValidationError):
+                return _Info.model_validate_json(b64decode(meta["message"].get("data", "")))
+        return None
+
+    async def _chunk_counts(self, subjects: str) -> dict[str, int]:
+        info = await self._api("INFO", subjects_filter=subjects)
+        return info.get("state", {}).get("subjects") or {}
 
     async def _next_chunk(self, subject: str, after: int) -> tuple[int, bytes] | None:
         """Any replica may answer, which spares base64. One that is behind finds nothing, so then the leader decides."""
         request = {"seq": after + 1, "next_by_subj": subject}
-        with self._failures(), suppress(nats.errors.NoRespondersError):
-            direct = f"$JS.API.DIRECT.GET.{self._stream}"
-            message = await self._client.request(direct, json.dumps(request).encode(), _TIMEOUT)
-            if position := (message.headers or {}).get("Nats-Sequence"):
-                return int(position), message.data
+        async with self._asking():
+            with suppress(nats.errors.NoRespondersError):
+                direct = f"$JS.API.DIRECT.GET.{self._stream}"
+                message = await self._client.request(direct, json.dumps(request).encode(), _TIMEOUT)
+                if position := (message.headers or {}).get("Nats-Sequence"):
+                    return int(position), message.data
         stored = (await self._api("MSG.GET", **request)).get("message")
         return (stored["seq"], b64decode(stored.get("data", ""))) if stored else None
 
     async def _publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
-        try:
-            reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
-        except nats.errors.NoRespondersError:
-            await ensure_stream(self._client, self._config, _TIMEOUT)
-            reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
+        async with self._asking():
+            try:
+                reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
+            except nats.errors.NoRespondersError:
+                await ensure_stream(self._client, self._config, _TIMEOUT)
+                reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
         if error := json.loads(reply.data).get("error"):
             raise self._unavailable(error.get("description"))
 
     async def _api(self, action: str, /, **request: object) -> dict[str, Any]:
         """A JetStream call on the bucket's stream; empty if the stream or the message is not there."""
-        with self._failures():
+        async with self._asking():
             await ensure_stream(self._client, self._config, _TIMEOUT)
             subject = f"$JS.API.STREAM.{action}.{self._stream}"
             message = await self._client.request(subject, json.dumps(request).encode(), _TIMEOUT)
@@ -126,10 +160,12 @@ class NatsBlobs:
             return {}
         raise self._unavailable(error.get("description"))
 
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _asking(self) -> AsyncIterator[None]:
+        """The client's own timeout starts once a request is sent, and sending waits for ever on a full socket."""
         try:
-            yield
+            async with asyncio.timeout(3 * _TIMEOUT):
+                yield
         except (TimeoutError, nats.errors.Error) as error:
             raise self._unavailable(str(error) or "no answer") from error
 

@@ -1,6 +1,5 @@
 """Blobs in an S3 bucket. boto3 is optional and slow to import, so it is loaded on first use."""
 
-import asyncio
 import importlib.util
 import shutil
 import threading
@@ -8,11 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from turnpike_core.blocking import detached, opened
 from turnpike_core.errors import BlobsUnavailable, ConfigError
 from turnpike_core.settings import MiB, Settings
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+_READ_SECONDS = 30
+_ATTEMPTS = 3
 
 
 class S3Blobs:
@@ -33,7 +36,7 @@ class S3Blobs:
 
     async def get(self, name: str, file: Path) -> bool:
         # Opened here, so that a download that outlives its cancellation stops, and leaves no file behind.
-        with file.open("wb") as target:
+        async with opened(file, "wb") as target:
 
             def download(s3: "S3Client") -> None:
                 with s3.get_object(Bucket=self._bucket, Key=self._root + name)["Body"] as body:
@@ -41,8 +44,13 @@ class S3Blobs:
 
             return await self._call(download)
 
-    async def exists(self, name: str) -> bool:
-        return await self._call(lambda s3: s3.head_object(Bucket=self._bucket, Key=self._root + name))
+    async def exists(self, name: str, size: int | None = None) -> bool:
+        sizes: list[int] = []
+
+        def measure(s3: "S3Client") -> None:
+            sizes.append(s3.head_object(Bucket=self._bucket, Key=self._root + name)["ContentLength"])
+
+        return await self._call(measure) and size in (None, *sizes)
 
     async def delete(self, name: str) -> None:
         await self._call(lambda s3: s3.delete_object(Bucket=self._bucket, Key=self._root + name))
@@ -76,7 +84,7 @@ class S3Blobs:
                 ) from error
             return True
 
-        return await asyncio.to_thread(call)
+        return await detached(call)
 
     def _connect(self) -> "S3Client":
         import boto3
@@ -92,8 +100,8 @@ class S3Blobs:
                     aws_secret_access_key=secret.get_secret_value() if secret else None,
                     config=Config(
                         connect_timeout=5,
-                        read_timeout=30,
-                        retries={"mode": "standard", "total_max_attempts": 3},
+                        read_timeout=_READ_SECONDS,
+                        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
                         # Not every service that speaks S3 knows the newer checksums; git checks each pack anyway.
                         request_checksum_calculation="when_required",
                         response_checksum_validation="when_required",

@@ -5,6 +5,7 @@ It is a git commit with no parent, in a private repository, whose tree holds:
     files/     the workspace's files
     start/     those files as they were cloned, for diffs
     git/       the files of every `.git` in the workspace, each named by its quoted path
+    refused/   files that git allows in no tree, such as `.Git/x`, named likewise; only if there are any
     manifest   what a git tree cannot say
 
 The workspace's repositories travel as plain files and are never interpreted. So whatever git keeps there arrives:
@@ -12,17 +13,44 @@ stashes, reflogs, a rebase in progress, shallow history, submodules.
 """
 
 import json
+import os
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from turnpike_core.contract.workspace import WorkspaceSource
+from turnpike_core.errors import WorkspaceLost
 
 ObjectId = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 TREE, FILE, EXECUTABLE, SYMLINK = "40000", "100644", "100755", "120000"
+
+_GITS_OWN = re.compile(r"(^|/)\.git(/|$)", re.IGNORECASE | re.ASCII)
+_MODULES = re.compile(r"(^|/)\.gitmodules(/|$)", re.IGNORECASE | re.ASCII)
+_UNSEEN_BY_MACOS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+
+
+def lost(cause: str, kind: type[WorkspaceLost] = WorkspaceLost) -> WorkspaceLost:
+    return kind(
+        f"the session's workspace is lost: {cause}. A handler with a whole copy mends it in its next turn of the "
+        "session; else bring the store back from a backup, or delete the session to start afresh"
+    )
+
+
+def git_refuses(path: str, *, symlink: bool = False) -> bool:
+    """Whether git keeps this path out of an index, lest some file system take it for one of git's own."""
+    path = _UNSEEN_BY_MACOS.sub("", path)
+    return bool(_GITS_OWN.search(path) or (symlink and _MODULES.search(path)))
+
+
+def checked_path(path: object) -> str:
+    """A stored path, which must name something inside the workspace. Raises `ValueError`."""
+    if not isinstance(path, str) or b"\0" in os.fsencode(path) or {"", ".", ".."} & set(path.split("/")):
+        raise ValueError(f"{path!r:.200} is no path inside a workspace")
+    return path
 
 
 class Pack(BaseModel):
@@ -30,7 +58,7 @@ class Pack(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    blob: str
+    blob: str = Field(pattern=r"^[!-~]{1,512}$")
     commit: ObjectId
     size: int
 
@@ -44,6 +72,13 @@ class Snapshot(BaseModel):
     start_commit: str | None = None
     start_tree: ObjectId = EMPTY_TREE
 
+    @classmethod
+    def decode(cls, stored: str) -> Self:
+        try:
+            return cls.model_validate_json(stored)
+        except ValidationError:
+            raise lost("the record of its snapshot is damaged") from None
+
     @property
     def commit(self) -> str:
         return self.packs[-1].commit
@@ -51,7 +86,7 @@ class Snapshot(BaseModel):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Not a pydantic model, since a path need not be valid Unicode."""
+    """Not a pydantic model, since a path need not be valid Unicode. Older handlers fail on any further field."""
 
     empty_directories: list[str] = field(default_factory=list)
     modes: dict[str, int] = field(default_factory=dict)  # only unusual ones, such as a key's 0600
@@ -61,4 +96,10 @@ class Manifest:
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        return cls(**json.loads(data))
+        """Raises `ValueError` for anything that `encode` did not write."""
+        try:
+            fields = json.loads(data)
+            modes = {checked_path(path): mode & 0o777 for path, mode in fields["modes"].items()}
+            return cls([checked_path(path) for path in fields["empty_directories"]], modes)
+        except (TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ValueError("its manifest has the wrong shape") from error

@@ -1,18 +1,21 @@
 """Finding the files that the private index lacks, also inside nested repositories."""
 
+import copy
+import errno
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from turnpike_core.snapshots.format import EMPTY_TREE, FILE
-from turnpike_core.snapshots.git import join_paths, split_paths
-from turnpike_core.snapshots.trees import remove as remove
+from turnpike_core.snapshots.git import GitFailed, join_paths, split_paths
 from turnpike_core.snapshots.vault import Vault
+from turnpike_core.threads import in_thread
 
 _MAX_PATHSPECS = 100
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 @dataclass
@@ -22,15 +25,26 @@ class Untracked:
     repositories: list[str]  # those among or under them
 
 
-def ignore_rules(vault: Vault) -> list[str]:
-    exclude = vault.work_tree / ".git" / "info" / "exclude"
-    return ["--exclude-standard", *([f"--exclude-from={exclude}"] if exclude.is_file() else [])]
+async def ignore_rules(vault: Vault) -> list[str]:
+    has_exclude = await in_thread(vault.exclude.is_file)
+    return ["--exclude-standard", *([f"--exclude-from={vault.exclude}"] if has_exclude else [])]
 
 
 async def list_others(vault: Vault, *arguments: str) -> tuple[list[str], list[str]]:
     """Files and directories that are neither in the index nor ignored."""
-    paths = split_paths(await vault.git("ls-files", "-z", "--others", *ignore_rules(vault), *arguments))
+    paths = split_paths(await vault.git("ls-files", "-z", "--others", *await ignore_rules(vault), *arguments))
     return [path for path in paths if path[-1] != "/"], [path[:-1] for path in paths if path[-1] == "/"]
+
+
+async def ignored_among(vault: Vault, paths: Iterable[str]) -> set[str]:
+    if not (data := join_paths(f"./{path}" for path in paths)):  # "./" keeps a leading colon from being magic
+        return set()
+    rules = ("-c", f"core.excludesFile={vault.exclude}") if await in_thread(vault.exclude.is_file) else ()
+    try:
+        found = await vault.git(*rules, "check-ignore", "-z", "--no-index", "--stdin", stdin=data, literal=False)
+    except GitFailed:  # which is also how git says that there are none
+        return set()
+    return {path.removeprefix("./") for path in split_paths(found)}
 
 
 async def untracked(vault: Vault) -> Untracked:
@@ -55,6 +69,16 @@ async def untracked(vault: Vault) -> Untracked:
         await unindex(vault, placeholders)
 
 
+async def checkout_at(vault: Vault, directory: str) -> Untracked:
+    """All in a directory that its own rules do not ignore, whatever those above it say and whatever the index has."""
+    async with vault.scratch() as index:
+        inner = copy.copy(vault)
+        inner.work_tree, inner.index = vault.work_tree / directory, index
+        found = await untracked(inner)
+    lists = (found.files, found.directories, found.repositories)
+    return Untracked(*([f"{directory}/{path}" for path in paths] for paths in lists))
+
+
 async def unindex(vault: Vault, paths: Iterable[str]) -> None:
     if data := join_paths(paths):
         await vault.git("update-index", "-z", "--force-remove", "--stdin", stdin=data)
@@ -75,18 +99,31 @@ def dot_gits(root: Path, directories: Iterable[str]) -> list[str]:
     return sorted(path for path in candidates if os.path.lexists(f"{root}/{path}"))
 
 
-def stat_files(root: Path, paths: Iterable[str]) -> dict[str, os.stat_result]:
-    """Those of the paths that are files or symlinks now, and do not lie beyond a symlink."""
-    real_root, found = os.path.realpath(root), {}
-    direct: dict[str, bool] = {}
+def stat_files(root: Path, paths: Collection[str]) -> dict[str, os.stat_result]:
+    """Those of the paths that are files or symlinks now, and lie neither beyond a symlink nor beyond PATH_MAX."""
+    direct, found = {""}, {}
+    for directory in sorted(parents(paths) - {""}):  # each comes after its parent
+        if directory.rpartition("/")[0] in direct and stat.S_ISDIR(mode_of(root, directory)):
+            direct.add(directory)
     for path in paths:
-        full = f"{real_root}/{path}"
-        if (directory := full.rpartition("/")[0]) not in direct:
-            direct[directory] = os.path.realpath(directory) == directory
-        with suppress(FileNotFoundError, NotADirectoryError):
-            if direct[directory] and stat.S_IFMT((status := os.lstat(full)).st_mode) in (stat.S_IFREG, stat.S_IFLNK):
-                found[path] = status
+        status = _lstat(root, path) if path.rpartition("/")[0] in direct else None
+        if status and stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+            found[path] = status
     return found
+
+
+def mode_of(root: Path, path: str) -> int:
+    """Zero if nothing is there."""
+    return status.st_mode if (status := _lstat(root, path)) else 0
+
+
+def _lstat(root: Path, path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(f"{root}/{path}")
+    except OSError as error:
+        if error.errno in _NOT_THERE:
+            return None
+        raise
 
 
 def empty_directories(root: Path, directories: Iterable[str]) -> list[str]:

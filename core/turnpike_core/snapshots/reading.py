@@ -10,11 +10,12 @@ from typing import Literal
 from pydantic import BaseModel
 
 from turnpike_core.blobs import Blobs
+from turnpike_core.blocking import opened
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.snapshots.format import Snapshot
 from turnpike_core.snapshots.git import disk_errors, printable, split_paths
-from turnpike_core.snapshots.listing import remove
-from turnpike_core.snapshots.restore import restore
+from turnpike_core.snapshots.restore import read_contents, restore
+from turnpike_core.snapshots.trees import remove
 from turnpike_core.snapshots.vault import Vault
 from turnpike_core.threads import in_thread
 
@@ -47,16 +48,20 @@ async def export(snapshot: Snapshot, blobs: Blobs, directory: Path) -> None:
     """Write the workspace into a new or empty directory, which stays empty if that fails."""
     directory = directory.absolute()
     with disk_errors():
-        if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-            raise InvalidRequest(f'"{directory}" is not an empty directory; export to a new one')
-        directory.mkdir(parents=True, exist_ok=True)
+        await in_thread(_make_empty, directory)
         try:
             async with _temporary_vault(directory) as vault:
                 await restore(snapshot, blobs, vault)
         except BaseException:
-            for child in directory.iterdir():
+            for child in await in_thread(lambda: list(directory.iterdir())):
                 await in_thread(remove, child)
             raise
+
+
+def _make_empty(directory: Path) -> None:
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise InvalidRequest(f'"{directory}" is not an empty directory; export to a new one')
+    directory.mkdir(parents=True, exist_ok=True)
 
 
 async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
@@ -65,12 +70,16 @@ async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
     with disk_errors():
         async with _temporary_vault() as vault:
             await vault.fetch(snapshot, blobs)
-            files = _changes(split_paths(await vault.git("diff-tree", "-r", "-z", "--raw", "--numstat", *trees)))
+            refused = (await read_contents(vault, snapshot.commit)).refused
+            counts = await vault.git("diff-tree", "-r", "-z", "--raw", "--numstat", *trees)
+            files = await in_thread(_changes, split_paths(counts))
             patch, cut = await _patch(vault, trees, max_bytes)
             if not_text := [part for part in patch.split(_NEXT_FILE) if not _is_utf8(part)]:
                 # JSON cannot carry text in another encoding, so those files get binary patches, which are ASCII.
-                _treat_as_binary(vault, not_text)
+                await in_thread(_treat_as_binary, vault, not_text)
                 patch, cut = await _patch(vault, trees, max_bytes)
+    # `git apply` would reject a whole patch for one of these, so they are only listed.
+    files += (FileChange(path=printable(path), status="added", additions=None, deletions=None) for path in refused)
     listed, room = [], max_bytes
     for change in files:
         if (room := room - len(change.path.encode()) - _ROW_BYTES) >= 0:
@@ -78,19 +87,21 @@ async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
     # A symlink's target in another encoding has no binary form, and is left out.
     parts = [b"diff --git " + part + b"\n" for part in (b"\n" + patch[:-1]).split(_NEXT_FILE)[1:]]
     text = [part.decode() for part in parts if _is_utf8(part)]
-    truncated = cut or len(listed) < len(files) or len(text) < len(parts)
+    truncated = cut or bool(refused) or len(listed) < len(files) or len(text) < len(parts)
     return Diff(base=snapshot.start_commit, files=listed, patch="".join(text), truncated=truncated)
 
 
 @asynccontextmanager
 async def _temporary_vault(work_tree: Path | None = None) -> AsyncIterator[Vault]:
-    path = Path(tempfile.mkdtemp(prefix="turnpike-"))
+    made: list[Path] = []  # so that it is removed even if the wait for it is cancelled
     try:
-        vault = Vault(path / "vault", work_tree or path)
-        vault.prepare()
+        await in_thread(lambda: made.append(Path(tempfile.mkdtemp(prefix="turnpike-"))))
+        vault = Vault(made[0] / "vault", work_tree or made[0])
+        await in_thread(vault.prepare)
         yield vault
     finally:
-        await in_thread(remove, path)
+        for path in made:
+            await in_thread(remove, path)
 
 
 def _changes(fields: list[str]) -> list[FileChange]:
@@ -107,10 +118,10 @@ def _changes(fields: list[str]) -> list[FileChange]:
 
 async def _patch(vault: Vault, trees: tuple[str, str], max_bytes: int) -> tuple[bytes, bool]:
     """As many whole files' patches as fit, and whether there were more."""
-    with vault.scratch() as file, file.open("w+b") as output:
-        await vault.git("diff-tree", "-r", "--patch", "--binary", "--full-index", *trees, stdout=output)
-        output.seek(0)
-        patch = output.read(max_bytes + len(_NEXT_FILE))
+    async with vault.scratch() as file:
+        await vault.git_into(file, "diff-tree", "-r", "--patch", "--binary", "--full-index", *trees)
+        async with opened(file, "rb") as output:
+            patch = await in_thread(output.read, max_bytes + len(_NEXT_FILE))
     if len(patch) <= max_bytes:
         return patch, False
     return patch[: patch.rfind(_NEXT_FILE, 0, max_bytes + len(_NEXT_FILE) - 1) + 1], True

@@ -1,11 +1,13 @@
 """Carrying the contents of each `.git` as plain files."""
 
+import errno
 import json
 import os
 import re
 import stat
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +36,7 @@ class Entry(NamedTuple):
 class Survey:
     files: dict[str, os.stat_result] = field(default_factory=dict)
     empty_directories: list[str] = field(default_factory=list)
+    too_long: list[str] = field(default_factory=list)
 
 
 def survey(root: Path, dot_gits: Iterable[str]) -> Survey:
@@ -51,6 +54,10 @@ def survey(root: Path, dot_gits: Iterable[str]) -> Survey:
                 found.empty_directories.append(path)
         except (FileNotFoundError, NotADirectoryError):
             continue
+        except OSError as error:
+            if error.errno != errno.ENAMETOOLONG:
+                raise
+            found.too_long.append(path)
     return found
 
 
@@ -73,8 +80,7 @@ def store(
     entries: dict[str, Entry] = {}
 
     def keep(path: str, status: os.stat_result) -> None:
-        entry = known.get(path)
-        entries[path] = entry if entry and entry.stamp == stamp(status) else _store_file(vault, path, status)
+        entries[path] = store_file(vault, path, status, known.get(path), scrub=True)
 
     for path, status in files.items():
         if not is_object(path):
@@ -87,35 +93,57 @@ def store(
     return entries
 
 
-def _store_file(vault: Vault, path: str, status: os.stat_result) -> Entry:
+def store_file(vault: Vault, path: str, status: os.stat_result, known: Entry | None, *, scrub: bool) -> Entry:
+    if known and known.stamp == stamp(status):
+        return known
     file = vault.work_tree / path
     if stat.S_ISLNK(status.st_mode):
         return Entry(SYMLINK, vault.write_object("blob", os.fsencode(file.readlink())), stamp(status))
     with file.open("rb") as source:
         status = os.fstat(source.fileno())
         settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS  # else a later write could go unnoticed
-        if _MAY_HOLD_URLS.search(path):
+        if scrub and _MAY_HOLD_URLS.search(path):
             oid = vault.write_object("blob", without_credentials(source.read()))
-        elif file.name == "index":
+        elif scrub and file.name == "index":
             oid = vault.write_object("blob", without_file_times(source.read()))
         else:
             oid = vault.write_stream("blob", source, status.st_size)
     return Entry(EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE, oid, stamp(status) if settled else "")
 
 
-def index_of(root: Path, dot_git: str) -> Path:
-    """A repository's index; the `.git` of a submodule or a worktree is a file that says where."""
+def git_directory(root: Path, dot_git: str) -> Path | None:
+    """Where a repository is kept, if in the workspace. The `.git` of a submodule or a worktree is a file that says."""
     path = root / dot_git
-    if path.is_file():
-        with path.open("rb") as file:
-            path = path.parent / os.fsdecode(file.readline(4096).removeprefix(b"gitdir:").strip().replace(b"\0", b""))
-    return Path(os.path.normpath(path / "index"))
+    if os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for a name that is too long)
+        path = path.parent / first_line(path).removeprefix("gitdir:").strip()
+    real = Path(os.path.realpath(path))
+    return real if real.is_relative_to(os.path.realpath(root)) else None
+
+
+def first_line(file: Path) -> str:
+    """Empty for anything but a file that can be read."""
+    with suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as source:
+                return os.fsdecode(source.readline(4096).strip().replace(b"\0", b""))
+    return ""
+
+
+def indexes(root: Path, dot_gits: Iterable[str]) -> dict[str, tuple[Path, str]]:
+    """The index of each repository that has one, with its stamp."""
+    found = {}
+    for dot_git in dot_gits:
+        with suppress(OSError):
+            if (directory := git_directory(root, dot_git)) and (index := directory / "index").is_file():
+                found[dot_git] = index, stamp(index.stat())
+    return found
 
 
 def load_known(vault: Vault) -> dict[str, Entry]:
+    """Nothing, if the list is missing or damaged: the files are then read again."""
     try:
         return {path: Entry(*entry) for path, entry in json.loads((vault.path / _KNOWN).read_bytes()).items()}
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError):
         return {}
 
 

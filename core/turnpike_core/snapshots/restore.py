@@ -2,50 +2,72 @@
 
 import os
 import stat
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
 from urllib.parse import unquote_to_bytes
 
 from turnpike_core.blobs import Blobs
-from turnpike_core.errors import WorkspaceLost
 from turnpike_core.settings import MiB
-from turnpike_core.snapshots import listing, repositories
-from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Manifest, Snapshot
-from turnpike_core.snapshots.git import printable, split_paths
+from turnpike_core.snapshots import listing, repositories, worktrees
+from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Manifest, Snapshot, checked_path, lost
+from turnpike_core.snapshots.git import GitFailed, split_paths
 from turnpike_core.snapshots.repositories import Entry
-from turnpike_core.snapshots.trees import prune
+from turnpike_core.snapshots.trees import make_directory, prune, remove
 from turnpike_core.snapshots.vault import Vault
 from turnpike_core.tasks import together
 from turnpike_core.threads import in_thread
 
 
-async def restore(snapshot: Snapshot, blobs: Blobs, vault: Vault) -> None:
-    root, commit = vault.work_tree, snapshot.commit
-    vault.prepare()
-    await vault.fetch(snapshot, blobs)  # first, so that lost blobs leave the directory as it is
-    was_empty = not any(root.iterdir())
-    manifest = Manifest.decode(await vault.git("cat-file", "blob", f"{commit}:manifest"))
-    git_files = _parse_tree(await vault.git("ls-tree", "-z", f"{commit}:git"))
+@dataclass(frozen=True)
+class Contents:
+    """What a snapshot holds beside the tree of ordinary files."""
 
-    await in_thread(_forget_modes, vault, manifest)
-    await vault.git("read-tree", "--reset", f"{commit}:files")
-    dot_gits = {_dot_git(path) for path in git_files}
+    manifest: Manifest
+    git_files: dict[str, Entry]
+    dot_gits: set[str]
+    refused: dict[str, Entry]
+
+
+async def restore(snapshot: Snapshot, blobs: Blobs, vault: Vault) -> None:
+    root = vault.work_tree
+    await in_thread(vault.prepare)
+    await vault.fetch(snapshot, blobs)  # first, so that lost or damaged blobs leave the directory as it is
+    wanted = await read_contents(vault, snapshot.commit)
+    was_empty = await in_thread(lambda: not any(root.iterdir()))
+    old_worktrees = (await in_thread(worktrees.find, root, {".git", *wanted.dot_gits})).inside
+
+    await in_thread(_forget_modes, vault, wanted.manifest)
+    await vault.git("read-tree", "--reset", f"{snapshot.commit}:files")
     check_out = partial(vault.git, "checkout-index", "--all", "--force", "--index")
-    if was_empty and dot_gits == {".git"}:  # the two then touch no path in common
-        await together(check_out(), _restore_repositories(vault, git_files))
+    if was_empty and wanted.dot_gits == {".git"}:  # the two then touch no path in common
+        await together(check_out(), _restore_repositories(vault, wanted))
     else:
         await check_out()
-        await _restore_repositories(vault, git_files)
+        await _restore_repositories(vault, wanted)
     if not was_empty:
-        await _remove_strays(vault, dot_gits)
-    await in_thread(_apply_manifest, root, manifest)
+        await _remove_strays(vault, wanted.dot_gits, old_worktrees)
+    await _write_files(vault, wanted.refused)
+    await in_thread(_apply_manifest, root, wanted.manifest)
 
 
-def _parse_tree(output: bytes) -> dict[str, Entry]:
-    rows = (line.split() for line in split_paths(output))
-    return {os.fsdecode(unquote_to_bytes(name)): Entry(mode, oid, "") for mode, _, oid, name in rows}
+async def read_contents(vault: Vault, commit: str) -> Contents:
+    try:
+        manifest = await vault.git("cat-file", "blob", f"{commit}:manifest")
+        listed = await vault.git("ls-tree", "-z", commit, "--", "git/", "refused/")
+        return await in_thread(_parse_contents, manifest, listed)
+    except (GitFailed, ValueError) as error:
+        raise lost(f"its snapshot is damaged ({error})") from error
+
+
+def _parse_contents(manifest: bytes, listed: bytes) -> Contents:
+    trees: dict[str, dict[str, Entry]] = {"git": {}, "refused": {}}
+    for mode, _, oid, name in (line.split() for line in split_paths(listed)):
+        tree, quoted = name.split("/")
+        trees[tree][checked_path(os.fsdecode(unquote_to_bytes(quoted)))] = Entry(mode, oid, "")
+    return Contents(Manifest.decode(manifest), trees["git"], set(map(_dot_git, trees["git"])), trees["refused"])
 
 
 def _dot_git(path: str) -> str:
@@ -55,31 +77,32 @@ def _dot_git(path: str) -> str:
 
 def _forget_modes(vault: Vault, manifest: Manifest) -> None:
     """Git sees only the executable bit, so a file that is to lose an unusual mode must be written anew."""
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, ValueError):
         before = Manifest.decode((vault.path / "manifest").read_bytes())
         for path in listing.stat_files(vault.work_tree, before.modes.keys() - manifest.modes.keys()):
             (vault.work_tree / path).unlink()
     vault.replace("manifest", manifest.encode())
 
 
-async def _restore_repositories(vault: Vault, wanted: dict[str, Entry]) -> None:
-    kept = await in_thread(_clear_repositories, vault, wanted)
-    missing = {path: entry for path, entry in wanted.items() if path not in kept}
-    with vault.scratch() as file, file.open("w+b") as contents:
-        if missing:
-            oids = "".join(f"{entry.oid}\n" for entry in missing.values()).encode()
-            await vault.git("cat-file", "--batch=%(objectsize)", "--buffer", stdin=oids, stdout=contents)
-            contents.seek(0)
-        written = await in_thread(_write_files, vault.work_tree, missing, contents)
-    repositories.save_known(vault, kept | written)
+async def _restore_repositories(vault: Vault, wanted: Contents) -> None:
+    root = vault.work_tree
+    known = await in_thread(_clear_repositories, vault, wanted.git_files, wanted.dot_gits)
+    known |= await _write_files(vault, {path: entry for path, entry in wanted.git_files.items() if path not in known})
+
+    def finish() -> None:
+        # A link keeps the object that it came from, so that a move alone makes no new snapshot.
+        for path in worktrees.relink(root, {path for path, entry in known.items() if entry.mode != SYMLINK}):
+            known[path] = known[path]._replace(stamp=repositories.stamp((root / path).lstat()))
+        repositories.save_known(vault, known)
+
+    await in_thread(finish)
 
 
-def _clear_repositories(vault: Vault, wanted: dict[str, Entry]) -> dict[str, Entry]:
+def _clear_repositories(vault: Vault, wanted: dict[str, Entry], dot_gits: set[str]) -> dict[str, Entry]:
     """Delete all in the wanted repositories that is not known to be right, and return the rest."""
     root, known, kept = vault.work_tree, repositories.load_known(vault), {}
-    dot_gits = {_dot_git(path) for path in wanted}
     for dot_git in dot_gits:
-        _make_directory(root, dot_git.rpartition("/")[0])
+        make_directory(root, dot_git.rpartition("/")[0])
     for path, status in repositories.survey(root, dot_gits).files.items():
         if path in wanted and known.get(path) == wanted[path]._replace(stamp=repositories.stamp(status)):
             kept[path] = known[path]
@@ -90,62 +113,67 @@ def _clear_repositories(vault: Vault, wanted: dict[str, Entry]) -> dict[str, Ent
     return kept
 
 
-def _write_files(root: Path, entries: dict[str, Entry], contents: IO[bytes]) -> dict[str, Entry]:
+async def _write_files(vault: Vault, entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Write files that git's checkout would not, and return their entries with stamps."""
+    if not entries:
+        return {}
+    oids = "".join(f"{entry.oid}\n" for entry in entries.values()).encode()
+    async with vault.scratch() as file:
+        await vault.git_into(file, "cat-file", "--batch=%(objectsize)", "--buffer", stdin=oids)
+        return await in_thread(_unpack, vault.work_tree, entries, file)
+
+
+def _unpack(root: Path, entries: dict[str, Entry], batch: Path) -> dict[str, Entry]:
     written = {}
-    for path, entry in entries.items():
-        directory, _, name = path.rpartition("/")
-        file = _make_directory(root, directory) / _checked(name, path)
-        listing.remove(file)
-        size = int(contents.readline())
-        if entry.mode == SYMLINK:
-            file.symlink_to(os.fsdecode(contents.read(size)))
-        else:
-            mode = 0o777 if entry.mode == EXECUTABLE else 0o444 if repositories.is_object(path) else 0o666
-            with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as target:
-                while chunk := contents.read(min(size, MiB)):
-                    size -= target.write(chunk)
-        contents.read(1)  # the newline after each object
-        written[path] = entry._replace(stamp=repositories.stamp(file.lstat()))
+    with batch.open("rb") as contents:
+        for path, entry in entries.items():
+            if not (header := contents.readline().strip()).isdigit():
+                raise lost(f"its snapshot lacks the object {entry.oid}")
+            size = int(header)
+            make_directory(root, path.rpartition("/")[0])
+            remove(file := root / path)
+            if entry.mode == SYMLINK:
+                file.symlink_to(os.fsdecode(contents.read(size).replace(b"\0", b"")))
+            else:
+                mode = 0o777 if entry.mode == EXECUTABLE else 0o444 if repositories.is_object(path) else 0o666
+                with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as target:
+                    while chunk := contents.read(min(size, MiB)):
+                        size -= target.write(chunk)
+            contents.read(1)  # the newline after each object
+            written[path] = entry._replace(stamp=repositories.stamp(file.lstat()))
     return written
 
 
-async def _remove_strays(vault: Vault, dot_gits: set[str]) -> None:
+async def _remove_strays(vault: Vault, dot_gits: set[str], old_worktrees: Collection[str]) -> None:
     root = vault.work_tree
-    indexed = listing.parents(split_paths(await vault.git("ls-files", "-z")))
+    indexed = set(split_paths(await vault.git("ls-files", "-z")))
+    directories = await in_thread(listing.parents, indexed)
 
-    def remove(found: listing.Untracked) -> None:
-        strays = set(listing.dot_gits(root, {*indexed, *found.repositories})) - dot_gits
-        for path in (*found.files, *strays):
-            listing.remove(root / path)
+    def clear(found: listing.Untracked, *, also: Collection[str]) -> bool:
+        """Whether to look again, as a stray .gitignore may have hidden other strays."""
+        files = listing.stat_files(root, set(found.files) - indexed)
+        for path in (*files, *set(listing.dot_gits(root, {*also, *found.repositories})) - dot_gits):
+            remove(root / path)
         for directory in found.directories:
             prune(root / directory)
+        return any(path.endswith(".gitignore") for path in files)
 
-    hidden = True
-    while hidden:  # a stray .gitignore may have hidden other strays
-        found = await listing.untracked(vault)
-        await in_thread(remove, found)
-        hidden = any(path.endswith(".gitignore") for path in found.files)
+    while await in_thread(clear, await listing.untracked(vault), also=directories):
+        pass
+    # An ignored worktree's files are hidden from that listing. One that the snapshot knows of and does not hold was
+    # left out by an older handler, and this may be its only copy.
+    current = (await in_thread(worktrees.find, root, dot_gits)).inside
+    carried = {worktree for worktree in current if f"{worktree}/.git" in dot_gits}
+    for worktree in carried | (set(old_worktrees) - set(current)):
+        if await in_thread(listing.stat_files, root, [f"{worktree}/.git"]):
+            while await in_thread(clear, await listing.checkout_at(vault, worktree), also=[worktree]):
+                pass
+            await in_thread(prune, root / worktree)
 
 
 def _apply_manifest(root: Path, manifest: Manifest) -> None:
     for directory in manifest.empty_directories:
-        _make_directory(root, directory)
+        make_directory(root, directory)
     for path, status in listing.stat_files(root, manifest.modes).items():
         if stat.S_ISREG(status.st_mode):
-            (root / path).chmod(manifest.modes[path] & 0o777)
-
-
-def _make_directory(root: Path, path: str) -> Path:
-    """Make each part a real directory, in place of any file or symlink."""
-    for part in path.split("/") if path else ():
-        root /= _checked(part, path)
-        if root.is_symlink() or not root.is_dir():
-            root.unlink(missing_ok=True)
-            root.mkdir()
-    return root
-
-
-def _checked(part: str, path: str) -> str:
-    if part in ("", ".", ".."):
-        raise WorkspaceLost(f'the stored workspace is damaged: "{printable(path)}" is outside it; delete the session')
-    return part
+            (root / path).chmod(manifest.modes[path])

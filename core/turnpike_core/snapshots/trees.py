@@ -23,6 +23,24 @@ def prune(directory: Path) -> None:
         _bottom_up(directory, _open_if_possible, lambda name, parent: None, _rmdir_if_empty)
 
 
+def make_directory(root: Path, path: str) -> None:
+    """Make each part of the path a real directory, in place of any file or symlink."""
+    here = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for part in path.split("/") if path else ():
+            try:
+                child = os.open(part, _DIRECTORY, dir_fd=here)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                    raise
+                _unlink(part, here)
+                os.mkdir(part, dir_fd=here)
+                child = os.open(part, _DIRECTORY, dir_fd=here)
+            here = _move(here, child)
+    finally:
+        os.close(here)
+
+
 def _bottom_up(
     top: Path,
     enter: Callable[[str, int | None], int | None],

@@ -1,21 +1,23 @@
 """The private git directory in which a workspace's snapshots are built and unpacked."""
 
+import asyncio
 import hashlib
 import io
 import os
 import secrets
-import shutil
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import IO
 
 from turnpike_core.blobs import Blobs
-from turnpike_core.errors import WorkspaceLost
+from turnpike_core.blocking import opened
+from turnpike_core.errors import WorkspaceFailed, WorkspaceLost
 from turnpike_core.settings import MiB
-from turnpike_core.snapshots.format import TREE, Snapshot
+from turnpike_core.snapshots.format import TREE, Pack, Snapshot, lost
 from turnpike_core.snapshots.git import GitFailed, run_git
+from turnpike_core.snapshots.trees import remove
 from turnpike_core.threads import in_thread
 
 _CONFIG = """\
@@ -38,15 +40,24 @@ skipHash = true
 """
 # These outrank every .gitattributes, so no file is converted on its way in or out.
 _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding !diff\n"
+_GIT_SECONDS = 900  # git waits for ever on a pipe that is named .gitignore
+
+
+class BlobMissing(WorkspaceLost):
+    pass
 
 
 class Vault:
-    """Git runs here with no configuration but ours: neither the user's nor the workspace's, hooks included."""
+    """Git runs here with no configuration but ours: neither the user's nor the workspace's, hooks included.
+
+    The methods that are not coroutines use the disk, so they belong in a thread.
+    """
 
     def __init__(self, path: Path, work_tree: Path) -> None:
         self.path = path
         self.work_tree = work_tree
         self.index = path / "index"
+        self.exclude = work_tree / ".git" / "info" / "exclude"
         self.packs = path / "objects" / "pack"
 
     def prepare(self) -> None:
@@ -61,12 +72,19 @@ class Vault:
         self.write_object("tree", b"")
         self.replace("HEAD", b"ref: refs/heads/none\n")
 
+    def reset(self) -> None:
+        """Start again with nothing but the objects."""
+        for child in self.path.iterdir() if self.path.is_dir() else [self.path]:
+            if child.name != "objects":
+                remove(child)
+
     async def git(
         self,
         *arguments: str | Path,
         stdin: bytes | IO[bytes] = b"",
         stdout: IO[bytes] | None = None,
         index: Path | None = None,
+        literal: bool = True,
     ) -> bytes:
         env = {
             "PATH": os.environ.get("PATH", os.defpath),
@@ -75,20 +93,31 @@ class Vault:
             "GIT_INDEX_FILE": str(index or self.index),
             "GIT_CONFIG_NOSYSTEM": "1",  # with no HOME there is no global one either
             "GIT_ATTR_NOSYSTEM": "1",
-            "GIT_LITERAL_PATHSPECS": "1",
+            "GIT_LITERAL_PATHSPECS": str(int(literal)),
         }
-        return await run_git(*arguments, cwd=self.work_tree, env=env, stdin=stdin, stdout=stdout)
+        try:
+            async with asyncio.timeout(_GIT_SECONDS):
+                return await run_git(*arguments, cwd=self.work_tree, env=env, stdin=stdin, stdout=stdout)
+        except TimeoutError:
+            raise WorkspaceFailed(
+                f"git {arguments[0]} did not finish within {_GIT_SECONDS:g} s; check the handler's disk, and that no "
+                ".gitignore or .gitattributes in the workspace is a pipe"
+            ) from None
 
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        file = self.path / "tmp" / secrets.token_hex(8)
+    async def git_into(self, file: Path, *arguments: str, stdin: bytes = b"") -> None:
+        async with opened(file, "wb") as target:
+            await self.git(*arguments, stdin=stdin, stdout=target)
+
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[Path]:
+        file = self._scratch_name()
         try:
             yield file
         finally:
-            file.unlink(missing_ok=True)
+            await in_thread(file.unlink, missing_ok=True)
 
     def replace(self, name: str, data: bytes) -> None:
-        with self.scratch() as file:
+        with self._draft() as file:
             file.write_bytes(data)
             file.replace(self.path / name)
 
@@ -99,7 +128,7 @@ class Vault:
         """Store a loose object, which is too little work to start a process for. Packing compresses it later."""
         chunk = f"{kind} {size}\0".encode()
         digest, deflate = hashlib.sha1(), zlib.compressobj(0)
-        with self.scratch() as file:
+        with self._draft() as file:
             with file.open("wb") as target:
                 while chunk:
                     digest.update(chunk)
@@ -133,46 +162,68 @@ class Vault:
 
     async def fetch(self, snapshot: Snapshot, blobs: Blobs) -> None:
         """Download the packs that are not here yet."""
-        first = max((at + 1 for at, pack in enumerate(snapshot.packs) if self.has(pack.commit)), default=0)
-        for pack in snapshot.packs[first:]:
-            with self.scratch() as file:
-                if not await blobs.get(pack.blob, file):
-                    raise _lost(pack.blob, "is missing from the blob store")
-                try:
-                    with file.open("rb") as source:
-                        await self.git("index-pack", "--stdin", "--fix-thin", stdin=source)
-                except GitFailed as error:
-                    raise _lost(pack.blob, f"is damaged ({error})") from error
-            self._note_complete(pack.commit)
+        packs = snapshot.packs
+        here = await in_thread(lambda: [at + 1 for at, pack in enumerate(packs) if self.has(pack.commit)])
+        for pack in packs[max(here, default=0) :]:
+            await self._download(pack, blobs)
+            await self.tidy(pack.commit, packs[0].commit)  # an increment arrives with a copy of each file it changes
 
     async def pack_changes(self, commit: str, since: str, file: Path) -> None:
         # --shallow lets `since` serve as a base for deltas although it is no ancestor.
-        with file.open("wb") as target:
-            revisions = f"{commit}\n^{since}\n".encode()
-            options = ("--revs", "--thin", "--shallow", "--delta-base-offset", "--stdout", "-q")
-            await self.git("pack-objects", *options, stdin=revisions, stdout=target)
+        options = ("--revs", "--thin", "--shallow", "--delta-base-offset", "--stdout", "-q")
+        await self.git_into(file, "pack-objects", *options, stdin=f"{commit}\n^{since}\n".encode())
 
-    async def pack_whole(self, commit: str) -> Path:
-        """Pack all of the newest commit, and drop every other object, so that the vault does not grow for ever."""
+    async def pack_whole(self, *commits: str) -> Path:
+        """Pack all of these commits, and drop every other object."""
         options = ("--revs", "--delta-base-offset", "-q")
-        name = await self.git("pack-objects", *options, self.packs / "pack", stdin=f"{commit}\n".encode())
+        revisions = "".join(f"{commit}\n" for commit in commits).encode()
+        name = await self.git("pack-objects", *options, self.packs / "pack", stdin=revisions)
         pack = self.packs / f"pack-{name.decode().strip()}.pack"
-        await in_thread(self._keep_only, commit, pack)
+        await in_thread(self._keep_only, commits, pack)
         return pack
 
-    def _keep_only(self, commit: str, pack: Path) -> None:
+    async def tidy(self, *keep: str) -> None:
+        """Drop all but these commits, once the objects take half as much again as the largest pack.
+
+        So the vault stays near the size of what it must hold, and repacking costs in proportion to what was added.
+        """
+        if await in_thread(self._has_outgrown_its_pack):
+            await self.pack_whole(*await in_thread(lambda: [commit for commit in keep if self.has(commit)]))
+
+    async def _download(self, pack: Pack, blobs: Blobs) -> None:
+        async with self.scratch() as file:
+            if not await blobs.get(pack.blob, file):
+                raise lost(f'"{pack.blob}" is missing from the blob store, whole or in part', BlobMissing)
+            try:
+                async with opened(file, "rb") as source:
+                    await self.git("index-pack", "--stdin", "--fix-thin", stdin=source)
+            except GitFailed as error:
+                raise lost(f'"{pack.blob}" is damaged ({error})') from error
+        await in_thread(self._note_complete, pack.commit)
+
+    def _has_outgrown_its_pack(self) -> bool:
+        packed = [file.stat().st_size for file in self.packs.glob("*.pack")]
+        loose = sum(file.stat().st_blocks * 512 for file in self.packs.parent.glob("??/*"))
+        return sum(packed) + loose > 1.5 * max(packed, default=0) + MiB
+
+    def _keep_only(self, commits: Iterable[str], pack: Path) -> None:
+        kept = {*commits, pack.stem}
         for file in (*(self.path / "complete").iterdir(), *(self.path / "tmp").iterdir(), *self.packs.iterdir()):
-            if file.stem not in (commit, pack.stem):
-                file.unlink()
+            if file.stem not in kept:
+                remove(file)
         for directory in self.packs.parent.glob("??"):
-            shutil.rmtree(directory)
+            remove(directory)
 
     def _note_complete(self, commit: str) -> None:
         (self.path / "complete" / commit).touch()
 
+    def _scratch_name(self) -> Path:
+        return self.path / "tmp" / secrets.token_hex(8)
 
-def _lost(blob: str, what: str) -> WorkspaceLost:
-    return WorkspaceLost(
-        f'the session\'s workspace is lost: "{blob}" {what}; bring the store back from a backup, '
-        "or delete the session to start afresh"
-    )
+    @contextmanager
+    def _draft(self) -> Iterator[Path]:
+        file = self._scratch_name()
+        try:
+            yield file
+        finally:
+            file.unlink(missing_ok=True)

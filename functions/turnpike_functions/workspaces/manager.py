@@ -1,25 +1,30 @@
 """Bringing a session's workspace to this machine."""
 
-import os
+import logging
 import secrets
-from pathlib import Path
 
 from turnpike_core.blobs import Blobs
+from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource, check_source
-from turnpike_core.errors import InvalidRequest, WorkspaceFailed
+from turnpike_core.errors import BlobsUnavailable, InvalidRequest, WorkspaceFailed, WorkspaceLost
 from turnpike_core.settings import Settings
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.snapshots.capture import Camera
-from turnpike_core.snapshots.git import GitFailed, disk_errors
-from turnpike_core.snapshots.listing import remove
+from turnpike_core.snapshots.git import disk_errors
 from turnpike_core.snapshots.restore import restore
-from turnpike_core.snapshots.vault import Vault
+from turnpike_core.snapshots.trees import remove
+from turnpike_core.snapshots.vault import BlobMissing, Vault
 from turnpike_core.threads import in_thread
+from turnpike_functions.disk import disk_usage
 from turnpike_functions.guard.client import Watch
-from turnpike_functions.workspaces.clones import Clones, disk_usage, lend_packs
+from turnpike_functions.workspaces.chain import Chain
+from turnpike_functions.workspaces.clones import Clones, lend_packs
 from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker
+from turnpike_functions.workspaces.places import Place, Places
 from turnpike_functions.workspaces.setup import run_setup
 from turnpike_functions.workspaces.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 _CAMERAS_KEPT = 16
 
@@ -28,89 +33,129 @@ class Workspaces:
     def __init__(self, settings: Settings, blobs: Blobs) -> None:
         self._settings = settings
         self._blobs = blobs
-        self._root = settings.workspaces_dir
-        # Beside the workspaces, so that handlers which share those share what is known about them.
-        self._private = self._root / ".turnpike"
+        self._places = Places(settings)
         self._clones = Clones(settings)
         self._cameras: dict[str, tuple[str, Camera]] = {}  # by key: the turn that used it last
 
     async def open(
-        self, key: str, blob_prefix: str, source: WorkspaceSource | None, stored: Snapshot | None, watch: Watch
+        self,
+        key: str,
+        blob_prefix: str,
+        source: WorkspaceSource | None,
+        stored: Snapshot | None,
+        watch: Watch,
+        *,
+        unscoped: bool = False,
     ) -> Workspace:
-        """Make the session's directory equal `stored`, or start it from `source`, and set it up."""
-        source = self._resolve(source, stored)
-        path, vault_path, marker_file = self._paths(key)
+        """Make the session's directory equal `stored`, or start it from `source`, and set it up.
+
+        A directory that adds unsaved work to `stored` is left as it is.
+        """
+        source = await in_thread(self._resolve, source, stored)
         with disk_errors():
-            found = read_marker(marker_file)
-            if found and (found.life != blob_prefix or path.is_symlink() or not path.is_dir()):
+            place = await in_thread(self._places.take, key, unscoped=unscoped)
+            found = await in_thread(_marker_of, place, blob_prefix)
+            vault = Vault(place.vault, place.path)
+            chain, warnings = Chain(vault, self._blobs, blob_prefix), []
+            if found and found.unsaved and not _is_usable(found, source, stored):
+                warnings.append(await self._set_aside(place, vault, chain, stored))
+                found.unsaved = found.setup = None
+            usable = found is not None and _is_usable(found, source, stored)
+            if not usable and not (found and stored):
+                await in_thread(place.start_afresh)
                 found = None
-            wanted = stored.commit if stored else NOTHING
-            current = found is not None and found.vouches_for(wanted) and (stored is not None or source.repo is None)
-            if not current and not (found and stored):
-                await self.forget(key)
-                found = None
-                self._private.mkdir(parents=True, exist_ok=True)
-                path.mkdir()
             # From here until a clean release the marker vouches for nothing, however this turn ends.
-            marker = Marker(life=blob_prefix, turn=secrets.token_hex(8), setup=found.setup if found else None)
-            marker.write(marker_file)
+            marker = Marker(life=blob_prefix, turn=secrets.token_hex(8))
+            if found:
+                marker.setup, marker.unsaved = found.setup, found.unsaved
+            await in_thread(marker.write, place.marker)
 
-            last_turn, camera = self._cameras.pop(key, ("", None))
-            if not (camera and current and found and found.turn == last_turn):
-                camera = Camera(Vault(vault_path, path), self._settings.max_workspace_bytes)
-            self._cameras[key] = (marker.turn, camera)
-            if len(self._cameras) > _CAMERAS_KEPT:
-                del self._cameras[next(iter(self._cameras))]
-
-            workspace = Workspace(camera, self._blobs, marker, marker_file, source, stored)
-            if stored and not current:
-                await self._restore(stored, camera.vault)
-            elif not stored and source.repo:
-                checkout = await self._clones.check_out(source.repo, source.ref, path, watch)
+            camera = self._camera(key, vault, found.turn if found and usable else None, marker.turn)
+            workspace = Workspace(camera, chain, marker, place.marker, source, stored)
+            workspace.warnings += warnings
+            if stored and not usable:
+                if await self._restore(stored, vault, chain, fresh=found is None):
+                    marker.setup = None
+            elif source.repo and not usable:
+                checkout = await self._clones.check_out(source.repo, source.ref, place.path, watch)
                 workspace.warnings += checkout.warnings
-                await in_thread(lend_packs, camera.vault)
+                await in_thread(lend_packs, vault)
                 await workspace.begin_at(checkout.commit)
             if source.setup and source.setup != marker.setup:
                 marker.setup = None  # a command that fails may have undone the last one's work
-                marker.write(marker_file)
-                await run_setup(source.setup, path, watch)
+                await in_thread(marker.write, place.marker)
+                await run_setup(source.setup, place.path, watch)
                 marker.setup, workspace.unsaved = source.setup, True
-                marker.write(marker_file)
+                await in_thread(marker.write, place.marker)
             return workspace
 
     async def forget(self, key: str) -> None:
         """Delete all that this machine has of a workspace."""
         self._cameras.pop(key, None)
         with disk_errors():
-            for path in reversed(self._paths(key)):  # the marker first, so that half a copy is never trusted
-                if os.path.lexists(path):
-                    await in_thread(remove, path)
+            await in_thread(self._places.vacate, key)
 
     async def size(self, key: str) -> int:
-        return await in_thread(disk_usage, *self._paths(key))
+        with disk_errors():
+            places = await in_thread(self._places.ours, key)
+        paths = (path for place in places for path in (place.path, place.vault, place.marker, place.aside))
+        return await in_thread(disk_usage, *paths)
 
     async def holds_unsaved(self, key: str) -> bool:
         """Whether this machine has the only copy of work whose save failed."""
         with disk_errors():
-            marker = await in_thread(read_marker, self._paths(key)[2])
-        return marker is not None and marker.ahead_of is not None
+            return await in_thread(lambda: any(place.holds_unsaved() for place in self._places.ours(key)))
 
     async def trim_clones(self, max_bytes: int) -> int:
         """Delete the least recently used clones until the rest fit, and return their size."""
         with disk_errors():
             return await in_thread(self._clones.trim, max_bytes)
 
-    async def _restore(self, stored: Snapshot, vault: Vault) -> None:
-        try:
-            await restore(stored, self._blobs, vault)
-        except GitFailed:  # the vault is a cache that is never flushed to disk, so it may be damaged
-            await in_thread(remove, vault.path)
-            await restore(stored, self._blobs, vault)
+    def _camera(self, key: str, vault: Vault, last_turn: str | None, turn: str) -> Camera:
+        """The camera of `last_turn`, which still knows the directory, or else a new one."""
+        used_by, camera = self._cameras.pop(key, ("", None))
+        if camera is None or used_by != last_turn:
+            camera = Camera(vault, self._settings.max_workspace_bytes)
+        self._cameras[key] = (turn, camera)
+        if len(self._cameras) > _CAMERAS_KEPT:
+            del self._cameras[next(iter(self._cameras))]
+        return camera
 
-    def _paths(self, key: str) -> tuple[Path, Path, Path]:
-        if not key or key.startswith(".") or "/" in key:
-            raise ValueError(f"{key!r} is not a workspace key")
-        return self._root / key, self._private / f"{key}.git", self._private / f"{key}.json"
+    async def _set_aside(self, place: Place, vault: Vault, chain: Chain, stored: Snapshot | None) -> TurnWarning:
+        """The session has gone on without the unsaved work here, which must be neither mixed in nor destroyed."""
+        if stored:  # first, so that an outage leaves the work where it is, for a turn that can tell of its move
+            await in_thread(remove, vault.path)
+            await in_thread(vault.prepare)
+            async with chain.reporting_damage(stored.packs):
+                await vault.fetch(stored, self._blobs)
+        moved = await in_thread(place.set_aside)
+        log.warning("unsaved work was moved to %s", moved)
+        return TurnWarning(
+            code="unsaved_work_set_aside",
+            message="the session has gone on without work that an earlier turn could not save, so that copy of the "
+            f'workspace was moved to "{moved}" on this handler; have the agent take from it what you need',
+        )
+
+    async def _restore(self, stored: Snapshot, vault: Vault, chain: Chain, *, fresh: bool) -> bool:
+        """Returns whether the directory had to be emptied.
+
+        What is here may be damaged, as the vault is never flushed to disk and an agent can leave what git cannot
+        replace. So each failure costs one more part of it, the cheapest first.
+        """
+        suspects = [] if fresh else [vault.index, vault.path, vault.work_tree]
+        async with chain.reporting_damage(stored.packs):
+            while True:
+                try:
+                    with disk_errors():
+                        await restore(stored, self._blobs, vault)
+                    return not suspects
+                except (BlobsUnavailable, BlobMissing):
+                    raise
+                except WorkspaceFailed as error:
+                    if not suspects or (isinstance(error, WorkspaceLost) and suspects == [vault.work_tree]):
+                        raise
+                await in_thread(remove, suspects.pop(0))
+                await in_thread(vault.work_tree.mkdir, exist_ok=True)
 
     def _resolve(self, asked: WorkspaceSource | None, stored: Snapshot | None) -> WorkspaceSource:
         """The session's source: `repo` and `ref` are fixed by its first snapshot, and `setup` may change."""
@@ -131,3 +176,17 @@ class Workspaces:
                 "leave them out, or start a new session"
             )
         return kept if asked.setup is None else kept.model_copy(update={"setup": asked.setup or None})
+
+
+def _marker_of(place: Place, life: str) -> Marker | None:
+    """None unless the place holds a copy of this very session."""
+    found = read_marker(place.marker)
+    return found if found and found.life == life and place.path.is_dir() and not place.path.is_symlink() else None
+
+
+def _is_usable(found: Marker, source: WorkspaceSource, stored: Snapshot | None) -> bool:
+    """Whether a turn can go on in the directory as it is."""
+    wanted = stored.commit if stored else NOTHING
+    if work := found.unsaved:
+        return work.on_top_of == wanted and (work.source.repo, work.source.ref) == (source.repo, source.ref)
+    return found.vouches_for(wanted) and (stored is not None or source.repo is None)

@@ -5,10 +5,24 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from turnpike_core.contract.workspace import WorkspaceSource
+from turnpike_core.snapshots.format import ObjectId
+
 NOTHING = "nothing"
 
+_SPARE_BYTES = 4096  # so that a full disk still has room for the note that a save failed
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _BOOT = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
+
+
+class Unsaved(BaseModel):
+    """Work whose save failed, with what a session that has no snapshot yet needs to go on from it."""
+
+    on_top_of: str
+    """The stored commit, or NOTHING."""
+    source: WorkspaceSource
+    start_commit: str | None
+    start_tree: ObjectId
 
 
 class Marker(BaseModel):
@@ -18,8 +32,8 @@ class Marker(BaseModel):
     """A token of the last `open`. Only its holder may write here."""
     equals: str | None = None
     """The commit that the directory is known to equal, or NOTHING for a workspace that is still empty."""
-    ahead_of: str | None = None
-    """The commit to which the directory adds work that could not be saved."""
+    unsaved: Unsaved | None = None
+    """Set while the directory is the only copy of some work. Unlike what a crash leaves, that is never undone."""
     setup: str | None = None
     """The set-up command that succeeded here."""
     boot: str = _BOOT
@@ -33,7 +47,7 @@ class Marker(BaseModel):
         data = self.model_dump_json().encode()
         descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
-            os.write(descriptor, data.ljust(os.fstat(descriptor).st_size))
+            os.write(descriptor, data.ljust(os.fstat(descriptor).st_size or len(data) + _SPARE_BYTES))
         finally:
             os.close(descriptor)
 
@@ -41,5 +55,5 @@ class Marker(BaseModel):
 def read_marker(file: Path) -> Marker | None:
     try:
         return Marker.model_validate_json(file.read_bytes())
-    except (FileNotFoundError, ValidationError):
+    except (FileNotFoundError, IsADirectoryError, ValidationError):
         return None

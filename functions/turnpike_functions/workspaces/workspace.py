@@ -1,24 +1,29 @@
 """One workspace, for the length of a turn."""
 
-import logging
-import secrets
-from contextlib import suppress
 from pathlib import Path
 
-from turnpike_core.blobs import Blobs
+from turnpike_core.boundaries import boundary
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.errors import BlobsUnavailable, LeaseLost
-from turnpike_core.settings import MiB
+from turnpike_core.errors import (
+    BlobsUnavailable,
+    LeaseLost,
+    TurnpikeError,
+    WorkspaceFailed,
+    WorkspaceLost,
+    WorkspaceTooLarge,
+)
 from turnpike_core.snapshots.capture import Camera
 from turnpike_core.snapshots.format import EMPTY_TREE, Pack, Snapshot
-from turnpike_core.snapshots.git import disk_errors
-from turnpike_core.tasks import together
-from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker
+from turnpike_core.snapshots.git import disk_errors, printable
+from turnpike_core.snapshots.trees import remove
+from turnpike_core.threads import in_thread
+from turnpike_functions.workspaces.chain import Chain
+from turnpike_functions.workspaces.marker import NOTHING, Marker, Unsaved, read_marker
 
-log = logging.getLogger(__name__)
-
-MAX_PACKS = 16
+_LEFT_BEHIND = "files_left_behind"
+_NAMED = 5
+_NAME_CHARACTERS = 100
 
 
 class Workspace:
@@ -27,96 +32,162 @@ class Workspace:
     def __init__(
         self,
         camera: Camera,
-        blobs: Blobs,
+        chain: Chain,
         marker: Marker,
         marker_file: Path,
         source: WorkspaceSource,
         stored: Snapshot | None,
     ) -> None:
         self.path = camera.vault.work_tree
-        self.unsaved = source != (stored.source if stored else WorkspaceSource())
+        self.resumed = marker.unsaved is not None
+        """Whether it holds work that an earlier turn could not save."""
+        self.unsaved = self.resumed or source != (stored.source if stored else WorkspaceSource())
         """Whether there is something to store even if no tool runs."""
+        self.not_saved: str | None = None
+        """Why this is the only copy of some of the turn's work."""
         self.warnings: list[TurnWarning] = []
         self._camera = camera
         self._vault = camera.vault
-        self._blobs = blobs
+        self._chain = chain
         self._marker = marker
         self._marker_file = marker_file
         self._source = source
         self._stored = stored
-        self._start_commit = stored.start_commit if stored else None
-        self._start_tree = stored.start_tree if stored else EMPTY_TREE
-        self._checked = False
+        start = stored or marker.unsaved
+        self._start_commit = start.start_commit if start else None
+        self._start_tree = start.start_tree if start else EMPTY_TREE
+        self._captured: str | None = None
+        self._rebuilt = False
 
     async def begin_at(self, commit: str | None) -> None:
         """Take the fresh clone as what diffs are made against."""
         await self._camera.capture(None)
         self._start_commit, self._start_tree = commit, self._camera.files_tree
 
-    async def snapshot(self) -> Snapshot | None:
-        """Upload what changed since the stored snapshot. None if nothing did."""
+    async def check_blobs(self) -> None:
+        """See that the stored snapshot is whole, so that even a turn that changes no file mends it."""
+        if self._stored and not await self._chain.is_whole(self._stored.packs):
+            self.unsaved = True
+
+    async def snapshot(self, *, what_fits: bool = False) -> Snapshot | None:
+        """Upload what changed since the stored snapshot. None if nothing did.
+
+        With `what_fits`, a workspace that is over its limit leaves out its heaviest changes.
+        """
+        must_store = self.unsaved
+        self.unsaved, self._captured = True, None  # for all we know, if this fails
         with disk_errors():
-            if not self._is_ours():
+            if not await in_thread(self._is_ours):
                 raise LeaseLost(f'another turn has taken over the workspace "{self.path}"')
-            if self._stored is None and not self.unsaved and not any(self.path.iterdir()):
+            if not (self._stored or must_store or await in_thread(lambda: any(self.path.iterdir()))):
+                self.unsaved = False
                 return None
-            commit = await self._camera.capture(self._start_tree)
-            packs = await self._intact_packs(commit)
-            if not packs or packs[-1].commit != commit:
-                packs = await self._upload(commit, packs)
+        try:
+            packs = await self._packs(what_fits)
+        except (BlobsUnavailable, WorkspaceTooLarge):
+            raise
+        except WorkspaceFailed:
+            if self._rebuilt:
+                raise
+            await self._rebuild_vault()
+            packs = await self._packs(what_fits)
         snapshot = Snapshot(
             packs=packs, source=self._source, start_commit=self._start_commit, start_tree=self._start_tree
         )
-        self.unsaved = snapshot != self._stored
-        return snapshot if self.unsaved else None
+        if snapshot != self._stored:
+            return snapshot
+        await self._caught_up()
+        return None
 
     async def stored(self, snapshot: Snapshot) -> None:
         """Build on this snapshot from now on: the store has accepted it."""
-        superseded = set(self._stored.packs if self._stored else ()) - set(snapshot.packs)
-        self._stored, self.unsaved = snapshot, False
-        try:
-            await together(*(self._blobs.delete(pack.blob) for pack in superseded))
-        except BlobsUnavailable as error:
-            log.warning("superseded blobs stay until their session expires: %s", error)
+        before, self._stored = self._stored, snapshot
+        await self._caught_up()
+        await self._chain.delete_superseded(before.packs if before else (), snapshot.packs)
+
+    async def keep_unsaved(self, error: Exception) -> None:
+        """The turn's last save has failed. Keep the next turn from undoing its work, as it would a crashed turn's."""
+        capture_is_stored = self._stored is not None and self._stored.commit == self._captured
+        left_out = self._camera.left_out if capture_is_stored else []
+        if self.unsaved and (left_out or not capture_is_stored):
+            self.not_saved = error.code if isinstance(error, TurnpikeError) else type(error).__name__
+            if left_out:
+                self.not_saved += f", which left out {_some([_quoted(path) for path in left_out])}"
+            await self._mark(self._as_unsaved())
 
     def release(self, clean: bool) -> None:
-        """End the turn. `clean` says that the directory equals the stored snapshot."""
+        """End the turn, in a thread. `clean` says that the directory equals the stored snapshot."""
         if clean and not self.unsaved:
-            with suppress(OSError):  # with no marker, the next turn merely restores
-                if self._is_ours():
-                    self._marker.equals = self._stored.commit if self._stored else NOTHING
-                    self._marker.write(self._marker_file)
+            self._marker.equals = self._stored.commit if self._stored else NOTHING
+            self._write_marker()
+
+    async def _packs(self, what_fits: bool) -> tuple[Pack, ...]:
+        with disk_errors():
+            self._captured = commit = await self._camera.capture(self._start_tree, what_fits=what_fits)
+            self._warn_of(self._camera.left_behind)
+            return await self._chain.extend(self._stored.packs if self._stored else (), commit)
+
+    async def _rebuild_vault(self) -> None:
+        """The vault is a cache that is never flushed to disk, so a failure may mean that it is damaged."""
+        self._camera.forget()
+        has_only_start = self._stored is None and self._start_tree != EMPTY_TREE
+        with disk_errors():
+            await (in_thread(self._vault.reset) if has_only_start else in_thread(remove, self._vault.path))
+            await in_thread(self._vault.prepare)
+            if self._stored:
+                try:
+                    await self._chain.fetch(self._stored)
+                except WorkspaceLost:
+                    self._forget_start()
+        self._rebuilt = True
+
+    def _forget_start(self) -> None:
+        if self._start_tree != EMPTY_TREE:
+            self._start_commit, self._start_tree = None, EMPTY_TREE
+            message = "the workspace's files are whole, but the record of how it started is lost, so workspace::diff "
+            self.warnings.append(TurnWarning(code="diff_base_lost", message=message + "lists them all; use git diff"))
+
+    async def _caught_up(self) -> None:
+        """The stored snapshot is now the last capture, which is all of the directory unless it left something out."""
+        self.unsaved = bool(self._camera.left_out)
+        self.not_saved = None
+        await self._mark(self._as_unsaved() if self.unsaved else None)
+
+    def _as_unsaved(self) -> Unsaved:
+        return Unsaved(
+            on_top_of=self._stored.commit if self._stored else NOTHING,
+            source=self._source.model_copy(update={"setup": None}),
+            start_commit=self._start_commit,
+            start_tree=self._start_tree,
+        )
+
+    async def _mark(self, unsaved: Unsaved | None) -> None:
+        if unsaved != self._marker.unsaved:
+            self._marker.unsaved = unsaved
+            await in_thread(self._write_marker)
+
+    def _write_marker(self) -> None:
+        with boundary(f'writing the marker of "{self.path}"'):  # without it, the next turn restores
+            if self._is_ours():
+                self._marker.write(self._marker_file)
 
     def _is_ours(self) -> bool:
         found = read_marker(self._marker_file)
         return found is not None and found.turn == self._marker.turn
 
-    async def _intact_packs(self, commit: str) -> tuple[Pack, ...]:
-        """The stored packs, or none if the blob store has lost any: the next upload then replaces them all."""
-        if self._stored is None:
-            return ()
-        packs = self._stored.packs
-        if self._checked and commit == self._stored.commit:
-            return packs
-        # Once all were seen, the oldest tells whether the store has since been wiped.
-        found = await together(*(self._blobs.exists(pack.blob) for pack in (packs[:1] if self._checked else packs)))
-        self._checked = all(found)
-        return packs if self._checked else ()
+    def _warn_of(self, left_behind: dict[str, str]) -> None:
+        """Only the last capture counts, as what an earlier one found may be gone."""
+        self.warnings[:] = [warning for warning in self.warnings if warning.code != _LEFT_BEHIND]
+        if left_behind:
+            named = _some([f"{_quoted(path)} ({why})" for path, why in sorted(left_behind.items())])
+            message = f"these cannot travel, so other handlers lack them; move them, or ignore them: {named}"
+            self.warnings.append(TurnWarning(code=_LEFT_BEHIND, message=message))
 
-    async def _upload(self, commit: str, packs: tuple[Pack, ...]) -> tuple[Pack, ...]:
-        # A whole pack is paid for only when the increments have outgrown it; until then they are merged into one.
-        if packs and sum(pack.size for pack in packs[1:]) > max(packs[0].size, MiB):
-            packs = ()
-        elif len(packs) >= MAX_PACKS:
-            packs = packs[:1]
-        if not packs or not self._vault.has(packs[-1].commit):
-            return (await self._put(commit, await self._vault.pack_whole(commit)),)
-        with self._vault.scratch() as file:
-            await self._vault.pack_changes(commit, packs[-1].commit, file)
-            return (*packs, await self._put(commit, file))
 
-    async def _put(self, commit: str, file: Path) -> Pack:
-        # The name is new each time, so a handler that has lost its lease overwrites nothing.
-        name = f"{self._marker.life.rstrip('/')}/{secrets.token_hex(12)}"
-        await self._blobs.put(name, file)
-        return Pack(blob=name, commit=commit, size=file.stat().st_size)
+def _quoted(path: str) -> str:
+    name = printable(path)
+    return f'"{name[:_NAME_CHARACTERS]}..."' if len(name) > _NAME_CHARACTERS else f'"{name}"'
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

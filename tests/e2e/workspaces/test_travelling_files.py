@@ -145,7 +145,22 @@ def test_a_workspace_over_its_limit_names_its_largest_files_and_keeps_what_was_s
     reply = session.run(script({"shell": f"head -c 2000000 /dev/urandom > {huge}; mv {huge} ."}))
     assert ending(reply) == failed("workspace_too_large")
     assert "huge.bin" in reply["result"]
-    assert shell(session, "a", "ls; cat small") == shell(session, "b", "ls; cat small") == "small\nkept"
+    assert shell(session, "b", "ls; cat small") == "small\nkept"
+    assert shell(session, "a", "ls; cat small; rm huge.bin") == "huge.bin\nsmall\nkept"
+
+
+def test_a_turn_over_the_limit_loses_nothing_and_the_gitignore_that_it_advises_mends_the_session(site):
+    session, word = new_session(site.caller), unique("word")
+    command = f"mkdir node_modules; head -c 1500000 /dev/urandom > node_modules/big; echo {word} > app.js"
+    reply = session.run(script({"shell": command}), pool="a")
+    assert ending(reply) == failed("workspace_too_large")
+    assert [(w["code"], "handler a " in w["message"]) for w in reply["warnings"]] == [("work_not_saved", True)]
+    assert saved(session)["app.js"] == "added"
+
+    site.model.reset()
+    assert shell(session, "a", "echo node_modules > .gitignore; wc -c < node_modules/big") == "1500000"
+    assert word in site.model.requests[0].text
+    assert shell(session, "b", "ls; cat app.js") == f"app.js\n{word}"
 
 
 def test_an_explicit_cwd_is_neither_copied_nor_changed(site, tmp_path):

@@ -1,0 +1,104 @@
+"""A session's packs in the blob store: adding to them, and finding out whether they are still whole."""
+
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from turnpike_core.blobs import Blobs
+from turnpike_core.errors import BlobsUnavailable, WorkspaceLost
+from turnpike_core.settings import MiB
+from turnpike_core.snapshots.format import Pack, Snapshot
+from turnpike_core.snapshots.vault import Vault
+from turnpike_core.tasks import together
+from turnpike_core.threads import in_thread
+
+log = logging.getLogger(__name__)
+
+MAX_PACKS = 16
+
+Packs = tuple[Pack, ...]
+
+
+class Chain:
+    """It lasts for one turn."""
+
+    def __init__(self, vault: Vault, blobs: Blobs, blob_prefix: str) -> None:
+        self._vault = vault
+        self._blobs = blobs
+        self._prefix = f"{blob_prefix.rstrip('/')}/"
+        self._checked = False
+        self._damaged: Packs = ()
+
+    async def extend(self, packs: Packs, commit: str) -> Packs:
+        """Packs that lead to this commit. If any of those given is lost or damaged, a whole one replaces them all."""
+        if packs:  # before the store is asked, so that the vault stays small during an outage too
+            await self._vault.tidy(commit, packs[0].commit, packs[-1].commit)
+        unchanged = bool(packs) and packs[-1].commit == commit
+        if packs and not (unchanged and self._checked) and not await self.is_whole(packs):
+            packs = ()
+        elif unchanged:
+            return packs
+        # A whole pack is paid for only when the increments have outgrown it; until then they are merged into one.
+        if packs and sum(pack.size for pack in packs[1:]) > max(packs[0].size, MiB):
+            packs = ()
+        elif len(packs) >= MAX_PACKS:
+            packs = packs[:1]
+        if not packs or not await in_thread(self._vault.has, packs[-1].commit):
+            return (await self._put(commit, await self._vault.pack_whole(commit)),)
+        async with self._vault.scratch() as file:
+            await self._vault.pack_changes(commit, packs[-1].commit, file)
+            return (*packs, await self._put(commit, file))
+
+    async def is_whole(self, packs: Packs) -> bool:
+        if packs == self._damaged:
+            return False
+        # Once all were seen, the oldest tells whether the store has since been wiped.
+        asked = packs[:1] if self._checked else packs
+        reported, *found = await together(
+            self._blobs.exists(_report_on(packs[0])), *(self._blobs.exists(pack.blob, pack.size) for pack in asked)
+        )
+        self._checked = all(found) and not reported
+        return self._checked
+
+    async def fetch(self, snapshot: Snapshot) -> None:
+        async with self.reporting_damage(snapshot.packs):
+            await self._vault.fetch(snapshot, self._blobs)
+
+    @asynccontextmanager
+    async def reporting_damage(self, packs: Packs) -> AsyncIterator[None]:
+        """Only a reader sees that bytes have changed, so it leaves word for a handler that has a whole copy."""
+        try:
+            yield
+        except WorkspaceLost:
+            self._damaged, self._checked = packs, False
+            with suppress(BlobsUnavailable):
+                if self._is_ours(report := _report_on(packs[0])) and not await self._blobs.exists(report):
+                    await self._blobs.put(report, Path(os.devnull))
+            raise
+
+    async def delete_superseded(self, old: Packs, new: Packs) -> None:
+        names = [pack.blob for pack in set(old) - set(new)]
+        if old and old[0] != new[0]:
+            names.append(_report_on(old[0]))
+        try:
+            await together(*(self._blobs.delete(name) for name in names if self._is_ours(name)))
+        except BlobsUnavailable as error:
+            log.warning("superseded blobs stay until their session expires: %s", error)
+
+    async def _put(self, commit: str, file: Path) -> Pack:
+        # The name is new each time, so a handler that has lost its lease overwrites nothing.
+        name = self._prefix + secrets.token_hex(12)
+        await self._blobs.put(name, file)
+        return Pack(blob=name, commit=commit, size=(await in_thread(file.stat)).st_size)
+
+    def _is_ours(self, name: str) -> bool:
+        """A damaged snapshot may name another session's blob."""
+        return name.startswith(self._prefix)
+
+
+def _report_on(first: Pack) -> str:
+    """The name of an empty blob, which says that the chain that begins with this pack could not be read."""
+    return f"{first.blob}.damaged"
