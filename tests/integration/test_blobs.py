@@ -2,6 +2,7 @@ import os
 import random
 import sys
 import uuid
+from pathlib import Path
 
 import nats
 import pytest
@@ -109,3 +110,10 @@ def test_s3_without_its_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3", None)
     with pytest.raises(ConfigError, match=r"iii-turnpike\[s3\]"):
         open_blobs(Settings(blob_url="s3://bucket"), None)
+
+
+async def test_a_blob_of_another_size_does_not_count_as_there(blobs, file):
+    await blobs.put("s/a", file)
+    await blobs.put("s/empty", Path(os.devnull))
+    assert [await blobs.exists("s/a", size) for size in (600_000, 600_001)] == [True, False]
+    assert await blobs.exists("s/empty", 0)

@@ -77,7 +77,10 @@ class Snapshot(BaseModel):
         try:
             return cls.model_validate_json(stored)
         except ValidationError:
-            raise lost("the record of its snapshot is damaged") from None
+            raise WorkspaceLost(
+                "the session's workspace is lost: its snapshot's record in Redis is damaged; bring Redis back from a "
+                "backup, or delete the session to start afresh"
+            ) from None
 
     @property
     def commit(self) -> str:

@@ -56,7 +56,7 @@ async def restore(snapshot: Snapshot, blobs: Blobs, vault: Vault) -> None:
 async def read_contents(vault: Vault, commit: str) -> Contents:
     try:
         manifest = await vault.git("cat-file", "blob", f"{commit}:manifest")
-        listed = await vault.git("ls-tree", "-z", commit, "--", "git/", "refused/")
+        listed = await vault.git("ls-tree", "-z", commit, "--", "files", "start", "git/", "refused/")
         return await in_thread(_parse_contents, manifest, listed)
     except (GitFailed, ValueError) as error:
         raise lost(f"its snapshot is damaged ({error})") from error
@@ -64,7 +64,10 @@ async def read_contents(vault: Vault, commit: str) -> Contents:
 
 def _parse_contents(manifest: bytes, listed: bytes) -> Contents:
     trees: dict[str, dict[str, Entry]] = {"git": {}, "refused": {}}
-    for mode, _, oid, name in (line.split() for line in split_paths(listed)):
+    rows = {name: (mode, kind, oid) for mode, kind, oid, name in (line.split() for line in split_paths(listed))}
+    if any(name not in rows or rows.pop(name)[1] != "tree" for name in ("files", "start")):
+        raise ValueError("a tree is missing")
+    for name, (mode, _, oid) in rows.items():
         tree, quoted = name.split("/")
         trees[tree][checked_path(os.fsdecode(unquote_to_bytes(quoted)))] = Entry(mode, oid, "")
     return Contents(Manifest.decode(manifest), trees["git"], set(map(_dot_git, trees["git"])), trees["refused"])

@@ -12,7 +12,8 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 def remove(path: Path) -> None:
     """Delete whatever is there, read-only and unreadable directories too."""
     if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
     else:
         _bottom_up(path, _open_for_removal, _unlink, _rmdir)
 

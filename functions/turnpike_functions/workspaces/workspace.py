@@ -137,6 +137,8 @@ class Workspace:
             if self._stored:
                 try:
                     await self._chain.fetch(self._stored)
+                    start = await self._vault.git("rev-parse", f"{self._stored.commit}:start")
+                    self._start_tree = start.decode().strip()  # the snapshot's record may be what is damaged
                 except WorkspaceLost:
                     self._forget_start()
         self._rebuilt = True
