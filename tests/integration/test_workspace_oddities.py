@@ -10,7 +10,7 @@ from tests.harness import workspaces
 from tests.harness.workspaces import contents, sh
 from tests.unit.test_trees import dig
 from turnpike_core.errors import WorkspaceFailed
-from turnpike_core.snapshots import diff, export, vault
+from turnpike_core.snapshots import diff, export, oddities, vault
 from turnpike_core.snapshots.trees import remove
 
 session = workspaces.session
@@ -91,7 +91,8 @@ async def test_any_mix_of_names_that_git_treats_specially_arrives(session, seed)
     assert contents((await session.open("b")).path) == contents(workspace.path)
 
 
-async def test_special_files_are_named_unless_they_are_ignored(session):
+async def test_special_files_are_named_unless_they_are_ignored(session, monkeypatch):
+    monkeypatch.setattr(oddities, "_SETTLED_NS", 0)  # so that directories are remembered between the turns
     script = "echo '*.fifo' > .gitignore; mkdir -p new/inner; touch new/f; mkfifo pipe new/inner/pipe quiet.fifo"
     message = (await warnings_of(session, "a", script))["files_left_behind"]
     assert message.endswith('"new/inner/pipe" (a socket, pipe or device), "pipe" (a socket, pipe or device)')

@@ -33,6 +33,7 @@ class Camera:
         """The files and directories whose changes it omitted, to fit the limit."""
         self._root = vault.work_tree
         self._max_bytes = max_bytes
+        self._oddities = oddities.Oddities(vault)
         self._loaded = False
         self._sizes: dict[str, int] = {}
         self._modes: dict[str, int] = {}
@@ -106,7 +107,7 @@ class Camera:
 
     async def _repositories(self, new: listing.Untracked) -> tuple[list[str], set[str]]:
         """Every `.git`, and the files that travel for their sake even if ignored. It also notes what cannot travel."""
-        dot_gits, self.left_behind = await oddities.find(self.vault, self._directories, new)
+        dot_gits, self.left_behind = await self._oddities.find(self._directories, new)
         linked = await in_thread(worktrees.find, self._root, dot_gits)
         self.left_behind |= dict.fromkeys(linked.outside, oddities.OUTSIDE)
         carried: set[str] = set()
