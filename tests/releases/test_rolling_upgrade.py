@@ -1,4 +1,4 @@
-"""A release's relays and handlers are replaced by today's one at a time, and one is rolled back, while turns run."""
+"""A release's relays and handlers are replaced by today's one at a time, and then rolled back, while turns run."""
 
 import os
 from contextlib import contextmanager
@@ -100,6 +100,11 @@ def hand_over(handler):
     assert handler.wait() == 0
 
 
+def replace_relay(relay, *, by):
+    relay.terminate()
+    eventually(lambda: "turnpike_relay_serving 1" in by.get("/metrics")[1])
+
+
 def active_relay(fleet):
     name = fleet.redis.hget(f"{fleet.settings['prefix']}:leader", "name").decode()
     return fleet.local.processes[name]
@@ -144,8 +149,7 @@ def test_no_turn_is_lost_or_repeated_in_a_rolling_upgrade_or_a_rollback(fleet, r
         assert not release.runs_in(new_relay)
         standby.terminate()
         assert standby.wait() == 0
-        active.terminate()
-        eventually(lambda: "turnpike_relay_serving 1" in new_relay.get("/metrics")[1])
+        replace_relay(active, by=new_relay)
     assert active.wait() == 0
     assert (paths_of_workspaces(b), len(paths)) == (paths, len(AGENTS))
 
@@ -155,5 +159,12 @@ def test_no_turn_is_lost_or_repeated_in_a_rolling_upgrade_or_a_rollback(fleet, r
         old_a.start()
         assert release.runs_in(old_a)
         hand_over(new_a)
-    work.run(pool="b", on="b")
+    work.check()
+
+    # The relay is rolled back too, and answers for the turns that today's admitted.
+    with work.running(pool="b", ends_on="b"):
+        active.start()
+        assert release.runs_in(active)
+        replace_relay(new_relay, by=active)
+    assert new_relay.wait() == 0
     work.check()
