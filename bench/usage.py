@@ -57,7 +57,7 @@ async def usage_of(work: Callable[[], Awaitable[object]], ours: Rig, handlers: S
     return Usage(
         wall={"": seconds},
         cpu=_less(own_cpu(), cpu_before),
-        children_cpu={"": children_cpu() - children_before},
+        children_cpu={"": abs(round(children_cpu() - children_before, 2))},
         memory=_less(peaks, at_rest),
     )
 
