@@ -1,5 +1,6 @@
 """What the pinned Claude Code keeps on disk. A new version fails here until its tools and files are accounted for."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -9,9 +10,11 @@ from fnmatch import fnmatch
 import pytest
 
 from tests.harness.sessions import subagent
+from tests.harness.waiting import until
 from tests.integration.claude_rig import Turn, tool
 from tests.integration.claude_rig import rig as rig  # the fixture
 from turnpike_cli.dev.model import script
+from turnpike_core.store.keys import session_key
 from turnpike_functions.agents.claude.command import SCHEDULING_TOOLS
 
 # In the home, and no session's: the machine's identity, and counts of use.
@@ -136,6 +139,7 @@ async def test_a_plan_and_tasks_are_there_on_another_machine(rig):
 
 async def test_notes_on_a_workspace_travel_and_go_with_the_session(rig, repository):
     rig.use_machine("a", workspace_root=rig.root)
+    rig.cwd = rig.cwd.rename(rig.root / session_key("claude", "s1"))
     request = {"options": {"env": {"CLAUDE_CODE_DISABLE_AUTO_MEMORY": "0"}}}
     process, _ = await rig.run(rig.launch(request=request))
     notes = re.search(r"`(/[^`]*/memory/)`", rig.model.requests[-1].text)[1] + "MEMORY.md"
@@ -175,3 +179,17 @@ async def test_a_turn_that_could_not_go_back_to_its_worktree_says_so(rig, reposi
     moved = rig.cwd.rename(rig.root / "elsewhere")
     _, ending = await rig.run(rig.launch(native_id=process.native_id, cwd=moved))
     assert [warning.code for warning in ending.outcome.warnings] == ["worktree_left"]
+
+
+async def test_a_session_cannot_prompt_another_that_shares_its_home(rig):
+    neighbour = await rig.start(launch := rig.launch(script({"hold": "busy", "shell": "true"})))
+    working = asyncio.create_task(neighbour.run(launch, Turn()))
+    await until(lambda: rig.model.held("busy"))
+    sender = await rig.start(listing := rig.launch(script(tool("ListAgents"))))
+    await sender.run(listing, turn := Turn())
+    name = re.search(r"Peer sessions \(1\):\s+(\S+)", outputs(turn)[0])[1]
+    await sender.run(rig.launch(script(tool("SendMessage", to=name, message="PSST"))), Turn())
+    rig.model.requests.clear()
+    rig.model.release("busy")
+    await working
+    assert "PSST" not in rig.model.requests[0].text

@@ -1,6 +1,7 @@
 """The driver, when what runs as Claude Code prints junk, prints without end, or does not answer."""
 
 import asyncio
+import os
 
 import pytest
 
@@ -62,3 +63,11 @@ async def test_a_cli_that_never_takes_its_rules_does_not_start(rig, monkeypatch)
     request = {"allowed_tools": [f"Bash(command{n})" for n in range(2000)]}
     with pytest.raises(AgentStartFailed, match="no answer"):
         await asyncio.wait_for(rig.start(rig.launch(config=rig.fake_cli("pass"), request=request)), 30)
+
+
+async def test_a_login_check_that_never_answers_is_a_problem_with_a_name(rig, monkeypatch):
+    monkeypatch.setattr("turnpike_functions.agents.claude.agent._LOGIN_CHECK_SECONDS", 0.1)
+    del os.environ["ANTHROPIC_API_KEY"]
+    (cli := rig.root / "stuck").write_text("#!/bin/sh\nexec sleep 600\n")
+    cli.chmod(0o755)
+    assert "gave no answer" in await rig.agent.problem(str(cli))

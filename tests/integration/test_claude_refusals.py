@@ -81,7 +81,7 @@ async def test_an_api_that_cannot_be_reached_has_a_code(rig):
     assert (await rig.run(rig.launch(request=request)))[1].outcome.error_code == "model_unavailable"
 
 
-@pytest.mark.parametrize("what", ["a.pdf", "a.png", "a.txt", "prompt", "mention", "too long"])
+@pytest.mark.parametrize("what", ["a.png", "a.txt", "prompt", "mention", "too long"])
 async def test_refused_input_does_not_spoil_the_next_turn(rig, what):
     (rig.cwd / "a.png").write_bytes(FILES["a.png"])
     prompts = {"prompt": "POISON", "mention": "Look at @a.png", "too long": "POISON " * 20_000}

@@ -171,7 +171,7 @@ def test_a_command_that_outlives_the_turn_is_ended_and_named(pooled, claude):
     assert not {"CronCreate", "ScheduleWakeup", "Monitor"} & set(init_line(claude)["tools"])
 
 
-@pytest.mark.parametrize(("status", "code"), [(429, "rate_limited"), (400, None)])
+@pytest.mark.parametrize(("status", "code"), [(429, "rate_limited"), (400, "request_refused")])
 def test_an_api_error_fails_the_turn_with_the_apis_words(session, status, code):
     reply = session.outcome(session.start(script({"error": status})))
     assert ending(reply) == failed(code)

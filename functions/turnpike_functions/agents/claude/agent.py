@@ -3,11 +3,12 @@
 import asyncio
 import os
 import shutil
+import subprocess
 import uuid
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from turnpike_core.children import Child, run_child
 from turnpike_core.contract.claude import CLAUDE, ClaudeContract
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import AgentStartFailed
@@ -39,6 +40,7 @@ class _Prepared:
     native_id: str
     argv: list[str]
     environment: dict[str, str]
+    initialization: JsonObject
     late_settings: JsonObject | None
     warnings: list[TurnWarning]
 
@@ -73,7 +75,7 @@ class ClaudeAgent:
 
     async def start(self, launch: Launch, watch: Watch, scratch: Path) -> ClaudeProcess:
         ready = await in_thread(self._prepare, launch, scratch)
-        pipe = Pipe(command.initialization(ready.plan.options), self._settings.max_line_bytes)
+        pipe = Pipe(ready.initialization, self._settings.max_line_bytes)
         await pipe.spawn(ready.argv, launch.cwd, ready.environment | watch.environment())
         watch.adopt(pipe.pid)
         process = ClaudeProcess(ready.plan, pipe, ready.native_id, self._home, scratch, ready.warnings)
@@ -107,7 +109,8 @@ class ClaudeAgent:
         missing = (name for name in options.additional_directories if not _is_directory(name, launch.cwd))
         warnings = [omissions.directory_missing(name) for name in missing]
         warnings += [omissions.input_withdrawn("the previous turn's latest input")] if withdrew else []
-        return _Prepared(plan, native_id, argv, environment, command.late_settings(plan), warnings)
+        initialization, late_settings = command.initialization(options), command.late_settings(plan)
+        return _Prepared(plan, native_id, argv, environment, initialization, late_settings, warnings)
 
     def _executable(self, configured: str) -> Path:
         named = self._settings.claude_executable or configured or str(BUNDLED_CLI)
@@ -121,21 +124,16 @@ def _is_directory(name: str, cwd: Path) -> bool:
 
 async def _login_problem(executable: Path) -> str | None:
     """Only the CLI knows all the places where a login can be, a keychain among them."""
-    quiet = asyncio.subprocess.DEVNULL
+    check, quiet = [str(executable), "auth", "status"], subprocess.DEVNULL
     try:
-        check = await asyncio.create_subprocess_exec(
-            executable, "auth", "status", stdin=quiet, stdout=quiet, stderr=quiet
-        )
-    except OSError as error:
-        return f'the Claude Code CLI at "{executable}" cannot be run: {error}'
-    try:
-        if await asyncio.wait_for(check.wait(), _LOGIN_CHECK_SECONDS) == 0:
-            return None
+        async with asyncio.timeout(_LOGIN_CHECK_SECONDS):
+            status, _ = await run_child(check, Child.wait, cwd=Path(), env=os.environ, stdout=quiet, stderr=quiet)
     except TimeoutError:
         return f"`{executable} auth status` gave no answer in {_LOGIN_CHECK_SECONDS} s"
-    finally:
-        with suppress(ProcessLookupError):
-            check.kill()
+    except OSError as error:
+        return f'the Claude Code CLI at "{executable}" cannot be run: {error}'
+    if status == 0:
+        return None
     return (
         f"Claude Code is not logged in; set ANTHROPIC_API_KEY or run `{executable} auth login` "
         "(or switch require_login off, if requests bring their own keys)"

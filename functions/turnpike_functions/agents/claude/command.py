@@ -19,6 +19,8 @@ from turnpike_functions.agents.claude.plan import Plan
 SCHEDULING_TOOLS = ("CronCreate", "CronDelete", "CronList", "Monitor", "ScheduleWakeup")
 # Left by an enclosing Claude Code, or set for other uses; each would break the mirror or revive a stopped turn.
 _NOT_INHERITED = ("CLAUDECODE", "CLAUDE_CODE_SKIP_PROMPT_HISTORY", "CLAUDE_CODE_RESUME_INTERRUPTED_TURN")
+# Sessions on one handler share a home, so `SendMessage` would let any of them prompt the others.
+_DEFAULT_SETTINGS = {"crossSessionInbound": "refuse"}
 _GATED_SETTINGS = {"disableAllHooks": False, "disableSkillShellExecution": True}
 _MAX_RULES_ON_ARGV = 16_000
 _BUILT_IN_TOOL = re.compile(r"[A-Za-z]{1,40}")
@@ -50,8 +52,7 @@ def arguments(plan: Plan, resumed: str | None, native_id: str, scratch: Path) ->
     if _has_many_rules(options):  # `late_settings` has them all, but only a flag takes a whole tool off the offer
         lists = {"disallowedTools": sorted(filter(_BUILT_IN_TOOL.fullmatch, set(_denied(options))))[:400]}
     argv += [f"--{flag}={','.join(rules)}" for flag, rules in lists.items() if rules]
-    if settings := _settings(plan):
-        argv.append(f"--settings={_write(scratch / 'settings.json', settings)}")
+    argv.append(f"--settings={_write(scratch / 'settings.json', _settings(plan))}")
     if options.mcp_servers:
         argv.append(f"--mcp-config={_write(scratch / 'mcp.json', {'mcpServers': options.mcp_servers})}")
     return argv + [f"--{flag}" if value is None else f"--{flag}={value}" for flag, value in options.extra_args.items()]
@@ -144,7 +145,8 @@ def _denied(options: Options) -> list[str]:
 
 def _settings(plan: Plan) -> JsonObject:
     given = plan.options.settings
-    settings = _read_settings(plan.cwd / given, plan) if isinstance(given, str) else dict(given or {})
+    settings: JsonObject = {**_DEFAULT_SETTINGS}
+    settings |= _read_settings(plan.cwd / given, plan) if isinstance(given, str) else given or {}
     if plan.options.sandbox is not None:
         settings["sandbox"] = plan.options.sandbox
     return settings | _GATED_SETTINGS if plan.gate else settings

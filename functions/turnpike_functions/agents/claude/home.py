@@ -46,7 +46,7 @@ class Home:
     def __init__(self, path: Path, workspaces: Path) -> None:
         self.path = path
         self._projects = path / "projects"
-        self._workspaces = project_key_for_directory(workspaces) + "-"
+        self._workspace = re.compile(re.escape(project_key_for_directory(workspaces)) + "-.*claude-[0-9a-f]{32}")
         self._known: OrderedDict[str, _Known] = OrderedDict()  # by conversation, the least recently used first
         self._lock = threading.Lock()
 
@@ -117,7 +117,7 @@ class Home:
         yield from (self.path / name / native_id for name in _KEPT)
         for folder in folders:
             yield self._projects / folder / native_id
-            if folder.startswith(self._workspaces):  # the notes on any other directory are shared between sessions
+            if self._workspace.match(folder):  # the notes on any other directory are shared between sessions
                 yield self._projects / folder / "memory"
 
     def _plans(self, native_id: str, main: list[Path]) -> list[Path]:

@@ -1,6 +1,7 @@
 """What a turn ran without, read from the CLI's lines and put as warnings. No I/O."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from turnpike_core.contract.claude.frames import as_objects, as_text
 from turnpike_core.contract.claude.options import Options
@@ -32,7 +33,7 @@ class Omissions:
             self._began, self.servers = True, as_objects(line.get("mcp_servers"))
             self._add(_not_loaded(line, self._options))
             self.note_servers(server for server in self.servers if server.get("status") != "pending")
-        self._add(_permission_denied(tool) for tool in _denied_tools(line) if tool not in self._gated)
+        self._add(_permission_denied(tool) for tool in dict.fromkeys(_denied_tools(line)) if tool not in self._gated)
         self._add(_reported(line))
 
     def note_servers(self, servers: Iterable[JsonObject]) -> None:
@@ -50,7 +51,7 @@ class Omissions:
         return outcome.warned(self._found)
 
     def _add(self, warnings: Iterable[TurnWarning]) -> None:
-        for warning in warnings:
+        for warning in islice(warnings, _KEPT):
             self.lasting |= warning.code in ("directory_missing", "model_fallback", "settings_ignored")
             if len(self._found) < _KEPT:
                 self._found[warning] = None
@@ -107,8 +108,9 @@ def _not_loaded(init: JsonObject, options: Options) -> Iterator[TurnWarning]:
     for name in _absent(list(options.agents or ()), init.get("agents")):
         message = f"the subagent {quoted(name)} did not load; check its definition in options.agents"
         yield TurnWarning(code="subagent_missing", message=message)
+    not_expected = {"", "default", *options.disallowed_tools}
     for name in _absent(options.tools, init.get("tools")):
-        if name not in ("", "default", *options.disallowed_tools) and not options.agent:
+        if name not in not_expected and not options.agent:  # an agent's definition may narrow the tools
             message = f"options.tools names {quoted(name)}, which Claude Code does not offer in this turn"
             yield TurnWarning(code="tool_missing", message=message)
     mode = as_text(init.get("permissionMode"))

@@ -24,6 +24,7 @@ from turnpike_core.settings import MiB
 BUNDLED_CLI = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
 _STDERR_BYTES = 4000
 _UNREAD_BYTES = 1 * MiB  # beyond this the CLI is made to wait
+_UNSENT_BYTES = 4 * MiB  # of answers, besides one that repeats the longest line
 _OPEN_REQUESTS = 10_000
 _SETTINGS_SECONDS = 60
 _LAST_WORDS_SECONDS = 0.5  # how long to read on after the exit, if a child of the CLI holds its output open
@@ -223,7 +224,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
     def _take_request(self, request: JsonObject) -> None:
         stdin = self._process.get_pipe_transport(0)
         unsent = stdin.get_write_buffer_size() if isinstance(stdin, asyncio.WriteTransport) else 0
-        if self._open_requests >= _OPEN_REQUESTS or unsent > self._max_line_bytes:
+        if self._open_requests >= _OPEN_REQUESTS or unsent > self._max_line_bytes + _UNSENT_BYTES:
             self._end(AgentCrashed("Claude Code kept making requests of Turnpike without waiting for the answers"))
         else:
             self._open_requests += 1
