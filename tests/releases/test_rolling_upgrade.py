@@ -25,8 +25,8 @@ def release(tmp_path):
 class Work:
     """A session of each agent. Every turn has two numbered steps, and notes each in its workspace and outside it."""
 
-    def __init__(self, fleet):
-        self._fleet, caller = fleet, fleet.caller()
+    def __init__(self, fleet, name):
+        self._fleet, self._name, caller = fleet, name, fleet.caller()
         self._sessions = [Session(caller, agent, iii_context=False, **MAY_RUN_COMMANDS) for agent in AGENTS]
         caller.wait_for_function("turnpike::fleet")
         self._feeds = [session.bind() for session in self._sessions]
@@ -76,7 +76,7 @@ class Work:
             assert [kind for _, kind in stored].count("agent_end") == len(turn_ids)
 
     def _add_turn(self, pool):
-        self._turns.append((f"turn-{len(self._turns) + 1}", pool))
+        self._turns.append((f"{self._name}-{len(self._turns) + 1}", pool))
         return self._turns[-1][0]
 
     def _request(self, session, turn_id):
@@ -114,7 +114,7 @@ def paths_of_workspaces(handler):
     return sorted(path.parent for path in handler.data_dir.glob("**/steps"))
 
 
-def test_no_turn_is_lost_or_repeated_in_a_rolling_upgrade_or_a_rollback(fleet, release):
+def test_no_turn_is_lost_or_repeated_in_a_rolling_upgrade_or_a_rollback(release, fleet):
     # Each handler has a pool to itself, so that a request can say where its session moves.
     fleet.settings["prefix"] = PREFIXES[-1]
     old_relays = [fleet.add_relay(wait=False, env=release.env) for _ in range(2)]
@@ -122,7 +122,7 @@ def test_no_turn_is_lost_or_repeated_in_a_rolling_upgrade_or_a_rollback(fleet, r
     b = fleet.add_handler("b", wait=False, env=release.env, pool="b")
     fleet.wait_ready()
     assert all(map(release.runs_in, [*old_relays, old_a, b]))
-    work = Work(fleet)
+    work = Work(fleet, "early")
 
     # A new machine takes over from an old one, in the middle of a turn and with another waiting behind that.
     with work.running(pool="a", ends_on="new-a"):
@@ -152,6 +152,8 @@ def test_no_turn_is_lost_or_repeated_in_a_rolling_upgrade_or_a_rollback(fleet, r
         replace_relay(active, by=new_relay)
     assert active.wait() == 0
     assert (paths_of_workspaces(b), len(paths)) == (paths, len(AGENTS))
+    late = Work(fleet, "late")
+    late.run(pool="b", on="b")
 
     # The first machine comes back with the release and its stale disk, and takes over turns that today's code began.
     with work.running(pool="a", ends_on="old-a"):
@@ -167,4 +169,12 @@ def test_no_turn_is_lost_or_repeated_in_a_rolling_upgrade_or_a_rollback(fleet, r
         assert release.runs_in(active)
         replace_relay(new_relay, by=active)
     assert new_relay.wait() == 0
-    work.check()
+
+    # The release finds its way on a disk that today's code has used, also with sessions that today's code began.
+    b.stop()
+    b.environment |= release.env
+    b.start()
+    assert release.runs_in(b)
+    for each in (work, late):
+        each.run(pool="b", on="b")
+        each.check()
