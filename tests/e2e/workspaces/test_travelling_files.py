@@ -1,5 +1,6 @@
 """A session's files follow it between handlers that share no disk. Each handler is a pool, so a turn can name it."""
 
+import shutil
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from tests.harness.git_server import CREDENTIALS_ENV, GIT_ENV, PASSWORD, git, gi
 from tests.harness.s3 import s3_server
 from tests.harness.sessions import ABORTED, AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending, failed, refused, unique
 from tests.harness.workspaces import contents
+from turnpike_core.store.keys import session_key
 
 pytestmark = pytest.mark.xdist_group("travelling-files")
 
@@ -86,7 +88,7 @@ def test_a_session_clones_with_a_password_commits_on_one_handler_and_pushes_from
     [
         pytest.param({}, {"hold": "stop"}, ABORTED, id="stopped"),
         pytest.param({"max_duration_ms": int(scaled(6000))}, {"hold": "x"}, failed("max_duration_exceeded"), id="late"),
-        pytest.param({}, {"error": 400}, failed(), id="failed"),
+        pytest.param({}, {"error": 400}, failed("request_refused"), id="failed"),
     ],
 )
 def test_a_turn_that_ends_badly_leaves_its_files_and_its_conversation_to_the_next(site, fields, last_step, expected):
@@ -100,6 +102,19 @@ def test_a_turn_that_ends_badly_leaves_its_files_and_its_conversation_to_the_nex
     site.model.reset()
     assert shell(session, "b", "cat note.txt") == word
     assert word in site.model.requests[0].text
+
+
+def test_work_in_an_ignored_worktree_that_claude_entered_is_committed_on_another_handler(site, origin):
+    session, repo = new_session(site.caller), origin.create("app", {".gitignore": ".claude/worktrees/\n"})
+    steps = script({"tool": "EnterWorktree", "input": {"name": "w"}}, {"shell": "echo PLUM > note.txt"})
+    assert ending(session.run(steps, pool="a", workspace={"repo": repo})) == ENDED
+    # Another machine would not have this path, to which the CLI goes back if it can.
+    shutil.rmtree(site.fleet.handlers["a"].data_dir / "workspaces" / session_key("claude", session.id))
+    enter = 'cd "$(git worktree list --porcelain | sed -n "s/^worktree //p" | tail -n 1)"'
+    output = shell(session, "b", f"({enter}; git add .; git commit -qm Note; git show HEAD:note.txt; pwd)")
+    note, directory = output.split("\n")
+    assert (note, directory.endswith("/.claude/worktrees/w")) == ("PLUM", True)
+    assert directory.startswith(str(site.fleet.handlers["b"].data_dir))
 
 
 def test_a_setup_that_failed_is_replaced_without_naming_the_repository_again(site, origin):
