@@ -9,13 +9,15 @@ from turnpike_cli.dev.model.scripts import Call, Entry, Position
 from turnpike_core.jsonio import JsonObject
 
 _USAGE = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}
+# These take text in place of JSON. A script gives it as `input.text`.
+_FREEFORM_TOOLS = ("apply_patch", "exec")
 
 
 def history(body: JsonObject) -> Iterator[Entry]:
     for item in body["input"]:
-        if item.get("type") in ("function_call", "custom_tool_call"):
+        if item.get("type") in ("function_call", "custom_tool_call", "tool_search_call"):
             yield Entry("call", item["call_id"])
-        elif item.get("type") in ("function_call_output", "custom_tool_call_output"):
+        elif item.get("type") in ("function_call_output", "custom_tool_call_output", "tool_search_output"):
             yield Entry("result", item["call_id"])
         elif item.get("role") in ("user", "assistant"):
             content = item["content"]
@@ -52,11 +54,10 @@ def _function_call(call: Call, position: Position) -> JsonObject:
     if call.shell is not None:
         # Codex hands an unfinished command back to the model after `yield_time_ms`; this is the most it allows.
         name, arguments = "exec_command", {"cmd": call.shell, "login": False, "yield_time_ms": 30_000} | call.input
-    return {
-        "type": "function_call",
-        "id": position.call_id("fc"),
-        "call_id": position.call_id("call"),
-        "name": name,
-        **({"namespace": call.namespace} if call.namespace else {}),
-        "arguments": json.dumps(arguments),
-    }
+    ids = {"id": position.call_id("fc"), "call_id": position.call_id("call")}
+    if name == "tool_search":
+        return {"type": "tool_search_call", **ids, "execution": "client", "arguments": arguments}
+    named = {**ids, "name": name, **({"namespace": call.namespace} if call.namespace else {})}
+    if name in _FREEFORM_TOOLS:
+        return {"type": "custom_tool_call", **named, "input": arguments.get("text", "")}
+    return {"type": "function_call", **named, "arguments": json.dumps(arguments)}
