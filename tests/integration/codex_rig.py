@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sys
 import tempfile
 from contextlib import asynccontextmanager
@@ -28,6 +29,7 @@ for request in map(json.loads, sys.stdin):
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
 """
 MCP_SERVER = {"command": sys.executable, "args": ["-c", _MCP_SERVER]}
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
 
 
 class Rig:
@@ -37,7 +39,7 @@ class Rig:
         self.cwd.mkdir()
         self.agent = CodexAgent(Settings())
 
-    def launch(self, prompt, thread=None, *, context=None, live=None, continuing=False, **request):
+    def launch(self, prompt, thread=None, *, context=None, live=None, continuing=False, model="", **request):
         spec = TurnSpec(
             prompt=prompt,
             request=CodexRequest.parse(request).model_dump(mode="json"),
@@ -45,7 +47,7 @@ class Rig:
             iii_context=context,
             engine_url="ws://engine.invalid",
         )
-        return Launch(spec, self.cwd, native_id=thread, continuing=continuing, turns_used=int(continuing))
+        return Launch(spec, self.cwd, model, native_id=thread, continuing=continuing, turns_used=int(continuing))
 
     @asynccontextmanager
     async def started(self, *args, **options):
@@ -54,8 +56,9 @@ class Rig:
         turn.emit = lambda line, frames: (turn.lines.append(line), turn.frames.extend(frames))
         turn.run = lambda: asyncio.create_task(turn.process.run(launch, turn))
         with tempfile.TemporaryDirectory() as scratch:
+            turn.scratch = Path(scratch)
             try:
-                turn.process = await self.agent.start(launch, watch, Path(scratch))
+                turn.process = await self.agent.start(launch, watch, turn.scratch)
                 yield turn
             finally:
                 await watch.end()
@@ -77,3 +80,24 @@ async def codex_rig(root, model):
     with mock.patch.dict(os.environ, agent_environment(root / "home", model.url), clear=True):
         async with Guard.start() as guard:
             yield Rig(root, guard)
+
+
+def files_holding(home, text):
+    return [path for path in home.rglob("*") if path.is_file() and not path.is_symlink() and text in path.read_bytes()]
+
+
+def move_to_another_home(rig, thread):
+    old, new = rig.agent.home, rig.agent.home.with_name(f"{rig.agent.home.name}-elsewhere")
+    for name in ["config.toml", *rig.agent.transcript_files(thread)]:
+        (new / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(old / name, new / name)
+    shutil.rmtree(old)
+    os.environ["CODEX_HOME"] = str(new)
+    rig.agent = CodexAgent(Settings())
+
+
+def use_fake_cli(rig, body, **settings):
+    path = rig.cwd.with_name("fake-codex")
+    path.write_text(f'#!/bin/sh\n[ "$1" = exec ] || exit 2\ncat >/dev/null\n{body}\n')
+    path.chmod(0o755)
+    rig.agent = CodexAgent(Settings(codex_executable=str(path), **settings))

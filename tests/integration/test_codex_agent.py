@@ -1,7 +1,6 @@
 import asyncio
 import base64
 import os
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -11,14 +10,13 @@ import psutil
 import pytest
 
 from tests.harness.waiting import until
-from tests.integration.codex_rig import MCP_SERVER, codex_rig
-from turnpike_cli.dev.model import ScriptedModel, openai, script
+from tests.integration.codex_rig import MCP_SERVER, PNG, codex_rig, files_holding, move_to_another_home, use_fake_cli
+from turnpike_cli.dev.model import ScriptedModel, script
 from turnpike_core import jsonio
 from turnpike_core.errors import AgentStartFailed, TranscriptLost
 from turnpike_core.settings import Settings
 from turnpike_functions.agents.codex import CodexAgent
 
-PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
 PRICES = {"codex_prices": {"gpt-5.5": {"input": 1e4, "output": 1e5}, "*": {"input": 0, "output": 0}}}
 RECORDED = Path(__file__).parents[1] / "recorded/codex-text.jsonl"
 THREAD = "01a2ac44-946c-74b3-9c67-8a9a68ee82c9"
@@ -36,31 +34,10 @@ async def rig(tmp_path, model):
         yield rig
 
 
-def files_holding(home, text):
-    return [path for path in home.rglob("*") if path.is_file() and not path.is_symlink() and text in path.read_bytes()]
-
-
-def move_to_another_home(rig, thread):
-    old, new = rig.agent.home, rig.agent.home.with_name("elsewhere")
-    for name in ["config.toml", *rig.agent.transcript_files(thread)]:
-        (new / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(old / name, new / name)
-    shutil.rmtree(old)
-    os.environ["CODEX_HOME"] = str(new)
-    rig.agent = CodexAgent(Settings())
-
-
 def bare_cli(rig, *words):
     command = [codex_cli_bin.bundled_codex_path(), "exec", "--json", "--skip-git-repo-check", *words]
     done = subprocess.run(command, cwd=rig.cwd, input=b"", capture_output=True, check=True)
     return jsonio.loads(done.stdout.splitlines()[0])["thread_id"]
-
-
-def use_fake_cli(rig, body, **settings):
-    path = rig.cwd.with_name("fake-codex")
-    path.write_text(f'#!/bin/sh\n[ "$1" = exec ] || exit 2\ncat >/dev/null\n{body}\n')
-    path.chmod(0o755)
-    rig.agent = CodexAgent(Settings(codex_executable=str(path), **settings))
 
 
 async def test_a_thread_resumes_elsewhere_with_images_and_each_turn_has_its_own_cost(rig, model):
@@ -118,17 +95,15 @@ async def test_a_fork_travels_with_its_parent(rig, model):
     assert "PARENT" in model.requests[-1].text
 
 
-async def test_subagents_travel_and_are_forgotten_with_their_thread(rig, model, monkeypatch):
-    plain = openai._function_call
-    in_namespace = {"spawn_agent": {"namespace": "multi_agent_v1"}}
-    monkeypatch.setattr(openai, "_function_call", lambda call, at: plain(call, at) | in_namespace.get(call.tool, {}))
-    steps = script({"tool": "spawn_agent", "input": {"message": "QUINCE"}}, {"hold": "parent"})
+async def test_subagents_travel_and_are_forgotten_with_their_thread(rig, model):
+    spawn = {"tool": "spawn_agent", "namespace": "multi_agent_v1", "input": {"message": "QUINCE"}}
+    steps = script(spawn, {"hold": "parent"})
     async with rig.started(steps) as turn:
         running = turn.run()
         await until(lambda: len(model.requests) == 3)
         model.release("parent")
         await running
-    assert len(rig.agent.transcript_files(turn.process.native_id)) == 2
+    assert sum(name.endswith(".jsonl") for name in rig.agent.transcript_files(turn.process.native_id)) == 2
     rig.agent.forget(turn.process.native_id)
     assert files_holding(rig.agent.home, b"QUINCE") == []
 

@@ -26,7 +26,8 @@ def options(request=None, *, context=None, live=None, config=None, **launch):
 
 def test_empty_fields_mean_the_defaults():
     assert options({"sandbox_mode": "", "approval_policy": ""}).arguments(FILES, {"TAG": "t"}) == [
-        *("exec", "--json", "--profile=p", '--config=approval_policy="never"', '--config=sqlite_home="/state"'),
+        *("exec", "--json", "--profile=p", "--config=features.unbounded_connection_retries=false"),
+        *('--config=approval_policy="never"', '--config=sqlite_home="/state"'),
         *('--config=shell_environment_policy.set.TAG="t"', "--sandbox=workspace-write", "--cd=/w"),
         "--skip-git-repo-check",
     ]
@@ -35,7 +36,7 @@ def test_empty_fields_mean_the_defaults():
 def test_values_stay_text_and_images_follow_the_thread():
     request = {"additional_directories": ["--oss"], "skip_git_repo_check": False}
     files = Files("p", Path("/state"), Path("/schema"), [Path("/i.png")])
-    assert options(request, model="--help", native_id="th-1").arguments(files, {})[5:] == [
+    assert options(request, model="--help", native_id="th-1").arguments(files, {})[6:] == [
         *("--model=--help", "--sandbox=workspace-write", "--cd=/w", "--output-schema=/schema", "--add-dir=/w/--oss"),
         *("resume", "th-1", "--image=/i.png"),
     ]

@@ -2,11 +2,12 @@
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+import string
+from collections.abc import Sequence
 from typing import Any, ClassVar
 from urllib.parse import unquote_to_bytes
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from turnpike_core.contract.agent import AgentConfig, Contract
 from turnpike_core.contract.base import Section
@@ -15,8 +16,14 @@ from turnpike_core.contract.requests import Argument, RunRequest
 from turnpike_core.contract.turns import Closing, Record
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.text import quoted
 
 IMAGE_TYPES = {"image/png": "png", "image/jpeg": "jpg", "image/gif": "gif", "image/webp": "webp"}
+
+# No turn could run with more than these: a command line holds the two lists, and Codex's TOML parser has a depth.
+_MAX_PATHS = 100_000
+_MAX_KEY_PARTS = 128
+_PIECE_BYTES = 1 << 16
 
 _MIRROR = "Turnpike decides where Codex keeps a thread, so that it can carry it between handlers"
 _TAG = "commands must keep the variable III_AGENT_TAG, by which they are ended with their turn"
@@ -45,9 +52,9 @@ class CodexRequest(RunRequest):
     """`minimal`, `low`, `medium`, `high` or `xhigh`. By default as configured."""
     skip_git_repo_check: bool | None = None
     """Allow a directory that is not in a git repository. By default as configured."""
-    additional_directories: list[Argument] | None = None
+    additional_directories: list[Argument] | None = Field(None, max_length=_MAX_PATHS)
     """Further directories on the handler that the sandbox lets Codex write to."""
-    images: list[str] | None = None
+    images: list[str] | None = Field(None, max_length=_MAX_PATHS)
     """Images to attach to the prompt: data URLs, or paths on the handler."""
     output_schema: Any = None
     """A JSON Schema for the final message. `result` stays a string, which holds the JSON."""
@@ -124,10 +131,10 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
                     _check_image_path(image)
             except ValueError as error:
                 raise InvalidRequest(f"images.{index}: {error}") from None
-        for path in _paths(merged_config(request, live)):
-            for pattern, reason in _REFUSED.items():
-                if _is_under(path, pattern.split(".")):
-                    raise InvalidRequest(f"codex_config.{pattern} is refused: {reason}")
+        _check_settings(merged_config(request, live))
+        # A model that the request does not name is known only to the handler, which checks it in the same way.
+        if request.model and needs_named_price(request, live) and request.model not in live.codex_prices:
+            raise InvalidRequest(unpriced(request.model))
 
     def sticky(self, request: CodexRequest, record: Record, config: CodexConfig) -> tuple[str, str]:
         model = request.model or record.model or config.defaults.model
@@ -168,17 +175,34 @@ def merged_config(request: CodexRequest, live: LiveSettings) -> JsonObject:
     return {**live.codex_config, **(request.codex_config if isinstance(request.codex_config, dict) else {})}
 
 
+def has_cost_cap(request: CodexRequest, live: LiveSettings) -> bool:
+    return request.max_session_cost_usd is not None or live.max_session_cost_usd is not None
+
+
+def needs_named_price(request: CodexRequest, live: LiveSettings) -> bool:
+    """Whether some model would get round the session's cap by costing nothing."""
+    return has_cost_cap(request, live) and bool(live.codex_prices) and "*" not in live.codex_prices
+
+
+def unpriced(model: str) -> str:
+    name = f"the model {quoted(model)}" if model else "Codex's default model, which it would not name"
+    return (
+        f"max_session_cost_usd cannot be kept: codex_prices has no price for {name}; "
+        'send a model that has one, or add a price for it or for "*"'
+    )
+
+
 def decode_image(image: str) -> tuple[str, bytes] | None:
     """A data URL's file extension and bytes, or None for a path. Raises `ValueError` for a bad URL."""
     if image[:5].lower() != "data:":
         return None
     header, _, body = image[5:].partition(",")
-    media_type, *parameters = header.lower().split(";")
+    media_type, _, parameters = header.lower().partition(";")
     if media_type not in IMAGE_TYPES:
         raise ValueError(f"a data URL must have one of the types {', '.join(IMAGE_TYPES)}")
-    data = unquote_to_bytes(body.encode(errors="replace"))
-    if "base64" in parameters:
-        digits = b"".join(data.split()).rstrip(b"=")
+    data = _unquoted(body.encode(errors="replace"))
+    if ";base64;" in f";{parameters};":
+        digits = data.translate(None, string.whitespace.encode()).rstrip(b"=")
         try:
             data = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
         except ValueError:
@@ -188,6 +212,18 @@ def decode_image(image: str) -> tuple[str, bytes] | None:
     return IMAGE_TYPES[media_type], data
 
 
+def _unquoted(data: bytes) -> bytes:
+    """This goes piece by piece, since the library makes an object of each escape."""
+    pieces, start = [], 0
+    while start < len(data):
+        end = start + _PIECE_BYTES
+        if (escape := data.find(b"%", end - 2, end)) >= 0:
+            end = escape
+        pieces.append(unquote_to_bytes(data[start:end]))
+        start = end
+    return b"".join(pieces)
+
+
 def _check_image_path(path: str) -> None:
     if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", path):
         raise ValueError("URLs are not fetched; send a data URL, or a path on the handler")
@@ -195,15 +231,21 @@ def _check_image_path(path: str) -> None:
         raise ValueError("must be a data URL, or a path of 1 to 4,096 characters with no NUL")
 
 
-def _paths(config: JsonObject) -> Iterator[list[str]]:
-    """The path of every value. As in `codex --config`, dots in a top-level key nest."""
-    pending = [(key.strip().split("."), value) for key, value in config.items()]
-    while pending:
-        path, value = pending.pop()
-        yield path
-        if isinstance(value, dict):
-            pending.extend(([*path, key], child) for key, child in value.items())
+def _check_settings(config: JsonObject) -> None:
+    """As in `codex --config`, dots in a top-level key nest."""
+    for key, value in config.items():
+        if key.count(".") >= _MAX_KEY_PARTS:
+            raise InvalidRequest(f"codex_config: the key {quoted(key)} has more than {_MAX_KEY_PARTS} parts")
+        path = key.strip().split(".")
+        for pattern, reason in _REFUSED.items():
+            if pattern.startswith(path[0]) and _sets(path, value, pattern.split(".")):
+                raise InvalidRequest(f"codex_config.{pattern} is refused: {reason}")
 
 
-def _is_under(path: list[str], pattern: list[str]) -> bool:
-    return len(path) >= len(pattern) and all(wanted in ("*", key) for key, wanted in zip(path, pattern, strict=False))
+def _sets(path: list[str], value: object, pattern: list[str]) -> bool:
+    """Whether the value at this path is, holds or lies under what the pattern names."""
+    if not all(wanted in ("*", key) for key, wanted in zip(path, pattern, strict=False)):
+        return False
+    if len(path) >= len(pattern):
+        return True
+    return isinstance(value, dict) and any(_sets([*path, key], child, pattern) for key, child in value.items())

@@ -3,20 +3,25 @@
 import asyncio
 import errno
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from turnpike_core import jsonio
-from turnpike_core.contract.codex import CODEX, decode_image
+from turnpike_core.contract.codex import CODEX, decode_image, needs_named_price, unpriced
 from turnpike_core.errors import AgentStartFailed, DiskFull
 from turnpike_core.settings import Settings
+from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Launch
-from turnpike_functions.agents.codex import failures, install, rollout, state
+from turnpike_functions.agents.codex import install, probes, state, warnings
 from turnpike_functions.agents.codex.command import Files, Options
-from turnpike_functions.agents.codex.litter import Litter, remove_dead_profiles, remove_thread_files
+from turnpike_functions.agents.codex.configured import Configured
+from turnpike_functions.agents.codex.failures import ModelNotPriced
+from turnpike_functions.agents.codex.home import Home
+from turnpike_functions.agents.codex.install import Installation
+from turnpike_functions.agents.codex.litter import Litter
 from turnpike_functions.agents.codex.pipes import Pipes
 from turnpike_functions.agents.codex.process import CodexProcess
-from turnpike_functions.agents.codex.threads import THREAD_ID, Threads
-from turnpike_functions.agents.codex.translate import Usage
+from turnpike_functions.agents.codex.review import Review
 from turnpike_functions.guard import Watch
 
 
@@ -26,86 +31,85 @@ class CodexAgent:
     def __init__(self, settings: Settings) -> None:
         self.home = Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser().absolute()
         self._settings = settings
-        self._threads = Threads(self.home)
-        self._blank_states: dict[tuple[Path, int], dict[str, bytes]] = {}
-        self._making_state = asyncio.Lock()
+        self._home = Home(self.home)
+        self._blank_state, self._default_model = probes.blank_state(), probes.default_model()
 
     async def problem(self, configured_executable: str) -> str | None:
         try:
-            install.locate(self._settings.codex_executable or configured_executable)
+            await in_thread(install.locate, self._settings.codex_executable or configured_executable)
         except AgentStartFailed as error:
             return str(error)
-        return install.login_problem(self.home) if self._settings.require_login else None
+        return await in_thread(install.login_problem, self.home) if self._settings.require_login else None
 
     def transcript_files(self, native_id: str) -> list[str]:
-        return self._threads.needed(native_id)
+        return self._home.transcript_files(native_id)
 
     def forget(self, native_id: str) -> None:
-        if not THREAD_ID.fullmatch(native_id):
-            return
-        threads = self._threads.owned(native_id)
-        for thread_id, paths in reversed(threads.items()):
-            remove_thread_files(self.home, thread_id)
-            for path in paths:
-                (self.home / path).unlink(missing_ok=True)
-        state.erase_threads(self.home, threads)
+        self._home.forget(native_id)
 
     async def start(self, launch: Launch, watch: Watch, scratch: Path) -> CodexProcess:
-        options = Options.of(launch, in_workspace=launch.cwd.is_relative_to(self._settings.workspaces_dir))
-        installation = install.locate(self._settings.codex_executable or options.config.executable)
-        litter = Litter(self.home, [launch.cwd, *options.directories])
+        litter = Litter(self.home)
         try:
-            blank_state = await self._blank_state(installation, scratch)
-            usage = await asyncio.to_thread(self._prepare_thread, options)
-            files = await asyncio.to_thread(_write_files, options, scratch, litter.profile, blank_state)
-            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            remove_dead_profiles(self.home)
-            litter.profile_link.symlink_to(scratch / "profile.toml")
-            tag = watch.environment()
-            transport, pipes = await asyncio.get_running_loop().subprocess_exec(
-                lambda: Pipes(self._settings.max_line_bytes),
-                installation.executable,
-                *options.arguments(files, tag),
-                env=self._environment(launch, installation, scratch) | tag,
-                cwd=launch.cwd,
-                start_new_session=True,
-            )
+            return await self._start(launch, watch, scratch, litter)
         except BaseException as error:
-            litter.remove(None)
+            await in_thread(litter.remove, None)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise DiskFull(f"the handler's disk has no room to start codex: {error}") from error
             if isinstance(error, OSError | UnicodeError):
                 raise AgentStartFailed(f"failed to spawn codex: {error}") from error
             raise
+
+    async def _start(self, launch: Launch, watch: Watch, scratch: Path, litter: Litter) -> CodexProcess:
+        options, cli, configured = await in_thread(self._resolve, launch)
+        if needs_named_price(options.request, launch.spec.live):
+            options = _priced(options, configured.model or await self._default_model.answer(cli, watch, scratch) or "")
+        blank_state = await self._blank_state.answer(cli, watch, scratch) or {}
+        files, review = await in_thread(self._lay_out, options, scratch, litter, blank_state)
+        tag = watch.environment()
+        transport, pipes = await asyncio.get_running_loop().subprocess_exec(
+            lambda: Pipes(self._settings.max_line_bytes, review.notices.read_log),
+            cli.executable,
+            *await in_thread(options.arguments, files, tag),
+            env=self._environment(launch, cli, configured, scratch) | tag,
+            cwd=launch.cwd,
+            start_new_session=True,
+        )
         watch.adopt(transport.get_pid())
-        return CodexProcess(launch, pipes, self._threads, litter, usage)
+        return CodexProcess(launch, pipes, self._home, files.state, litter, review)
 
-    async def _blank_state(self, installation: install.Installation, scratch: Path) -> dict[str, bytes]:
-        version = installation.executable, installation.executable.stat().st_mtime_ns
-        async with self._making_state:
-            if version not in self._blank_states:
-                self._blank_states[version] = await state.blank_state(*installation, scratch)
-        return self._blank_states[version]
+    def _resolve(self, launch: Launch) -> tuple[Options, Installation, Configured]:
+        options = Options.of(launch, in_workspace=launch.cwd.is_relative_to(self._settings.workspaces_dir))
+        cli = install.locate(self._settings.codex_executable or options.config.executable)
+        return options, cli, Configured.read(options, self.home)
 
-    def _prepare_thread(self, options: Options) -> Usage | None:
-        """Make the thread ready to resume, and return the tokens that it has used so far."""
-        launch = options.launch
-        if launch.native_id is None:
-            return None
-        # Only a UUID has a rollout. Codex would take any other id for a name, and silently start a new thread.
-        if not (paths := self._threads.needed(launch.native_id)):
-            raise failures.lost_thread(f"no rollout found for thread id {launch.native_id}")
-        path = self.home / paths[0]
-        rollout.prepare_resume(path, options.instructions, continuing=launch.continuing)
-        return rollout.total_usage(path) or launch.usage
+    def _lay_out(
+        self, options: Options, scratch: Path, litter: Litter, blank_state: dict[str, bytes]
+    ) -> tuple[Files, Review]:
+        """Write all that the process will read."""
+        review = Review(options, self._home, self._home.prepare(options))
+        files = _write_files(options, scratch, litter.profile, blank_state)
+        thread_id = options.launch.native_id
+        if thread_id and not state.load_rows(self._home.rows_file(thread_id), files.state):
+            review.notices.note_lost_rows()
+        litter.begin(scratch / "profile.toml", [options.launch.cwd, *options.directories])
+        return files, review
 
-    def _environment(self, launch: Launch, installation: install.Installation, scratch: Path) -> dict[str, str]:
-        added = {"CODEX_HOME": str(self.home), "TMPDIR": str(scratch / "tmp"), "PATH": installation.search_path}
+    def _environment(self, launch: Launch, cli: Installation, configured: Configured, scratch: Path) -> dict[str, str]:
+        added = {"CODEX_HOME": str(self.home), "TMPDIR": str(scratch / "tmp"), "PATH": cli.search_path}
+        if configured.has_mcp_servers:  # Commands inherit this variable, so it is set only where it is needed.
+            added["RUST_LOG"] = f"{os.environ.get('RUST_LOG') or 'error'},{warnings.MCP_LOG_FILTER}"
         if launch.spec.iii_context is not None:
             added["III_URL"] = launch.spec.engine_url
             if launch.spec.namespace:
                 added["III_NAMESPACE"] = launch.spec.namespace
         return {**os.environ, **added}
+
+
+def _priced(options: Options, model: str) -> Options:
+    """The options with the model named outright, so that the one whose price was checked is the one that runs."""
+    if model not in options.launch.spec.live.codex_prices:
+        raise ModelNotPriced(unpriced(model))
+    return replace(options, launch=replace(options.launch, model=model))
 
 
 def _write_files(options: Options, scratch: Path, profile: str, blank_state: dict[str, bytes]) -> Files:

@@ -5,6 +5,7 @@ Settings travel in a profile file: an argument holds only 128 KiB, and every use
 
 import re
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -55,7 +56,8 @@ class Options:
         settings: JsonObject = {key: value for key, value in derived.items() if value}
         for key, value in merged_config(request, launch.spec.live).items():
             # TOML has no null; the stock worker sends such a value as the text of its JSON.
-            _put(settings, key.strip().split("."), jsonio.dumps(value).decode() if _holds_null(value) else value)
+            copy = jsonio.dumps(value).decode() if _holds_null(value) else deepcopy(value)
+            _put(settings, key.strip().split("."), copy)
         options = cls(launch, request, config, settings)
         # Codex trusts a repository that it may write to, and would note each one in the handler's config.toml.
         projects = settings.get("projects", {})
@@ -83,6 +85,8 @@ class Options:
         """Every value is joined to its option by `=`, so that none can be read as an option itself."""
         launch, request, defaults = self.launch, self.request, self.config.defaults
         overrides = [
+            # Codex would wait for ever for an API that it cannot reach. A request may still ask for that.
+            ("features.unbounded_connection_retries", False),
             *islice(_switches(self.settings), _MAX_OVERRIDES),
             ("sqlite_home", str(files.state)),
             *((f"shell_environment_policy.set.{name}", value) for name, value in tag.items()),
@@ -121,7 +125,8 @@ def _switches(table: JsonObject, prefix: str = "") -> Iterator[tuple[str, object
 
 def _put(table: JsonObject, path: list[str], value: object) -> None:
     for key in path[:-1]:
-        table[key] = dict(table[key]) if isinstance(table.get(key), dict) else {}  # a copy: the request is not ours
+        if not isinstance(table.get(key), dict):
+            table[key] = {}
         table = table[key]
     table[path[-1]] = value
 

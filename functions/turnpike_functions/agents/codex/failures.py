@@ -2,14 +2,72 @@
 
 import re
 import signal
+from typing import NamedTuple
 
-from turnpike_core.errors import AgentCrashed, AgentStartFailed, AuthFailed, RateLimited, TranscriptLost, TurnFailed
+from turnpike_core.errors import (
+    AgentCrashed,
+    AgentStartFailed,
+    AuthFailed,
+    ContextTooLong,
+    ModelNotFound,
+    ModelUnavailable,
+    QuotaExceeded,
+    RateLimited,
+    RequestRefused,
+    TranscriptLost,
+    TurnFailed,
+)
+
+
+class ModelNotPriced(TurnFailed):
+    """The session's cost is capped, and its model has no price."""
+
+    code = "model_not_priced"
+
+
+class _Signs(NamedTuple):
+    """Any one of these shows that the model's API failed in this way."""
+
+    error: type[TurnFailed]
+    status: str
+    kind: str
+    """Codex's own name for the error."""
+    words: str
+
+
+# The first that fits is taken. A plan's usage limit lifts by itself, so it counts as a rate limit.
+_API_ERRORS = (
+    _Signs(RateLimited, "429", "rate_limit_exceeded", r"hit your usage limit|rate limit (reached|exceeded)"),
+    _Signs(AuthFailed, "401", "unauthorized", r"access token could not be refreshed|Missing environment variable"),
+    _Signs(QuotaExceeded, "402", "usage_limit_exceeded", r"quota exceeded|insufficient_quota|out of credits"),
+    _Signs(
+        ModelNotFound,
+        "404",
+        "model_not_found",
+        r"model_not_found|model \S+ (does not exist|not found)|' model is not supported|have access to model",
+    ),
+    _Signs(
+        ContextTooLong,
+        "",
+        "context_window_exceeded",
+        r"context_length_exceeded|context window|maximum context length",
+    ),
+    _Signs(AuthFailed, "403", "", ""),
+    _Signs(ModelUnavailable, r"408|5\d\d", "internal_server_error|server_overloaded", r"high demand|at capacity"),
+    # Codex gives the body of a 400 as it is, with no status.
+    _Signs(RequestRefused, r"4\d\d", r"bad_request|invalid_\w+|\w+_policy\w*", r"^\s*[{<]|invalid.image|bad request"),
+    _Signs(
+        ModelUnavailable,
+        "",
+        r"http_connection_failed|response_\w+",
+        r"^(connection failed|stream disconnected|request timed out|error while reading the server response)",
+    ),
+)
 
 _CHATTER = ("Reading prompt from stdin", "WARNING: proceeding, even though we could not create PATH aliases")
+_MCP_CHATTER = re.compile(r"\S+ +(TRACE|DEBUG|INFO|WARN) .*codex_mcp::")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _STATUS = re.compile(r"\bstatus:? (\d{3})\b")
-_RATE_LIMIT = re.compile(r"hit your usage limit|rate limit (reached|exceeded)", re.IGNORECASE)
-_LOGGED_OUT = re.compile(r"access token could not be refreshed|Missing environment variable")
 _NO_ROLLOUT = re.compile(r"no rollout found|failed to (read|load) (thread|rollout)|rollout at .* is empty")
 _SANDBOX = re.compile(
     r"bwrap: |sandbox-exec: |landlock|(sandbox|bubblewrap).*(fail|cannot|could not|unavailable|needs access)"
@@ -19,11 +77,17 @@ _SANDBOX = re.compile(
 _CAUSE_CHARACTERS = 2000
 
 
-def api_error_code(message: str) -> str | None:
-    status = match[1] if (match := _STATUS.search(message)) else None
-    if status == "429" or _RATE_LIMIT.search(message):
-        return RateLimited.code
-    return AuthFailed.code if status == "401" or _LOGGED_OUT.search(message) else None
+def api_error_code(message: str, kind: str = "") -> str | None:
+    message = message[: 10 * _CAUSE_CHARACTERS]
+    status = match[1] if (match := _STATUS.search(message)) else ""
+    for signs in _API_ERRORS:
+        if (
+            (status and re.fullmatch(signs.status, status))
+            or (kind and re.fullmatch(signs.kind, kind))
+            or (signs.words and re.search(signs.words, message, re.IGNORECASE))
+        ):
+            return signs.error.code
+    return None
 
 
 def sandbox_complaint(stderr: bytes) -> str:
@@ -57,4 +121,4 @@ def lost_thread(cause: str) -> TranscriptLost:
 
 def _lines(stderr: bytes) -> list[str]:
     lines = _COLOUR.sub("", stderr.decode(errors="replace")).splitlines()
-    return [line for line in lines if line.strip() and not line.startswith(_CHATTER)]
+    return [line for line in lines if line.strip() and not line.startswith(_CHATTER) and not _MCP_CHATTER.match(line)]

@@ -16,6 +16,8 @@ class Installation(NamedTuple):
     executable: Path
     search_path: str
     """The `PATH` to run it with."""
+    changed_ns: int
+    """When the executable last changed, which tells one version at this path from another."""
 
 
 def locate(named: str) -> Installation:
@@ -24,7 +26,7 @@ def locate(named: str) -> Installation:
     if not named and (pinned := _pinned(search_path)):
         return pinned
     if found := shutil.which(os.path.expanduser(named or "codex")):  # noqa: PTH111 - a Path would drop "./"
-        return Installation(Path(found).absolute(), search_path)
+        return _installation(Path(found).absolute(), search_path)
     if named:
         raise AgentStartFailed(f'failed to spawn codex: "{named}" is not an executable file; correct codex_executable')
     raise AgentStartFailed("failed to spawn codex: it is not installed; install iii-turnpike[codex], or put it on PATH")
@@ -57,4 +59,8 @@ def _pinned(search_path: str) -> Installation | None:
         executable, tools = codex_cli_bin.bundled_codex_path(), codex_cli_bin.bundled_path_dir()
     except (ImportError, FileNotFoundError):
         return None
-    return Installation(executable, f"{tools}{os.pathsep}{search_path}" if tools else search_path)
+    return _installation(executable, f"{tools}{os.pathsep}{search_path}" if tools else search_path)
+
+
+def _installation(executable: Path, search_path: str) -> Installation:
+    return Installation(executable, search_path, executable.stat().st_mtime_ns)

@@ -11,17 +11,23 @@ _MOUNT_POINTS = (".git", ".codex", ".agents", ".aws")
 
 
 class Litter:
-    def __init__(self, home: Path, writable: Iterable[Path]) -> None:
+    def __init__(self, home: Path) -> None:
         self.profile = f"turnpike-{uuid.uuid4().hex}"
-        self.profile_link = home / f"{self.profile}.config.toml"
-        """Codex looks for a profile only in its home. The file that this points to is in the scratch directory."""
+        self._profile_link = home / f"{self.profile}.config.toml"
         self._home = home
+        self._mount_points: list[Path] = []
+
+    def begin(self, profile: Path, writable: Iterable[Path]) -> None:
+        """Link the profile into the home, since Codex looks nowhere else, and note what the sandbox may create."""
+        self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _remove_dead_profiles(self._home)
+        self._profile_link.symlink_to(profile)
         paths = (root / name for root in writable for name in _MOUNT_POINTS)
         self._mount_points = [path for path in paths if not os.path.lexists(path)]
 
     def remove(self, thread_id: str | None) -> None:
         with suppress(OSError):
-            self.profile_link.unlink()
+            self._profile_link.unlink()
         if thread_id:
             with suppress(OSError):
                 remove_thread_files(self._home, thread_id)
@@ -40,7 +46,7 @@ def remove_thread_files(home: Path, thread_id: str) -> None:
                 path.unlink(missing_ok=True)
 
 
-def remove_dead_profiles(home: Path) -> None:
+def _remove_dead_profiles(home: Path) -> None:
     """Delete the links that a killed handler left."""
     for link in home.glob("turnpike-*.config.toml"):
         with suppress(OSError):

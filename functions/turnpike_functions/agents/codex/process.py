@@ -2,35 +2,43 @@
 
 import asyncio
 import signal
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import LineTooLong
+from turnpike_core.tasks import forever, race
+from turnpike_core.threads import in_thread, to_the_end
 from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener
-from turnpike_functions.agents.codex import failures, rollout
+from turnpike_functions.agents.codex import failures, rollout, state
 from turnpike_functions.agents.codex.command import clean
+from turnpike_functions.agents.codex.home import Home
 from turnpike_functions.agents.codex.litter import Litter
 from turnpike_functions.agents.codex.pipes import Pipes
-from turnpike_functions.agents.codex.threads import Threads
-from turnpike_functions.agents.codex.translate import Translator, Usage, cost_of, tokens_between
+from turnpike_functions.agents.codex.review import Review
+from turnpike_functions.agents.codex.threads import THREAD_ID
+from turnpike_functions.agents.codex.translate import Translator
 
 _EXIT_SECONDS = 1.5
 _POLL_SECONDS = 0.002
+_SAVE_SECONDS = 1
 
 
 class CodexProcess:
     reusable = False
     acts_unseen = True  # it prints nothing of a subagent's commands, or of one that its sandbox cut short
 
-    def __init__(self, launch: Launch, pipes: Pipes, threads: Threads, litter: Litter, usage: Usage | None) -> None:
+    def __init__(
+        self, launch: Launch, pipes: Pipes, home: Home, databases: Path, litter: Litter, review: Review
+    ) -> None:
         self._resumed = launch.native_id
         self._prompt = CARRY_ON if launch.continuing else clean(launch.spec.prompt)
         self._pipes = pipes
-        self._threads = threads
+        self._home = home
+        self._databases = databases
         self._litter = litter
-        self._usage_before = usage
+        self._review = review
         self._turn = Translator(launch.model)
         self._hand_over = asyncio.Event()
         self._prompted = self._interrupted = self._left_off = False
@@ -51,12 +59,12 @@ class CodexProcess:
         if not self._interrupted:
             self._prompted = True
             self._pipes.give(self._prompt.encode())
-        cutter = asyncio.create_task(self._leave_off_between_calls())
+        await race(self._report_lines(listener), self._keep_saving_rows(), self._leave_off_when_asked())
         try:
-            await self._report_lines(listener)
-        finally:
-            cutter.cancel()
-        return self._ending(await asyncio.to_thread(self._spending, launch))
+            await in_thread(self._save_rows)
+        except OSError:
+            self._review.notices.note_lost_rows()
+        return await in_thread(self._ending)
 
     async def interrupt(self) -> None:
         if not (self._interrupted or self._turn.finished):
@@ -74,15 +82,13 @@ class CodexProcess:
         try:
             await self._pipes.close()
         finally:
-            self._litter.remove(self.native_id)
-            # Only if a command may have been killed: in a shared directory they could be another session's.
-            if self._turn.open_calls or (self._turn.began and not (self._turn.finished or self._left_off)):
-                self._litter.remove_mount_points()
+            await in_thread(self._remove_litter)
 
     async def _report_lines(self, listener: Listener) -> None:
-        while (data := await self._pipes.lines.get()) is not None:
+        async for data in self._pipes.lines():
             if (line := rollout.parse_line(data)) is None:
                 continue
+            self._review.notices.read_line(line)
             listener.emit(line, self._turn.frames(line, time.time_ns() // 1_000_000))
             if self._strayed:
                 self._pipes.send(signal.SIGKILL)
@@ -97,42 +103,48 @@ class CodexProcess:
         if self._kill_timer is None:
             self._kill_timer = asyncio.get_running_loop().call_later(_EXIT_SECONDS, self._pipes.send, signal.SIGKILL)
 
-    async def _leave_off_between_calls(self) -> None:
-        """Kill Codex while it waits for the model. SIGINT would tell the model that the user aborted the turn."""
+    async def _keep_saving_rows(self) -> None:
+        """A turn that loses its handler goes on from a checkpoint, which should have its goal too."""
+        while True:
+            await asyncio.sleep(_SAVE_SECONDS)
+            with suppress(OSError):  # The last save reports it, if it lasts.
+                await in_thread(self._save_rows)
+
+    def _save_rows(self) -> None:
+        if self._turn.began and self.native_id and THREAD_ID.fullmatch(self.native_id):
+            state.save_rows(self._databases, self._home.rows_file(self.native_id))
+
+    async def _leave_off_when_asked(self) -> None:
         await self._hand_over.wait()
+        give_up = threading.Event()
+        await to_the_end(lambda: self._leave_off_between_calls(give_up), hasten=give_up.set)
+        await forever()
+
+    def _leave_off_between_calls(self, give_up: threading.Event) -> None:
+        """Kill Codex while it waits for the model. SIGINT would tell the model that the user aborted the turn."""
         path, examined = None, 0
-        while not (self._turn.finished or self._interrupted or self._pipes.exited.is_set()):
-            if path is None:
-                path = await asyncio.to_thread(self._rollout)
-            elif self._turn.began and not self._turn.open_calls:
-                with suppress(OSError):  # without its rollout the turn cannot move, and runs on here
+        while not (give_up.is_set() or self._turn.finished or self._interrupted or self._pipes.exited.is_set()):
+            with suppress(OSError):  # without its rollout the turn cannot move, and runs on here
+                path = path or self._home.rollout(self.native_id)
+                if path and self._turn.began and not self._turn.open_calls:
                     size = path.stat().st_size
-                    # Nothing is awaited between the look and the kill, and a rollout that grew meanwhile is read again.
+                    # A rollout that grew during the look is read again.
                     if size != examined and rollout.is_between_calls(path) and path.stat().st_size == size:
                         self._left_off = True
                         self._pipes.send(signal.SIGKILL)
                         return
                     examined = size
-            await asyncio.sleep(_POLL_SECONDS if path else 10 * _POLL_SECONDS)
+            give_up.wait(_POLL_SECONDS if path else 10 * _POLL_SECONDS)
 
-    def _rollout(self) -> Path | None:
-        return self._threads.rollout(self.native_id) if self.native_id else None
+    def _remove_litter(self) -> None:
+        self._litter.remove(self.native_id)
+        # Only if a command may have been killed: in a shared directory they could be another session's.
+        if self._turn.open_calls or (self._turn.began and not (self._turn.finished or self._left_off)):
+            self._litter.remove_mount_points()
 
-    def _spending(self, launch: Launch) -> Outcome:
-        usage, model, prices = self._turn.usage, launch.model, launch.spec.live.codex_prices
-        with suppress(OSError):
-            # Only a completed turn prints its usage, and none prints its model.
-            if (usage is None or (prices and not model)) and (path := self._rollout()):
-                usage, model = usage or rollout.total_usage(path), model or rollout.last_model(path)
-        tokens = tokens_between(self._usage_before, usage)
-        cost = cost_of(tokens, prices.get(model) or prices.get("*"))
-        return Outcome(num_turns=0 if launch.turns_used else 1, usage=usage, tokens=tokens, cost_usd=cost)
-
-    def _ending(self, spent: Outcome) -> Ending:
+    def _ending(self) -> Ending:
         turn, pipes = self._turn, self._pipes
-        # Codex goes on when its sandbox cannot start, and the model may well leave that out of its answer.
-        if complaint := turn.sandbox_failure or failures.sandbox_complaint(pipes.stderr):
-            spent = spent.model_copy(update={"extra": {"sandbox_error": complaint}})
+        spent = self._review.outcome(turn, self.native_id, pipes.stderr)
         if self._strayed:
             return Ending(spent.failed(failures.lost_thread(f"it began a new thread in place of {self._resumed}")))
         if turn.completed and turn.failure is None:
@@ -141,8 +153,9 @@ class CodexProcess:
         if self._interrupted:
             return Ending(spent.aborted())
         if turn.failure is not None:
-            failed = {"result": turn.failure, "stop_reason": "error", "is_error": True}
-            return Ending(spent.model_copy(update={**failed, "error_code": failures.api_error_code(turn.failure)}))
+            code = self._review.error_code(turn.failure, self.native_id)
+            failed = {"result": turn.failure, "stop_reason": "error", "is_error": True, "error_code": code}
+            return Ending(spent.model_copy(update=failed))
         if self._left_off:
             return Ending(spent, unfinished=True)
         if pipes.overflowed:

@@ -1,24 +1,48 @@
-"""One rollout, the file in which Codex keeps a thread: reading its end, and adding a note for the model."""
+"""One rollout, the file in which Codex keeps a thread: reading it, adding a note for the model, and editing it."""
 
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from turnpike_core import jsonio
 from turnpike_core.jsonio import JsonObject
-from turnpike_functions.agents.codex.translate import Usage, as_object, as_text, usage_of
+from turnpike_functions.agents.codex.translate import Usage, as_list, as_object, as_text, usage_of
 
 TURN_END_MARK = b'"type":"task_complete"'
+INSTRUCTIONS = "generic.developer_instructions"
 
 _BLOCK = 1 << 16
-_INSTRUCTIONS = "generic.developer_instructions"
+_TURN_EVENTS = ("task_started", "task_complete", "turn_aborted")
 _REPLACED = "These instructions replace the developer instructions that this conversation began with:\n\n"
 _WITHDRAWN = "The developer instructions that this conversation had until now no longer apply."
 _ABANDONED = (
     "<turn_aborted>\nThe previous turn was ended before it finished, and its commands may have run in part. "
     "Do not carry on with it unless you are asked to.\n</turn_aborted>"
 )
+
+
+class Entry(NamedTuple):
+    """One line."""
+
+    offset: int
+    fields: JsonObject
+
+    @property
+    def kind(self) -> str:
+        return as_text(self.fields.get("type"))
+
+    @property
+    def payload(self) -> JsonObject:
+        return as_object(self.fields.get("payload"))
+
+    @property
+    def what(self) -> str:
+        """Which event or which item of the history it is."""
+        return as_text(self.payload.get("type"))
 
 
 def prompt_mark(prompt: str) -> bytes:
@@ -28,31 +52,51 @@ def prompt_mark(prompt: str) -> bytes:
 
 def total_usage(path: Path) -> Usage | None:
     """The tokens that the thread has used in all."""
-    for _, payload in _newest_first(path, b'"token_count"'):
-        if usage := usage_of(as_object(payload.get("info")).get("total_token_usage")):
+    for entry in newest_first(path, b'"token_count"'):
+        if usage := usage_of(as_object(entry.payload.get("info")).get("total_token_usage")):
             return usage
     return None
 
 
 def last_model(path: Path) -> str:
-    entries = _newest_first(path, b'"turn_context"')
-    return next((as_text(payload.get("model")) for kind, payload in entries if kind == "turn_context"), "")
+    contexts = (entry for entry in newest_first(path, b'"turn_context"') if entry.kind == "turn_context")
+    return next((as_text(entry.payload.get("model")) for entry in contexts), "")
+
+
+def error_kind(path: Path, message: str) -> str:
+    """Codex's name for the error that last ended a turn with this message. It prints only the message."""
+    errors = map(error_of, newest_first(path, TURN_END_MARK))
+    return next((kind for said, kind in errors if said == message), "")
+
+
+def error_of(entry: Entry) -> tuple[str, str]:
+    """The message and the kind of the error with which a turn ended."""
+    error = as_object(entry.payload.get("error"))
+    kind = error.get("codex_error_info")
+    return as_text(error.get("message")), as_text(kind) or next(iter(as_object(kind)), "")
+
+
+def blocks_of(message: JsonObject) -> Iterator[tuple[str, JsonObject]]:
+    """Each block of a message, after Codex's word for where it came from."""
+    blocks = as_list(message.get("content"))
+    kinds = as_list(as_object(message.get("internal_chat_message_metadata_passthrough")).get("content_item_kinds"))
+    return ((as_text(kind), as_object(block)) for kind, block in zip_longest(kinds[: len(blocks)], blocks))
 
 
 def is_between_calls(path: Path) -> bool:
     """Whether the current turn has made tool calls, has the result of each, and the model has said nothing since."""
     answered: set[str] = set()
     counted = False  # a step's tokens are written after its results
-    for kind, payload in _newest_first(path):
-        what, call_id = as_text(payload.get("type")), as_text(payload.get("call_id"))
-        if what in ("task_started", "task_complete", "turn_aborted"):
+    for entry in newest_first(path):
+        what, call_id = entry.what, as_text(entry.payload.get("call_id"))
+        if what in _TURN_EVENTS:
             return what == "task_started" and bool(answered)
         counted = counted or what == "token_count"
-        if kind != "response_item":
+        if entry.kind != "response_item":
             continue
         if what.endswith("_output") and counted:
             answered.add(call_id)
-        elif (call_id and call_id not in answered) or (payload.get("role") == "assistant" and not answered):
+        elif (call_id and call_id not in answered) or (entry.payload.get("role") == "assistant" and not answered):
             return False
     return False
 
@@ -63,41 +107,24 @@ def prepare_resume(path: Path, instructions: str, *, continuing: bool) -> None:
         _append(path, _ABANDONED, "generic.turn_aborted")
     # Codex sends `developer_instructions` on a thread's first turn, and again only after compacting it.
     if instructions != _current_instructions(path):
-        _append(path, _REPLACED + instructions if instructions else _WITHDRAWN, _INSTRUCTIONS)
+        _append(path, _REPLACED + instructions if instructions else _WITHDRAWN, INSTRUCTIONS)
 
 
-def _was_cut_short(path: Path) -> bool:
-    for _, payload in _newest_first(path, b'"type":"t'):
-        if payload.get("type") in ("task_started", "task_complete", "turn_aborted"):
-            return bool(payload["type"] == "task_started")
-    return False
-
-
-def _current_instructions(path: Path) -> str:
-    for _, payload in _newest_first(path, _INSTRUCTIONS.encode()):
-        kinds = as_object(payload.get("internal_chat_message_metadata_passthrough")).get("content_item_kinds")
-        blocks = payload.get("content")
-        if isinstance(kinds, list) and isinstance(blocks, list) and _INSTRUCTIONS in kinds[: len(blocks)]:
-            text = as_text(as_object(blocks[kinds.index(_INSTRUCTIONS)]).get("text"))
-            return "" if text == _WITHDRAWN else text.removeprefix(_REPLACED)
-    return ""
-
-
-def _append(path: Path, text: str, kind: str) -> None:
-    entry: JsonObject = {"timestamp": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")}
-    last = next(filter(None, map(parse_line, _lines_backwards(path))), {})
-    if isinstance(last.get("ordinal"), int):
-        entry["ordinal"] = last["ordinal"] + 1
-    entry["type"] = "response_item"
-    entry["payload"] = {
-        "type": "message",
-        "role": "developer",
-        "content": [{"type": "input_text", "text": text}],
-        "internal_chat_message_metadata_passthrough": {"content_item_kinds": [kind]},
-    }
-    torn = next(_lines_backwards(path))
-    with path.open("ab") as file:
-        file.write((b"\n" if torn else b"") + jsonio.dumps(entry) + b"\n")
+def rewrite(path: Path, change: Callable[[Entry], bool]) -> None:
+    """Replace the file, with each entry that `change` says it has changed. No line shrinks: forks count bytes."""
+    partial = path.with_suffix(".tmp")
+    try:
+        with path.open("rb") as old, partial.open("wb") as new:
+            shutil.copymode(path, partial)
+            offset = 0
+            for line in old:
+                fields = parse_line(line)
+                is_changed = fields is not None and change(Entry(offset, fields))
+                new.write(jsonio.dumps(fields).ljust(len(line) - 1) + b"\n" if is_changed else line)
+                offset += len(line)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def parse_line(line: bytes) -> JsonObject | None:
@@ -108,23 +135,64 @@ def parse_line(line: bytes) -> JsonObject | None:
     return value if isinstance(value, dict) else None
 
 
-def _newest_first(path: Path, containing: bytes = b"") -> Iterator[tuple[str, JsonObject]]:
-    for line in _lines_backwards(path):
-        if containing in line and (entry := parse_line(line)):
-            yield as_text(entry.get("type")), as_object(entry.get("payload"))
-
-
-def _lines_backwards(path: Path) -> Iterator[bytes]:
-    """The first is what follows the last newline, so it is empty unless the file is torn."""
+def entries(path: Path, offset: int = 0) -> Iterator[Entry]:
     with path.open("rb") as file:
-        position = file.seek(0, os.SEEK_END)
+        file.seek(offset)
+        for line in file:
+            if fields := parse_line(line):
+                yield Entry(offset, fields)
+            offset += len(line)
+
+
+def newest_first(path: Path, containing: bytes = b"") -> Iterator[Entry]:
+    for offset, line in _lines_backwards(path):
+        if containing in line and (fields := parse_line(line)):
+            yield Entry(offset, fields)
+
+
+def _was_cut_short(path: Path) -> bool:
+    events = (entry.what for entry in newest_first(path, b'"type":"t') if entry.what in _TURN_EVENTS)
+    return next(events, "") == "task_started"
+
+
+def _current_instructions(path: Path) -> str:
+    for entry in newest_first(path, INSTRUCTIONS.encode()):
+        for kind, block in blocks_of(entry.payload):
+            if kind == INSTRUCTIONS:
+                text = as_text(block.get("text"))
+                return "" if text == _WITHDRAWN else text.removeprefix(_REPLACED)
+    return ""
+
+
+def _append(path: Path, text: str, kind: str) -> None:
+    entry: JsonObject = {"timestamp": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")}
+    last = next((entry.fields for entry in newest_first(path)), {})
+    if isinstance(last.get("ordinal"), int):
+        entry["ordinal"] = last["ordinal"] + 1
+    entry["type"] = "response_item"
+    entry["payload"] = {
+        "type": "message",
+        "role": "developer",
+        "content": [{"type": "input_text", "text": text}],
+        "internal_chat_message_metadata_passthrough": {"content_item_kinds": [kind]},
+    }
+    _, torn = next(_lines_backwards(path))
+    with path.open("ab") as file:
+        file.write((b"\n" if torn else b"") + jsonio.dumps(entry) + b"\n")
+
+
+def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each after its offset. The first is what follows the last newline, so it is empty unless the file is torn."""
+    with path.open("rb") as file:
+        position = end = file.seek(0, os.SEEK_END)
         pieces: list[bytes] = []
         while position:
             size = min(position, _BLOCK)
             position = file.seek(position - size)
             first, *rest = file.read(size).split(b"\n")
             for piece in reversed(rest):
-                yield piece + b"".join(reversed(pieces))
-                pieces = []
+                line, pieces = piece + b"".join(reversed(pieces)), []
+                yield end - len(line), line
+                end -= len(line) + 1
             pieces.append(first)
-        yield b"".join(reversed(pieces))
+        yield 0, b"".join(reversed(pieces))

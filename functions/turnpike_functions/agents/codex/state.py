@@ -1,57 +1,109 @@
 """Codex's SQLite files, which copy prompts and index rollouts.
 
 Each process gets its own under its scratch directory, so they are never stale and never outlive it. Given none, Codex
-would first index every rollout in its home; so it is given the files that it makes for an empty home.
+would first index every rollout in its home; so it is given the files that it makes for an empty home. The few rows
+that no rollout holds are kept in a JSON file, which travels with the transcript.
 """
 
-import asyncio
 import logging
-import os
-import signal
 import sqlite3
-import tempfile
-from collections.abc import Collection
-from contextlib import closing, suppress
+import time
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+
+from turnpike_core import jsonio
+from turnpike_core.boundaries import boundary
+from turnpike_core.jsonio import JsonObject
+from turnpike_functions.agents.codex.rollout import parse_line
+from turnpike_functions.agents.codex.translate import as_list, as_object
 
 log = logging.getLogger(__name__)
 
-_SET_UP_SECONDS = 10
+# These tables hold a thread's goal, and the subagents that it can still talk to.
+CARRIED_TABLES = {"thread_goals": "goals_*.sqlite", "thread_spawn_edges": "state_*.sqlite"}
+
+# Without this, Codex would take up an active goal as it resumes, before it has read the prompt.
+_DEFER_GOALS = "INSERT OR IGNORE INTO thread_goal_continuation_deferrals (thread_id) SELECT thread_id FROM thread_goals"
+_LOCK_SECONDS = 1
+_WORK_SECONDS = 30
 
 
-async def blank_state(executable: Path, search_path: str, scratch: Path) -> dict[str, bytes]:
-    """The files by name. Empty if this Codex cannot make them, which costs time and nothing else."""
-    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as home:
-        process = await asyncio.create_subprocess_exec(
-            *(executable, "migrate-rollouts", "--apply"),
-            env={"HOME": home, "CODEX_HOME": home, "PATH": search_path},
-            cwd=home,
-            start_new_session=True,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.DEVNULL,
-            stderr=asyncio.subprocess.DEVNULL,
-        )
-        try:
-            async with asyncio.timeout(_SET_UP_SECONDS):
-                await process.wait()
-            return await asyncio.to_thread(_read_databases, Path(home)) if process.returncode == 0 else {}
-        except (TimeoutError, sqlite3.Error):
-            return {}
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
+def read_databases(folder: Path) -> dict[str, bytes]:
+    for path in folder.glob("*.sqlite"):
+        with _opened(path) as database:
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    return {path.name: path.read_bytes() for path in folder.glob("*.sqlite")}
+
+
+def load_rows(file: Path, folder: Path) -> bool:
+    """Put the rows that were saved in `file` into the databases in `folder`. False if some could not be."""
+    if not file.exists():
+        return True
+    if (saved := parse_line(file.read_bytes())) is None:
+        return False
+    try:
+        for table, pattern in CARRIED_TABLES.items():
+            if rows := as_list(saved.get(table)):
+                _insert(max(folder.glob(pattern)), table, rows)
+    except (sqlite3.Error, ValueError, OverflowError):
+        return False
+    return True
+
+
+def save_rows(folder: Path, file: Path) -> None:
+    """Codex deletes none of these rows, so an empty table never replaces a saved one."""
+    found: JsonObject = {}
+    for table, pattern in CARRIED_TABLES.items():
+        for path in folder.glob(pattern):
+            with boundary(f"reading Codex's {table}"), _opened(path, "ro") as database:
+                if _columns(database, table) and (rows := database.execute(f"SELECT * FROM {table}").fetchall()):
+                    found[table] = [dict(row) for row in rows]
+    if not found:
+        return
+    saved: JsonObject = {}
+    with suppress(FileNotFoundError):
+        saved = parse_line(file.read_bytes()) or {}
+    if saved | found != saved:
+        file.parent.mkdir(mode=0o700, exist_ok=True)
+        (partial := file.with_suffix(".tmp")).write_bytes(jsonio.dumps(saved | found))
+        partial.replace(file)
 
 
 def erase_threads(home: Path, thread_ids: Collection[str]) -> None:
     """Remove threads from the home's own files, where the bare CLI put them before they were imported."""
     for path in home.glob("*.sqlite"):
         try:
-            with closing(sqlite3.connect(path, timeout=1)) as database:
+            with _opened(path) as database:
                 _erase(database, thread_ids)
         except sqlite3.Error as error:
             log.warning("could not remove threads %s from %s: %s", ", ".join(thread_ids), path, error)
+
+
+@contextmanager
+def _opened(path: Path, mode: str = "rw") -> Iterator[sqlite3.Connection]:
+    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", _LOCK_SECONDS, uri=True)) as database:
+        deadline = time.monotonic() + _WORK_SECONDS
+        database.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+        database.row_factory = sqlite3.Row
+        yield database
+
+
+def _columns(database: sqlite3.Connection, table: str) -> list[str]:
+    return [name for (name,) in database.execute("SELECT name FROM pragma_table_info(?)", (table,))]
+
+
+def _insert(path: Path, table: str, rows: list[object]) -> None:
+    """Another version of Codex may have saved the rows, so only the columns that this one has are filled."""
+    with _opened(path) as database, database:
+        database.execute("PRAGMA synchronous = OFF")
+        columns = _columns(database, table)
+        for row in map(as_object, rows):
+            names = [name for name in columns if name in row]
+            quoted, marks = ", ".join(f'"{name}"' for name in names), ", ".join("?" * len(names))
+            database.execute(f"INSERT INTO {table} ({quoted}) VALUES ({marks})", [row[name] for name in names])
+        if table == "thread_goals":
+            database.execute(_DEFER_GOALS)
 
 
 def _erase(database: sqlite3.Connection, thread_ids: Collection[str]) -> None:
@@ -66,10 +118,3 @@ def _erase(database: sqlite3.Connection, thread_ids: Collection[str]) -> None:
     if database.total_changes:
         database.execute("VACUUM")  # earlier versions of the rows lie in free pages
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-
-
-def _read_databases(home: Path) -> dict[str, bytes]:
-    for path in home.glob("*.sqlite"):
-        with closing(sqlite3.connect(path)) as database:
-            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    return {path.name: path.read_bytes() for path in home.glob("*.sqlite")}

@@ -14,6 +14,7 @@ from turnpike_functions.agents.codex.translate import as_object, as_text
 THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROLLOUT = re.compile(rf"rollout-.*?({THREAD_ID.pattern})\.jsonl")
 _COARSEST_CLOCK_NS = 2 * 10**9
+_MAX_DEPTH = 8  # Codex uses three levels, and a command may make thousands.
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,9 @@ class Threads:
                 entries = list(os.scandir(path))
         gone = []
         if changed_ns is None or changed_ns != folder.changed_ns:
-            folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
-            gone = [name for name in folder.folders if name not in folders]
+            is_deepest = relative.count("/") >= _MAX_DEPTH
+            folders = [entry.name for entry in entries if not is_deepest and entry.is_dir(follow_symlinks=False)]
+            gone = list(set(folder.folders).difference(folders))
             self._note_names(relative, folder.names, names := {entry.name for entry in entries})
             # A folder that changed just now may change again within the same tick of its clock.
             settled = changed_ns is not None and time.time_ns() - changed_ns > _COARSEST_CLOCK_NS

@@ -11,6 +11,8 @@ from turnpike_core.jsonio import JsonObject
 
 Usage = dict[str, int]
 
+_REMEMBERED_CALLS = 256
+_COMMAND_CHARACTERS = 4096
 _SANDBOX_VOICES = ("bwrap: ", "sandbox-exec: ")
 _USAGE_NAMES = {
     "input_tokens": "input_tokens",
@@ -43,8 +45,9 @@ class Translator:
     usage: Usage | None = None
     sandbox_failure: str = ""
     """What the sandbox said in place of a command that it could not start."""
-    open_calls: dict[str, Call] = field(default_factory=dict)
-    _started: set[str] = field(default_factory=set)
+    open_calls: dict[int, str | None] = field(default_factory=dict)
+    """The command of each, if it is one. Calls go by the hash of their id, which may be of any length."""
+    _started: dict[int, None] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:
@@ -52,8 +55,7 @@ class Translator:
 
     @property
     def running_commands(self) -> list[str]:
-        shells = (call for call in self.open_calls.values() if call.function_id == "codex::shell")
-        return [_without_shell(as_text(as_object(call.args).get("command")))[:500] for call in shells]
+        return [_without_shell(command)[:500] for command in self.open_calls.values() if command is not None]
 
     def frames(self, line: JsonObject, at_ms: int) -> list[JsonObject]:
         match line.get("type"):
@@ -92,20 +94,28 @@ class Translator:
         call_id = as_text(item.get("id"))
         names = {"function_call_id": call_id, "function_id": call.function_id}
         frames: list[JsonObject] = []
-        if call_id not in self._started:
-            self._started.add(call_id)
-            self.open_calls[call_id] = call
+        if hash(call_id) not in self._started:
+            self._remember(hash(call_id), call)
             frames.append({"type": "function_execution_start", **names, "args": call.args})
         if done:
             if call.failed and call.output.startswith(_SANDBOX_VOICES):
                 self.sandbox_failure = call.output[:2000].strip()
             if item.get("status") != "in_progress":  # how Codex closes a command that outlives the turn
-                self.open_calls.pop(call_id, None)
+                self.open_calls.pop(hash(call_id), None)
             result = {"content": [{"type": "text", "text": call.output}], "details": None}
             frames.append(
                 {"type": "function_execution_end", **names, "result": result, "is_error": call.failed, "duration_ms": 0}
             )
         return frames
+
+    def _remember(self, key: int, call: Call) -> None:
+        command = as_text(as_object(call.args).get("command"))[:_COMMAND_CHARACTERS]
+        self.open_calls[key] = command if call.function_id == "codex::shell" else None
+        self._started[key] = None
+        if len(self.open_calls) > _REMEMBERED_CALLS:
+            del self.open_calls[next(iter(self.open_calls))]
+        if len(self._started) > 2 * _REMEMBERED_CALLS:
+            del self._started[next(old for old in self._started if old not in self.open_calls)]
 
 
 def usage_of(reported: object) -> Usage | None:
@@ -132,6 +142,10 @@ def cost_of(used: Usage, price: Price | None) -> float:
 
 def as_object(value: object) -> JsonObject:
     return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
 
 
 def as_text(value: object) -> str:
@@ -161,7 +175,7 @@ def _call_of(item: JsonObject) -> Call | None:
 def _without_shell(command: str) -> str:
     """`sleep 20` for `/bin/bash -lc 'sleep 20'`."""
     try:
-        words = shlex.split(command[:4096])
+        words = shlex.split(command)
     except ValueError:
         return command
     return words[2] if len(words) == 3 and words[1] in ("-c", "-lc") else command

@@ -1,0 +1,82 @@
+"""All that Codex's home holds of one conversation. Everything here reads the disk, and belongs in a thread."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from turnpike_functions.agents.codex import failures, refusals, rollout, state
+from turnpike_functions.agents.codex.command import Options
+from turnpike_functions.agents.codex.litter import remove_thread_files
+from turnpike_functions.agents.codex.threads import THREAD_ID, Threads
+from turnpike_functions.agents.codex.translate import Usage
+
+_IMAGES = "generated_images"
+_ROWS = "thread_rows"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A conversation as its turn found it."""
+
+    usage: Usage | None = None
+    sizes: dict[Path, int] = field(default_factory=dict)
+    """Of its rollouts."""
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._threads = Threads(path)
+
+    def rollout(self, thread_id: str | None) -> Path | None:
+        return self._threads.rollout(thread_id) if thread_id else None
+
+    def rows_file(self, thread_id: str) -> Path:
+        return self.path / _ROWS / f"{thread_id}.json"
+
+    def transcript_files(self, thread_id: str) -> list[str]:
+        if not (rollouts := self._threads.needed(thread_id)):
+            return []
+        others = [self.rows_file(thread_id)]
+        for thread in self._threads.owned(thread_id):
+            with suppress(OSError):
+                others += sorted((self.path / _IMAGES / thread).iterdir())
+        # A name with a dot in front is a download that has not finished.
+        kept = (path for path in others if path.is_file() and not path.is_symlink() and not path.name.startswith("."))
+        return rollouts + [os.path.relpath(path, self.path) for path in kept]
+
+    def forget(self, thread_id: str) -> None:
+        if not THREAD_ID.fullmatch(thread_id):
+            return
+        threads = self._threads.owned(thread_id)
+        for thread, rollouts in reversed(threads.items()):
+            remove_thread_files(self.path, thread)
+            shutil.rmtree(self.path / _IMAGES / thread, ignore_errors=True)
+            for path in (self.rows_file(thread), *(self.path / name for name in rollouts)):
+                path.with_suffix(".tmp").unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
+        state.erase_threads(self.path, threads)
+
+    def prepare(self, options: Options) -> Baseline:
+        """Make the turn's thread ready to resume."""
+        launch = options.launch
+        if launch.native_id is None:
+            return Baseline()
+        # Only a UUID has a rollout. Codex would take any other id for a name, and silently start a new thread.
+        if not (names := self._threads.needed(launch.native_id)):
+            raise failures.lost_thread(f"no rollout found for thread id {launch.native_id}")
+        path, rollouts = self.path / names[0], self._own_rollouts(launch.native_id)
+        for own in rollouts:
+            refusals.leave_out_refused_input(own)
+        rollout.prepare_resume(path, options.instructions, continuing=launch.continuing)
+        return Baseline(rollout.total_usage(path) or launch.usage, {own: own.stat().st_size for own in rollouts})
+
+    def grown_since(self, baseline: Baseline, thread_id: str) -> dict[Path, int]:
+        """The rollouts that a turn has added to, with the offset at which it began in each."""
+        starts = {path: baseline.sizes.get(path, 0) for path in self._own_rollouts(thread_id)}
+        return {path: start for path, start in starts.items() if path.stat().st_size > start}
+
+    def _own_rollouts(self, thread_id: str) -> list[Path]:
+        return [self.path / max(names) for names in self._threads.owned(thread_id).values() if names]

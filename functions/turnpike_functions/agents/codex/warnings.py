@@ -1,0 +1,95 @@
+"""What a turn ran without, apart from denied tools. Nothing here does I/O."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from turnpike_core.contract.codex import has_cost_cap
+from turnpike_core.contract.turns import TurnWarning
+from turnpike_core.jsonio import JsonObject
+from turnpike_functions.agents.codex import rollout
+from turnpike_functions.agents.codex.command import Options, clean
+from turnpike_functions.agents.codex.translate import as_object, as_text
+
+# Codex tells of an MCP server that it goes on without only in its log, and only at these levels.
+MCP_LOG_FILTER = "codex_mcp::rmcp_client=warn,codex_mcp::connection_manager::tool_catalog=trace"
+
+_MAX_NOTICES = 50
+_MCP_FAILED = re.compile(rb'MCP server startup failed server_name="([^"\n]{1,200})" error=(.{0,500})')
+_MCP_LATE = re.compile(rb"omitting pending optional MCP server server_name=(\S{1,200})")
+_IGNORED = re.compile(r"\bignor(ing|ed)\b|\bis disallowed\b", re.IGNORECASE)
+_PROFILE = re.compile(r"user \([^()]*/turnpike-\w+\.config\.toml\)")
+_UNREAD_IMAGE = ("image content omitted because", "Codex could not read the local image")
+
+
+class Notices:
+    """Collects the warnings in what one process prints."""
+
+    def __init__(self) -> None:
+        self._by_subject: dict[str, TurnWarning] = {}
+
+    def __iter__(self) -> Iterator[TurnWarning]:
+        return iter(list(self._by_subject.values()))
+
+    def read_line(self, line: JsonObject) -> None:
+        item = as_object(line.get("item"))
+        if item.get("type") == "error" and _IGNORED.search(message := as_text(item.get("message"))[:2000]):
+            message = clean(" ".join(_PROFILE.sub("codex_config", message).split()))
+            self._note(message, "config_ignored", message)
+
+    def read_log(self, lines: bytes) -> None:
+        for match in _MCP_LATE.finditer(lines):
+            if (name := match[1].decode(errors="replace")) not in self._by_subject:
+                message = f'MCP server "{name}" had not started when the model was asked; set its `required` to wait'
+                self._note(name, "mcp_server_failed", message)
+        for match in _MCP_FAILED.finditer(lines):
+            name, cause = (group.decode(errors="replace") for group in match.groups())
+            message = f'MCP server "{name}" did not start, so its tools were missing; check its settings: {cause}'
+            self._note(name, "mcp_server_failed", message)
+
+    def note_lost_rows(self) -> None:
+        message = "the thread's goal and its subagents could not be carried between turns; ask for them anew"
+        self._note(message, "input_dropped", message)
+
+    def _note(self, subject: str, code: str, message: str) -> None:
+        if subject in self._by_subject or len(self._by_subject) < _MAX_NOTICES:
+            self._by_subject[subject] = TurnWarning(code=code, message=message)
+
+
+def of_options(options: Options) -> Iterator[TurnWarning]:
+    live = options.launch.spec.live
+    if live.max_session_cost_usd is not None and not live.codex_prices:
+        message = "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
+        yield TurnWarning(code="cost_not_counted", message=message)
+    if not isinstance(options.request.codex_config, dict | None):
+        yield TurnWarning(code="config_ignored", message="codex_config was ignored, since it is not an object")
+    if as_object(options.settings.get("features")).get("memories") is True:
+        message = "Codex's memories belong to a handler's home, and do not follow the session; keep notes in its files"
+        yield TurnWarning(code="config_ignored", message=message)
+
+
+def of_subagents(options: Options) -> Iterator[TurnWarning]:
+    """For a turn in which subagents ran."""
+    live = options.launch.spec.live
+    if live.codex_prices and has_cost_cap(options.request, live):
+        message = (
+            "max_session_cost_usd does not count what Codex's subagents spent; "
+            'to do without them, send codex_config: {"agents.enabled": false}'
+        )
+        yield TurnWarning(code="cost_not_counted", message=message)
+
+
+def sandbox_unavailable(complaint: str) -> TurnWarning:
+    message = f"Codex's sandbox cannot run commands here; allow user namespaces on the handler: {clean(complaint)}"
+    return TurnWarning(code="tool_denied", message=message)
+
+
+def of_images(entries: Iterable[rollout.Entry]) -> Iterator[TurnWarning]:
+    """Codex puts a sentence in place of an image that it cannot decode."""
+    for entry in entries:
+        index = -1
+        for _, block in rollout.blocks_of(entry.payload) if entry.payload.get("role") == "user" else ():
+            text = as_text(block.get("text"))
+            index += text.startswith("<image name=")
+            if text.startswith(_UNREAD_IMAGE) and index >= 0:
+                message = f"images.{index} did not reach the model; send a whole PNG, JPEG, GIF or WebP: {text[:200]}"
+                yield TurnWarning(code="input_dropped", message=clean(message))
