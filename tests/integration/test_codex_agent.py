@@ -15,7 +15,7 @@ from turnpike_cli.dev.model import ScriptedModel, script
 from turnpike_core import jsonio
 from turnpike_core.errors import AgentStartFailed, TranscriptLost
 from turnpike_core.settings import Settings
-from turnpike_functions.agents.codex import CodexAgent
+from turnpike_functions.agents.codex import CodexAgent, probes
 
 PRICES = {"codex_prices": {"gpt-5.5": {"input": 1e4, "output": 1e5}, "*": {"input": 0, "output": 0}}}
 RECORDED = Path(__file__).parents[1] / "recorded/codex-text.jsonl"
@@ -279,3 +279,25 @@ async def test_a_handler_says_what_keeps_it_from_running_codex(rig):
     assert await CodexAgent(Settings(require_login=False)).problem("") is None
     (rig.agent.home / "auth.json").write_text("{}")
     assert await rig.agent.problem("") is None
+
+
+async def test_a_cli_that_prints_without_end_is_made_to_wait(rig):
+    path = rig.cwd.with_name("fake-codex")
+    path.write_text("#!/bin/sh\n[ \"$1\" = exec ] || exit 2\nexec yes '{}'\n")
+    path.chmod(0o755)
+    rig.agent = CodexAgent(Settings(codex_executable=str(path)))
+    async with rig.started("hi") as turn:
+        pipes = turn.process._pipes
+        await until(lambda: not pipes._transport.get_pipe_transport(1).is_reading())
+        running = turn.run()
+        await until(lambda: len(turn.lines) > 1000)
+        assert pipes.unread_bytes < 5 << 20
+        running.cancel()
+
+
+async def test_a_cli_that_never_answers_a_question_about_itself_still_runs_the_turn(rig, monkeypatch):
+    monkeypatch.setattr(probes, "_ANSWER_SECONDS", 0.2)
+    use_fake_cli(rig, f"cat {RECORDED}")
+    path = rig.cwd.with_name("fake-codex")
+    path.write_text(path.read_text().replace("exit 2", "exec sleep 600"))
+    assert (await asyncio.wait_for(rig.turn("hi"), 20)).outcome.result == "reply 1"

@@ -191,9 +191,9 @@ async def test_all_that_the_default_models_tools_keep_travels_and_is_forgotten(r
         call("request_user_input", questions=QUESTIONS),
         call("request_user_input_async", questions=[{"title": "PLUM?"}]),
         call("collaboration.spawn_agent", task_name="helper", message="PLUM", fork_turns="none"),
-        call("collaboration.wait_agent"),
+        call("collaboration.wait_agent", timeout_ms=1000),
     ]
-    thread = await watcher.turn(steps)
+    thread = await watcher.turn(steps, codex_config={"features.multi_agent_v2.min_wait_timeout_ms": 0})
     assert "Script completed" in results(rig, thread)["exec"]
 
     move_to_another_home(rig, thread)

@@ -86,11 +86,16 @@ VIEW = script({"shell": "echo KEPT-$((1+1))"}, {"tool": "view_image", "input": {
         ),
     ],
 )
-async def test_refused_input_does_not_spoil_the_next_turn(rig, model, prompt, fields, refused, status, error, kept):
+async def test_refused_input_does_not_spoil_the_next_turn(
+    rig, model, monkeypatch, prompt, fields, refused, status, error, kept
+):
     (rig.cwd / "a.png").write_bytes(base64.b64decode(PNG))
     model.refuse(holding(refused), status, **error)
     thread = (await rig.turn("PLUM")).thread
-    assert (await rig.turn(prompt, thread, **fields)).outcome.error_code in ("request_refused", "context_too_long")
+    outcome = (await rig.turn(prompt, thread, **fields)).outcome
+    assert outcome.error_code in ("request_refused", "context_too_long")
+    assert [warning.code for warning in outcome.warnings] == ["input_dropped"]
+    monkeypatch.setattr(refusals, "leave_out_refused_input", lambda path: False)  # as on a released handler
     outcome = (await rig.turn("and now?", thread)).outcome
     assert (outcome.is_error, outcome.warnings) == (False, [])
     assert all(words in model.requests[-1].text for words in ("PLUM", "reply 1", kept))
@@ -100,7 +105,7 @@ async def test_a_thread_that_was_spoiled_long_ago_recovers_and_keeps_accepted_im
     thread = (await rig.turn("PLUM", images=[IMAGE])).thread
     model.refuse(lambda request: request.text.count('"input_image"') > 1, 400, message=BAD_IMAGE)
     with monkeypatch.context() as as_released:
-        as_released.setattr(refusals, "leave_out_refused_input", lambda path: None)
+        as_released.setattr(refusals, "leave_out_refused_input", lambda path: False)
         assert (await rig.turn("look", thread, images=[IMAGE])).outcome.is_error
         assert (await rig.turn("plain", thread)).outcome.is_error
     move_to_another_home(rig, thread)

@@ -1,3 +1,4 @@
+import time
 import tomllib
 from pathlib import Path
 
@@ -72,3 +73,10 @@ def test_switches_are_arguments_and_secrets_are_not():
 @given(VALUES)
 def test_any_setting_reads_back_equal(value):
     assert tomllib.loads(options({"codex_config": {"key": value}}).profile())["key"] == value
+
+
+def test_many_settings_are_written_in_a_moment():
+    began = time.process_time()
+    profile = options({"codex_config": {f"a.k{n}": n for n in range(20_000)}}).profile()
+    assert time.process_time() - began < 5
+    assert len(tomllib.loads(profile)["a"]) == 20_000

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 
 from turnpike_core.contract.codex import CODEX, CodexConfig, CodexRequest, decode_image
@@ -101,6 +103,63 @@ def test_a_cost_cap_needs_prices():
     with pytest.raises(InvalidRequest, match="max_session_cost_usd"):
         check(max_session_cost_usd=1)
     check({"codex_prices": {"*": {"input": 1, "output": 1}}}, max_session_cost_usd=1)
+
+
+@pytest.mark.parametrize("capped_by", ["the request", "the operator"])
+def test_under_a_cap_a_model_without_a_price_is_refused_by_name(capped_by):
+    cap, prices = {"max_session_cost_usd": 1}, {"codex_prices": {"priced": {"input": 1, "output": 1}}}
+    live, fields = (prices, cap) if capped_by == "the request" else (prices | cap, {})
+    with pytest.raises(InvalidRequest, match='"free"'):
+        check(live, model="free", **fields)
+    check(live, model="priced", **fields)
+    check(live, **fields)
+    check(prices, model="free")
+
+
+def test_blocks_that_codex_is_not_given_are_a_warning():
+    def warnings(**fields):
+        return [warning.code for warning in CODEX.warnings(CodexRequest.parse(fields))]
+
+    mixed = user([{"text": "a"}, {"type": "image"}])
+    assert warnings(messages=[mixed]) == ["input_dropped"]
+    assert warnings(messages=[mixed, user([{"text": "a"}])]) == warnings(prompt="a", messages=[mixed]) == []
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("images", lambda: ["a"] * 100_001),
+        ("additional_directories", lambda: ["a"] * 100_001),
+        ("codex_config", lambda: dict.fromkeys(map(str, range(100_001)), 1)),
+        ("codex_config", lambda: {"a." * 1000: 1}),
+    ],
+)
+def test_lists_and_settings_have_limits(field, value):
+    with pytest.raises(InvalidRequest, match=field):
+        check(**{field: value()})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda: {"images": ["data:image/png," + "%41" * 200_000]},
+        lambda: {"images": ["data:image/png;base64," + "aG " * 200_000]},
+        lambda: {"images": ["data:image/png" + ";ab" * 200_000 + ",a"]},
+        lambda: {"codex_config": {"a." * 100: dict.fromkeys(map(str, range(50_000)), 1)}},
+    ],
+)
+def test_a_large_request_is_checked_in_little_memory(fields):
+    request = CodexRequest.parse(fields())
+    tracemalloc.start()
+    try:
+        CODEX.check(request, CodexConfig(), LiveSettings())
+        assert tracemalloc.get_traced_memory()[1] < 6_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_escaped_image_is_decoded_whole():
+    assert decode_image("data:image/png," + "%41b" * 20_000 + "%41" * 50_000) == ("png", b"Ab" * 20_000 + b"A" * 50_000)
 
 
 def test_closing_frames_carry_the_failure():

@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import pytest
@@ -123,3 +124,25 @@ def test_any_lines_give_one_start_for_each_call_before_its_end(lines):
             assert (frame["function_call_id"] in started) == (frame["type"] == "function_execution_end")
             started.add(frame["function_call_id"])
     assert all(isinstance(text, str) for text in (turn.result, turn.failure or "", *turn.running_commands))
+
+
+def test_calls_without_end_are_not_all_remembered():
+    item = {"type": "command_execution", "command": "x" * 10_000}
+    turn, _ = translate({"type": "item.started", "item": item | {"id": str(n)}} for n in range(5000))
+    assert len(pickle.dumps(turn)) < 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        ("unexpected status 402 Payment Required: no", "quota_exceeded"),
+        ('{"detail":"The \'a\' model is not supported when using Codex with a ChatGPT account."}', "model_not_found"),
+        ("Codex ran out of room in the model's context window. Start a new thread", "context_too_long"),
+        ("unexpected status 502 Bad Gateway: <html>", "model_unavailable"),
+        ("stream disconnected before completion: stream closed before response.completed", "model_unavailable"),
+        ("stream disconnected before completion: Rate limit reached for a", "rate_limited"),
+        ("Fatal error: something of Codex's own", None),
+    ],
+)
+def test_a_failure_is_named_from_its_message_alone(message, code):
+    assert api_error_code(message) == code

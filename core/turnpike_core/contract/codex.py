@@ -12,18 +12,18 @@ from pydantic import Field, NonNegativeInt
 from turnpike_core.contract.agent import AgentConfig, Contract
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.live import LiveSettings
-from turnpike_core.contract.requests import Argument, RunRequest
-from turnpike_core.contract.turns import Closing, Record
+from turnpike_core.contract.requests import Argument, Message, RunRequest
+from turnpike_core.contract.turns import Closing, Record, TurnWarning
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.text import quoted
 
 IMAGE_TYPES = {"image/png": "png", "image/jpeg": "jpg", "image/gif": "gif", "image/webp": "webp"}
 
-# No turn could run with more than these: a command line holds the two lists, and Codex's TOML parser has a depth.
-_MAX_PATHS = 100_000
+# A command line could not hold longer lists, and Codex's TOML parser would refuse deeper keys.
+_MAX_ITEMS = 100_000
 _MAX_KEY_PARTS = 128
-_PIECE_BYTES = 1 << 16
+_PIECE_BYTES = 1 << 14
 
 _MIRROR = "Turnpike decides where Codex keeps a thread, so that it can carry it between handlers"
 _TAG = "commands must keep the variable III_AGENT_TAG, by which they are ended with their turn"
@@ -52,9 +52,9 @@ class CodexRequest(RunRequest):
     """`minimal`, `low`, `medium`, `high` or `xhigh`. By default as configured."""
     skip_git_repo_check: bool | None = None
     """Allow a directory that is not in a git repository. By default as configured."""
-    additional_directories: list[Argument] | None = Field(None, max_length=_MAX_PATHS)
+    additional_directories: list[Argument] | None = Field(None, max_length=_MAX_ITEMS)
     """Further directories on the handler that the sandbox lets Codex write to."""
-    images: list[str] | None = Field(None, max_length=_MAX_PATHS)
+    images: list[str] | None = Field(None, max_length=_MAX_ITEMS)
     """Images to attach to the prompt: data URLs, or paths on the handler."""
     output_schema: Any = None
     """A JSON Schema for the final message. `result` stays a string, which holds the JSON."""
@@ -107,8 +107,7 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
     def prompt(self, request: CodexRequest) -> str:
         if request.prompt is not None:
             return request.prompt
-        message = next((message for message in reversed(request.messages or []) if message.role == "user"), None)
-        if message is None:
+        if (message := _last_user_message(request)) is None:
             raise InvalidRequest("codex::run requires `prompt` or a user message in `messages`")
         if isinstance(message.content, str):
             return message.content
@@ -116,6 +115,15 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
             raise InvalidRequest("unsupported message content: expected a string or a list of blocks")
         texts = (block.get("text") for block in message.content if isinstance(block, dict))
         return "\n".join(text for text in texts if isinstance(text, str))
+
+    def warnings(self, request: CodexRequest) -> list[TurnWarning]:
+        """What `prompt` leaves out. Only the relay can tell, since a stored turn has no `messages`."""
+        message = _last_user_message(request) if request.prompt is None else None
+        blocks = message.content if message and isinstance(message.content, list) else []
+        if not (count := sum(not (isinstance(block, dict) and isinstance(block.get("text"), str)) for block in blocks)):
+            return []
+        said = f"Codex was given only the text of `messages`, and not {count} other block(s); send images in `images`"
+        return [TurnWarning(code="input_dropped", message=said)]
 
     def promptless_reply(self, session_id: str, error: InvalidRequest) -> JsonObject:
         return {"session_id": session_id, "is_error": True, "result": str(error)}
@@ -212,6 +220,10 @@ def decode_image(image: str) -> tuple[str, bytes] | None:
     return IMAGE_TYPES[media_type], data
 
 
+def _last_user_message(request: CodexRequest) -> Message | None:
+    return next((message for message in reversed(request.messages or []) if message.role == "user"), None)
+
+
 def _unquoted(data: bytes) -> bytes:
     """This goes piece by piece, since the library makes an object of each escape."""
     pieces, start = [], 0
@@ -233,6 +245,8 @@ def _check_image_path(path: str) -> None:
 
 def _check_settings(config: JsonObject) -> None:
     """As in `codex --config`, dots in a top-level key nest."""
+    if len(config) > _MAX_ITEMS:
+        raise InvalidRequest(f"codex_config: must have at most {_MAX_ITEMS:,} keys")
     for key, value in config.items():
         if key.count(".") >= _MAX_KEY_PARTS:
             raise InvalidRequest(f"codex_config: the key {quoted(key)} has more than {_MAX_KEY_PARTS} parts")

@@ -9,10 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
-
-import tomlkit
-from tomlkit.items import String, StringType, Trivia
+from typing import Self
 
 from turnpike_core import jsonio
 from turnpike_core.contract.codex import CodexConfig, CodexDefaults, CodexRequest, merged_config
@@ -79,7 +76,7 @@ class Options:
         return [self.launch.cwd / directory for directory in self.request.additional_directories or []]
 
     def profile(self) -> str:
-        return tomlkit.dumps(_for_toml(self.settings))
+        return "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in self.settings.items())
 
     def arguments(self, files: Files, tag: dict[str, str]) -> list[str]:
         """Every value is joined to its option by `=`, so that none can be read as an option itself."""
@@ -92,7 +89,7 @@ class Options:
             *((f"shell_environment_policy.set.{name}", value) for name, value in tag.items()),
         ]
         words = ["exec", "--json", f"--profile={files.profile}"]
-        words += [f"--config={key}={tomlkit.item(_for_toml(value)).as_string()}" for key, value in overrides]
+        words += [f"--config={key}={_toml(value)}" for key, value in overrides]
         if launch.model:
             words.append(f"--model={launch.model}")
         words += [f"--sandbox={self.sandbox}", f"--cd={launch.cwd}"]
@@ -137,13 +134,12 @@ def _holds_null(value: object) -> bool:
     return value is None
 
 
-def _for_toml(value: Any) -> Any:
+def _toml(value: object) -> str:
+    """An inline value. tomlkit takes time that grows with the square of a table's size: half a minute for 10,000."""
     if isinstance(value, dict):
-        return {clean(key): _for_toml(item) for key, item in value.items()}
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return [_for_toml(item) for item in value]
-    if isinstance(value, str):
-        # JSON's escapes are TOML's too, and tomlkit's own take seconds on megabytes.
-        text = clean(value)
-        return String(StringType.SLB, text, jsonio.dumps(text).decode()[1:-1].replace("\x7f", "\\u007f"), Trivia())
-    return value
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    if isinstance(value, str):  # JSON's escapes are TOML's too.
+        return jsonio.dumps(clean(value)).decode().replace("\x7f", "\\u007f")
+    return str(value).lower()

@@ -1,11 +1,11 @@
 """All that Codex's home holds of one conversation. Everything here reads the disk, and belongs in a thread."""
 
 import os
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from turnpike_core.snapshots import trees
 from turnpike_functions.agents.codex import failures, refusals, rollout, state
 from turnpike_functions.agents.codex.command import Options
 from turnpike_functions.agents.codex.litter import remove_thread_files
@@ -53,7 +53,7 @@ class Home:
         threads = self._threads.owned(thread_id)
         for thread, rollouts in reversed(threads.items()):
             remove_thread_files(self.path, thread)
-            shutil.rmtree(self.path / _IMAGES / thread, ignore_errors=True)
+            trees.remove(self.path / _IMAGES / thread)
             for path in (self.rows_file(thread), *(self.path / name for name in rollouts)):
                 path.with_suffix(".tmp").unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
@@ -68,7 +68,7 @@ class Home:
         if not (names := self._threads.needed(launch.native_id)):
             raise failures.lost_thread(f"no rollout found for thread id {launch.native_id}")
         path, rollouts = self.path / names[0], self._own_rollouts(launch.native_id)
-        for own in rollouts:
+        for own in rollouts:  # The refused turn has done this, unless it was killed or an older release ran it.
             refusals.leave_out_refused_input(own)
         rollout.prepare_resume(path, options.instructions, continuing=launch.continuing)
         return Baseline(rollout.total_usage(path) or launch.usage, {own: own.stat().st_size for own in rollouts})

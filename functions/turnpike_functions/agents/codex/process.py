@@ -155,7 +155,7 @@ class CodexProcess:
         if turn.failure is not None:
             code = self._review.error_code(turn.failure, self.native_id)
             failed = {"result": turn.failure, "stop_reason": "error", "is_error": True, "error_code": code}
-            return Ending(spent.model_copy(update=failed))
+            return Ending(spent.model_copy(update=failed).warned(self._review.leave_out_refused_input(self.native_id)))
         if self._left_off:
             return Ending(spent, unfinished=True)
         if pipes.overflowed:

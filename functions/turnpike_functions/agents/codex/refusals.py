@@ -30,15 +30,16 @@ class _Refusal:
     """Where the input begins that the API has never accepted."""
 
 
-def leave_out_refused_input(path: Path) -> None:
-    """If the API has refused a request since it last answered one, remove the least that explains the refusal."""
+def leave_out_refused_input(path: Path) -> bool:
+    """If the API has refused a request since it last answered one, remove the least that explains that, and say so."""
     if (refusal := _pending_refusal(path)) is None:
-        return
+        return False
     for edit, start in _remedies(refusal):
         # This edits copies, to learn whether the remedy applies.
         if any(entry.offset < refusal.offset and _edited(entry, edit) for entry in rollout.entries(path, start)):
             _apply(path, edit, start, refusal)
-            return
+            return True
+    return False
 
 
 def _pending_refusal(path: Path) -> _Refusal | None:
@@ -83,7 +84,7 @@ def _remedies(refusal: _Refusal) -> list[tuple[Edit, int]]:
 def _apply(path: Path, edit: Edit, start: int, refusal: _Refusal) -> None:
     def change(entry: Entry) -> bool:
         if entry.offset == refusal.offset:
-            # The mark also makes this line longer, by which the mirror sees that the file has not merely grown.
+            # Without the mark, the next turn would look for more to remove.
             entry.payload[_DEALT_WITH] = True
             return True
         return start <= entry.offset < refusal.offset and _edited(entry, edit)

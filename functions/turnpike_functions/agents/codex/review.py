@@ -7,7 +7,7 @@ from pathlib import Path
 
 from turnpike_core.boundaries import boundary
 from turnpike_core.contract.turns import Outcome, TurnWarning
-from turnpike_functions.agents.codex import failures, rollout, warnings
+from turnpike_functions.agents.codex import failures, refusals, rollout, warnings
 from turnpike_functions.agents.codex.command import Options
 from turnpike_functions.agents.codex.denials import denials
 from turnpike_functions.agents.codex.home import Baseline, Home
@@ -61,3 +61,10 @@ class Review:
                 yield from warnings.of_subagents(options)
             elif options.request.images:
                 yield from warnings.of_images(rollout.entries(path, start))
+
+    def leave_out_refused_input(self, thread_id: str | None) -> list[TurnWarning]:
+        """This is done before the failed turn is stored, so that a handler of any release can run the next."""
+        with suppress(OSError):  # The next turn tries again.
+            if (path := self._home.rollout(thread_id)) and refusals.leave_out_refused_input(path):
+                return [warnings.REFUSED_INPUT]
+        return []

@@ -12,6 +12,10 @@ from turnpike_functions.agents.codex.translate import as_object, as_text
 
 # Codex tells of an MCP server that it goes on without only in its log, and only at these levels.
 MCP_LOG_FILTER = "codex_mcp::rmcp_client=warn,codex_mcp::connection_manager::tool_catalog=trace"
+REFUSED_INPUT = TurnWarning(
+    code="input_dropped",
+    message="what the model's API refused is left out of the conversation from now on; send it again in another form",
+)
 
 _MAX_NOTICES = 50
 _MCP_FAILED = re.compile(rb'MCP server startup failed server_name="([^"\n]{1,200})" error=(.{0,500})')

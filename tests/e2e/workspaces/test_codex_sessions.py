@@ -1,0 +1,47 @@
+"""A Codex session between two handlers that share no disk. Each handler is a pool, so a turn can name it."""
+
+import pytest
+
+from tests.harness import script
+from tests.harness.faults import site_fixtures
+from tests.harness.git_server import CREDENTIALS_ENV, GIT_ENV, git_server
+from tests.harness.sessions import ENDED, Session, ending, failed
+from tests.integration.codex_rig import PNG
+
+pytestmark = pytest.mark.xdist_group("codex-sessions")
+
+GIT = {name: value for name, value in GIT_ENV.items() if name != "PATH"} | CREDENTIALS_ENV
+
+
+def prepare(fleet):
+    fleet.settings |= {"repo_transports": "http"}
+    fleet.add_relay(wait=False)
+    for name in "ab":
+        fleet.add_handler(name, pool=name, agents="codex", env=GIT, wait=False)
+    fleet.wait_ready()
+
+
+module_fleet, site = site_fixtures(prepare)
+
+
+def test_after_a_refused_image_the_next_turn_works_on_any_handler_with_history_and_goal(site):
+    session, model = Session(site.caller, "codex"), site.fleet.model
+    goal = {"tool": "create_goal", "input": {"objective": "PLUM"}}
+    assert ending(session.run(script(goal, {"tool": "update_goal", "input": {"status": "blocked"}}), pool="a")) == ENDED
+    model.refuse(lambda request: '"input_image"' in request.text, 400, message="Invalid image.")
+    assert ending(session.run("look", images=[f"data:image/png;base64,{PNG}"], pool="a")) == failed("request_refused")
+    for pool in "ba":
+        reply = session.run(script({"tool": "get_goal"}), pool=pool)
+        assert (ending(reply), reply.get("warnings")) == (ENDED, None)
+        assert "create_goal" in str(model.requests[-1]["input"])
+        assert "PLUM" in model.requests[-1]["input"][-1]["output"]
+
+
+def test_a_commit_in_a_cloned_workspace_needs_the_remedy_that_its_warning_names(site, tmp_path):
+    session, commit = Session(site.caller, "codex"), script({"shell": "git commit -q --allow-empty -m PLUM"})
+    with git_server(tmp_path / "origin") as origin:
+        [warning] = session.run(commit, workspace={"repo": origin.create("project")}, pool="a")["warnings"]
+    assert (warning["code"], 'additional_directories: [".git"]' in warning["message"]) == ("tool_denied", True)
+    assert "warnings" not in session.run(commit, additional_directories=[".git"], pool="b")
+    session.run(script({"shell": "git log -1 --format=%s"}), pool="a")
+    assert session.last_output() == "PLUM"
