@@ -25,7 +25,7 @@ class Store:
         self.sweeps = Sweeps(database, clock)
         self.sessions = Sessions(database, settings)
         self.transcripts = Transcripts(database)
-        self.feeds = Feeds(database)
+        self.feeds = Feeds(database, settings)
         self.fleet = Fleet(database, settings, clock)
 
     @classmethod

@@ -25,5 +25,5 @@ for feed, from in pairs(args.feeds) do
   table.insert(pages, page)
 end
 local session = fields(key('session', s), { 'session_id', 'parent_session_id', 'traceparent', 'baggage', 'expired_at' })
-session.pages = pages
+session.pages, session.expired_at = pages, whole(session.expired_at)
 return reply(session, events)

@@ -105,22 +105,30 @@ if clock_step() == 0 then
     boundary('sweeping turn ' .. t, look_at_turn, t)
   end
 end
-boundary('looking at the undelivered feeds', function()
-  local oldest = call('ZRANGE', key('undelivered'), 0, 0)[1]
-  if oldest and call('EXISTS', key('feed', oldest)) == 0 then
-    call('ZREM', key('undelivered'), oldest)
-  end
-end)
 
--- Anything but one session's prefix is taken out of the trash, since deleting it could hit other sessions' blobs.
-local trash = {}
-for _, prefix in ipairs(boundary('looking in the trash', call, 'SRANDMEMBER', key('trash'), 20) or {}) do
-  if is_blob_prefix(prefix) then
-    table.insert(trash, prefix)
-  else
-    call('SREM', key('trash'), prefix)
+-- The members of an index that are well formed. The others are removed: in the trash, one could name others' blobs.
+local function well_formed(is_good, removal, command, index, ...)
+  local good = {}
+  for _, member in ipairs(call(command, index, ...)) do
+    if is_good(member) then
+      table.insert(good, member)
+    else
+      call(removal, index, member)
+    end
   end
+  return good
 end
-local expired = boundary('finding expired sessions', call, 'ZRANGE', key('expiry'), 0, now, 'BYSCORE', 'LIMIT', 0, 100)
 
-return reply({ overdue = overdue, queues = queues, expired = expired or {}, trash = trash })
+local function is_key(text)
+  return text:match('^%w+%-%x+$')
+end
+
+local function has_feeds(s)
+  return call('EXISTS', key('feed', s)) == 1
+end
+
+boundary('looking at the undelivered feeds', well_formed, has_feeds, 'ZREM', 'ZRANGE', key('undelivered'), 0, 3)
+local trash = boundary('looking in the trash', well_formed, is_blob_prefix, 'SREM', 'SRANDMEMBER', key('trash'), 20)
+local expired = boundary('finding expired sessions', well_formed, is_key, 'ZREM',
+  'ZRANGE', key('expiry'), 0, now, 'BYSCORE', 'LIMIT', 0, 100)
+return reply({ overdue = overdue, queues = queues, expired = expired or {}, trash = trash or {} })
