@@ -88,6 +88,8 @@ def run(
     # The relay ignores fields that it does not know, and a typing error would go unnoticed.
     if unknown := more.keys() - (CONTRACTS[agent].request_model.model_fields.keys() - {"session_id", "turn_id"}):
         raise click.UsageError(f"--set cannot give {agent}::run a field {quoted(min(unknown))}")
+    if fields["permission_mode"] and "permission_mode" not in CONTRACTS[agent].request_model.model_fields:
+        note(f"--permission-mode is Claude's, and does not limit {CONTRACTS[agent].title}; use --set sandbox_mode=...")
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     if not prompt.strip():
@@ -136,7 +138,7 @@ async def _run(
         frames.show_warnings(reply, to=err)
     else:
         display.end(reply, turn.cost_before)
-        if session is None:
+        if not session:
             which = "" if agent == "claude" else f" --agent {agent}"
             note(f'Continue with: turnpike run{which} -s {turn.session_id} "..."')
     if reply["stop_reason"] == "aborted":

@@ -82,7 +82,8 @@ def test_a_turn_that_nobody_reads_any_more_is_stopped(shared_fleet, shell):
 
 
 def test_failures_and_refusals_are_named_and_exit_with_1(shared_fleet, shell):
-    failed = shell.run("run", script({"error": 429}), status=1)
+    failed = shell.run("run", "-s", "", script({"error": 429}), status=1)
+    assert "Continue with: turnpike run -s run-" in failed.err  # an unset variable must not hide the session
     assert "✗ failed (rate_limited)" in failed.err
     assert 'there is no pool "nope"' in shell.run("run", "--pool", "nope", "hi", status=1).err
     shell.refuses("run", " ", saying="the prompt is empty", status=2)
@@ -92,7 +93,8 @@ def test_failures_and_refusals_are_named_and_exit_with_1(shared_fleet, shell):
 
 def test_json_is_the_reply_alone_and_set_gives_any_field(shared_fleet, shell):
     fields = "--set", "reasoning_effort=low", "--set", "iii_context=false"
-    run = shell.run("run", "--json", "--agent", "codex", *fields, "hi")
+    run = shell.run("run", "--json", "--agent", "codex", "--permission-mode", "plan", *fields, "hi")
+    assert "does not limit Codex; use --set sandbox_mode" in run.err
     reply = json.loads(run.out)
     assert (reply["result"], reply["stop_reason"]) == ("reply 1", "end")
     assert shared_fleet.model.requests[-1]["reasoning"]["effort"] == "low"
