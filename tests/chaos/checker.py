@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import signal
 from collections import Counter
 from typing import NamedTuple
 
@@ -27,6 +28,14 @@ _CAUSES = {
 # The bus's own errors and Turnpike's passing ones, which a caller answers by trying again.
 _RETRIED = {"timeout", "function_not_found", "invocation_stopped", "invocation_error"}
 _RETRIED |= {"store_unavailable", "store_full", "blobs_unavailable", "relay_draining"}
+# How a flood's requests are answered when all is well: by a reply, by what is wrong with them, or by a lack of room.
+_FLOOD_ANSWERS = {"answered", "unknown_pool", "invocation_failed", "request_too_large", "overloaded"}
+# The faults that end a relay or handler, with the status that it then has.
+_ENDINGS = dict.fromkeys(("handler_killed", "relay_killed"), -signal.SIGKILL)
+_ENDINGS |= dict.fromkeys(("handler_drained", "handler_hurried", "relay_drained"), 0)
+# The faults for which a running turn may leave its handler.
+_MOVERS = {"handler_killed", "handler_frozen", "handler_cut_off", "handler_drained", "handler_hurried"}
+_RELAY_BYTES = 512_000_000
 
 
 class Violation(NamedTuple):
@@ -202,8 +211,46 @@ def failures_have_a_cause(index):
         expected = _RETRIED | {"unknown_turn", "unknown_session"}  # P2 says when these are wrong
         if _was_wiped(index, call.session, call.ended):
             expected.add("workspace_lost")
+        flooded = any(fault.kind == "relay_flooded" for fault in index.faults_between(call.began, call.ended))
+        if flooded and call.verb not in ("status", "stop"):
+            expected.add("overloaded")
         if call.error and call.error.lower() not in expected:
             yield f"{call.verb} of {call.turn or call.session} was answered with {call.error}: {call.message}"
+    for flood in (fault for fault in index.history.faults if fault.kind == "relay_flooded"):
+        for code in {code.lower() for code in flood.effects} - _FLOOD_ANSWERS - _RETRIED:
+            yield f"a request of a flood was answered with {code}"
+
+
+def moves_have_a_cause(index):
+    """With `on_crash: "continue"`, a turn that was taken from a healthy handler still succeeds."""
+    for turn in index.turns:
+        handler = None
+        for request in index.requests[turn]:
+            faults = index.faults_between(index.sent(turn), request.time) if request.latest == "carry on" else None
+            if faults is not None and not any(f.kind in _MOVERS and handler in (None, f.target) for f in faults):
+                yield f"{turn} was taken from {handler or 'its handler'}, which no fault accounts for"
+            handler = request.handler
+
+
+def services_stay_up_and_bounded(index):
+    history = index.history
+    for end in history.exits:
+        under_way = (f for f in history.faults if f.target == end.service and f.began <= end.time <= f.ended)
+        if not any(_ENDINGS.get(fault.kind) == end.status for fault in under_way):
+            yield f"{end.service} exited with status {end.status}, which no fault accounts for"
+    if history.relay_peak_bytes >= _RELAY_BYTES:
+        yield f"a relay grew to {history.relay_peak_bytes / 1e6:.0f} MB"
+
+
+def nothing_else_went_wrong(index):
+    """A junk message may cost each service one line in its log. Any other error is a fault."""
+    yield from index.history.incidents
+    lines = Counter()
+    for error in index.history.errors:
+        junk = [fault for fault in index.faults_between(error.time, error.time) if fault.kind == "nats_junk"]
+        lines[cause := (error.service, *(fault.began for fault in junk))] += 1
+        if lines[cause] > sum(fault.effects.get("sent", 0) for fault in junk):
+            yield f"{error.service} logged: {error.text}"
 
 
 def _was_stopped(index, turn):
@@ -242,7 +289,9 @@ CHECKS = {
     "P5": nothing_without_the_lease,
     "P6": feeds_are_whole,
     "P7": lock_is_free_when_seen_over,
+    "P9": services_stay_up_and_bounded,
     "files": files_agree,
     "causes": failures_have_a_cause,
-    "services": lambda index: index.history.incidents,
+    "moves": moves_have_a_cause,
+    "services": nothing_else_went_wrong,
 }

@@ -8,8 +8,10 @@ import redis
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.chaos import witness
-from tests.harness import Fleet, eventually, scaled
-from tests.harness.faults import Proxy, packaged_cli
+from tests.chaos.links import BusLink, RedisLink
+from tests.harness import Caller, Fleet, eventually, scaled
+from tests.harness.clock import RedisClock
+from tests.harness.faults import packaged_cli
 from turnpike_cli.dev.servers import Server, find_program
 
 # Redis then writes its log before it answers, and as only processes are killed here, it keeps all that it has
@@ -18,10 +20,13 @@ _REDIS = "appendfsync no\nrepl-diskless-sync-delay 0"
 
 
 class Deployment:
-    """One Redis, which each handler reaches over a link of its own, and one NATS."""
+    """One Redis, which each service reaches over a link of its own, and one NATS."""
 
     def __init__(self, fleet, stack):
         self.fleet, self.links = fleet, {}
+        self.bus = stack.enter_context(BusLink(fleet.engine.port))
+        """How the relays and the callers reach the engine."""
+        self.clock = None
         self._stack = stack
 
     @property
@@ -37,13 +42,18 @@ class Deployment:
         fleet.settings.update(
             lease_seconds=lease, idle_seconds=3 * lease, drain_seconds=3 * lease, slots=3, max_bindings=100_000
         )
-        for _ in range(2):
-            fleet.add_relay(wait=False, env=env)
+        for name in ("relay-1", "relay-2"):
+            fleet.add_relay(name, wait=False, env=env, engine_url=self.bus.url, **self._own_link(name))
         for name in (f"h{n + 1}" for n in range(handlers)):
             self.install_cli(name)
             own = {"claude_executable": self.cli(name), **self._own_link(name)}
             fleet.add_handler(name, wait=False, env=env | witness.keys_of(name), **own)
         fleet.wait_ready()
+
+    def caller(self):
+        caller = Caller(self.bus.url, self.fleet.directory / "callers")
+        self._stack.callback(caller.close)
+        return caller
 
     def cli(self, handler):
         return self.fleet.directory / handler / "claude"
@@ -52,8 +62,8 @@ class Deployment:
         self.cli(handler).parent.mkdir(exist_ok=True)
         self.cli(handler).symlink_to(packaged_cli("claude"))
 
-    def _own_link(self, handler):
-        link = self.links[handler] = self._stack.enter_context(Proxy(self.redis.port))
+    def _own_link(self, service):
+        link = self.links[service] = self._stack.enter_context(RedisLink(self.redis.port))
         return {"redis_url": f"redis://127.0.0.1:{link.port}"}
 
 
@@ -105,7 +115,7 @@ class Cluster(Deployment):
         finally:
             await connection.close()
 
-    def _own_link(self, handler):
+    def _own_link(self, service):
         return {}
 
 
@@ -141,9 +151,11 @@ def _add_sentinel(local, primary):
 
 
 @contextlib.contextmanager
-def deployed(directory, *, cluster, handlers, lease, env):
+def deployed(directory, *, cluster, handlers, lease, env, steps_clock):
     with contextlib.ExitStack() as stack:
         fleet = stack.enter_context(Fleet(directory, redis_config=_REDIS))
         deployment = (Cluster if cluster else Deployment)(fleet, stack)
+        if steps_clock:  # it needs a C compiler, which other runs can do without
+            deployment.clock = RedisClock(fleet.redis_server)
         deployment.add_services(handlers, lease, env)
         yield deployment

@@ -89,6 +89,22 @@ class Fault(BaseModel):
     target: str
     began: float
     ended: float
+    effects: dict[str, int] = {}
+    """What it came to, where that can be counted: replies dropped, messages sent, or a flood's answers by code."""
+
+
+class Exit(BaseModel):
+    """A relay or handler was found to have ended."""
+
+    service: str
+    time: float
+    status: int
+
+
+class Logged(BaseModel):
+    service: str
+    time: float
+    text: str
 
 
 class History(BaseModel):
@@ -106,5 +122,8 @@ class History(BaseModel):
     requests: list[Request] = []
     commands: list[Command] = []
     faults: list[Fault] = []
+    exits: list[Exit] = []
+    errors: list[Logged] = []
+    relay_peak_bytes: int = 0
     incidents: list[str] = []
-    """Services that died, logged an error or did not come back, and whatever was left behind."""
+    """Services that did not come back, callers that gave up, and whatever was left behind."""

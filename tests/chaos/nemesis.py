@@ -1,13 +1,21 @@
-"""The faults. Each is a method that breaks something, waits, and returns when it is mended."""
+"""The faults. Each is a method that breaks something, waits, mends it, and returns any effects that it counted."""
 
+import asyncio
 import contextlib
+import itertools
+import json
 import subprocess
+import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
+import redis
 
+from tests.chaos import junk
 from tests.chaos.deployment import client, gauge
 from tests.chaos.history import Fault
 from tests.harness import eventually, scaled
@@ -27,21 +35,28 @@ _ANYWHERE = (
     "relay_drained",
     "engine_restarted",
     "redis_full",
+    "neighbour_silent",
+    "replies_dropped",
+    "nats_junk",
+    "relay_flooded",
 )
-KINDS = (*_ANYWHERE, "handler_cut_off", "nats_restarted", "nats_wiped", "redis_restarted")
+KINDS = (*_ANYWHERE, "handler_cut_off", "nats_restarted", "nats_wiped", "redis_restarted", "redis_clock_stepped")
 CLUSTER_KINDS = (*_ANYWHERE, "nats_leader_killed", "redis_failed_over")
+_NEIGHBOURS = ("directory", "session", "state", "stream")
+_CLOCK_STEP_SECONDS = 60
 
 
 class Nemesis:
-    def __init__(self, deployment, history, pace):
+    def __init__(self, deployment, history, pace, vitals):
         self._deployment, self._fleet, self._history, self._pace = deployment, deployment.fleet, history, pace
+        self._vitals = vitals
         self._whole = set(self._fleet.handlers)
         # Faults in different parts overlap. One handler is always left whole.
-        self._parts = {part: threading.Semaphore() for part in ("agent", "relay", "engine", "nats", "redis")}
+        self._parts = {kind.partition("_")[0]: threading.Semaphore() for kind in KINDS}
         self._parts["handler"] = threading.Semaphore(len(self._whole) - 1)
 
     def play(self, strikes):
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(len(self._parts) + len(self._whole)) as pool:
             under_way = []
             for number, strike in enumerate(strikes):
                 part = strike.kind.partition("_")[0]
@@ -55,9 +70,10 @@ class Nemesis:
             future.result()
 
     def _strike(self, strike, part, victim):
-        began = time.time()
+        self._vitals.look()  # so that an exit from before this fault is not put down to it
+        began, effects = time.time(), None
         try:
-            getattr(self, strike.kind)(victim, strike)
+            effects = getattr(self, strike.kind)(victim, strike)
         except (StartFailed, subprocess.TimeoutExpired) as error:
             self._history.incidents.append(f"after {strike.kind}: {error}")
             self._pace.abandon()
@@ -65,7 +81,8 @@ class Nemesis:
             self._pace.abandon()
             raise
         finally:
-            self._history.faults.append(Fault(kind=strike.kind, target=victim.name, began=began, ended=time.time()))
+            when = {"began": began, "ended": time.time()}
+            self._history.faults.append(Fault(kind=strike.kind, target=victim.name, effects=effects or {}, **when))
             if part == "handler":
                 self._whole.add(victim.name)
             self._parts[part].release()
@@ -81,14 +98,14 @@ class Nemesis:
             if part == "handler":
                 self._whole.remove(victim.name)
             return victim
-        return fleet.engine if part == "engine" else getattr(self._deployment, part)
+        return getattr(self._deployment, part) if part in ("nats", "redis") else fleet.engine
 
     def handler_killed(self, handler, strike):
         self._kill(handler)
         time.sleep(self._history.slack)  # for its guard to end its agents
         if strike.pick < 0.5:
             handler.destroy_disk()
-        handler.start()
+        self._vitals.restart(handler)
 
     def handler_frozen(self, service, strike):
         service.freeze()
@@ -105,9 +122,8 @@ class Nemesis:
 
     def handler_drained(self, service, strike):
         service.terminate()
-        if (status := service.wait()) != 0:
-            self._history.incidents.append(f"{service.name} exited with status {status} when it was drained")
-        service.start()
+        service.wait()
+        self._vitals.restart(service)
 
     relay_drained = handler_drained
 
@@ -138,14 +154,14 @@ class Nemesis:
     def relay_killed(self, process, strike):
         self._kill(process)
         self._hold(strike, 0.5)
-        process.start()
+        self._vitals.restart(process)
 
     engine_restarted = nats_restarted = nats_leader_killed = redis_restarted = relay_killed
 
     def nats_wiped(self, server, strike):
         server.destroy_disk()
         self._hold(strike, 0.5)
-        server.start()
+        self._vitals.restart(server)
 
     def redis_full(self, server, strike):
         with client(server) as connection:
@@ -159,8 +175,66 @@ class Nemesis:
         successor = self._deployment.redis
         with (primary.directory / "redis.conf").open("a") as config:
             config.write(f"replicaof 127.0.0.1 {successor.port}\n")
-        primary.start()
+        self._vitals.restart(primary)
         self._deployment.wait_for_replicas(successor)
+
+    def redis_clock_stepped(self, server, strike):
+        for seconds in (_CLOCK_STEP_SECONDS, -_CLOCK_STEP_SECONDS):
+            self._deployment.clock.step(seconds)
+            self._hold(strike, 0.5)
+
+    def neighbour_silent(self, engine, strike):
+        """All of the workers that the relay calls, or one of them, take its calls and never answer."""
+        silent = _NEIGHBOURS if strike.pick < 0.5 else [_NEIGHBOURS[int(strike.pick * 1000) % len(_NEIGHBOURS)]]
+        return self._drop_replies(strike, lambda noun: noun in silent)
+
+    def replies_dropped(self, engine, strike):
+        """Every third of the engine's replies, counted for each worker, and several of Redis's each second."""
+        links, seen = self._deployment.links.values(), {}
+        before = sum(link.lost for link in links)
+        for link in links:
+            link.losing = True
+        dropped = self._drop_replies(strike, lambda noun: next(seen.setdefault(noun, itertools.count())) % 3 == 0)
+        for link in links:
+            link.losing = False
+        return dropped + Counter(redis=sum(link.lost for link in links) - before)
+
+    def nats_junk(self, server, strike):
+        sent, places = asyncio.run(junk.send(server.url, eventually(self._handler_ids, "the handlers' ids")))
+
+        def left():
+            return asyncio.run(junk.still_queued(server.url, places))
+
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not left())
+        self._history.incidents += [f"the junk message {body!r} stays in the work queue" for body in left()]
+        return {"sent": sent}
+
+    def relay_flooded(self, relay, strike):
+        large = str(1 + int(strike.leases * 20))
+        command = [sys.executable, "-m", "tests.chaos.flood", self._fleet.engine.url, large]
+        options = {"cwd": self._fleet.directory, "env": {"PYTHONPATH": Path(__file__).parents[2]}}
+        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=scaled(90), **options))
+
+    def _drop_replies(self, strike, is_dropped):
+        """For the fault's length, and on until one was dropped, if that takes no more than a lease."""
+        dropped, rules = Counter(), self._deployment.bus.rules
+
+        def rule(function_id):
+            if drops := is_dropped(noun := function_id.partition("::")[0]):
+                dropped[noun] += 1
+            return drops
+
+        rules[strike.kind] = rule
+        self._hold(strike)
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: dropped, timeout=self._history.lease / scaled(1))
+        del rules[strike.kind]
+        return dropped
+
+    def _handler_ids(self):
+        with contextlib.suppress(redis.RedisError), client(self._deployment.redis) as connection:
+            return [handler.decode() for handler in connection.hkeys("turnpike:handlers")]
 
     def _kill(self, process):
         if not process.running:

@@ -1,7 +1,6 @@
 """One run, from a plan to its history."""
 
 import contextlib
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -10,6 +9,7 @@ from tests.chaos.deployment import deployed, gauge
 from tests.chaos.history import History
 from tests.chaos.nemesis import Nemesis
 from tests.chaos.pace import Pace
+from tests.chaos.vitals import Vitals
 from tests.chaos.workload import Workload
 from tests.harness import eventually, scaled
 
@@ -20,17 +20,20 @@ def run(plan, directory, *, callers, handlers=3, cluster=False, env=None, progre
     """The history is also saved in `directory`. `env` is more variables for the relays and handlers."""
     history = History(seed=plan.seed, lease=scaled(LEASE), slack=scaled(1))
     pace = Pace(plan.size, len(plan.strikes))
-    with deployed(directory, cluster=cluster, handlers=handlers, lease=history.lease, env=env or {}) as deployment:
+    steps_clock = any(strike.kind == "redis_clock_stepped" for strike in plan.strikes)
+    shape = {"cluster": cluster, "handlers": handlers, "steps_clock": steps_clock}
+    with deployed(directory, lease=history.lease, env=env or {}, **shape) as deployment:
         fleet, began = deployment.fleet, time.monotonic()
-        workload = Workload(fleet, history, pace, len(plan.sessions))
+        workload, vitals = Workload(deployment, history, pace, len(plan.sessions)), Vitals(fleet, history)
         with ThreadPoolExecutor(callers + 1) as pool:
             try:
-                work = [pool.submit(Nemesis(deployment, history, pace).play, plan.strikes)]
+                work = [pool.submit(Nemesis(deployment, history, pace, vitals).play, plan.strikes)]
                 work += [pool.submit(workload.play, session) for session in plan.sessions]
                 while (waited := wait(work, timeout=0.5, return_when="FIRST_EXCEPTION")).not_done:
                     for future in waited.done:
                         future.result()
                     _note_requests(fleet.model, history)
+                    vitals.look()
                     progress(history)
                 for future in work:
                     future.result()
@@ -40,7 +43,9 @@ def run(plan, directory, *, callers, handlers=3, cluster=False, env=None, progre
                 workload.close()
         _note_requests(fleet.model, history)
         history.seconds = time.monotonic() - began
-        history.incidents += _incidents(fleet)
+        vitals.look()
+        vitals.read_logs()
+        history.incidents += _left_behind(fleet)
     (directory / "history.json").write_text(history.model_dump_json())
     return history
 
@@ -63,21 +68,9 @@ def _slots_still_taken(fleet):
     return [f"{name} still has a turn in a slot" for name in busy()]
 
 
-def _incidents(fleet):
-    services = [*fleet.relays, *fleet.handlers.values()]
-    found = [f"{service.name} exited by itself" for service in services if not service.running]
-    for service in services:
-        found += [f"{service.name} logged: {line}" for line in _errors(service.log)]
+def _left_behind(fleet):
     try:
         fleet.close()
     except AssertionError as error:
-        found.append(str(error))
-    return found
-
-
-def _errors(log):
-    for line in log.splitlines():
-        if line.startswith("Traceback"):
-            yield line
-        elif line.startswith("{") and '"error"' in line and (record := json.loads(line))["level"] == "error":
-            yield f"{record['message']} {record.get('exception', '')[-300:]}"
+        return [str(error)]
+    return []

@@ -20,6 +20,10 @@ def summary(history, violations):
         "Turn times": _times(index),
         "Moves": _moves(index),
         "Faults": _tally(fault.kind for fault in history.faults),
+        "Dropped": _effects(history, "neighbour_silent", "replies_dropped"),
+        "Junk": _effects(history, "nats_junk"),
+        "Floods": _effects(history, "relay_flooded"),
+        "Services": f"{len(history.exits)} exits; the largest relay had {history.relay_peak_bytes / 1e6:.0f} MB",
         "Calls": _tally(call.error or ("busy" if call.busy else "answered") for call in history.calls),
         "Model": f"{len(history.requests)} requests, {len(history.commands)} commands",
         "Events": _events(history),
@@ -37,6 +41,10 @@ def _tally(items):
     counts = Counter(items)
     parts = ", ".join(f"{name} {count}" for name, count in counts.most_common())
     return f"{counts.total()}: {parts}" if counts else "0"
+
+
+def _effects(history, *kinds):
+    return _tally(sum((Counter(fault.effects) for fault in history.faults if fault.kind in kinds), Counter()))
 
 
 def _times(index):

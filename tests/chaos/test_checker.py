@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from tests.chaos.__main__ import main
 from tests.chaos.checker import CHECKS, check
-from tests.chaos.history import Call, Command, Event, Fault, History, Request
+from tests.chaos.history import Call, Command, Event, Exit, Fault, History, Logged, Request
 from tests.chaos.nemesis import KINDS
 from tests.chaos.plan import Turn, draw
 
@@ -57,8 +57,14 @@ class Story:
             outcome.update(stop_reason=stop_reason, is_error=stop_reason == "error", error_code=error_code)
         self.history.stored[self.result[turn].reply["frames"]["next_seq"] - 2].stop_reason = stop_reason
 
-    def fault(self, kind, target, at):
-        self.history.faults.append(Fault(kind=kind, target=target, began=at, ended=at + 1))
+    def fault(self, kind, target, at, **effects):
+        self.history.faults.append(Fault(kind=kind, target=target, began=at, ended=at + 1, effects=effects))
+
+    def exit(self, service, at, status):
+        self.history.exits.append(Exit(service=service, time=at, status=status))
+
+    def log_errors(self, at, count=1):
+        self.history.errors += [Logged(service="h1", time=at, text="reading a message failed")] * count
 
     def intruder(self, at):
         self.history.turns.append(Turn(id="s0t4", agent="claude", session="s0"))
@@ -85,7 +91,28 @@ def append_closing(s):
     s.history.stored += [event.model_copy(update={"seq": event.seq + 2}) for event in s.history.stored[-2:]]
 
 
+def under(kind, change):
+    return lambda s: (s.fault(kind, "h1", 11), change(s))
+
+
+# None of these may cost a turn, move one or end a service.
+HARMLESS = ("neighbour_silent", "replies_dropped", "nats_junk", "relay_flooded", "redis_clock_stepped")
+
 BROKEN = [
+    *(("causes", "no fault", under(kind, lambda s: s.end(B, error_code="handler_lost"))) for kind in HARMLESS),
+    *(("moves", "s0t2 was taken from h1", under(kind, lambda s: s.carry_on(B))) for kind in HARMLESS),
+    *(("P9", "h1 exited with status 1", under(kind, lambda s: s.exit("h1", 11.5, 1))) for kind in HARMLESS),
+    ("moves", "taken from h1", lambda s: (s.carry_on(B), s.fault("handler_killed", "h2", 11))),
+    ("P9", "status 0", lambda s: s.exit("relay-1", 5, 0)),
+    ("P9", "status 1", under("handler_drained", lambda s: s.exit("h1", 11.5, 1))),
+    ("P9", "status -9", under("handler_killed", lambda s: s.exit("h2", 11.5, -9))),
+    ("P9", "status -9", under("handler_killed", lambda s: s.exit("h1", 10.9, -9))),
+    ("P9", "grew to 600 MB", lambda s: setattr(s.history, "relay_peak_bytes", 600_000_000)),
+    ("causes", "overloaded", lambda s: s.call("run", 9, B, error="overloaded")),
+    ("causes", "overloaded", under("relay_flooded", lambda s: s.call("status", 11.5, error="overloaded"))),
+    ("causes", "of a flood", lambda s: s.fault("relay_flooded", "relay-1", 5, answered=9, internal_error=1)),
+    ("services", "h1 logged", lambda s: (s.fault("nats_junk", "nats", 5, sent=2), s.log_errors(9))),
+    ("services", "h1 logged", lambda s: (s.fault("nats_junk", "nats", 5, sent=2), s.log_errors(5.5, count=3))),
     ("P1", "both before and after", lambda s: s.ask_again(s.closing[A], time=12)),
     ("P1", "overlap", lambda s: s.result[B].reply["frames"].update(from_seq=2)),
     ("P1", "overtook", swap_frames),
@@ -124,7 +151,7 @@ BROKEN = [
     ("causes", "no fault", lambda s: (s.end(B, error_code="handler_lost"), s.fault("redis_restarted", "redis", 12))),
     ("causes", "no fault", lambda s: s.end(B, error_code="workspace_lost")),
     ("causes", "internal_error", lambda s: s.call("status", 7, error="internal_error")),
-    ("services", "exited", lambda s: s.history.incidents.append("h1 exited by itself")),
+    ("services", "exited", lambda s: s.history.incidents.append("redis exited by itself")),
 ]
 
 ALLOWED = {
@@ -140,9 +167,17 @@ ALLOWED = {
     ),
     "a continued turn repeats a command": lambda s: (
         setattr(s.turn[C], "on_crash", "continue"),
+        s.fault("handler_killed", "h2", 21),
         s.carry_on(C),
         s.write_twice(C),
     ),
+    "a killed handler exits": under("handler_killed", lambda s: s.exit("h1", 11.5, -9)),
+    "a drained handler exits with 0": under("handler_drained", lambda s: s.exit("h1", 11.5, 0)),
+    "a flood has calls refused": lambda s: (
+        s.fault("relay_flooded", "relay-1", 11, overloaded=9, TIMEOUT=1),
+        s.call("run", 11.5, B, error="overloaded"),
+    ),
+    "each junk message is logged": lambda s: (s.fault("nats_junk", "nats", 5, sent=2), s.log_errors(5.5, count=2)),
 }
 
 

@@ -26,6 +26,9 @@ def test_the_promises_hold_under_each_fault(tmp_path_factory):
     violations = check(history)
     assert not violations, f"{summary(history, violations)}\nThe history and the logs are in {directory}"
     assert {fault.kind for fault in history.faults} == set(KINDS)
+    felt = {fault.kind for fault in history.faults if fault.effects}
+    assert felt == {"neighbour_silent", "replies_dropped", "nats_junk", "relay_flooded"}
+    assert history.exits
     assert len(history.turns) >= 70
     assert any(request.file for request in history.requests)
 

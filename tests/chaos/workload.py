@@ -9,6 +9,8 @@ from tests.chaos.history import Call
 from tests.harness import InvocationError, scaled
 
 _FIELDS = {"iii_context": False, "permission_mode": "bypassPermissions", "sandbox_mode": "danger-full-access"}
+# With these a turn also has the relay call the directory and the session worker. Every other session sends them.
+_NEIGHBOURLY = {"iii_context": True, "parent_session_id": "chaos"}
 _NO_RETRY = ("unknown_turn", "unknown_session", "workspace_lost")
 _TRY_SECONDS = 8
 _GIVE_UP_SECONDS = 90
@@ -21,9 +23,9 @@ class GaveUp(Exception):
 
 
 class Workload:
-    def __init__(self, fleet, history, pace, planned_sessions):
-        self._history, self._pace = history, pace
-        self._caller, self._consumer = fleet.caller(), fleet.caller()
+    def __init__(self, deployment, history, pace, planned_sessions):
+        fleet, self._history, self._pace = deployment.fleet, history, pace
+        self._caller, self._consumer = deployment.caller(), fleet.caller()
         self._notes = fleet.directory / "commands.txt"
         self._errands = ThreadPoolExecutor(16)
         self._sessions, self._lost, self._numbers = [], set(), itertools.count(planned_sessions)
@@ -136,6 +138,7 @@ class Workload:
 
     def _send(self, verb, turn, first_try=None):
         fields = {"prompt": witness.prompt(turn, self._notes), "on_busy": turn.on_busy, "on_crash": turn.on_crash}
+        fields |= _NEIGHBOURLY if int(turn.session[1:]) % 2 == 0 else {}
         if first_try:
             self._try(self._caller, turn.agent, verb, turn.session, turn.id, _FIELDS | fields, first_try)
         self._ask(turn.agent, verb, turn.session, turn.id, _FIELDS | fields)
