@@ -186,7 +186,7 @@ class Nemesis:
     def neighbour_silent(self, engine, strike):
         """All of the workers that the relay calls, or one of them, take its calls and never answer."""
         silent = _NEIGHBOURS if strike.pick < 0.5 else [_NEIGHBOURS[int(strike.pick * 1000) % len(_NEIGHBOURS)]]
-        return self._drop_replies(strike, lambda noun: noun in silent)
+        return self._drop_replies(strike, lambda noun: noun in silent, workers=len(silent))
 
     def replies_dropped(self, engine, strike):
         """Every third of the engine's replies, counted for each worker, and several of Redis's each second."""
@@ -216,8 +216,8 @@ class Nemesis:
         options = {"cwd": self._fleet.directory, "env": {"PYTHONPATH": Path(__file__).parents[2]}}
         return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=scaled(90), **options))
 
-    def _drop_replies(self, strike, is_dropped):
-        """For the fault's length, and on until one was dropped, if that takes no more than a lease."""
+    def _drop_replies(self, strike, is_dropped, workers=1):
+        """For the fault's length, and then for up to a lease until replies of this many workers have been dropped."""
         dropped, rules = Counter(), self._deployment.bus.rules
 
         def rule(function_id):
@@ -228,7 +228,7 @@ class Nemesis:
         rules[strike.kind] = rule
         self._hold(strike)
         with contextlib.suppress(AssertionError):
-            eventually(lambda: dropped, timeout=self._history.lease / scaled(1))
+            eventually(lambda: len(dropped) >= workers, timeout=self._history.lease / scaled(1))
         del rules[strike.kind]
         return dropped
 

@@ -21,6 +21,10 @@ _LEASE_CHECK = re.compile(r"(?<!function )holds_lease\(turn\)|turn.state == 'run
 
 def test_the_promises_hold_under_each_fault(tmp_path_factory):
     plan = draw(seed=1, turns=70, faults=len(KINDS), kinds=KINDS, callers=5)
+    strikes = {strike.kind: strike for strike in plan.strikes}
+    strikes["relay_flooded"].leases = 0.1  # a full flood takes as long as all the other faults together
+    strikes["neighbour_silent"].pick = 0  # all four, and first, so that the run outlasts the relay's wait for them
+    plan.strikes.sort(key=lambda strike: strike.kind != "neighbour_silent")
     directory = tmp_path_factory.mktemp("chaos")
     history = run(plan, directory, callers=5)
     violations = check(history)

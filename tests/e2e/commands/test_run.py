@@ -70,6 +70,14 @@ def test_a_turn_interrupts_a_live_one(shared_fleet, shell):
     assert (run.out, session.outcome(first)["stop_reason"]) == ("urgent\n", "aborted")
 
 
+def test_run_and_tail_show_that_a_tool_was_denied(shared_fleet, new_shell):
+    shell, session = new_shell(shared_fleet.settings), Session(shared_fleet.caller())
+    warning = "warning (tool_denied): "
+    assert warning in shell.run("run", "-s", session.id, script({"shell": "python3 -c 'print(1)'"})).err
+    assert warning in shell.run("tail", session.id).out
+    assert warning in shell.run("tail", session.id, "--json").err
+
+
 def test_a_turn_that_nobody_reads_any_more_is_stopped(shared_fleet, shell):
     session = Session(shared_fleet.caller())
     prompt = script({"text": "one", "shell": "true"}, {"hold": "never"})
