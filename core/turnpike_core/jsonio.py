@@ -1,4 +1,7 @@
-"""JSON as bytes: fast for ordinary values, and lossless for the odd ones that agents print."""
+"""JSON as bytes: fast for ordinary values, and tolerant of the odd ones that agents print.
+
+Lone surrogates and deep nesting survive. An integer beyond 64 bits may be read as a float, as it is by the engine.
+"""
 
 import json
 from typing import Any
@@ -6,6 +9,9 @@ from typing import Any
 import orjson
 
 JsonObject = dict[str, Any]
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{[,:'))
+_SCAN_BYTES = 1 << 16
 
 
 def dumps(value: object) -> bytes:
@@ -18,10 +24,29 @@ def dumps(value: object) -> bytes:
 
 
 def loads(data: bytes | str) -> Any:
+    """Raises `ValueError` for whatever cannot be read."""
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
-        return json.loads(data)
+        try:
+            return json.loads(data)
+        except RecursionError:
+            raise ValueError("the JSON is nested too deeply") from None
+
+
+def count_values(data: bytes) -> int:
+    """The values and keys in JSON text, without parsing it. An empty object or array counts as two.
+
+    Each takes about 100 bytes once parsed, so this, and not the text's length, says what parsing would cost.
+    """
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    count, in_string = 1, 0
+    for at in range(0, len(data), _SCAN_BYTES):
+        between_quotes = data[at : at + _SCAN_BYTES].translate(None, _NOT_STRUCTURE).split(b'"')
+        count += sum(map(len, between_quotes[in_string::2]))
+        in_string = (in_string + len(between_quotes) - 1) % 2
+    return count
 
 
 def nests_deeper_than(value: object, limit: int) -> bool:

@@ -3,9 +3,13 @@
 import json
 import logging
 import sys
+import traceback
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from pydantic import ValidationError
+
+from turnpike_core.contract.base import problems
 from turnpike_core.settings import Settings
 from turnpike_core.text import printable, quoted
 
@@ -37,6 +41,19 @@ def _ids() -> dict[str, str]:
     return _process | (_about.get() or {})
 
 
+def _traceback(error: BaseException) -> str:
+    """With each validation error in our own words, since pydantic's quote the input."""
+    text = "".join(traceback.format_exception(error)).rstrip()
+    pending, seen = [error], set()
+    while pending:
+        seen.add(id(link := pending.pop()))
+        if isinstance(link, ValidationError):
+            text = text.replace(str(link), f"{link.title}: {'; '.join(problems(link))}")
+        causes = (link.__cause__, link.__context__, *getattr(link, "exceptions", ()))
+        pending += (cause for cause in causes if isinstance(cause, BaseException) and id(cause) not in seen)
+    return text
+
+
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
@@ -45,14 +62,14 @@ class _Json(logging.Formatter):
             "message": record.getMessage(),
             **_ids(),
         }
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
+        if record.exc_info and (error := record.exc_info[1]):
+            line["exception"] = _traceback(error)
         return json.dumps(line)
 
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         ids = "".join(f" {name}={quoted(value)}" for name, value in _ids().items())
-        trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
+        trace = f"\n{_traceback(error)}" if record.exc_info and (error := record.exc_info[1]) else ""
         when = datetime.fromtimestamp(record.created).strftime("%H:%M:%S")
         return printable(f"{when} {record.levelname.lower():7} {record.getMessage()}{ids}{trace}")

@@ -3,21 +3,48 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from turnpike_core.errors import InvalidRequest
+from turnpike_core.text import printable
+
+MAX_ITEMS = 100_000
+_MAX_FIELDS = 1000
+_KEY_SHOWN = 100
+
+
+def _bound_collections(schema: object) -> None:
+    """Give every list and mapping in a model a greatest length, and have its validation stop at the first bad item."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+            schema.setdefault("max_length", MAX_ITEMS)
+        is_node = isinstance(schema.get("type"), str)  # and not a table of fields, which may have any names
+        schema = [child for key, child in schema.items() if not (is_node and key in ("default", "metadata"))]
+    if isinstance(schema, list | tuple):
+        for child in schema:
+            _bound_collections(child)
 
 
 class Payload(BaseModel):
     """What a caller sends. Types are exact, unknown keys are ignored, and `null` means absent."""
 
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, hide_input_in_errors=True
+    )
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> Any:
+        _bound_collections(schema := handler(source))
+        return schema
 
     @model_validator(mode="before")
     @classmethod
     def _as_meant(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > _MAX_FIELDS:  # each unknown key of a `Section` would be a fault of its own
+            raise ValueError(f"an object may have at most {_MAX_FIELDS:,} fields")
         return {key: _whole(value) for key, value in data.items() if value is not None}
 
     @classmethod
@@ -42,7 +69,12 @@ def _whole(value: object) -> object:
 def problems(error: ValidationError, within: str = "") -> Iterator[str]:
     """Each fault as `field: cause`. Values are left out, since they may be secret."""
     for fault in error.errors(include_url=False, include_input=False)[:10]:
-        path = ".".join(str(part) for part in (within, *fault["loc"]) if part != "")
-        cause = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
-        cause = cause.removeprefix("Value error, ")
+        path = ".".join(printable(str(part)[:_KEY_SHOWN]) for part in (within, *fault["loc"]) if part != "")
+        match fault["type"]:
+            case "model_type":
+                cause = "Input should be an object"
+            case "union_tag_invalid":  # pydantic's own message quotes the tag
+                cause = "{discriminator} should be one of {expected_tags}".format_map(fault["ctx"])
+            case _:
+                cause = fault["msg"].removeprefix("Value error, ")
         yield f"{path}: {cause}" if path else cause

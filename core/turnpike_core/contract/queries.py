@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from turnpike_core.contract.base import Payload
-from turnpike_core.contract.requests import TurnId
+from turnpike_core.contract.requests import TurnId, Word
 
 MAX_PAGE = 10_000
 # `iii trigger ... cursor=42` sends a number.
-Cursor = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Cursor = Annotated[Word, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
 class SessionQuery(Payload):
@@ -36,7 +36,7 @@ class SessionsQuery(Payload):
     """The `next_cursor` of the page before."""
     status: Literal["working", "done", "error"] | None = None
     """Only sessions with this status: `working`, `done` or `error`."""
-    pool: str | None = None
+    pool: Word | None = None
     """Only sessions of this pool."""
     prefix: str | None = None
     """Only sessions whose id starts with this."""
@@ -51,7 +51,7 @@ class EventsQuery(SessionQuery):
     """`agent` for AgentEvent frames, or `raw` for the agent's own lines."""
     from_seq: NonNegativeInt = Field(0, le=2**40)
     """The first `seq` to return."""
-    epoch: str | None = None
+    epoch: Word | None = None
     """The epoch that `from_seq` belongs to. If the feed has another by now, the call is refused."""
     limit: int = Field(500, ge=1, le=500)
     """The most events to return."""

@@ -20,10 +20,12 @@ def _fits_an_argument(text: str) -> str:
 # Text that becomes a path or an argument of a command.
 Argument = Annotated[str, AfterValidator(_fits_an_argument)]
 TurnId = Annotated[str, Field(min_length=1, max_length=200)]
+# A word that is only compared with ours, such as a role, a cursor or an epoch.
+Word = Annotated[str, Field(max_length=1000)]
 
 
 class Message(Payload):
-    role: str
+    role: Word
     content: Any = None
 
 

@@ -85,4 +85,4 @@ def _check_path(path: str, settings: Settings) -> None:
         raise InvalidRequest("workspace.repo is neither a URL nor an absolute local path")
     real = Path(os.path.realpath(path))
     if not any(real.is_relative_to(Path(allowed).expanduser().resolve()) for allowed in settings.repo_paths):
-        raise InvalidRequest(f'workspace.repo is the local path "{path}", which is not under TURNPIKE_REPO_PATHS')
+        raise InvalidRequest("workspace.repo is a local path that is not under TURNPIKE_REPO_PATHS")
