@@ -7,34 +7,36 @@ from typing import Any, TypeVar
 
 from turnpike_core import jsonio
 from turnpike_core.contract.agent import AgentConfig, Contract
+from turnpike_core.contract.base import Payload
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.contract.workspace import check_source
 from turnpike_core.errors import InvalidRequest, RequestTooLarge
 from turnpike_core.settings import Settings
+from turnpike_core.text import printable
 from turnpike_relay.engine import Call
 from turnpike_relay.iii_context import agents_engine_url
 
+P = TypeVar("P", bound=Payload)
 R = TypeVar("R", bound=RunRequest)
 
+_SESSION_FIELDS = {"session_id", "parent_session_id", "prefix"}
 
-def check_size(call: Call, settings: Settings) -> None:
-    if call.size > settings.max_request_bytes:
-        raise RequestTooLarge(
-            f"the request has {call.size} bytes, and max_request_bytes is {settings.max_request_bytes}; "
-            "put large content in the workspace, or raise the limit"
-        )
+
+def parse(model: type[P], call: Call, settings: Settings) -> P:
+    """A call's request, if it keeps to the limits that hold for every function."""
     # An event names its session twice, and only the rest of it can be cut down.
-    session_id = call.data.get("session_id") if isinstance(call.data, dict) else None
-    if isinstance(session_id, str) and len(jsonio.dumps(session_id)) > settings.max_bus_bytes // 4:
-        raise RequestTooLarge(
-            f"session_id is longer than a quarter of max_bus_bytes ({settings.max_bus_bytes}), "
-            "so its events would not fit on the bus; choose a shorter one"
-        )
+    for field in _SESSION_FIELDS & model.model_fields.keys() if isinstance(call.data, dict) else ():
+        if isinstance(text := call.data.get(field), str) and len(jsonio.dumps(text)) > settings.max_bus_bytes // 4:
+            raise RequestTooLarge(
+                f"{field} is longer than a quarter of max_bus_bytes ({settings.max_bus_bytes}), "
+                "so such a session's events would not fit on the bus; choose a shorter one"
+            )
     if jsonio.nests_deeper_than(call.data, settings.max_nesting):
         field = next(iter(_too_deep(call.data, settings.max_nesting)), "the request")
-        raise InvalidRequest(f"{field[:200]} nests deeper than max_nesting ({settings.max_nesting} levels)")
+        raise InvalidRequest(f"{printable(field[:100])} nests deeper than max_nesting ({settings.max_nesting} levels)")
+    return model.parse(call.data)
 
 
 def _too_deep(data: Any, limit: int) -> list[str]:
@@ -80,9 +82,10 @@ class Terms:
         return self.config.iii_context if request.iii_context is None else request.iii_context
 
     def spec(self, request: RunRequest, prompt: str, subdir: str, iii_context: str | None) -> TurnSpec:
+        objects = {name: value for name, value in request if isinstance(value, dict)}  # too large to copy, perhaps
         return TurnSpec(
             prompt=prompt,
-            request=request.model_dump(exclude={"prompt", "messages"}, exclude_unset=True),
+            request=request.model_dump(exclude={"prompt", "messages", *objects}, exclude_unset=True) | objects,
             config=self.config.model_dump(mode="json", exclude_defaults=True),
             live=self.live,
             iii_context=iii_context,

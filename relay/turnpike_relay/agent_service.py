@@ -19,15 +19,28 @@ from turnpike_core.contract.queries import (
     StopRequest,
     TaskFields,
 )
-from turnpike_core.errors import BlobsUnavailable, StoreUnavailable
+from turnpike_core.errors import BlobsUnavailable
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.store.effects import FeedName
 from turnpike_core.store.keys import SessionKey, session_key
-from turnpike_core.store.turns import NewTurn
-from turnpike_core.tasks import Background, forever, race
+from turnpike_core.tasks import forever, supervise
+from turnpike_relay import admission
 from turnpike_relay.admission import Terms
+from turnpike_relay.budget import (
+    DELETIONS,
+    DIFFS,
+    EVENTS,
+    LIST_BYTES,
+    LISTS,
+    OTHER,
+    RESULTS,
+    TURNS,
+    URGENT,
+    Lane,
+    reading_bytes,
+)
 from turnpike_relay.delivery import Delivery
-from turnpike_relay.engine import Call, Disconnected, Function, Link
+from turnpike_relay.engine import Call, Function, Link
 from turnpike_relay.functions import replies, sessions
 from turnpike_relay.functions.turns import TurnFunctions
 from turnpike_relay.iii_context import IiiContext
@@ -55,20 +68,19 @@ class AgentService:
     ) -> None:
         self.serving = asyncio.Event()
         self._parts, self._link, self._contract, self._config, self._triggers = parts, link, contract, config, triggers
-        self._agent = contract.name
+        self._agent, self._live, self._context = contract.name, live, context
         self._console = ConsoleSink(link, parts.store, contract, mirror=parts.settings.state_mirror)
         sinks = BindingSink(link, self._agent, triggers), StreamSink(link, lambda: config.value), self._console
-        self.delivery = Delivery(parts.store, link, self._agent, sinks)
-        self._errands = Background()
+        self.delivery = Delivery(parts.store, link, self._agent, sinks, parts.budget)
         self._turns = TurnFunctions(
             parts,
             lambda: Terms(parts.settings, contract, config.value, live.value),
             context,
             self.delivery,
-            self._admitted,
+            self._console.admitted,
         )
 
-    async def run(self, ownership: Ownership) -> Any:
+    async def run(self, ownership: Ownership) -> None:
         functions = self._functions()
         # The configuration comes first, since it may switch the gate on. The trigger types come last, since the
         # engine gives them to whoever asks, even while another worker owns the functions.
@@ -78,13 +90,13 @@ class AgentService:
         await self._link.provide(list(self._triggers.values()))
         log.info("serving %s::*", self._agent)
         try:
-            await race(
-                self.delivery.run(),
-                self._config.follow(self._link, f"{self._agent}::on-config-change"),
-                self._take_alias(ownership, functions[0]),
+            await supervise(
+                delivery=self.delivery.run(),
+                configuration=self._config.follow(self._link, f"{self._agent}::on-config-change"),
+                alias=self._take_alias(ownership, functions[0]),
             )
         finally:
-            await self._errands.cancel()
+            await self._console.close()
 
     async def _take_alias(self, ownership: Ownership, run: Function) -> Any:
         """Other agent workers register the alias too, so we serve without it for as long as one of them has it."""
@@ -108,81 +120,101 @@ class AgentService:
                 await store.sessions.trash_emptied(removed.blob_prefix)
         return True
 
-    def _admitted(self, turn: NewTurn) -> None:
-        async def show() -> None:
-            with suppress(StoreUnavailable, Disconnected):
-                await self._console.admitted(turn)
-
-        self._errands.start("showing a turn in the console", show())
-
     def _functions(self) -> list[Function]:
         contract, turns, title = self._contract, self._turns, self._contract.title
-        request = schema(contract.request_model)
+        request, session = schema(contract.request_model), schema(SessionQuery)
 
-        def function(verb: str, serve: Callable[[Call], Awaitable[Any]], text: str, *formats: JsonObject) -> Function:
-            return Function(f"{self._agent}::{verb}", text, serve, *formats)
+        def function(
+            verb: str, lane: Lane, serve: Callable[[Call], Awaitable[Any]], text: str, *formats: JsonObject
+        ) -> Function:
+            added_bytes = self._added_to_a_turn if lane is TURNS else int
+            return Function(f"{self._agent}::{verb}", text, serve, *formats, lane=lane, added_bytes=added_bytes)
 
         functions = [
             function(
                 "run",
+                TURNS,
                 turns.run,
                 f"Run one {title} turn and wait for its result. Turns take minutes: raise the call's timeout.",
                 request,
                 replies.run(contract),
             ),
-            function("start", turns.start, f"Start one {title} turn and return at once.", request, replies.START),
-            function("result", turns.result, "A turn's state or outcome.", schema(ResultQuery), replies.RESULT),
-            function("stop", turns.stop, "Stop a session's turns, or one of them.", schema(StopRequest), replies.STOP),
-            function("status", self._status, "A session's record and live turn.", schema(SessionQuery), replies.STATUS),
-            function("sessions::list", self._list, "List sessions.", schema(SessionsQuery), replies.SESSIONS),
+            function(
+                "start", TURNS, turns.start, f"Start one {title} turn and return at once.", request, replies.START
+            ),
+            function(
+                "result", RESULTS, turns.result, "A turn's state or outcome.", schema(ResultQuery), replies.RESULT
+            ),
+            function(
+                "stop", URGENT, turns.stop, "Stop a session's turns, or one of them.", schema(StopRequest), replies.STOP
+            ),
+            function("status", URGENT, self._status, "A session's record and live turn.", session, replies.STATUS),
+            function("sessions::list", LISTS, self._list, "List sessions.", schema(SessionsQuery), replies.SESSIONS),
             function(
                 "sessions::delete",
+                DELETIONS,
                 self._delete,
                 "Delete a session with its transcript, workspace, events and turns.",
-                schema(SessionQuery),
+                session,
                 replies.DELETE,
             ),
-            function("events::list", self._events, "Replay a session's events.", schema(EventsQuery), replies.EVENTS),
+            function(
+                "events::list", EVENTS, self._events, "Replay a session's events.", schema(EventsQuery), replies.EVENTS
+            ),
             function(
                 "workspace::diff",
+                DIFFS,
                 self._diff,
                 "What has changed in a session's workspace since it began.",
-                schema(SessionQuery),
+                session,
                 replies.DIFF,
             ),
             replace(
-                function("on-config-change", self._reload, "Read the configuration again."), metadata={"internal": True}
+                function("on-config-change", OTHER, self._reload, "Read the configuration again."),
+                metadata={"internal": True},
             ),
         ]
         if contract.has_tasks:
             text = f"Give {title} a task and return at once. Its outcome is written to the state scope agent_tasks."
-            functions.append(function("task", turns.task, text, _task_schema(contract.request_model), replies.START))
+            task = _task_schema(contract.request_model)
+            functions.append(function("task", TURNS, turns.task, text, task, replies.START))
         return functions
 
+    def _added_to_a_turn(self) -> int:
+        return self._config.size + self._live.size + self._context.size
+
     async def _status(self, call: Call) -> JsonObject:
-        return await sessions.status(self._parts.store, self._contract, SessionQuery.parse(call.data).session_id)
+        parts = self._parts
+        session_id = admission.parse(SessionQuery, call, parts.settings).session_id
+        await call.ticket.need(reading_bytes(await parts.sizes.session(session_key(self._agent, session_id))))
+        return await sessions.status(parts.store, self._contract, session_id)
 
     async def _list(self, call: Call) -> JsonObject:
-        query = SessionsQuery.parse(call.data)
-        return await sessions.list_sessions(
-            self._parts.store, self._contract, query, self._parts.settings.max_bus_bytes
-        )
+        parts = self._parts
+        query = admission.parse(SessionsQuery, call, parts.settings)
+        await call.ticket.need(LIST_BYTES)
+        return await sessions.list_sessions(parts.store, self._contract, query, parts.settings.max_bus_bytes)
 
     async def _delete(self, call: Call) -> JsonObject:
-        session_id = SessionQuery.parse(call.data).session_id
+        session_id = admission.parse(SessionQuery, call, self._parts.settings).session_id
         return {"session_id": session_id, "deleted": await self.remove(session_key(self._agent, session_id))}
 
     async def _events(self, call: Call) -> JsonObject:
-        query = EventsQuery.parse(call.data)
-        return await sessions.list_events(self._parts.store, self._agent, query, self._parts.settings.max_bus_bytes)
+        parts = self._parts
+        query = admission.parse(EventsQuery, call, parts.settings)
+        stored = await parts.sizes.session(session_key(self._agent, query.session_id), feeds=True)
+        await call.ticket.need(reading_bytes(stored))
+        return await sessions.list_events(parts.store, self._agent, query, parts.settings.max_bus_bytes)
 
     async def _diff(self, call: Call) -> JsonObject:
-        parts, session_id = self._parts, SessionQuery.parse(call.data).session_id
+        parts = self._parts
+        session_id = admission.parse(SessionQuery, call, parts.settings).session_id
         return await sessions.workspace_diff(
             parts.store, parts.blobs, self._agent, session_id, parts.settings.max_bus_bytes
         )
 
     async def _reload(self, call: Call) -> JsonObject | None:
+        call.hold()
         await self._config.refresh(self._link)
         return self._contract.config_change_reply
 

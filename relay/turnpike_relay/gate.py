@@ -1,25 +1,43 @@
 """The relay's half of the approval gate: only an explicit `allow` from the policy lets a tool run."""
 
+import asyncio
 from contextlib import suppress
 from typing import Any
 
 from turnpike_core import jsonio
+from turnpike_core.boundaries import boundary
 from turnpike_core.broker import Broker
 from turnpike_core.errors import StoreUnavailable
 from turnpike_core.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
+from turnpike_core.settings import MiB
 from turnpike_core.store import Store
 from turnpike_core.tasks import forever
 from turnpike_core.tracing import Trace
+from turnpike_relay.budget import parsed_bytes
 from turnpike_relay.engine import Disconnected, EngineError, FrameTooLarge, Link
+from turnpike_relay.room import Room
+
+_QUESTIONS_BYTES = 32 * MiB
+_PARCEL_BYTES = _QUESTIONS_BYTES // 2  # its size is not known until it is read
 
 
 async def serve_gate(link: Link, store: Store, broker: Broker) -> Any:
+    room = Room(_QUESTIONS_BYTES)
+
     async def answer(data: bytes) -> bytes:
         denial: str | None = UNREACHABLE
         # Arguments too large for the bus are denied, never cut down: the policy must see what will run.
-        with suppress(EngineError, TimeoutError, Disconnected, FrameTooLarge, StoreUnavailable):
-            if question := await _unpack(data, store):
-                denial = await _ask_policy(link, question)
+        with (
+            boundary("answering a question to the approval gate"),
+            suppress(EngineError, TimeoutError, Disconnected, FrameTooLarge, StoreUnavailable),
+        ):
+            parcel = Question(**jsonio.loads(data)).parcel
+            async with asyncio.timeout(POLICY_SECONDS):
+                share = await room.take(parsed_bytes(data) if parcel is None else _PARCEL_BYTES)
+            with share:
+                if whole := data if parcel is None else await store.turns.collect_parcel(parcel):
+                    share.resize(parsed_bytes(whole))
+                    denial = await _ask_policy(link, Question(**jsonio.loads(whole)))
         return jsonio.dumps(dict(Verdict(denial=denial)))
 
     stop = await broker.answer_gate(answer)
@@ -27,14 +45,6 @@ async def serve_gate(link: Link, store: Store, broker: Broker) -> Any:
         await forever()
     finally:
         await stop()
-
-
-async def _unpack(data: bytes, store: Store) -> Question | None:
-    question = Question(**jsonio.loads(data))
-    if question.parcel is None:
-        return question
-    parcel = await store.turns.collect_parcel(question.parcel)
-    return Question(**jsonio.loads(parcel)) if parcel else None
 
 
 async def _ask_policy(link: Link, question: Question) -> str | None:

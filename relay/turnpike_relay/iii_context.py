@@ -1,18 +1,21 @@
 """The text that teaches an agent to use the bus: the directory worker's where there is one, and else our own."""
 
 import asyncio
+import logging
 import time
-from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
-from turnpike_core.tasks import within
+from turnpike_core.tasks import together, within
 from turnpike_core.urls import without_credentials
-from turnpike_relay.engine import Absent, Link, Neighbour
+from turnpike_relay.engine import Absent, Disconnected, Link, Missing, Neighbour
+
+log = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 60
+_MAX_BODY = 1_000_000  # it is stored with every turn
 _WAIT_SECONDS = 2  # a slow directory delays no turn by more than this; its text serves a later one
 
 _OWN_WORDS = """\
@@ -44,35 +47,52 @@ class IiiContext:
         flags = f"--address {url.hostname} --port {url.port or (443 if url.scheme == 'wss' else 80)}"
         flags += f" -n {settings.namespace}" if settings.namespace else ""
         self._always = _ALWAYS.format(url=url.geturl(), flags=flags)
-        self._texts = ("", "")
-        self._fetched_at = -float("inf")
+        self._runtime = self._skills = ""
+        self._text = self._joined()
+        self._fetched_at = self._wait_until = -float("inf")
         self._wanted, self._fetched = asyncio.Event(), asyncio.Event()
 
+    @property
+    def size(self) -> int:
+        return len(self._text)
+
     async def text(self) -> str:
-        fresh = time.monotonic() - self._fetched_at < _FRESH_SECONDS
-        if not fresh and self._directory.expected:
-            first_to_ask = not self._wanted.is_set()
-            if first_to_ask:
+        now = time.monotonic()
+        if now - self._fetched_at >= _FRESH_SECONDS and self._directory.expected:
+            if not self._wanted.is_set():
+                self._wait_until = now + _WAIT_SECONDS  # one wait for all, or each turn would add it to the queue's
                 self._fetched.clear()
                 self._wanted.set()
-            await within(_WAIT_SECONDS, self._fetched)
-        runtime, skills = self._texts
-        return "\n\n".join(part for part in (runtime or _OWN_WORDS, skills, self._always) if part)
+            await within(self._wait_until - now, self._fetched)
+        return self._text
 
     async def keep(self) -> Any:
         while True:
             await self._wanted.wait()
-            self._texts = await asyncio.gather(
-                self._body("system-prompts::get", {"name": "iii-runtime"}), self._body("skills::index", {})
+            self._runtime, self._skills = await together(
+                self._body("system-prompts::get", {"name": "iii-runtime"}, self._runtime),
+                self._body("skills::index", {}, self._skills),
             )
-            if any(self._texts) or self._directory.expected:
+            self._text = self._joined()
+            if self._runtime or self._skills or self._directory.expected:
                 self._fetched_at = time.monotonic()
             self._wanted.clear()
             self._fetched.set()
 
-    async def _body(self, verb: str, data: JsonObject) -> str:
-        with suppress(Absent):
+    def _joined(self) -> str:
+        return "\n\n".join(part for part in (self._runtime or _OWN_WORDS, self._skills, self._always) if part)
+
+    async def _body(self, verb: str, data: JsonObject, last: str) -> str:
+        """The last text stays while the directory is there and gives no new one."""
+        try:
             reply = await self._directory.call(verb, data)
-            if isinstance(reply, dict) and isinstance(body := reply.get("body"), str):
-                return body.strip()
-        return ""
+        except Missing:
+            return ""
+        except (Absent, Disconnected):
+            return last
+        if not (isinstance(reply, dict) and isinstance(body := reply.get("body"), str)):
+            return ""
+        if len(body) > _MAX_BODY:
+            log.warning("directory::%s gave over %d characters; carrying on without them", verb, _MAX_BODY)
+            return last
+        return body.strip()

@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
+from turnpike_core import jsonio
+from turnpike_core.boundaries import report
 from turnpike_core.contract.agent import IfUnreadable
 from turnpike_core.contract.base import Section, problems
 from turnpike_core.errors import InvalidRequest, StoreFull, StoreUnavailable
@@ -21,6 +23,7 @@ S = TypeVar("S", bound=Section)
 
 _CALL_SECONDS = 5
 _POLL_SECONDS = 30  # for a change whose trigger never came
+_MISSING_POLL_SECONDS = 2  # a worker that is only late has the value that should be in force
 
 
 class LiveConfig(Generic[S]):
@@ -44,13 +47,28 @@ class LiveConfig(Generic[S]):
         self._complaint = ""
         self._has_good_value = False
         self._refreshing = asyncio.Lock()
+        self._refreshes, self._answered = 0, False
+        self._worker_seen = self._worker_missing = False
+
+    @property
+    def value(self) -> S:
+        return self._value
+
+    @value.setter
+    def value(self, value: S) -> None:
+        self._value = value
+        self.size = len(jsonio.dumps(value.model_dump(mode="json")))
 
     async def recall(self) -> None:
         """Take up the last good value, if there is one."""
         async with self._refreshing:
-            last_good = (await self._store.fleet.saved_configs()).get(self._name)
-            if last_good is not None:
-                self.value, self._has_good_value = self._salvaged(last_good), True
+            try:
+                if (last_good := (await self._store.fleet.saved_configs()).get(self._name)) is not None:
+                    self.value, self._has_good_value = self._salvaged(last_good), True
+            except StoreUnavailable:
+                raise
+            except Exception as error:  # the engine's value replaces it
+                report(f"reading the saved configuration {self.id}", error)
 
     async def load(self, link: Link) -> None:
         """Register the id, seeding it only if nothing is stored, and read its value."""
@@ -59,10 +77,9 @@ class LiveConfig(Generic[S]):
             await self._register(link)
         except (EngineError, TimeoutError) as error:
             if getattr(error, "code", None) == "function_not_found":
-                log.info("the engine has no configuration worker; %s is configured by the file alone", self.id)
-                await self._accept(self._seed)
+                self._go_without_the_worker()
                 return
-            log.warning("could not register the configuration %s: %s", self.id, str(error) or "no answer")
+            log.warning("could not register the configuration %s: %s", self.id, _cause(error))
         while not await self.refresh(link):  # what we have not heard yet may switch the approval gate on
             pass
 
@@ -72,26 +89,48 @@ class LiveConfig(Generic[S]):
         await link.bind("configuration", function_id, {"configuration_id": self.id, "event_types": events})
         while True:
             await self.refresh(link)
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_MISSING_POLL_SECONDS if self._worker_missing else _POLL_SECONDS)
 
     async def refresh(self, link: Link) -> bool:
-        """Returns whether the engine answered."""
+        """Returns whether the engine answered. Those who ask during one refresh share the next."""
+        asked_during = self._refreshes
+        async with self._refreshing:
+            if self._refreshes == asked_during:
+                self._refreshes, self._answered = self._refreshes + 1, False
+                self._answered = await self._refresh(link)
+            return self._answered
+
+    async def _refresh(self, link: Link) -> bool:
         with suppress(EngineError, TimeoutError):
             await self._restore_schema(link)
-        async with self._refreshing:
-            try:
-                await self._read(link)
-            except TimeoutError:
-                self._complain("cannot be read (no answer)")
-                return False
-            except EngineError as error:
-                if error.code != "function_not_found":
-                    self._complain(f"cannot be read ({error})")
-            caveat = self._caveat(self.value)
-            if caveat and caveat != self._last_caveat:
-                log.warning(caveat)
-            self._last_caveat = caveat
-            return True
+        try:
+            await self._read(link)
+        except TimeoutError:
+            self._complain("cannot be read (no answer)")
+            return False
+        except EngineError as error:
+            if error.code != "function_not_found":
+                self._complain(f"cannot be read ({_cause(error)})")
+        else:
+            if self._worker_missing:
+                with suppress(EngineError, TimeoutError):
+                    await self._register(link)
+            self._worker_seen, self._worker_missing = True, False
+        caveat = self._caveat(self.value)
+        if caveat and caveat != self._last_caveat:
+            log.warning(caveat)
+        self._last_caveat = caveat
+        return True
+
+    def _go_without_the_worker(self) -> None:
+        """The worker may only be late, so the last good value stays in Redis, and stays in force if it is the safer."""
+        self._worker_missing = True
+        guarded = any(getattr(self.value, key) == safe for key, safe in self._safeguards().items())
+        if self._has_good_value and (self._worker_seen or guarded):
+            self._complain("cannot be read (the engine has no configuration worker)")
+        else:
+            log.info("the engine has no configuration worker; %s is configured by the file alone", self.id)
+            self.value, self._has_good_value = self._seed, False
 
     async def _read(self, link: Link) -> None:
         refusal = None
@@ -100,13 +139,16 @@ class LiveConfig(Generic[S]):
         except EngineError as error:
             if error.code not in ("SCHEMA_INVALID", "EXPAND_FAILED"):
                 raise
-            stored, refusal = await self._get(link, raw=True), str(error)
+            stored, refusal = await self._get(link, raw=True), _cause(error)
         if stored is None:
             return
         try:
             value = self._parse(stored)
         except InvalidRequest as error:
             refusal = str(error)  # which, unlike the engine's, quotes no value
+        except Exception as error:
+            report(f"checking the configuration {self.id}", error)
+            refusal = type(error).__name__
         if refusal is None:
             await self._accept(value)
             return
@@ -162,15 +204,21 @@ class LiveConfig(Generic[S]):
         """The seed, with each key of `stored` that is valid."""
         value, fields = self._seed, type(self._seed).model_fields
         for key, item in stored.items():
-            marks = fields[key].metadata if key in fields else ()
-            for safe in (mark.value for mark in marks if isinstance(mark, IfUnreadable)):
-                value = self._with(value, key, safe)
-            if isinstance(item, dict) and key in fields and isinstance(getattr(value, key), Section):
-                for inner in item:
+            if key not in fields:
+                continue
+            if key in (safeguards := self._safeguards()):
+                value = self._with(value, key, safeguards[key])
+            if isinstance(item, dict) and isinstance(section := getattr(value, key), Section):
+                for inner in filter(item.__contains__, type(section).model_fields):
                     value = self._with(value, key, getattr(value, key).model_dump(mode="json") | {inner: item[inner]})
             else:
                 value = self._with(value, key, item)
         return value
+
+    def _safeguards(self) -> JsonObject:
+        """The keys whose default is unsafe to fall back on, each with its safe value."""
+        fields = type(self._seed).model_fields.items()
+        return {key: mark.value for key, field in fields for mark in field.metadata if isinstance(mark, IfUnreadable)}
 
     def _with(self, value: S, key: str, item: object) -> S:
         with suppress(InvalidRequest):
@@ -189,3 +237,9 @@ class LiveConfig(Generic[S]):
             self._complaint = what
             using = "keeping its last good value" if self._has_good_value else "using the file and any valid keys"
             log.warning("the configuration %s %s; %s", self.id, what, using)
+
+
+def _cause(error: EngineError | TimeoutError) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    return error.code if error.code == "SCHEMA_INVALID" else str(error)[:300]  # that one's message quotes the value

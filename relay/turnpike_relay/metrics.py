@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.store.fleet import PHASE_BUCKETS, Count, Overview
+from turnpike_relay.budget import Budget
 
 _COUNTERS = {
     "turns": ("turnpike_turns", "Settled turns, by outcome: success, aborted, error or an error code", ["outcome"]),
@@ -30,6 +31,13 @@ def relay_metrics(*, active: bool, serving: bool, held_calls: int) -> list[Metri
         GaugeMetricFamily("turnpike_relay_serving", "Whether this relay has its functions on the engine", serving),
         GaugeMetricFamily("turnpike_relay_held_calls", "Calls that wait here for their turn to settle", held_calls),
     ]
+
+
+def budget_metrics(budget: Budget) -> list[Metric]:
+    refused = CounterMetricFamily("turnpike_relay_overloaded", "Calls that were refused as overloaded")
+    refused.add_metric([], budget.refusals)
+    text = "What the calls in flight take of max_bytes_in_flight"
+    return [refused, GaugeMetricFamily("turnpike_relay_bytes_in_flight", text, budget.bytes_in_flight)]
 
 
 def readiness(problems: list[str]) -> Metric:

@@ -10,6 +10,8 @@ from turnpike_relay.engine import EngineError, Function, Link
 
 log = logging.getLogger(__name__)
 
+_LIST_SECONDS = 10
+
 
 class Ownership:
     def __init__(self, link: Link, settings: Settings) -> None:
@@ -70,13 +72,17 @@ class Ownership:
     async def _other_owners(self, ids: set[str]) -> dict[str, str]:
         """Engines before 0.23 give an id to whoever asks last, so we look before we register."""
         try:
-            listing = await self._link.call("engine::functions::list", {"include_internal": True}, seconds=10)
+            listing = await self._link.call(
+                "engine::functions::list", {"include_internal": True}, seconds=_LIST_SECONDS
+            )
         except (EngineError, TimeoutError):
             return {}
+        listed = listing.get("functions") if isinstance(listing, dict) else None
         return {
-            function["function_id"]: function.get("worker_name") or "another worker"
-            for function in (listing.get("functions", []) if isinstance(listing, dict) else [])
-            if function["function_id"] in ids
+            function["function_id"]: str(function.get("worker_name") or "another worker")[:200]
+            for function in (listed if isinstance(listed, list) else [])
+            if isinstance(function, dict)
+            and str(function.get("function_id")) in ids
             and function.get("namespace", "default") == (self._link.namespace or "default")
             and not self._is_ours(function.get("metadata"))
         }

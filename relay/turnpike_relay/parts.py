@@ -6,6 +6,8 @@ from turnpike_core.blobs import Blobs
 from turnpike_core.broker import Broker
 from turnpike_core.settings import Settings
 from turnpike_core.store import Store
+from turnpike_core.store.sizes import Sizes
+from turnpike_relay.budget import Budget
 from turnpike_relay.leadership import Leadership
 from turnpike_relay.waiting import Waiting
 
@@ -18,3 +20,5 @@ class Parts:
     blobs: Blobs
     leadership: Leadership
     waiting: Waiting
+    budget: Budget
+    sizes: Sizes

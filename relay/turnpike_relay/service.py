@@ -9,6 +9,7 @@ from typing import Any
 
 from turnpike_core import logs, tracing, web
 from turnpike_core.blobs import open_blobs
+from turnpike_core.boundaries import boundary, report
 from turnpike_core.broker import Broker, News
 from turnpike_core.config_file import Configuration
 from turnpike_core.contract.agents import CONTRACTS
@@ -18,11 +19,13 @@ from turnpike_core.errors import ConfigError, InvalidRequest, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import Overview
 from turnpike_core.store.keys import SessionKey, agent_of
+from turnpike_core.store.sizes import Sizes
 from turnpike_core.store.turns import unknown_pool
-from turnpike_core.tasks import Shutdown, forever, race
+from turnpike_core.tasks import Shutdown, forever, race, restarting, supervise
 from turnpike_core.urls import without_credentials
 from turnpike_relay import metrics
 from turnpike_relay.agent_service import AgentService
+from turnpike_relay.budget import LIST_BYTES, LISTS, Budget
 from turnpike_relay.engine import Call, Disconnected, Function, Link
 from turnpike_relay.engine.link import NameTaken
 from turnpike_relay.gate import serve_gate
@@ -46,12 +49,13 @@ async def serve(configuration: Configuration, shutdown: Shutdown) -> None:
     with tracing.exporting(settings, "relay"):
         async with Store.open(settings) as store, Broker.open(settings) as broker:
             leadership = Leadership(settings, store, broker, name)
-            parts = Parts(settings, store, broker, open_blobs(settings, broker.client), leadership, Waiting(store))
+            blobs, sizes = open_blobs(settings, broker.client), Sizes(store.database)
+            parts = Parts(settings, store, broker, blobs, leadership, Waiting(store, sizes), Budget.of(settings), sizes)
             relay = Relay(parts, configuration, shutdown)
             async with web.serving(
                 settings, {"/readyz": relay.readiness, "/load": relay.load, "/metrics": relay.metrics}
             ):
-                await race(relay.run(), shutdown.after(settings.drain_seconds, hurried=2))
+                await supervise(relay=relay.run(), deadline=shutdown.after(settings.drain_seconds, hurried=2))
 
 
 class Relay:
@@ -87,7 +91,12 @@ class Relay:
             return
         await parts.broker.hear_news(self._hear)
         parts.broker.on_reconnect.append(self._missed_news)
-        await race(self._terms(), parts.leadership.keep(), parts.waiting.poll(), parts.broker.failure())
+        await supervise(
+            terms=self._terms(),
+            leadership=restarting(parts.leadership.keep),
+            held_calls=restarting(parts.waiting.poll),
+            nats=parts.broker.failure(),
+        )
 
     async def _reach_servers(self) -> None:
         await self._parts.store.database.reached()
@@ -98,7 +107,7 @@ class Relay:
         while not self._shutdown.asked.is_set():
             await race(leadership.won.wait(), self._shutdown.asked.wait())
             if leadership.won.is_set() and not self._shutdown.asked.is_set():
-                await race(self._stay_connected(), self._sweep())
+                await supervise(engine=self._stay_connected(), sweeping=self._sweep())
         if leadership.won.is_set():
             await leadership.give_way()
 
@@ -106,9 +115,8 @@ class Relay:
         """With or without an engine. It ends the term when another relay leads, unless this one is draining."""
         with suppress(StoreUnavailable):
             await self._live.recall()
-        await race(
-            Sweeper(self._parts, lambda: self._live.value, self._expire).run(), self._parts.leadership.lost.wait()
-        )
+        sweeper = Sweeper(self._parts, lambda: self._live.value, self._expire)
+        await supervise(sweeper=restarting(sweeper.run), deposed=self._parts.leadership.lost.wait())
         if self._shutdown.asked.is_set():
             await forever()
 
@@ -122,9 +130,9 @@ class Relay:
                 if not (standing := await leadership.confirm()).leading:
                     return
                 evict = standing.connection.get_secret_value() if standing.connection else None
-                async with Link.open(settings, name, evict) as link:
+                async with Link.open(settings, name, evict, self._parts.budget) as link:
                     await leadership.confirm(link.identity)
-                    await race(self._serve(link), link.failure())
+                    await supervise(serving=self._serve(link), connection=link.failure())
             except NameTaken:
                 name = unique_name  # most likely by the relay that is handing over to us
             except (Disconnected, StoreUnavailable) as error:
@@ -133,6 +141,9 @@ class Relay:
                     log.warning(problem)
                     self._engine_problem = problem
                 await asyncio.sleep(0.25)
+            except Exception as error:  # it costs the connection, whose callers repeat their calls on the next
+                report("serving on the engine", error)
+                await asyncio.sleep(1)
             finally:
                 self._services, self._ownership = {}, None
 
@@ -149,14 +160,18 @@ class Relay:
             agent: AgentService(self._parts, link, CONTRACTS[agent], config, self._live, self._triggers[agent], context)
             for agent, config in self._configs.items()
         }
-        await race(self._duties(link, self._ownership), context.keep(), self._drain(link, self._ownership))
+        await supervise(
+            duties=self._duties(link, self._ownership),
+            iii_context=restarting(context.keep),
+            draining=self._drain(link, self._ownership),
+        )
 
     async def _duties(self, link: Link, ownership: Ownership) -> Any:
-        await race(
-            *(service.run(ownership) for service in self._services.values()),
-            self._serve_own_functions(link, ownership),
-            serve_gate(link, self._parts.store, self._parts.broker),
-            self._parts.leadership.lost.wait(),
+        await supervise(
+            **{agent: service.run(ownership) for agent, service in self._services.items()},
+            own_functions=self._serve_own_functions(link, ownership),
+            gate=serve_gate(link, self._parts.store, self._parts.broker),
+            deposed=self._parts.leadership.lost.wait(),
         )
         await self._save_cursors()
         await forever()
@@ -180,13 +195,17 @@ class Relay:
 
     async def _serve_own_functions(self, link: Link, ownership: Ownership) -> Any:
         async def fleet(call: Call) -> Any:
+            await call.ticket.need(LIST_BYTES)
             return (await self._parts.store.fleet.overview(turns=1000)).model_dump()
 
         async def reload(call: Call) -> None:
+            call.hold()
             await self._live.refresh(link)
 
         functions = [
-            Function("turnpike::fleet", "Pools, handlers and running turns.", fleet, None, schema(Overview)),
+            Function(
+                "turnpike::fleet", "Pools, handlers and running turns.", fleet, None, schema(Overview), lane=LISTS
+            ),
             Function(
                 "turnpike::on-config-change", "Read the live settings again.", reload, metadata={"internal": True}
             ),
@@ -208,8 +227,9 @@ class Relay:
 
     def _hear(self, news: News) -> None:
         for growth in news.feeds:
-            if service := self._services.get(agent_of(growth.session)):
-                service.delivery.hear(growth)
+            with boundary("hearing of new events"):
+                if service := self._services.get(agent_of(growth.session)):
+                    service.delivery.hear(growth)
         self._parts.waiting.ring(news.settled)
 
     def _missed_news(self) -> None:
@@ -255,7 +275,7 @@ class Relay:
         active = parts.leadership.won.is_set()
         serving = any(service.serving.is_set() for service in self._services.values())
         found = metrics.relay_metrics(active=active, serving=serving, held_calls=len(parts.waiting))
-        found.append(metrics.readiness(self._problems()))
+        found += [metrics.readiness(self._problems()), *metrics.budget_metrics(parts.budget)]
         if active:
             with suppress(StoreUnavailable):
                 overview = await parts.store.fleet.overview(patience=0)

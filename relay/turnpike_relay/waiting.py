@@ -1,23 +1,25 @@
 """Calls that the relay holds until their turn settles."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from turnpike_core.errors import RelayDraining, StoreUnavailable, UnknownTurn
 from turnpike_core.store import Store
 from turnpike_core.store.keys import TurnKey
+from turnpike_core.store.sizes import Sizes
 from turnpike_core.store.turns import TurnView
 from turnpike_core.tasks import within
 from turnpike_core.text import quoted
+from turnpike_relay.budget import Ticket, reading_bytes
 
 _POLL_SECONDS = 1  # for news that was lost
 
 
 class Waiting:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, sizes: Sizes) -> None:
+        self._store, self._sizes = store, sizes
         self._bells: dict[TurnKey, set[asyncio.Event]] = {}
         self._nudged = asyncio.Event()
         self._abandoned = False
@@ -37,17 +39,31 @@ class Waiting:
             if not self._bells[turn]:
                 del self._bells[turn]
 
-    async def settled(self, turn: TurnKey, turn_id: str, bell: asyncio.Event) -> TurnView:
+    async def settled(
+        self,
+        turn: TurnKey,
+        turn_id: str,
+        bell: asyncio.Event,
+        ticket: Ticket,
+        before_reading: Callable[[], Awaitable[None]] | None = None,
+    ) -> TurnView:
         while True:
+            ticket.rest()
             if not self._abandoned:
                 await bell.wait()
                 bell.clear()
             with suppress(StoreUnavailable):
-                view = await self._store.turns.read(turn)
-                if view is None:
-                    raise unknown_turn(turn_id)
-                if view.closing:
-                    return view
+                await ticket.resume()
+                if (stored := await self._sizes.turn(turn)).over:
+                    if before_reading:
+                        ticket.rest()
+                        await before_reading()
+                        await ticket.resume()
+                    await ticket.need(reading_bytes(stored.size))
+                    if (view := await self._store.turns.read(turn)) is None:
+                        raise unknown_turn(turn_id)
+                    if view.closing:
+                        return view
             if self._abandoned:
                 raise RelayDraining(
                     f"the relay is shutting down, and turn {quoted(turn_id)} goes on without it; "

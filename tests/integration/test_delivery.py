@@ -2,9 +2,11 @@
 
 import asyncio
 import uuid
+from contextlib import asynccontextmanager
 from types import SimpleNamespace
+from unittest import mock
 
-from tests.harness.store import claim
+from tests.harness.store import claim, new_turn
 from tests.harness.waiting import until
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import TurnSpec
@@ -13,7 +15,7 @@ from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Lease
 from turnpike_core.store.turns import NewTurn
-from turnpike_core.tasks import forever, race
+from turnpike_core.tasks import Background, forever, race
 from turnpike_relay.delivery import Delivery
 
 
@@ -45,3 +47,67 @@ async def test_a_feed_that_begins_after_the_other_is_delivered_without_waiting_f
 
         await race(delivery.run(), emit())
         assert sink.feeds == ["raw", "agent"]
+
+
+@asynccontextmanager
+async def delivering(redis_url, *sinks):
+    """Yields a function that stores a new session's raw events and announces them."""
+    async with Store.open(Settings(redis_url=redis_url, prefix=f"t{uuid.uuid4().hex[:12]}")) as store:
+        delivery = Delivery(store, mock.AsyncMock(), "claude", sinks)
+
+        async def emit(name, raw):
+            await store.turns.admit(new_turn(name))
+            await claim(store, lease := Lease(turn_key("claude", name)))
+            (growth,) = (await store.leases.append(lease, raw, [])).feeds
+            delivery.hear(growth)
+
+        (running := Background()).start("delivering", delivery.run())
+        yield emit
+        await running.cancel()
+
+
+class SlowSink(Sink):
+    name = "slow"
+
+    def __init__(self):
+        super().__init__()
+        self.holding, self.let_go = 0, asyncio.Event()
+
+    async def deliver(self, source, page):
+        self.holding += 1
+        await self.let_go.wait()
+        await super().deliver(source, page)
+
+
+async def test_a_stalled_sink_has_few_followers_and_later_gets_every_session(redis_url, monkeypatch):
+    monkeypatch.setattr("turnpike_relay.delivery.MAX_FOLLOWERS", 5)
+    monkeypatch.setattr("turnpike_relay.delivery._SCAN_SECONDS", 0.05)
+    monkeypatch.setattr("turnpike_relay.follower._MAX_LINGERING", 0)
+    async with delivering(redis_url, slow := SlowSink(), quick := Sink()) as emit:
+        for number in range(20):
+            await emit(str(number), [b"{}"])
+        await until(lambda: len(quick.feeds) == 20)
+        assert slow.holding == 5
+        slow.let_go.set()
+        await until(lambda: len(slow.feeds) == 20)
+
+
+async def test_a_stalled_sink_holds_few_large_pages_and_holds_up_no_other(redis_url):
+    async with delivering(redis_url, slow := SlowSink(), quick := Sink()) as emit:
+        for number in range(10):
+            await emit(str(number), [b'{"text": "%s"}' % (b"x" * 3_000_000)])
+        await until(lambda: len(quick.feeds) == 10)
+        assert slow.holding <= 5
+        slow.let_go.set()
+        await until(lambda: len(slow.feeds) == 10)
+
+
+async def test_an_event_that_a_sink_cannot_take_costs_that_event(redis_url, caplog):
+    class Choosy(Sink):
+        async def deliver(self, source, page):
+            self.feeds += [event["n"] for event in page.events]
+
+    async with delivering(redis_url, sink := Choosy()) as emit:
+        await emit("one", [b'{"n": 1}', b"[]", b'{"n": 3}'])
+        await until(lambda: sink.feeds == [1, 3])
+        assert caplog.text.count("delivering an event") == 1

@@ -26,7 +26,7 @@ def shown(default):
         case float() if default >= DAY:
             return f"{default:.0f} ({default / DAY:g} days)"
         case int() | float():
-            return f"{default:g}"
+            return f"{default:.10g}"
         case str():
             return f"`{default}`"
     return ""

@@ -1,5 +1,6 @@
 """Engines that the stand-in bus cannot play: slow, forbidding, forgetful, or too old for a configuration worker."""
 
+import asyncio
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,7 @@ from turnpike_relay.live_config import LiveConfig
 
 SEED = ClaudeConfig(claude_executable="from the file")
 GATED = {"value": {"approval_gate": True}}
+NOT_FOUND = EngineError("function_not_found", "")
 
 
 async def load(last_good=None, **answers):
@@ -18,9 +20,10 @@ async def load(last_good=None, **answers):
     registered = []
 
     async def call(function_id, data, seconds):
+        await asyncio.sleep(0)
         verb = function_id.removeprefix("configuration::")
         registered.extend([data] * (verb == "register"))
-        answer = answers[verb].pop(0) if verb in answers else EngineError("function_not_found", "")
+        answer = answers[verb].pop(0) if verb in answers else NOT_FOUND
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -28,8 +31,11 @@ async def load(last_good=None, **answers):
     store = mock.AsyncMock()
     store.fleet.saved_configs.return_value = {"claude": last_good}
     config = LiveConfig(store, "claude", "claude-code", "Claude Code", SEED)
-    await config.load(SimpleNamespace(call=call))
-    return SimpleNamespace(value=config.value, registered=registered)
+    await config.load(link := SimpleNamespace(call=call))
+    saved = [saving.args[1] for saving in store.fleet.save_config.call_args_list]
+    return SimpleNamespace(
+        value=config.value, registered=registered, saved=saved, config=config, link=link, store=store
+    )
 
 
 async def test_a_slow_engine_is_waited_for_since_its_answer_may_switch_the_gate_on():
@@ -51,3 +57,32 @@ async def test_a_schema_that_the_engine_lost_is_given_again_without_a_value():
     assert (await load(ensure=[{}], schema=[{"schema": {"type": "object"}}], get=[GATED])).registered == []
     (entry,) = (await load(ensure=[{}], schema=[{"schema": None}], register=[{}], get=[GATED])).registered
     assert ("approval_gate" in entry["schema"]["properties"], "initial_value" in entry) == (True, False)
+
+
+async def test_one_function_not_found_neither_switches_the_gate_off_nor_erases_the_last_good_value():
+    loaded = await load(GATED["value"])
+    assert (loaded.value.approval_gate, loaded.saved) == (True, [])
+    assert (await load({"claude_executable": "the operator's"})).saved == []
+
+
+async def test_a_worker_that_was_there_and_is_late_after_a_restart_leaves_its_value_in_force():
+    loaded = await load(ensure=[{}, NOT_FOUND], get=[{"value": {"claude_executable": "stored"}}, NOT_FOUND])
+    loaded.store.fleet.saved_configs.return_value = {"claude": loaded.saved[0]}
+    await loaded.config.load(loaded.link)
+    assert loaded.config.value.claude_executable == "stored"
+
+
+@pytest.mark.parametrize("junk", ["text", [1], 7, {"defaults": [1], "unknown": {}}])
+async def test_junk_in_redis_or_from_the_engine_leaves_the_file_in_force(junk):
+    assert (await load(junk, ensure=[junk], schema=[junk], register=[junk], get=[{"value": junk}])).value == SEED
+
+
+async def test_the_engines_complaint_about_a_value_is_not_logged_since_it_quotes_it(caplog):
+    await load(ensure=[{}], get=[EngineError("SCHEMA_INVALID", "hunter2 is not allowed"), GATED])
+    assert ("SCHEMA_INVALID" in caplog.text, "hunter2" in caplog.text) == (True, False)
+
+
+async def test_any_number_of_changes_at_once_cost_two_reads():
+    loaded = await load(ensure=[{}], get=[{}, {}, GATED])
+    assert all(await asyncio.gather(*(loaded.config.refresh(loaded.link) for _ in range(100))))
+    assert loaded.config.value.approval_gate

@@ -1,6 +1,7 @@
-"""Encoding frames so that the engine takes them. It drops one that it cannot decode, and tells nobody."""
+"""Reading frames cheaply, and encoding them so that the engine takes them: it silently drops what it cannot decode."""
 
 import math
+import re
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -15,10 +16,18 @@ from turnpike_core.jsonio import JsonObject
 MAX_DEPTH = 120
 _TOO_DEEP = "[nested too deeply]"
 _SHORTEST_CUT = 256  # leaves ids and type names whole
+_HEAD_BYTES = 4096
+_HEAD = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"|null)\s*,)++')
 
 
 class FrameTooLarge(TurnpikeError):
     code = "payload_too_large"
+
+
+def head(data: bytes) -> JsonObject:
+    """The strings that a frame begins with. An engine puts the type and the ids there, ahead of any payload."""
+    found = _HEAD.match(data, 0, _HEAD_BYTES)
+    return jsonio.loads(found[0][:-1] + b"}") if found else {}
 
 
 def encode(frame: JsonObject, limit: int, cut: Sequence[str] = ()) -> bytes:
@@ -30,11 +39,13 @@ def encode(frame: JsonObject, limit: int, cut: Sequence[str] = ()) -> bytes:
     data = _ordinary(frame)
     if data is not None and len(data) <= limit:
         return data
+    del data  # an event may be several times the limit
     too_deep = jsonio.nests_deeper_than(frame, MAX_DEPTH)
     frame = _decodable(frame, MAX_DEPTH)
     data = orjson.dumps(frame)
     if len(data) <= limit and not too_deep:
         return data
+    del data
 
     *outer, name = cut or ("",)
     holder = frame

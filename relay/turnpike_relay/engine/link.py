@@ -5,32 +5,29 @@ import logging
 import os
 import platform
 import uuid
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, WebSocketException
-
 from turnpike_core import jsonio
-from turnpike_core.errors import InvalidRequest, TurnpikeError
+from turnpike_core.boundaries import boundary
+from turnpike_core.errors import InvalidRequest
 from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import MiB, Settings
+from turnpike_core.settings import Settings
 from turnpike_core.tasks import Background
 from turnpike_core.tracing import NO_TRACE, Trace
 from turnpike_core.urls import without_credentials
 from turnpike_core.version import VERSION
-from turnpike_relay.engine.frames import FrameTooLarge, encode
+from turnpike_relay.budget import Budget
+from turnpike_relay.engine.calls import Answering, Function
+from turnpike_relay.engine.frames import FrameTooLarge, head
+from turnpike_relay.engine.wire import Disconnected, Wire
 
 log = logging.getLogger(__name__)
 
 _HANDSHAKE_SECONDS = 10
-
-
-class Disconnected(TurnpikeError):
-    code = "engine_unreachable"
+_MAX_ID = 1000
 
 
 class NameTaken(Disconnected):
@@ -44,23 +41,6 @@ class EngineError(Exception):
         super().__init__(f"{code}: {message}")
         self.code = code
         self.message = message
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    data: Any
-    size: int
-    trace: Trace
-
-
-@dataclass(frozen=True)
-class Function:
-    id: str
-    description: str
-    serve: Callable[[Call], Awaitable[Any]]
-    request_format: JsonObject | None = None
-    response_format: JsonObject | None = None
-    metadata: JsonObject = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,75 +65,64 @@ class TriggerType(Protocol):
 
 
 class Link:
-    def __init__(self, socket: ClientConnection, settings: Settings) -> None:
+    def __init__(self, wire: Wire, settings: Settings, budget: Budget) -> None:
         self.namespace = settings.namespace
         self.identity = ""
         """What a successor needs to evict this connection. A secret."""
         self.features: list[str] = []
-        self._socket = socket
-        self._limit = settings.max_bus_bytes
-        self._functions: dict[str, Function] = {}
+        self._wire, self._max_values = wire, budget.max_values
+        self._answering = Answering(wire, budget)
         self._trigger_types: dict[str, TriggerType] = {}
         self._results: dict[str, asyncio.Future[Any]] = {}
-        self._pongs: deque[asyncio.Future[None]] = deque()
         self._rejected: dict[str, str] = {}
-        self._reader = Background()
-        self._calls = Background()
-        self._gone: Disconnected | None = None
+        self._reader, self._pinger = Background(), Background()
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: Settings, name: str, evict: str | None = None) -> AsyncIterator[Self]:
+    async def open(
+        cls, settings: Settings, name: str, evict: str | None = None, budget: Budget | None = None
+    ) -> AsyncIterator[Self]:
         """Connect and announce. `evict` is the `identity` of a connection that may still hold our ids."""
-        headers = {"Authorization": f"Bearer {settings.token.get_secret_value()}"} if settings.token else {}
-        try:
-            socket = await connect(
-                settings.engine_url,
-                additional_headers=headers,
-                max_size=80 * MiB,
-                compression=None,
-                proxy=None,
-                close_timeout=1,
-            )
-        except (OSError, WebSocketException) as error:
-            raise Disconnected(str(error).replace(settings.engine_url, "it") or type(error).__name__) from None
-        link = cls(socket, settings)
+        link = cls(wire := await Wire.connect(settings), settings, budget or Budget())
         try:
             link._reader.start("reading from the engine", link._read())
             await link._announce(name, evict)
+            link._pinger.start("pinging the engine", wire.watch())
             log.debug("joined the engine at %s as %s", without_credentials(settings.engine_url), name)
             yield link
         finally:
-            await link._calls.cancel()
+            await link._answering.tasks.cancel()
+            await link._pinger.cancel()
             await link._reader.cancel()
-            await socket.close()
+            await wire.close()
 
     async def _announce(self, name: str, evict: str | None) -> None:
         if evict:
-            await self._send({"type": "reattach", **jsonio.loads(evict)})
+            with boundary("evicting the last relay's connection"):
+                await self._wire.send({"type": "reattach", **jsonio.loads(evict)})
         about = {"runtime": "python", "version": VERSION, "name": name, "os": platform.platform(), "pid": os.getpid()}
         about |= {"description": "Claude Code and Codex turns on a fleet of handlers", "namespace": self.namespace}
         try:
             await self.call("engine::workers::register", about, seconds=_HANDSHAKE_SECONDS)
         except (EngineError, TimeoutError) as error:
             raise Disconnected(f"it did not accept the relay: {error or 'no answer'}") from None
-        if self._gone:
-            raise self._gone
+        if self._wire.gone:
+            raise self._wire.gone
 
     async def failure(self) -> Any:
         """Raise `Disconnected` when the connection ends."""
         await self._reader.finished()
-        raise self._gone or Disconnected("it sent a frame that could not be read")
+        raise self._wire.gone or Disconnected("the connection was closed")
 
     async def answered(self) -> None:
         """Wait until every call that we hold has its answer."""
-        await self._calls.finished()
+        await self._answering.tasks.finished()
 
     async def register(self, functions: Sequence[Function]) -> dict[str, str]:
         """Returns the ids that the engine refused, each with the worker that owns it."""
         for function in functions:
-            self._functions[function.id] = function
-            await self._send(
+            self._answering.functions[function.id] = function
+            await self._wire.send(
                 {
                     "type": "registerfunction",
                     "id": function.id,
@@ -169,14 +138,14 @@ class Link:
     async def unregister(self, function_ids: Iterable[str]) -> None:
         """Calls that were already on their way are still served."""
         for function_id in function_ids:
-            await self._send({"type": "unregisterfunction", "id": function_id})
+            await self._wire.send({"type": "unregisterfunction", "id": function_id})
         await self.barrier()
 
     async def provide(self, trigger_types: Sequence[TriggerType]) -> None:
         """On return, the bindings that the engine already had are bound."""
         for kind in trigger_types:
             self._trigger_types[kind.id] = kind
-            await self._send(
+            await self._wire.send(
                 {
                     "type": "registertriggertype",
                     "id": kind.id,
@@ -189,7 +158,9 @@ class Link:
 
     async def bind(self, trigger_type: str, function_id: str, config: JsonObject) -> None:
         frame = {"type": "registertrigger", "id": str(uuid.uuid4()), "trigger_type": trigger_type}
-        await self._send(frame | {"function_id": function_id, "config": config} | _present(namespace=self.namespace))
+        await self._wire.send(
+            frame | {"function_id": function_id, "config": config} | _present(namespace=self.namespace)
+        )
 
     async def call(
         self,
@@ -207,7 +178,8 @@ class Link:
         result = self._results[invocation_id] = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(seconds):
-                await self._send(frame | _present(namespace=namespace) | trace.fields(), ("data", cut) if cut else ())
+                frame |= _present(namespace=namespace) | trace.fields()
+                await self._wire.send(frame, ("data", cut) if cut else ())
                 return await result
         finally:
             del self._results[invocation_id]
@@ -216,97 +188,87 @@ class Link:
         """A void call to a binding's function."""
         frame = {"type": "invokefunction", "function_id": binding.function_id, "data": data, "action": {"type": "void"}}
         frame |= _present(namespace=binding.namespace, metadata=binding.metadata) | trace.fields()
-        await self._send(frame, ("data", cut))
+        await self._wire.send(frame, ("data", cut))
 
     async def barrier(self) -> None:
-        """Wait until the engine has read all that was sent, and we have read what it said to that."""
-        pong = asyncio.get_running_loop().create_future()
-        self._pongs.append(pong)
-        await self._send({"type": "ping"})
-        await pong
-
-    async def _send(self, frame: JsonObject, cut: Sequence[str] = ()) -> None:
-        if self._gone:
-            raise self._gone
-        try:
-            await self._socket.send(encode(frame, self._limit, cut), text=True)
-        except ConnectionClosed as error:
-            raise self._gone or Disconnected(f"the connection was closed: {error}") from None
+        await self._wire.barrier()
 
     async def _read(self) -> None:
         """Never waits for anything but the next frame: the engine stalls once 64 of them are unread."""
         try:
             while True:
-                data = await self._socket.recv(decode=False)
-                self._receive(jsonio.loads(data), len(data))
-        except ConnectionClosed as error:
-            self._gone = self._gone or Disconnected(f"the connection was closed: {error}")
-        for future in (*self._results.values(), *self._pongs):
-            if not future.done():
-                future.set_exception(self._gone)
-                future.exception()  # its waiter may be cancelled before it looks
+                self._take(await self._wire.receive())
+        except Disconnected as gone:
+            for result in self._results.values():
+                if not result.done():
+                    result.set_exception(gone)
+                    result.exception()  # its waiter may be cancelled before it looks
 
-    def _receive(self, frame: JsonObject, size: int) -> None:
-        match frame.get("type"):
+    def _take(self, data: bytes) -> None:
+        with boundary("reading a frame from the engine"):
+            frame = head(data)  # a call is parsed only when the budget has room for it
+            if frame.get("type") != "invokefunction" or not {"function_id", "invocation_id"} <= frame.keys():
+                if len(data) > self._max_values and jsonio.count_values(data) > self._max_values:
+                    frame["error"] = {"code": FrameTooLarge.code, "message": "it is over max_request_values"}
+                else:
+                    frame = jsonio.loads(data)
+            self._receive(frame, data)
+
+    def _receive(self, frame: JsonObject, data: bytes) -> None:
+        match frame["type"]:
             case "invokefunction":
-                call = Call(frame.get("data"), size, Trace.within(frame))
-                self._calls.start("serving a call", self._serve(frame["function_id"], frame.get("invocation_id"), call))
+                invocation_id = frame.get("invocation_id") and _id(frame, "invocation_id")
+                self._answering.take(_id(frame, "function_id"), invocation_id, data)
             case "invocationresult":
                 if (result := self._results.get(frame["invocation_id"])) and not result.done():
                     if error := frame.get("error"):
-                        result.set_exception(EngineError(error.get("code", ""), error.get("message", "")))
+                        result.set_exception(_engine_error(error))
                     else:
                         result.set_result(frame.get("result"))
-            case "pong" if self._pongs:
-                if not (pong := self._pongs.popleft()).done():
-                    pong.set_result(None)
+            case "pong":
+                self._wire.ponged()
             case "registertrigger":
                 self._bind(frame)
             case "unregistertrigger":
                 for kind in self._trigger_types.values():
                     kind.unbind(frame["id"])
             case "workerregistered":
-                self.features = frame.get("features") or []
+                self.features = list(frame.get("features") or [])
                 if token := frame.get("reattach_token"):
                     self.identity = jsonio.dumps(
                         {"previous_worker_id": frame["worker_id"], "reattach_token": token}
                     ).decode()
             case "registrationrejected" if frame.get("function_id"):
-                self._rejected[frame["function_id"]] = frame.get("owner_worker_id", "another worker")
+                if frame["function_id"] in self._answering.functions:
+                    self._rejected[frame["function_id"]] = str(frame.get("owner_worker_id", "another worker"))
             case "registrationrejected":
-                self._gone = NameTaken(f"the name {frame.get('worker_name')} is taken")
+                self._wire.gone = NameTaken(f"the name {frame['worker_name']} is taken")
             case "error":
-                self._gone = Disconnected(f"it refused the relay: {frame['error'].get('message')}; check III_TOKEN")
+                self._wire.gone = Disconnected(f"it refused the relay: {frame['error']['message']}; check III_TOKEN")
 
     def _bind(self, frame: JsonObject) -> None:
         """Applied before the next frame is read, since that may be the call whose events the binder wants."""
         if not (kind := self._trigger_types.get(frame["trigger_type"])):
             return
-        answer = {key: frame[key] for key in ("id", "trigger_type", "function_id")}
+        answer: JsonObject = {key: _id(frame, key) for key in ("id", "trigger_type", "function_id")}
         try:
+            if "error" in frame:
+                raise InvalidRequest(f"{kind.id}: the binding is over max_request_values")
             kind.bind(Binding(frame["id"], frame["function_id"], *map(frame.get, ("config", "metadata", "namespace"))))
         except InvalidRequest as error:
             answer["error"] = {"code": "trigger_registration_failed", "message": str(error)}
-        self._calls.start("answering a binding", self._reply({"type": "triggerregistrationresult", **answer}))
+        self._answering.reply_soon({"type": "triggerregistrationresult", **answer})
 
-    async def _serve(self, function_id: str, invocation_id: str | None, call: Call) -> None:
-        answer: JsonObject = {"type": "invocationresult", "invocation_id": invocation_id, "function_id": function_id}
-        try:
-            answer["result"] = await self._functions[function_id].serve(call)
-        except TurnpikeError as error:
-            answer["error"] = {"code": error.code, "message": str(error)[:4000]}
-        except Exception as error:
-            log.exception("%s failed", function_id)
-            answer["error"] = {"code": TurnpikeError.code, "message": f"{type(error).__name__}; see the relay's log"}
-        if invocation_id:  # void calls have one too, and the engine keeps them until they are answered
-            await self._reply(answer)
 
-    async def _reply(self, frame: JsonObject) -> None:
-        with suppress(Disconnected):
-            try:
-                await self._send(frame, ("result",) if "result" in frame else ())
-            except FrameTooLarge as error:
-                await self._send(frame | {"result": None, "error": {"code": error.code, "message": str(error)}})
+def _id(frame: JsonObject, name: str) -> str:
+    if not isinstance(value := frame.get(name), str) or len(value) > _MAX_ID:
+        raise InvalidRequest(f"its {name} is not a string of at most {_MAX_ID} characters")
+    return value
+
+
+def _engine_error(error: object) -> EngineError:
+    fields = error if isinstance(error, dict) else {}
+    return EngineError(str(fields.get("code", ""))[:100], str(fields.get("message", ""))[:4000])
 
 
 def _present(**fields: Any) -> JsonObject:

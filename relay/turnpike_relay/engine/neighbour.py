@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from typing import Any
 
 from turnpike_core.jsonio import JsonObject
@@ -13,10 +14,16 @@ log = logging.getLogger(__name__)
 
 _ASK_AGAIN_SECONDS = 2
 _COMPLAIN_AGAIN_SECONDS = 300
+# A worker that has answered nothing for three timeouts in a row is left alone for two, so that no backlog builds up.
+_MUTE_AFTER, _LEFT_ALONE = 3, 2
 
 
 class Absent(Exception):
     """The call came to nothing."""
+
+
+class Missing(Absent):
+    """The engine has no such function."""
 
 
 class Neighbour:
@@ -28,10 +35,11 @@ class Neighbour:
         self._seconds = seconds
         self._namespaces = list(dict.fromkeys([link.namespace, None]))
         self._absent_until = self._quiet_until = 0.0
+        self._timeouts, self._next_timeout_counts = 0, 0.0
 
     @property
     def expected(self) -> bool:
-        """False for a while after the engine said that it has no such worker."""
+        """False for a while after the engine said that it has no such worker, and after the worker fell mute."""
         return time.monotonic() >= self._absent_until
 
     async def call(self, verb: str, data: JsonObject, *, trace: Trace = NO_TRACE, cut: str | None = None) -> Any:
@@ -45,20 +53,29 @@ class Neighbour:
                 code = getattr(error, "code", "timeout")  # not its message, which may quote the data
                 if code == "function_not_found":
                     continue
+                self._note(answered=not isinstance(error, TimeoutError))
                 self._complain(logging.WARNING, f"{function_id} failed ({code}); carrying on without it")
                 raise Absent from None
+            self._note(answered=True)
             self._namespaces.sort(key=lambda other: other != namespace)
             return result
         self._absent_until = time.monotonic() + _ASK_AGAIN_SECONDS
         self._complain(logging.INFO, f"the engine has no {function_id}; carrying on without it")
-        raise Absent
+        raise Missing
 
     async def tell(self, verb: str, data: JsonObject, *, trace: Trace = NO_TRACE, cut: str | None = None) -> None:
         if self.expected:
-            try:
+            with suppress(Absent):
                 await self.call(verb, data, trace=trace, cut=cut)
-            except Absent:
-                return
+
+    def _note(self, *, answered: bool) -> None:
+        now = time.monotonic()
+        if answered:
+            self._timeouts = 0
+        elif now >= self._next_timeout_counts:  # calls that were in flight together count as one
+            self._timeouts, self._next_timeout_counts = self._timeouts + 1, now + self._seconds
+            if self._timeouts >= _MUTE_AFTER:
+                self._absent_until = now + _LEFT_ALONE * self._seconds
 
     def _complain(self, level: int, message: str) -> None:
         if time.monotonic() >= self._quiet_until:

@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from turnpike_core import logs
@@ -13,12 +14,13 @@ from turnpike_core.contract.requests import RunRequest
 from turnpike_core.errors import InvalidRequest, StoreUnavailable
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.store.effects import Effects
-from turnpike_core.store.keys import session_key, turn_key
+from turnpike_core.store.keys import TurnKey, session_key, turn_key
 from turnpike_core.store.turns import Admission, NewTurn, TurnView
 from turnpike_core.text import quoted
 from turnpike_core.tracing import Span
 from turnpike_relay import admission
 from turnpike_relay.admission import Terms
+from turnpike_relay.budget import WORK_BYTES, reading_bytes
 from turnpike_relay.delivery import Delivery
 from turnpike_relay.engine import Call
 from turnpike_relay.iii_context import IiiContext
@@ -28,6 +30,7 @@ from turnpike_relay.waiting import unknown_turn
 log = logging.getLogger(__name__)
 
 _BUSY = {"busy": True, "reason": "a run is already active for this session"}
+_UNSETTLED_BYTES = WORK_BYTES // 4  # a turn may settle, with any outcome, between being measured and being read
 
 
 class _Promptless(Exception):
@@ -58,14 +61,15 @@ class TurnFunctions:
                 return promptless.reply
             turn_id, key = turn.turn_id, turn_key(self._agent, turn.turn_id)
             with self._parts.waiting.bell(key) as bell:
-                admitted = await self._admit(turn, terms)
-                del turn  # thousands of calls may wait here, and none needs its request any more
+                admitted = await self._admit(turn, terms, call)
                 if admitted.answer == "busy":
                     return {"session_id": admitted.session_id, **_BUSY}
                 if admitted.answer == "joined":
                     bell.set()
-                view = await self._parts.waiting.settled(key, turn_id, bell)
-            await self._delivery.catch_up(view.session)
+                catch_up = partial(self._delivery.catch_up, session_key(self._agent, admitted.session_id))
+                del turn, admitted, terms  # thousands of calls may wait here, and none needs its request any more
+                call.hold()
+                view = await self._parts.waiting.settled(key, turn_id, bell, call.ticket, catch_up)
             return self._outcome(view) or {}
 
     async def start(self, call: Call, task: str | None = None) -> JsonObject:
@@ -75,24 +79,27 @@ class TurnFunctions:
                 turn = await self._new_turn(call, terms, span, task)
             except _Promptless as promptless:
                 return promptless.reply | {"started": False}
-            admitted = await self._admit(turn, terms)
+            admitted = await self._admit(turn, terms, call)
         if admitted.answer == "busy":
             return {"session_id": admitted.session_id, "started": False, **_BUSY}
         return {"session_id": admitted.session_id, "started": True, "turn_id": turn.turn_id}
 
     async def task(self, call: Call) -> JsonObject:
-        return await self.start(call, TaskFields.parse(call.data).task)
+        return await self.start(call, admission.parse(TaskFields, call, self._parts.settings).task)
 
     async def result(self, call: Call) -> JsonObject:
-        query = ResultQuery.parse(call.data)
+        query = admission.parse(ResultQuery, call, self._parts.settings)
         key = turn_key(self._agent, query.turn_id)
         view = None
         if query.wait_ms:
+            call.hold()
             with self._parts.waiting.bell(key) as bell, suppress(TimeoutError):
                 bell.set()
                 async with asyncio.timeout(query.wait_ms / 1000):
-                    view = await self._parts.waiting.settled(key, query.turn_id, bell)
-        if (view := view or await self._parts.store.turns.read(key)) is None:
+                    view = await self._parts.waiting.settled(key, query.turn_id, bell, call.ticket)
+            if view is None:
+                await call.ticket.resume()
+        if (view := view or await self._read(key, call)) is None:
             raise unknown_turn(query.turn_id)
         return {
             "turn_id": view.turn_id,
@@ -107,16 +114,21 @@ class TurnFunctions:
         }
 
     async def stop(self, call: Call) -> JsonObject:
-        request = StopRequest.parse(call.data)
+        request = admission.parse(StopRequest, call, self._parts.settings)
         stopped, effects = await self._parts.store.turns.stop(self._agent, request.session_id, request.turn_id)
         await self._parts.broker.announce(effects)
         if not stopped:
             return {"session_id": request.session_id, "stopped": False, "reason": "no live run"}
         return {"session_id": request.session_id, "stopped": True, **self._contract.stopped_reply}
 
+    async def _read(self, key: TurnKey, call: Call) -> TurnView | None:
+        stored = await self._parts.sizes.turn(key)
+        await call.ticket.need(reading_bytes(stored.size) + (0 if stored.over else _UNSETTLED_BYTES))
+        return await self._parts.store.turns.read(key)
+
     async def _new_turn(self, call: Call, terms: Terms, span: Span, task: str | None = None) -> NewTurn:
-        admission.check_size(call, terms.settings)
-        asked: RunRequest = self._contract.request_model.parse(call.data)
+        asked: RunRequest = admission.parse(self._contract.request_model, call, terms.settings)
+        call.forget()
         session_id = str(uuid.uuid4()) if asked.session_id is None else asked.session_id
         turn_id = asked.turn_id or str(uuid.uuid4())
         logs.about(agent=self._agent, session_id=session_id, turn_id=turn_id)
@@ -137,12 +149,12 @@ class TurnFunctions:
         session = await self._parts.store.sessions.read(session_key(self._agent, session_id))
         raise _Promptless({"session_id": session_id, **_BUSY} if session.live else reply)
 
-    async def _admit(self, turn: NewTurn, terms: Terms) -> Admission:
+    async def _admit(self, turn: NewTurn, terms: Terms, call: Call) -> Admission:
         try:
             terms.check(turn.request)
         except InvalidRequest:
             # The configuration may have changed since a retry's first call, and a refusal says that nothing ran.
-            known = turn.request.turn_id and await self._parts.store.turns.read(turn_key(self._agent, turn.turn_id))
+            known = turn.request.turn_id and await self._read(turn_key(self._agent, turn.turn_id), call)
             if known and known.fingerprint == turn.fingerprint:
                 return Admission("joined", known.session_id, Effects())
             raise

@@ -1,23 +1,26 @@
 """Events as void calls to the functions that are bound to an agent's two trigger types."""
 
 import asyncio
-import logging
 import time
 from dataclasses import replace
 
+from turnpike_core import jsonio
+from turnpike_core.boundaries import report
 from turnpike_core.contract.events import envelope
 from turnpike_core.errors import InvalidRequest
+from turnpike_core.settings import KiB, MiB
 from turnpike_core.store.effects import FEEDS, FeedName
 from turnpike_core.store.feeds import Page, Source
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.tasks import within
 from turnpike_core.text import quoted
+from turnpike_relay.budget import parsed_bytes
 from turnpike_relay.engine import Binding, FrameTooLarge, Link
 from turnpike_relay.schemas import fields
 
-log = logging.getLogger(__name__)
-
 _MAX_SESSION_ID = 512
+# Each binding may take this much memory, and what the larger ones take beyond it must fit in the rest.
+_OWN_BYTES, _SHARED_BYTES = 8 * KiB, 16 * MiB
 # After the engine restarts, consumers reconnect in their own time. Their events are kept back for this long.
 _RETURN_SECONDS = 30
 
@@ -49,6 +52,7 @@ class FeedTrigger:
         self._bindings: dict[SessionKey, dict[str, Binding]] = {}
         self._awaited: dict[SessionKey, tuple[int, asyncio.Event]] = {}
         self._await_until = 0.0
+        self._excess: dict[str, int] = {}
 
     def reconnected(self) -> None:
         """Forget the bindings, which the engine sends again as their owners return."""
@@ -57,19 +61,29 @@ class FeedTrigger:
         self._awaited |= still_awaited
         self._await_until = time.monotonic() + _RETURN_SECONDS
         self._sessions, self._bindings = {}, {}
+        self._excess = {}
 
     def bind(self, binding: Binding) -> None:
         session_id, metadata = self._checked(binding.config)
         if binding.id not in self._sessions and len(self._sessions) >= self._limit:
             raise InvalidRequest(f"{self.id}: binding limit ({self._limit}) reached")
+        binding = replace(binding, config=None, metadata=binding.metadata if metadata is None else metadata)
+        excess = parsed_bytes(jsonio.dumps([binding.metadata, binding.namespace])) - _OWN_BYTES
+        if excess > 0 and excess + sum(self._excess.values()) - self._excess.get(binding.id, 0) > _SHARED_BYTES:
+            raise InvalidRequest(
+                f"{self.id}: with this one, its bindings' metadata would be over {_SHARED_BYTES} bytes"
+            )
         self.unbind(binding.id)
+        if excess > 0:
+            self._excess[binding.id] = excess
         session = self._sessions[binding.id] = session_key(self._agent, session_id)
         bound = self._bindings.setdefault(session, {})
-        bound[binding.id] = binding if metadata is None else replace(binding, metadata=metadata)
+        bound[binding.id] = binding
         if session in self._awaited and len(bound) >= self._awaited[session][0]:
             self._awaited.pop(session)[1].set()
 
     def unbind(self, binding_id: str) -> None:
+        self._excess.pop(binding_id, None)
         if session := self._sessions.pop(binding_id, None):
             del self._bindings[session][binding_id]
             if not self._bindings[session]:
@@ -121,4 +135,4 @@ class BindingSink:
                 try:
                     await self._link.fire(binding, payload, trace=source.trace, cut="event")
                 except FrameTooLarge as error:
-                    log.warning("the metadata of a binding of %s leaves no room for events: %s", trigger.id, error)
+                    report(f"sending an event beside the metadata of a binding of {trigger.id}", error)

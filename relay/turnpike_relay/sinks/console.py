@@ -2,26 +2,44 @@
 
 import asyncio
 import logging
+import sys
 import time
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+from turnpike_core.boundaries import report
 from turnpike_core.contract.agent import Contract
 from turnpike_core.contract.events import event_id
 from turnpike_core.contract.turns import Closing
+from turnpike_core.errors import Overloaded, StoreUnavailable
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.settings import KiB, MiB
 from turnpike_core.store import Store
 from turnpike_core.store.effects import FeedName
 from turnpike_core.store.feeds import Page, Source
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.store.turns import NewTurn
+from turnpike_core.tasks import Background
 from turnpike_core.text import quoted
-from turnpike_relay.engine import Absent, Link, Neighbour
+from turnpike_core.tracing import Trace
+from turnpike_relay.engine import Absent, Disconnected, Link, Neighbour
+from turnpike_relay.room import Room
 
 log = logging.getLogger(__name__)
 
 _TASKS_SCOPE = "agent_tasks"
+_SHOWING = "showing a turn in the console"
+_SHOWN_AT_ONCE = 16
+_BACKLOG_BYTES = 32 * MiB
+_ERRAND_BYTES = 3 * KiB
+
+
+class _Child(NamedTuple):
+    session_id: str
+    parent: str
+    prompt: str
+    trace: Trace
 
 
 class ConsoleSink:
@@ -32,24 +50,42 @@ class ConsoleSink:
         self._state, self._sessions = Neighbour(link, "state"), Neighbour(link, "session")
         self._turns_scope = f"{contract.name}_turns"
         self._locks = weakref.WeakValueDictionary[SessionKey, asyncio.Lock]()
+        self._errands, self._backlog = Background(), Room(_BACKLOG_BYTES)
+        self._showing = asyncio.Semaphore(_SHOWN_AT_ONCE)
 
     def wants(self, session: SessionKey, feed: FeedName) -> bool:
         return feed == "agent"
 
-    async def admitted(self, turn: NewTurn) -> None:
-        session = session_key(turn.agent, turn.session_id)
-        async with self._in_order(session):
-            await self._mirror_record(session)
-            if turn.request.parent_session_id is None:
-                return
-            about = {"session_id": turn.session_id}
-            metadata = {"agent": self._contract.worker, "parent_session_id": turn.request.parent_session_id}
-            title = " ".join(turn.spec.prompt[:1000].split())[:60]
-            content = [{"type": "text", "text": turn.spec.prompt}]
-            prompt = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
-            await self._sessions.tell("ensure", about | {"title": title, "metadata": metadata}, trace=turn.trace)
-            await self._sessions.tell("set-status", about | {"status": "working"}, trace=turn.trace)
-            await self._sessions.tell("append", about | {"message": prompt}, trace=turn.trace, cut="message")
+    def admitted(self, turn: NewTurn) -> None:
+        """Show a new turn, without waiting. If too many wait to be shown, its session appears when it settles."""
+        parent = turn.request.parent_session_id
+        child = None if parent is None else _Child(turn.session_id, parent, turn.spec.prompt, turn.trace)
+        texts = (child.session_id, child.parent, child.prompt, child.trace.baggage) if child else ()
+        if share := self._backlog.take_now(_ERRAND_BYTES + sum(map(sys.getsizeof, texts))):
+            show = self._show(session_key(turn.agent, turn.session_id), child)
+            self._errands.start(_SHOWING, show).add_done_callback(lambda _: share.release())
+        else:
+            report(_SHOWING, Overloaded("the state and session workers are too far behind, so some are left out"))
+
+    async def close(self) -> None:
+        await self._errands.cancel()
+
+    async def _show(self, session: SessionKey, child: _Child | None) -> None:
+        with suppress(StoreUnavailable, Disconnected):
+            async with self._in_order(session), self._showing:
+                await self._mirror_record(session)
+                if child:
+                    await self._show_child(child)
+
+    async def _show_child(self, child: _Child) -> None:
+        about, trace = {"session_id": child.session_id}, child.trace
+        metadata = {"agent": self._contract.worker, "parent_session_id": child.parent}
+        title = " ".join(child.prompt[:1000].split())[:60]
+        content = [{"type": "text", "text": child.prompt}]
+        prompt = {"role": "user", "content": content, "timestamp": int(time.time() * 1000)}
+        await self._sessions.tell("ensure", about | {"title": title, "metadata": metadata}, trace=trace)
+        await self._sessions.tell("set-status", about | {"status": "working"}, trace=trace)
+        await self._sessions.tell("append", about | {"message": prompt}, trace=trace, cut="message")
 
     async def deliver(self, source: Source, page: Page) -> None:
         async with self._in_order(source.key):

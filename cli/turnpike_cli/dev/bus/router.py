@@ -124,8 +124,8 @@ class Router:
             return
         invocation_id = frame["invocation_id"] if caller else new_id()
         self.invocations[invocation_id] = Invocation(caller, target, function_id)
-        forwarded = present(frame, "function_id", "metadata", "traceparent", "baggage")
-        target.send({"type": "invokefunction", "invocation_id": invocation_id, "data": frame["data"], **forwarded})
+        call = {"type": "invokefunction", "invocation_id": invocation_id, "function_id": function_id}
+        target.send(call | {"data": frame["data"]} | present(frame, "traceparent", "baggage", "metadata"))
 
     def _find(self, namespace: str | None, function_id: str) -> Registration:
         namespace = _namespace(namespace)

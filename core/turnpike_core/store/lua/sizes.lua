@@ -1,0 +1,29 @@
+#!lua flags=no-writes
+-- The bytes of a turn's closing, or of a session's ids and perhaps its feeds. Nothing large is read.
+
+local LONG_FEED, UNMEASURED = 2000, 2 ^ 30
+
+-- A key that is missing or damaged counts for nothing: the read that follows says what is wrong with it.
+local function measure(...)
+  return tonumber(redis.pcall(...)) or 0
+end
+
+local function ids(s)
+  return measure('HSTRLEN', key('session', s), 'session_id') + measure('HSTRLEN', key('session', s), 'parent_session_id')
+end
+
+if args.turn then
+  local turn = load_turn(args.turn)
+  if turn.state and turn.state ~= 'settled' then
+    return reply({ over = false, size = ids(turn.session) })
+  end
+  return reply({ over = true, size = measure('HSTRLEN', key('turn', args.turn), 'closing') })
+end
+
+local size = ids(args.session)
+for _, feed in ipairs(args.feeds and { 'raw', 'agent' } or {}) do
+  local stream = key('feed', args.session, feed)
+  -- Measuring takes as long as the feed is, and a long one is read many times.
+  size = size + (measure('XLEN', stream) > LONG_FEED and UNMEASURED or measure('MEMORY', 'USAGE', stream, 'SAMPLES', 0))
+end
+return reply({ size = size })

@@ -1,0 +1,188 @@
+"""One sink in one session's feeds."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from turnpike_core import jsonio
+from turnpike_core.boundaries import report
+from turnpike_core.errors import StoreUnavailable
+from turnpike_core.settings import KiB, MiB
+from turnpike_core.store import Store
+from turnpike_core.store.effects import FEEDS, FeedName, Growth
+from turnpike_core.store.feeds import Cursor, Page, Reading, Source
+from turnpike_core.store.keys import SessionKey
+from turnpike_core.store.sizes import Sizes
+from turnpike_core.tasks import within
+from turnpike_relay.budget import Budget, parsed_bytes, reading_bytes
+from turnpike_relay.engine import Disconnected
+from turnpike_relay.room import Room
+
+_LINGER_SECONDS = 2
+_PAST_THE_END = 2**45  # still a whole number after a trip through Lua
+_PAGES_BYTES = 16 * MiB
+_SMALL_PAGES_BYTES = 256 * KiB  # not worth measuring
+_READS_AT_ONCE = 16
+_MAX_HEARD = 256  # each has at most one NATS message's events
+_MAX_LINGERING = 2000
+_MAX_KEPT_IDS = 2000
+
+
+class Sink(Protocol):
+    name: str
+
+    def wants(self, session: SessionKey, feed: FeedName) -> bool:
+        """If not, its cursor moves on without the events being read."""
+
+    async def deliver(self, source: Source, page: Page) -> None:
+        """Offer the page's events, in order. Only a lost connection is an error."""
+
+
+class Cursors(Protocol):
+    def advance(self, session: SessionKey, cursor: Cursor) -> None: ...
+
+    def unsaved(self, session: SessionKey, sink: str, feed: FeedName) -> Cursor | None: ...
+
+
+@dataclass
+class Outlet:
+    """A sink with its followers and the memory that they may fill, so that a slow sink takes none from another."""
+
+    sink: Sink
+    followers: "dict[SessionKey, Follower]" = field(default_factory=dict)
+    pages: Room = field(default_factory=lambda: Room(_PAGES_BYTES))
+    reads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_READS_AT_ONCE))
+    heard: int = 0
+    """The pieces of news that its followers hold."""
+
+
+class Follower:
+    """It takes events from the news while they follow on, and else from Redis."""
+
+    def __init__(self, cursors: Cursors, store: Store, budget: Budget, session: SessionKey, outlet: Outlet) -> None:
+        self.caught_up = asyncio.Event()
+        self._positions, self._store, self._budget, self._session = cursors, store, budget, session
+        self._outlet, self._sink = outlet, outlet.sink
+        self._source: Source | None = None
+        self._cursors = {feed: cursor for feed in FEEDS if (cursor := cursors.unsaved(session, self._sink.name, feed))}
+        self._heard: deque[Growth] = deque()
+        self._behind = True
+        self._woken = asyncio.Event()
+
+    def hear(self, growth: Growth) -> None:
+        if self._outlet.heard < _MAX_HEARD and len(self._heard) < _MAX_HEARD // 4:
+            self._outlet.heard += 1
+            self._heard.append(growth)
+            self._wake()
+        else:
+            self.look_again()
+
+    def look_again(self) -> None:
+        self._behind = True
+        self._wake()
+
+    def _wake(self) -> None:
+        self.caught_up.clear()
+        self._woken.set()
+
+    async def run(self) -> None:
+        try:
+            while await self._step():
+                pass
+        finally:
+            self._outlet.heard -= len(self._heard)
+
+    async def _step(self) -> bool:
+        self._woken.clear()
+        if self._behind:
+            await self._catch_up()
+        elif self._heard:
+            await self._take(self._heard[0])
+            self._heard.popleft()
+            self._outlet.heard -= 1
+        else:
+            self.caught_up.set()
+            return len(self._outlet.followers) <= _MAX_LINGERING and await within(_LINGER_SECONDS, self._woken)
+        return True
+
+    async def _take(self, growth: Growth) -> None:
+        cursor = self._cursors.get(growth.feed)
+        at = cursor.next if cursor and cursor.epoch == growth.epoch else -1
+        if at == growth.first and growth.events is not None and self._source:
+            await self._deliver(self._source, Page(growth.feed, growth.epoch, at, growth.events, at + growth.count))
+        elif at < growth.first + growth.count:
+            self._behind = True
+
+    async def _catch_up(self) -> None:
+        """Room for a page is taken before it is read, and kept until the sink has had it."""
+        async with self._outlet.reads:
+            needed = reading_bytes(await Sizes(self._store.database).session(self._session, feeds=True))
+        with await self._outlet.pages.take(min(needed, _PAGES_BYTES // 2)) as share:
+            async with self._outlet.reads:
+                with await self._budget.work(needed):
+                    self._behind = False
+                    wanted = [feed for feed in FEEDS if self._sink.wants(self._session, feed)]
+                    reading = await self._store.feeds.read(self._session, self._starts(wanted), sink=self._sink.name)
+                    if needed > _SMALL_PAGES_BYTES:
+                        share.resize(_size(reading))
+            await self._deliver_reading(reading, wanted)
+
+    def _starts(self, wanted: list[FeedName]) -> dict[FeedName, int]:
+        for feed in FEEDS:  # while nobody wants a feed, its cursor moves on without us
+            ours, latest = self._cursors.get(feed), self._positions.unsaved(self._session, self._sink.name, feed)
+            if latest and (ours is None or (ours.epoch == latest.epoch and ours.next < latest.next)):
+                self._cursors[feed] = latest
+        known = self._cursors
+        return {
+            feed: _PAST_THE_END if feed not in wanted else known[feed].next if feed in known else 0 for feed in FEEDS
+        }
+
+    async def _deliver_reading(self, reading: Reading, wanted: list[FeedName]) -> None:
+        self._source = reading.source if _ids_length(reading) <= _MAX_KEPT_IDS else None
+        for page in reading.pages if reading.source else ():
+            cursor = self._cursors.get(page.feed)
+            if page.feed not in wanted:
+                self._move(page, page.length)
+            elif cursor and (cursor.epoch != page.epoch or cursor.next > page.length):
+                if cursor.epoch == page.epoch:  # Redis has lost events that we delivered
+                    await self._store.feeds.rotate_epochs([self._session])
+                self._move(page, 0)
+                self._behind = True
+            elif reading.source:
+                await self._deliver(reading.source, page)
+                self._behind |= page.next < page.length
+                if page.closings:
+                    self._source = None  # the next turn has its own trace
+
+    async def _deliver(self, source: Source, page: Page) -> None:
+        if page.events:
+            await self._offer(source, page)
+        self._move(page, page.next)
+
+    async def _offer(self, source: Source, page: Page) -> None:
+        """An event that the sink cannot take costs that event. It is found by offering the page's one by one."""
+        try:
+            await self._sink.deliver(source, page)
+        except (Disconnected, StoreUnavailable):
+            raise
+        except Exception as error:
+            if len(page.events) == 1:
+                report(f"delivering an event of {self._session} to {self._sink.name}", error)
+                return
+            for seq, event in enumerate(page.events, page.first):
+                await self._offer(source, replace(page, first=seq, events=[event]))
+
+    def _move(self, page: Page, position: int) -> None:
+        self._cursors[page.feed] = cursor = Cursor(self._sink.name, page.feed, page.epoch, position)
+        self._positions.advance(self._session, cursor)
+
+
+def _ids_length(reading: Reading) -> int:
+    return len(source.session_id) + len(source.parent_session_id or "") if (source := reading.source) else 0
+
+
+def _size(reading: Reading) -> int:
+    events = sum(parsed_bytes(jsonio.dumps(event)) for page in reading.pages for event in page.events)
+    tasks = sum(len(closing.task or "") for page in reading.pages for closing in page.closings.values())
+    return events + tasks + _ids_length(reading)

@@ -1,0 +1,34 @@
+"""Workers that take the relay's calls and never answer."""
+
+import asyncio
+
+import pytest
+
+from tests.harness import BusOptions, eventually
+from tests.harness.sessions import ENDED, Session, ending
+
+CALLED = ("directory::system-prompts::get", "directory::skills::index", "stream::set", "state::get", "session::ensure")
+
+
+@pytest.mark.fleet(bus=BusOptions(streams=False, state=False))
+def test_turns_and_their_events_go_on_when_no_neighbour_answers(fleet):
+    async def never(payload):
+        await asyncio.Event().wait()
+
+    neighbour = fleet.caller()
+    for function_id in CALLED:
+        neighbour.serve(function_id, never)
+    relay, _ = fleet.add_services(agents="claude")
+    session = Session(fleet.caller(), parent_session_id="parent")
+    events = session.bind()
+
+    assert ending(session.run()) == ENDED
+    assert "# iii runtime" in fleet.model.requests[-1].text
+    for noun in ("stream", "directory"):
+        eventually(
+            lambda noun=noun: any(f"{noun}::" in line and "(timeout)" in line for line in relay.log.splitlines())
+        )
+
+    assert ending(session.run()) == ENDED
+    events.wait_for("agent_end", count=2)
+    assert (relay.running, "Traceback" in relay.log) == (True, False)

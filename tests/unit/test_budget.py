@@ -1,0 +1,96 @@
+"""Who waits, who is refused and who goes on when the relay is full."""
+
+import asyncio
+from contextlib import ExitStack
+
+import pytest
+
+from turnpike_core.errors import Overloaded, RequestTooLarge
+from turnpike_relay.budget import CALL_BYTES, DIFFS, TURNS, URGENT, WORK_BYTES, Budget, Lane, Ticket
+from turnpike_relay.room import Room
+
+
+async def waits(task):
+    for _ in range(5):
+        await asyncio.sleep(0)
+    return not task.done()
+
+
+async def test_a_room_serves_in_order_and_gives_an_oversized_taker_all_of_itself():
+    room = Room(10)
+    first = await room.take(6)
+    huge, small = asyncio.create_task(room.take(50)), asyncio.create_task(room.take(1))
+    assert (await waits(huge), await waits(small)) == (True, True)
+    first.release()
+    with await huge:
+        assert await waits(small)
+    assert ((await small).amount, room.used) == (1, 1)
+
+
+@pytest.mark.parametrize("granted", [False, True])
+async def test_a_taker_that_gives_up_keeps_nothing_and_holds_up_nobody(granted):
+    room = Room(10)
+    first = await room.take(6)
+    large, small = asyncio.create_task(room.take(10)), asyncio.create_task(room.take(1))
+    await waits(large)
+    if granted:
+        first.release()
+    large.cancel()
+    assert not await waits(small)
+    assert room.used == (1 if granted else 7)
+
+
+async def begun(stack, budget, lane, frame=b"{}"):
+    await (ticket := stack.enter_context(Ticket(budget))).begin(frame, lane)
+    return ticket
+
+
+async def test_a_full_relay_refuses_turns_and_still_serves_status_and_its_held_calls():
+    budget = Budget(max_bytes=1000 * CALL_BYTES + 2)
+    with ExitStack() as stack:
+        for _ in range(1000):
+            (held := await begun(stack, budget, TURNS)).hold(0)
+        with pytest.raises(Overloaded, match="max_bytes_in_flight"):
+            await begun(stack, budget, TURNS)
+        await begun(stack, budget, URGENT)
+        await held.resume()
+    assert (budget.bytes_in_flight, budget.calls) == (0, 0)
+
+
+async def test_diffs_wait_for_each_other_and_hold_up_no_other_call():
+    budget = Budget()
+    with ExitStack() as stack:
+        first, *_ = [await begun(stack, budget, DIFFS) for _ in range(DIFFS.width)]
+        another = asyncio.create_task(begun(stack, budget, DIFFS))
+        assert await waits(another)
+        await begun(stack, budget, TURNS)
+        first.rest()
+        await another
+
+
+async def test_a_call_that_waits_too_long_is_refused():
+    budget, lane = Budget(), Lane("slow calls", 1, patience=0.01)
+    with ExitStack() as stack:
+        await begun(stack, budget, lane)
+        with pytest.raises(Overloaded, match="behind other slow calls"):
+            await begun(stack, budget, lane)
+
+
+@pytest.mark.parametrize("frame", [b'"' + b"x" * 10**6 + b'"', b"[" + b"0," * 5000 + b"0]"], ids=["long", "dense"])
+async def test_large_requests_wait_for_memory_and_small_ones_do_not(frame):
+    budget = Budget()
+    with ExitStack() as stack:
+        await (reader := await begun(stack, budget, TURNS)).need(WORK_BYTES)
+        large = asyncio.create_task(begun(stack, budget, TURNS, frame))
+        assert await waits(large)
+        await begun(stack, budget, TURNS)
+        reader.rest()
+        await large
+
+
+async def test_a_request_that_can_never_fit_is_not_told_to_try_again():
+    budget = Budget(max_bytes=1, max_request_bytes=100)
+    with ExitStack() as stack:
+        await begun(stack, budget, TURNS)
+        with pytest.raises(RequestTooLarge):
+            await begun(stack, budget, TURNS, b" " * 101)
