@@ -45,6 +45,12 @@ async def test_sinks_that_reach_a_closing_together_read_the_turns_frames_once(st
     assert store.scripts.count("read_frames") == 1
 
 
+async def test_a_codex_turns_frames_are_not_read_for_its_closing(store):
+    await turn_that_said(store, ["one", "two"], "codex")
+    assert [frame["type"] for frame in await closing_frames(store, 2, "codex")] == ["turn_end", "agent_end"]
+    assert "read_frames" not in store.scripts
+
+
 async def test_the_closing_of_a_turn_too_large_for_the_bus_has_its_newest_messages_and_says_so(store):
     await turn_that_said(store, [f"{number:02}".ljust(MiB) for number in range(40)])
     turn_end, agent_end = await closing_frames(store, 40)

@@ -54,6 +54,8 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     reports_cost: ClassVar[bool] = False
     has_tasks: ClassVar[bool] = False
     """Whether it offers `<name>::task`."""
+    closing_repeats_frames: ClassVar[bool] = False
+    """Whether `closing_frames` needs the turn's earlier frames, which may take many reads."""
     run_alias: ClassVar[str | None] = None
     """A second id for `<name>::run`."""
     stopped_reply: ClassVar[JsonObject] = {}

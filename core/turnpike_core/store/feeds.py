@@ -132,7 +132,7 @@ class Feeds:
     ) -> tuple[JsonObject, JsonObject]:
         """The two frames that follow the page's events so far, for a turn that began at the `seq` of `first`."""
         contract, frames, whole = CONTRACTS[agent_of(session)], page.events[max(0, first - page.first) :], True
-        if first < page.first:
+        if first < page.first and contract.closing_repeats_frames:
             page.earlier = self._earlier.setdefault((session, page.epoch, first, page.first), _EarlierFrames())
             await self._read_once(page.earlier, session, first, page.first)
             frames, whole = page.earlier.frames + frames, page.earlier.whole

@@ -20,6 +20,7 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
     native_id_field = "claude_session_id"
     reports_cost = True
     has_tasks = True
+    closing_repeats_frames = True
     run_alias = "run::start_and_wait"
 
     request_model = ClaudeRequest
