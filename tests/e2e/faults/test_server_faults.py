@@ -10,7 +10,8 @@ import pytest
 import redis
 from nats.aio.client import DEFAULT_MAX_RECONNECT_ATTEMPTS
 
-from tests.harness import eventually, scaled
+from tests.harness import eventually, scaled, script
+from tests.harness.clock import RedisClock
 from tests.harness.faults import (
     LEASE,
     Gate,
@@ -21,7 +22,7 @@ from tests.harness.faults import (
     transcript_files,
     why_not_ready,
 )
-from tests.harness.sessions import ABORTED, ending, failed, refused
+from tests.harness.sessions import ABORTED, Session, ending, failed, refused
 from tests.harness.watched import WatchedSession, failure, succeeded
 from turnpike_cli.dev.servers import Server, find_program
 from turnpike_core.settings import MiB
@@ -279,3 +280,25 @@ def test_a_full_redis_refuses_new_turns_by_name_and_reports_no_unsaved_turn_as_a
     succeeded(patient.ended())
     unsaved.succeed(prompt="again")
     assert "PLUM" in fleet.model.requests[-1].text
+
+
+def test_a_noisy_turn_ends_at_max_feed_bytes_before_it_fills_redis(fleet):
+    fleet.redis.config_set("maxmemory", 100_000_000)
+    fleet.add_services(agents="claude,codex", slots=2, max_feed_bytes=20_000_000)
+    caller = fleet.caller()
+    noisy, neighbour = Session(caller, "codex"), WatchedSession(caller)
+    neighbour.begin({"hold": "neighbour"})
+    reply = noisy.run(script(*[{"shell": "head -c 750000 /dev/urandom | base64"}] * 70), iii_context=False)
+    assert "max_feed_bytes" in failure(reply, "output_too_large")
+    assert fleet.redis.info("memory")["used_memory_peak"] < 70_000_000
+    fleet.model.release("neighbour")
+    succeeded(neighbour.ended())
+
+
+def test_a_step_of_redis_clock_costs_no_turn(fleet):
+    clock = RedisClock(fleet.redis_server)
+    fleet.add_services(relays=2, lease_seconds=LEASE, queue_seconds=50)
+    load = Load(fleet)
+    clock.step(60)
+    stay_for(2 * LEASE, lambda: load.running.turn()["state"] == "running")
+    load.assert_nothing_was_lost()
