@@ -134,7 +134,7 @@ async def _snapshot(store: Store, agent: str, session_id: str) -> Snapshot | Non
         raise UnknownSession(
             f"session {quoted(session_id)} has no workspace: it works in {quoted(session.record.cwd)} on its handler"
         )
-    return Snapshot.model_validate_json(session.snapshot) if session.snapshot else None
+    return Snapshot.decode(session.snapshot) if session.snapshot else None
 
 
 async def workspace_diff(store: Store, blobs: Blobs, agent: str, session_id: str, max_bytes: int) -> JsonObject:
