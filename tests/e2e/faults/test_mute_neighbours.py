@@ -12,8 +12,11 @@ CALLED = ("directory::system-prompts::get", "directory::skills::index", "stream:
 
 @pytest.mark.fleet(bus=BusOptions(streams=False, state=False))
 def test_turns_and_their_events_go_on_when_no_neighbour_answers(fleet):
+    unanswered = []  # the SDK keeps no reference to a call, and answers with an error when one is collected
+
     async def never(payload):
-        await asyncio.Event().wait()
+        unanswered.append(answer := asyncio.get_running_loop().create_future())
+        await answer
 
     neighbour = fleet.caller()
     for function_id in CALLED:
