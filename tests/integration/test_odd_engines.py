@@ -223,3 +223,26 @@ def test_large_metadata_of_bindings_is_bounded_in_all_and_keeps_no_small_binding
     bind("small", 1000)
     trigger.unbind("first")
     bind("second", 2 * MiB)
+
+
+async def test_every_call_of_a_burst_is_answered_after_a_large_reply_has_filled_the_socket(monkeypatch):
+    async def large(call):
+        return "x" * 8 * MiB
+
+    def send_calls(function_id, count):
+        frame = json.dumps({"type": "invokefunction", "invocation_id": "i" * 50, "function_id": function_id}).encode()
+        for _ in range(count):
+            bus.engine.socket.protocol.send_text(frame)
+        bus.engine.socket.transport.write(b"".join(bus.engine.socket.protocol.data_to_send()))
+
+    monkeypatch.setattr("turnpike_relay.engine.calls._MAX_UNSENT", 5000)
+    async with joined() as bus:
+        await bus.link.register([Function("large", "", large)])
+        bus.engine.socket.transport.pause_reading()
+        send_calls("large", 1)
+        send_calls("small", 100)
+        await until(lambda: len(bus.link._answering.tasks) == 101)
+        bus.engine.socket.transport.resume_reading()
+        await until(lambda: bus.engine.calls("large"))
+        send_calls("small", 8000)
+        await until(lambda: bus.engine.calls("small") == 8100)

@@ -1,4 +1,4 @@
-"""The socket to the engine. One frame is written at a time, and an engine that stops answering is left."""
+"""The socket to the engine. A frame is encoded only when it can be written, and an engine that falls silent is left."""
 
 import asyncio
 from collections import deque
@@ -30,7 +30,6 @@ class Wire:
         self.gone: Disconnected | None = None
         """Why nothing more can be sent."""
         self._socket, self._max_bytes = socket, max_bytes
-        self._writing = asyncio.Lock()
         self._pongs: deque[asyncio.Future[None]] = deque()
         self._received = 0
 
@@ -60,17 +59,14 @@ class Wire:
         return data
 
     async def send(self, frame: JsonObject, cut: Sequence[str] = ()) -> None:
-        async with self._writing:
-            await self._drained()
-            await self._write(frame, cut)
+        await self._drained()
+        await self._write(frame, cut)
 
     async def barrier(self) -> None:
         """Wait until the engine has read all that was sent, and we have read what it said to that."""
-        pong = asyncio.get_running_loop().create_future()
-        async with self._writing:
-            await self._drained()
-            self._pongs.append(pong)
-            await self._write({"type": "ping"})
+        await self._drained()
+        self._pongs.append(pong := asyncio.get_running_loop().create_future())
+        await self._write({"type": "ping"})
         await pong
         if self.gone:
             raise self.gone
@@ -103,9 +99,13 @@ class Wire:
         self._socket.transport.abort()
 
     async def _drained(self) -> None:
-        """A sender that timed out has left its frame in the buffer, and the next must not pile another on it."""
+        """Wait for room in the socket's buffer, so that frames do not pile up there.
+
+        A lock would let one sender through for each round of the event loop, and a round can bring thousands of calls.
+        """
         try:
-            await self._socket.drain()
+            while self._socket.paused:
+                await self._socket.drain()
         except OSError as error:
             raise self._closed(error) from None
         if self.gone:
