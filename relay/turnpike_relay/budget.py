@@ -2,7 +2,8 @@
 
 1. A call is let in while the calls in flight fit in `max_bytes_in_flight`. Until its work begins it is only bytes.
 2. It waits for a place in its function's lane, so a flood of one kind of call holds up no other kind.
-3. If its work needs much memory, for a large request or a large read, it also waits for a share of `WORK_BYTES`.
+3. If its work needs much memory, for a large request or a large read, it moves to the lane's heavy side, so that it
+   holds up no light call, and waits there for a share of `WORK_BYTES`.
 
 A call that is held for its turn gives up all but the first.
 """
@@ -22,6 +23,7 @@ WORK_BYTES = 96 * MiB
 LIST_BYTES = WORK_BYTES // 2  # a list is not measured before it is read
 CALL_BYTES = 6 * KiB  # a waiting call's task, its frames and its ids
 _LIGHT_WORK_BYTES = 256 * KiB  # the lanes' widths alone bound such work
+_HEAVY_WIDTH = 4  # few, so that no kind of call fills the queue for memory
 _URGENT_RESERVE_BYTES = 16 * MiB
 _URGENT_REQUEST_BYTES = 16 * KiB
 # What one byte and one value of JSON take while they are parsed, copied and written out again.
@@ -69,7 +71,7 @@ class Budget:
         self._max_request_bytes = max_request_bytes
         self._in_flight, self._urgent_reserve = Room(max_bytes), Room(_URGENT_RESERVE_BYTES)
         self._work = Room(WORK_BYTES)
-        self._lanes: dict[Lane, Room] = {}
+        self._lanes: dict[tuple[Lane, bool], Room] = {}
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -90,8 +92,9 @@ class Budget:
             return share
         raise _overloaded(f"its calls in flight fill max_bytes_in_flight ({self._in_flight.capacity})")
 
-    async def place_in(self, lane: Lane) -> Share:
-        room = self._lanes.get(lane) or self._lanes.setdefault(lane, Room(lane.width))
+    async def place_in(self, lane: Lane, *, heavy: bool = False) -> Share:
+        if (room := self._lanes.get((lane, heavy))) is None:
+            room = self._lanes[lane, heavy] = Room(min(lane.width, _HEAVY_WIDTH) if heavy else lane.width)
         if place := room.take_now(1):
             return place
         try:
@@ -108,10 +111,10 @@ class Budget:
 class Ticket(AbstractContextManager["Ticket", None]):
     """What one call has of the budget, from its arrival until its reply has been sent."""
 
-    __slots__ = ("_budget", "_in_flight", "_place", "_work", "_work_bytes")
+    __slots__ = ("_budget", "_in_flight", "_lane", "_place", "_work", "_work_bytes")
 
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+        self._budget, self._lane = budget, OTHER
         self._in_flight: Share | None = None
         self._place: Share | None = None
         self._work: AbstractContextManager[object, None] | None = None
@@ -124,7 +127,7 @@ class Ticket(AbstractContextManager["Ticket", None]):
             lane = OTHER
         self._in_flight = budget.let_in(len(frame), lane)
         budget.calls += 1
-        self._place = await budget.place_in(lane)
+        await self._move_to(lane)
         if (values := jsonio.count_values(frame)) > budget.max_values:
             raise RequestTooLarge(
                 f"the request has {values} JSON values and keys, and max_request_values is {budget.max_values}; "
@@ -134,9 +137,13 @@ class Ticket(AbstractContextManager["Ticket", None]):
 
     async def need(self, size: int) -> None:
         """Wait until the call may use this much memory."""
-        if size > self._work_bytes:
+        if size <= max(self._work_bytes, _LIGHT_WORK_BYTES):
+            return
+        if self._work:
             self._stop_work()
-            self._work, self._work_bytes = await self._budget.work(size), size
+        else:
+            await self._move_to(self._lane, heavy=True)
+        self._work, self._work_bytes = await self._budget.work(size), size
 
     def hold(self, kept_bytes: int) -> None:
         """The call has let go of its request, but for `kept_bytes`, and now only waits."""
@@ -152,8 +159,11 @@ class Ticket(AbstractContextManager["Ticket", None]):
 
     async def resume(self) -> None:
         """Wait until a held call may work again. This is never refused, since its turn has been admitted."""
+        await self._move_to(HELD)
+
+    async def _move_to(self, lane: Lane, *, heavy: bool = False) -> None:
         self.rest()
-        self._place = await self._budget.place_in(HELD)
+        self._lane, self._place = lane, await self._budget.place_in(lane, heavy=heavy)
 
     def _stop_work(self) -> None:
         if self._work:

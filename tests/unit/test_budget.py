@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from turnpike_core.errors import Overloaded, RequestTooLarge
-from turnpike_relay.budget import CALL_BYTES, DIFFS, TURNS, URGENT, WORK_BYTES, Budget, Lane, Ticket
+from turnpike_relay.budget import CALL_BYTES, DIFFS, HELD, TURNS, URGENT, WORK_BYTES, Budget, Lane, Ticket
 from turnpike_relay.room import Room
 
 
@@ -86,6 +86,22 @@ async def test_large_requests_wait_for_memory_and_small_ones_do_not(frame):
         await begun(stack, budget, TURNS)
         reader.rest()
         await large
+
+
+@pytest.mark.parametrize("lane", [URGENT, TURNS, HELD], ids=lambda lane: lane.name)
+async def test_calls_that_wait_for_memory_hold_up_no_light_call_of_their_kind(lane):
+    async def heavy():
+        with Ticket(budget) as ticket:
+            await ticket.begin(b"{}", lane)
+            await ticket.need(WORK_BYTES)
+
+    budget = Budget()
+    with ExitStack() as stack:
+        with await budget.work(WORK_BYTES):
+            flood = asyncio.gather(*(heavy() for _ in range(3 * lane.width)))
+            assert await waits(flood)
+            assert not await waits(asyncio.create_task(begun(stack, budget, lane)))
+        await flood
 
 
 async def test_a_request_that_can_never_fit_is_not_told_to_try_again():
