@@ -1,6 +1,6 @@
 """JSON as bytes: fast for ordinary values, and tolerant of the odd ones that agents print.
 
-Lone surrogates and deep nesting survive. An integer beyond 64 bits may be read as a float, as it is by the engine.
+Lone surrogates, deep nesting and integers beyond 64 bits survive.
 """
 
 import json
@@ -12,6 +12,9 @@ JsonObject = dict[str, Any]
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{[,:'))
 _SCAN_BYTES = 1 << 16
+# With every digit as "0", and all that can precede a number as ":", one search finds an integer that may not fit.
+_NUMBER_SHAPES = bytes.maketrans(b"123456789,[- \t\r\n", b"000000000:::::::")
+_LONG_INTEGER = b":" + b"0" * 19
 
 
 def dumps(value: object) -> bytes:
@@ -25,13 +28,20 @@ def dumps(value: object) -> bytes:
 
 def loads(data: bytes | str) -> Any:
     """Raises `ValueError` for whatever cannot be read."""
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:
+    if not _may_have_a_long_integer(data):  # which orjson would read as a float
         try:
-            return json.loads(data)
-        except RecursionError:
-            raise ValueError("the JSON is nested too deeply") from None
+            return orjson.loads(data)
+        except orjson.JSONDecodeError:
+            pass
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def _may_have_a_long_integer(data: bytes | str) -> bool:
+    shapes = (data.encode(errors="replace") if isinstance(data, str) else data).translate(_NUMBER_SHAPES)
+    return _LONG_INTEGER in shapes or shapes.startswith(_LONG_INTEGER[1:])
 
 
 def count_values(data: bytes) -> int:

@@ -83,6 +83,8 @@ def test_a_frame_with_nothing_that_may_be_cut_is_refused_by_name():
 
 
 @seeded
-@given(objects(odd_text, st.integers(-(2**63), 2**63)))
+@given(objects(odd_text, st.integers(-(10**30), 10**30)))
+@example(10**30)
+@example([-(2**63) - 1])
 def test_what_is_stored_comes_back_as_the_same_json(value):
     assert json.dumps(jsonio.loads(jsonio.dumps(value))) == json.dumps(value)
