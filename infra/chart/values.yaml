@@ -28,6 +28,9 @@ relay:
     limits: {memory: 1Gi}
   securityContext:
     readOnlyRootFilesystem: true
+  # workspace::diff unpacks up to two workspaces here at a time. Lists are replaced, so keep these beside your own.
+  volumeMounts: [{name: tmp, mountPath: /tmp}]
+  volumes: [{name: tmp, emptyDir: {}}]
 
 # What each pool has unless it says otherwise. Maps are merged, and lists replaced.
 handler:

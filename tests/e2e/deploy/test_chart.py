@@ -97,6 +97,12 @@ def test_a_pool_has_its_own_image_environment_volumes_and_scheduling(objects):
     assert not [word for word in ("rust", "CARGO", "crates", "builds") if word in json.dumps(default)]
 
 
+def test_the_read_only_relay_has_a_temporary_directory_for_diffs(objects):
+    spec = pod(objects, RELAY)
+    assert {"name": "tmp", "mountPath": "/tmp"} in spec["containers"][0]["volumeMounts"]
+    assert {"name": "tmp", "emptyDir": {}} in spec["volumes"]
+
+
 def test_every_pod_has_time_to_drain_a_budget_and_a_network_policy(objects):
     def selecting(kind, selector, labels):
         found = [found["spec"][selector] for (other, _), found in objects.items() if other == kind]
