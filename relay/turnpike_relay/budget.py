@@ -24,6 +24,7 @@ LIST_BYTES = WORK_BYTES // 2  # a list is not measured before it is read
 CALL_BYTES = 6 * KiB  # a waiting call's task, its frames and its ids
 _LIGHT_WORK_BYTES = 256 * KiB  # the lanes' widths alone bound such work
 _HEAVY_WIDTH = 4  # few, so that no kind of call fills the queue for memory
+_GAP_SECONDS = 0.1
 _URGENT_RESERVE_BYTES = 16 * MiB
 _URGENT_REQUEST_BYTES = 16 * KiB
 # What one byte and one value of JSON take while they are parsed, copied and written out again.
@@ -134,6 +135,10 @@ class Ticket(AbstractContextManager["Ticket", None]):
                 "send large data as text, put it in the workspace, or raise the limit"
             )
         await self.need(_REQUEST_COPIES * (len(frame) + added_bytes) + 2 * _VALUE_BYTES * values)
+        if self._work_bytes > WORK_BYTES:
+            # Such a request takes the event loop for up to a second. Without a gap between two of them, the socket
+            # would hardly be read, and a `status` that arrived behind a flood would wait for most of it.
+            await asyncio.sleep(_GAP_SECONDS)
 
     async def need(self, size: int) -> None:
         """Wait until the call may use this much memory."""

@@ -104,6 +104,13 @@ async def test_calls_that_wait_for_memory_hold_up_no_light_call_of_their_kind(la
         await flood
 
 
+async def test_the_largest_requests_leave_the_event_loop_to_other_calls_before_they_are_parsed():
+    with ExitStack() as stack:
+        largest = asyncio.create_task(begun(stack, Budget(), TURNS, b" " * (WORK_BYTES // 10)))
+        assert await waits(largest)
+        await largest
+
+
 async def test_a_request_that_can_never_fit_is_not_told_to_try_again():
     budget = Budget(max_bytes=1, max_request_bytes=100)
     with ExitStack() as stack:

@@ -16,6 +16,7 @@ from turnpike_core.jsonio import JsonObject
 MAX_DEPTH = 120
 _TOO_DEEP = "[nested too deeply]"
 _SHORTEST_CUT = 256  # leaves ids and type names whole
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _HEAD_BYTES = 4096
 _HEAD = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"|null)\s*,)++')
 
@@ -79,7 +80,7 @@ def _decodable(value: Any, depth: int) -> Any:
             return {_decodable(key, 0): _decodable(item, depth - 1) for key, item in value.items()}
         case list():
             return [_decodable(item, depth - 1) for item in value]
-        case str() if not value.isascii():
+        case str() if not value.isascii() and _SURROGATE.search(value):
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         case int() if not -(2**63) <= value < 2**64:
             return float(value) if value.bit_length() < 1024 else None
