@@ -2,7 +2,7 @@
 BIN := .venv/bin
 WORKERS ?= 3
 
-.PHONY: setup demo test lint lock chaos bench
+.PHONY: setup demo test lint lock chaos floods bench
 
 setup:
 	@bash infra/setup.sh
@@ -25,6 +25,9 @@ lock: setup
 
 chaos: setup
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+floods: setup
+	$(BIN)/python -m tests.floods $(ARGS)
 
 bench: setup
 	$(BIN)/python -m bench $(ARGS)

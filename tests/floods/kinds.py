@@ -82,6 +82,11 @@ async def replays(rig):
     await rig.flood("claude::events::list", [{"session_id": "noisy", "feed": "raw"}] * 100)
 
 
+async def replays_of_the_longest_line_with_an_emoji(rig):
+    await rig.store_turn("noisy", raw=[orjson.dumps({"text": "x" * 60 * MB + "😀"})])
+    await rig.flood("claude::events::list", [{"session_id": "noisy", "feed": "raw"}] * 3)
+
+
 async def small_runs(rig, count=10_000):
     """Each is held until all have been admitted."""
     await rig.call("claude::run", ({"prompt": "hi", "turn_id": f"small-{number}"} for number in range(count)))

@@ -89,8 +89,10 @@ class Rig:
         while True:
             for verb in ("status", "stop"):
                 began = time.monotonic()
-                await asyncio.to_thread(self.bystander.call, f"claude::{verb}", {"session_id": "bystander"})
-                self.cost.slowest_urgent_seconds = max(self.cost.slowest_urgent_seconds, time.monotonic() - began)
+                try:
+                    await asyncio.to_thread(self.bystander.call, f"claude::{verb}", {"session_id": "bystander"})
+                finally:  # a call that outlasts the flood counts too
+                    self.cost.slowest_urgent_seconds = max(self.cost.slowest_urgent_seconds, time.monotonic() - began)
             await asyncio.sleep(0.1)
 
 
