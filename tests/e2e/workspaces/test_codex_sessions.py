@@ -40,7 +40,7 @@ def test_after_a_refused_image_the_next_turn_works_on_any_handler_with_history_a
 def test_a_commit_in_a_cloned_workspace_needs_the_remedy_that_its_warning_names(site, tmp_path):
     session, commit = Session(site.caller, "codex"), script({"shell": "git commit -q --allow-empty -m PLUM"})
     with git_server(tmp_path / "origin") as origin:
-        [warning] = session.run(commit, workspace={"repo": origin.create("project")}, pool="a")["warnings"]
+        [warning] = session.run(commit, workspace={"repo": origin.create("p", {"a": "a"})}, pool="a")["warnings"]
     assert (warning["code"], 'additional_directories: [".git"]' in warning["message"]) == ("tool_denied", True)
     assert "warnings" not in session.run(commit, additional_directories=[".git"], pool="b")
     session.run(script({"shell": "git log -1 --format=%s"}), pool="a")
