@@ -225,7 +225,7 @@ async def test_the_gate_decides_every_call_and_fails_closed(rig):
         ({"error": 429}, {}, ("error", "rate_limited", "429")),
         ({"error": 401}, {}, ("error", "auth_failed", "")),
         ({"shell": "true"}, {"request": {"max_turns": 3}, "turns_used": 2}, ("error_max_turns", None, "turns")),
-        ({"shell": "true"}, {"budget_usd": 1e-7}, ("error", "max_session_cost_exceeded", "max_session_cost_usd")),
+        ({"shell": "true"}, {"budget_usd": 1e-7}, ("error", "max_session_cost_exceeded", "that request alone")),
         ({"shell": "true"}, {"request": {"options": {"maxBudgetUsd": 1e-4}}}, ("error_max_budget_usd", None, "budget")),
     ],
 )

@@ -10,6 +10,10 @@ from turnpike_functions.agents.claude.home import NATIVE_ID
 _SUBAGENT_TASKS = ("local_agent", "local_workflow")
 _FINISHED = ("completed", "failed", "stopped", "killed")
 _NO_CONVERSATION = "No conversation found"
+_CAP_REACHED = (
+    "the session has reached max_session_cost_usd; a request's cap holds for that request alone, so send a higher "
+    "one, or none, to go on. No request can raise the operator's live setting of that name"
+)
 
 
 class Progress:
@@ -86,7 +90,7 @@ class Progress:
         if lost := lost_transcript(result):
             return spent.failed(lost)
         if subtype == "error_max_budget_usd" and capped_by_session:
-            return spent.failed(CostExceeded("the session has reached max_session_cost_usd; raise it to go on"))
+            return spent.failed(CostExceeded(_CAP_REACHED))
         failure = self.api_error and self.api_error.failure
         if result.get("stop_reason") == "refusal":
             failure = RequestRefused
