@@ -69,10 +69,10 @@ _MCP_CHATTER = re.compile(r"\S+ +(TRACE|DEBUG|INFO|WARN) .*codex_mcp::")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _STATUS = re.compile(r"\bstatus:? (\d{3})\b")
 _NO_ROLLOUT = re.compile(r"no rollout found|failed to (read|load) (thread|rollout)|rollout at .* is empty")
+# Only the sandbox's own phrases count, since the log also quotes paths and the lines of files.
 _SANDBOX = re.compile(
-    r"bwrap: |sandbox-exec: |landlock|(sandbox|bubblewrap).*(fail|cannot|could not|unavailable|needs access)"
-    r"|(fail|cannot|could not).*sandbox",
-    re.IGNORECASE,
+    r"bwrap: |sandbox-exec: |sandbox helper|Landlock(Restrict|Ruleset| was not)"
+    r"|bubblewrap is unavailable|Linux sandbox uses bubblewrap|failed to [\w ]+ bubblewrap"
 )
 _CAUSE_CHARACTERS = 2000
 
