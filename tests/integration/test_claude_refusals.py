@@ -128,6 +128,26 @@ async def test_an_earlier_image_that_is_refused_later_does_not_spoil_the_session
     assert "PLUM" in rig.model.requests[-1].text
 
 
+@pytest.mark.parametrize(
+    ("message", "prompt_stays"),
+    [
+        ("Unexpected value(s) `x` for the `anthropic-beta` header. Please consult our documentation.", True),
+        ("Unheard of. Consult our documentation immediately.", False),
+    ],
+)
+async def test_input_that_was_not_at_fault_stays(rig, message, prompt_stays):
+    process = await rig.start(launch := rig.launch(script(read(rig, "a.png")), model=MODEL))
+    await process.run(launch, Turn())
+    rig.model.refuse(bool, 400, message=message)
+    refused = await process.run(rig.launch("QUINCE", model=MODEL), Turn())
+    assert (refused.outcome.error_code, codes(refused) == []) == ("request_refused", prompt_stays)
+    await rig.end(process)
+    rig.model.reset()
+    await rig.run(rig.launch("Go on", model=MODEL, native_id=process.native_id))
+    asked = rig.model.requests[-1].text
+    assert ("QUINCE" in asked, '"type":"image"' in asked) == (prompt_stays, True)
+
+
 async def test_a_document_that_the_cli_takes_out_by_itself_is_a_warning(rig):
     rig.model.refuse(holds_poison, 400, message="messages.2.content.0.pdf: The PDF specified was not valid.")
     _, ending = await rig.run(rig.launch(script(read(rig, "a.pdf")), model=MODEL))

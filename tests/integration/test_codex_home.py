@@ -214,7 +214,7 @@ async def test_memories_stay_in_the_home_and_the_caller_is_told(rig):
     note = call("memories.add_ad_hoc_note", filename="2030-01-01T00-00-00-fruit.md", note="QUINCE")
     steps = script(note, call("memories.list"), call("memories.search", queries=["a"]), call("memories.read", path="a"))
     turn = await rig.turn(steps, codex_config={"features.memories": True, "memories.dedicated_tools": True})
-    assert [warning.code for warning in turn.outcome.warnings if "memories" in warning.message] == ["config_ignored"]
+    assert [warning.code for warning in turn.outcome.warnings if "memories" in warning.message] == ["settings_ignored"]
     rig.agent.forget(turn.thread)
     kept = [path.relative_to(rig.agent.home).parts[0] for path in files_holding(rig.agent.home, b"QUINCE")]
     assert set(kept) == {"memories_v2"}
@@ -236,4 +236,4 @@ async def test_junk_in_place_of_the_saved_rows_costs_only_them(rig, junk):
     thread = (await rig.turn(script(call("create_goal", objective="a"), call("update_goal", status="complete")))).thread
     (rig.agent.home / rig.agent.transcript_files(thread)[1]).write_bytes(junk)
     outcome = (await rig.turn("hi", thread)).outcome
-    assert (outcome.is_error, [warning.code for warning in outcome.warnings]) == (False, ["input_dropped"])
+    assert (outcome.is_error, [warning.code for warning in outcome.warnings]) == (False, ["thread_state_lost"])

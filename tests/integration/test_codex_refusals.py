@@ -94,7 +94,7 @@ async def test_refused_input_does_not_spoil_the_next_turn(
     thread = (await rig.turn("PLUM")).thread
     outcome = (await rig.turn(prompt, thread, **fields)).outcome
     assert outcome.error_code in ("request_refused", "context_too_long")
-    assert [warning.code for warning in outcome.warnings] == ["input_dropped"]
+    assert [warning.code for warning in outcome.warnings] == ["input_withdrawn"]
     monkeypatch.setattr(refusals, "leave_out_refused_input", lambda path: False)  # as on a released handler
     outcome = (await rig.turn("and now?", thread)).outcome
     assert (outcome.is_error, outcome.warnings) == (False, [])
@@ -109,7 +109,8 @@ async def test_a_thread_that_was_spoiled_long_ago_recovers_and_keeps_accepted_im
         assert (await rig.turn("look", thread, images=[IMAGE])).outcome.is_error
         assert (await rig.turn("plain", thread)).outcome.is_error
     move_to_another_home(rig, thread)
-    assert (await rig.turn(script({"error": 500}), thread)).outcome.error_code == "model_unavailable"
+    outcome = (await rig.turn(script({"error": 500}), thread)).outcome
+    assert (outcome.error_code, outcome.warnings[0].code) == ("model_unavailable", "input_withdrawn")
     assert (await rig.turn("again", thread)).outcome.result == "reply 2"
     assert model.requests[-1].text.count('"input_image"') == 1
 
@@ -128,13 +129,22 @@ async def test_what_another_model_or_account_accepted_is_left_out_once_it_is_ref
     assert {item["type"] for item in model.requests[-1]["input"]} <= {"message", "reasoning"}
 
 
-@pytest.mark.parametrize(("status", "error"), [(400, {"param": "reasoning.effort"}), (429, {})])
+@pytest.mark.parametrize(("status", "error"), [(400, {"param": "tools", "message": "No image tool here."}), (429, {})])
 async def test_input_that_was_not_at_fault_stays(rig, model, status, error):
     model.refuse(holding("PLUM"), status, **error)
     thread = (await rig.turn("PLUM", images=[IMAGE])).thread
     model.reset()
     await rig.turn("again", thread)
     assert all(words in model.requests[-1].text for words in ("PLUM", '"input_image"'))
+
+
+async def test_a_refusal_straight_after_a_compaction_leaves_the_earlier_prompts(rig, model):
+    thread = (await rig.turn("PLUM")).thread
+    model.refuse(holding("BAD"), 400, code="invalid_prompt")
+    assert (await rig.turn("BAD", thread, codex_config={"model_auto_compact_token_limit": 50})).outcome.is_error
+    assert b'"type":"compacted"' in rig.rollout(thread).read_bytes()
+    assert not (await rig.turn("again", thread)).outcome.is_error
+    assert "PLUM" in model.requests[-1].text
 
 
 @pytest.mark.parametrize(("status", "when"), [(401, "first turn"), (403, "later turn"), (401, "after a command")])

@@ -109,10 +109,10 @@ async def test_mcp_servers_that_are_missing_or_late_are_named(rig):
 @pytest.mark.parametrize(
     ("fields", "code", "words"),
     [
-        ({"codex_config": {"modle": "a"}}, "config_ignored", "codex_config: `modle`"),
-        ({"codex_config": ["model"]}, "config_ignored", "not an object"),
+        ({"codex_config": {"modle": "a"}}, "settings_ignored", "codex_config: `modle`"),
+        ({"codex_config": ["model"]}, "settings_ignored", "not an object"),
         ({"live": {"max_session_cost_usd": 1}}, "cost_not_counted", "codex_prices"),
-        ({"images": [f"data:image/png;base64,{PNG}", "data:image/png,junk"]}, "input_dropped", "images.1"),
+        ({"images": [f"data:image/png;base64,{PNG}", "data:image/png,junk"]}, "input_not_delivered", "images.1"),
     ],
 )
 async def test_what_a_request_asked_for_in_vain_is_named(rig, fields, code, words):
@@ -121,6 +121,7 @@ async def test_what_a_request_asked_for_in_vain_is_named(rig, fields, code, word
 
 async def test_a_turn_that_lacked_nothing_has_no_warning(rig):
     (rig.cwd / "log").write_text("touch: cannot touch '.git/a': Read-only file system\nCould not resolve host: a\n")
-    steps = script({"shell": "cat log"}, {"shell": "ls absent"})
+    patch = {"text": "*** Begin Patch\n*** Update File: sandbox.py\n@@\n-a\n+b\n*** End Patch"}
+    steps = script({"shell": "cat log"}, {"shell": "ls absent"}, {"tool": "apply_patch", "input": patch})
     turn = await rig.turn(steps, model="unknown-to-codex", images=[f"data:image/png;base64,{PNG}"], timeout_ms=5)
     assert (turn.outcome.is_error, turn.outcome.warnings) == (False, [])

@@ -121,7 +121,7 @@ def test_blocks_that_codex_is_not_given_are_a_warning():
         return [warning.code for warning in CODEX.warnings(CodexRequest.parse(fields))]
 
     mixed = user([{"text": "a"}, {"type": "image"}])
-    assert warnings(messages=[mixed]) == ["input_dropped"]
+    assert warnings(messages=[mixed]) == ["input_not_delivered"]
     assert warnings(messages=[mixed, user([{"text": "a"}])]) == warnings(prompt="a", messages=[mixed]) == []
 
 

@@ -123,7 +123,7 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
         if not (count := sum(not (isinstance(block, dict) and isinstance(block.get("text"), str)) for block in blocks)):
             return []
         said = f"Codex was given only the text of `messages`, and not {count} other block(s); send images in `images`"
-        return [TurnWarning(code="input_dropped", message=said)]
+        return [TurnWarning(code="input_not_delivered", message=said)]
 
     def promptless_reply(self, session_id: str, error: InvalidRequest) -> JsonObject:
         return {"session_id": session_id, "is_error": True, "result": str(error)}

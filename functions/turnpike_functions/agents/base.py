@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from turnpike_core.contract.agent import Contract
-from turnpike_core.contract.turns import Outcome, TurnSpec
+from turnpike_core.contract.turns import Outcome, TurnSpec, TurnWarning
 from turnpike_core.jsonio import JsonObject
 from turnpike_functions.guard import Watch
 
@@ -14,6 +14,11 @@ CARRY_ON = (
     "Your work was paused to move it to another machine; nobody asked you to stop. Carry on with the request above "
     "from where you were. Do not repeat finished steps, and if one was cut short, check its effect first."
 )
+
+
+def input_withdrawn(what: str) -> TurnWarning:
+    message = f"the model's API refused {what}, which was taken out of the conversation; send it in another form"
+    return TurnWarning(code="input_withdrawn", message=message)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from turnpike_core.errors import AgentStartFailed
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import Settings
 from turnpike_core.threads import in_thread
-from turnpike_functions.agents.base import Launch
+from turnpike_functions.agents.base import Launch, input_withdrawn
 from turnpike_functions.agents.claude import command, omissions
 from turnpike_functions.agents.claude.home import Home
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI, Pipe
@@ -108,7 +108,7 @@ class ClaudeAgent:
         self._home.expect(native_id, launch.cwd)
         missing = (name for name in options.additional_directories if not _is_directory(name, launch.cwd))
         warnings = [omissions.directory_missing(name) for name in missing]
-        warnings += [omissions.input_withdrawn("the previous turn's latest input")] if withdrew else []
+        warnings += [input_withdrawn("an earlier turn's input")] if withdrew else []
         initialization, late_settings = command.initialization(options), command.late_settings(plan)
         return _Prepared(plan, native_id, argv, environment, initialization, late_settings, warnings)
 

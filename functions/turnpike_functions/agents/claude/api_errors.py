@@ -47,6 +47,12 @@ _BY_KIND: dict[str, type[TurnFailed]] = {
     "max_output_tokens": OutputTooLarge,
     "invalid_request": RequestRefused,
 }
+_NAMES_A_MESSAGE = re.compile(r"\bmessages\.\d")
+_NAMES_A_SETTING = re.compile(
+    r"\b(anthropic-beta|beta flag|max_tokens|budget_tokens|output_config|output_format|tool_choice)\b"
+    r"|\b(tools|system)(\.\d|: )|\bthinking(\.\w|: )|\b(context_management|effort parameter|adaptive thinking)\b"
+)
+_NAMES_MEDIA = re.compile(r"(?<![a-z])(image|document|pdf|media)s?(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -80,4 +86,9 @@ class ApiError:
         """Whether the API would refuse every later request that held the same input."""
         if self.failure is ContextTooLong:
             return self.kind != "max_output_tokens"
-        return self.failure is RequestRefused and self.status is not None
+        blames_setting = _NAMES_A_SETTING.search(self.text) and not _NAMES_A_MESSAGE.search(self.text)
+        return self.failure is RequestRefused and self.status is not None and not blames_setting
+
+    @property
+    def names_media(self) -> bool:
+        return bool(_NAMES_MEDIA.search(self.text))

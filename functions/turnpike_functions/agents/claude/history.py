@@ -5,7 +5,6 @@ is never shorter than it was, because the mirror looks for a turn's marks only b
 """
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
@@ -19,7 +18,6 @@ from turnpike_functions.agents.claude.api_errors import ApiError
 
 _WITHDRAWN = "[Removed: the model's API refused the request that held this, and would refuse it again.]"
 _MEDIA = ("image", "document")
-_NAMES_MEDIA = re.compile(r"image|document|pdf|media", re.IGNORECASE)
 _PLACE = ("uuid", "parentUuid", "isSidechain", "timestamp", "sessionId", "cwd", "version", "slug")
 _BLOCK_BYTES = 64 * 1024
 
@@ -46,7 +44,7 @@ def withdraw_refused_input(path: Path) -> bool:
         # All that came before the model's last answer was accepted once.
         unaccepted = dict(takewhile(lambda found: not _is_answer(found[1]), exchange))
     # An earlier image can be refused later, by another model or as one too many.
-    blames_earlier_media = _NAMES_MEDIA.search(error.text) and all(_without_media(e) == e for e in unaccepted.values())
+    blames_earlier_media = error.names_media and all(_without_media(e) == e for e in unaccepted.values())
     if blames_earlier_media and _rewrite(path, 0, _without_media):
         return True
     return bool(unaccepted) and _rewrite(path, min(unaccepted), _withdrawn)

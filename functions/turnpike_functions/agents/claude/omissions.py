@@ -8,6 +8,7 @@ from turnpike_core.contract.claude.options import Options
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.text import printable, quoted
+from turnpike_functions.agents.base import input_withdrawn
 
 _KEPT = 100
 _TOOL_NAMES = {"Agent": "Task"}  # as the `init` line spells them
@@ -69,11 +70,6 @@ def in_stderr(said: str) -> Iterator[TurnWarning]:
             "the session's directory; give all handlers the same workspace_root"
         )
         yield TurnWarning(code="worktree_left", message=message)
-
-
-def input_withdrawn(what: str) -> TurnWarning:
-    message = f"the model's API refused {what}, which was taken out of the conversation; send it in another form"
-    return TurnWarning(code="input_withdrawn", message=message)
 
 
 def no_structured_output() -> TurnWarning:

@@ -23,7 +23,7 @@ from turnpike_core.errors import AgentCrashed, AgentStartFailed, TurnFailed
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.text import quoted
 from turnpike_core.threads import in_thread
-from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener
+from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener, input_withdrawn
 from turnpike_functions.agents.claude import omissions
 from turnpike_functions.agents.claude.home import Home
 from turnpike_functions.agents.claude.omissions import Omissions
@@ -161,7 +161,7 @@ class ClaudeProcess:
         more = [] if self._has_run else list(omissions.in_stderr(self._pipe.last_words))
         self._has_run = True
         if self._input_refused:
-            more.append(omissions.input_withdrawn("the latest input"))
+            more.append(input_withdrawn("some input"))
         if kinds := launch.spec.request.get("undelivered_blocks"):
             more.append(omissions.blocks_not_delivered(kinds))
         finished = not (outcome.is_error or self._interrupted or self._left_off)

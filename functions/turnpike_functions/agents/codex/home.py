@@ -23,6 +23,8 @@ class Baseline:
     usage: Usage | None = None
     sizes: dict[Path, int] = field(default_factory=dict)
     """Of its rollouts."""
+    withdrew_input: bool = False
+    """Whether input that the API refused in an earlier turn had to be taken out first."""
 
 
 class Home:
@@ -68,10 +70,11 @@ class Home:
         if not (names := self._threads.needed(launch.native_id)):
             raise failures.lost_thread(f"no rollout found for thread id {launch.native_id}")
         path, rollouts = self.path / names[0], self._own_rollouts(launch.native_id)
-        for own in rollouts:  # The refused turn has done this, unless it was killed or an older release ran it.
-            refusals.leave_out_refused_input(own)
+        # The refused turn has done this, unless it was killed or an older release ran it.
+        mended = [own for own in rollouts if refusals.leave_out_refused_input(own)]
         rollout.prepare_resume(path, options.instructions, continuing=launch.continuing)
-        return Baseline(rollout.total_usage(path) or launch.usage, {own: own.stat().st_size for own in rollouts})
+        sizes = {own: own.stat().st_size for own in rollouts}
+        return Baseline(rollout.total_usage(path) or launch.usage, sizes, withdrew_input=path in mended)
 
     def grown_since(self, baseline: Baseline, thread_id: str) -> dict[Path, int]:
         """The rollouts that a turn has added to, with the offset at which it began in each."""

@@ -13,7 +13,9 @@ from turnpike_functions.agents.codex.translate import as_list, as_object, as_tex
 
 _LEFT_OUT = "[Left out, because the model's API refused the request that held it.]"
 _DEALT_WITH = "turnpike_left_out_input"
-_BLAMES_A_SETTING = re.compile(r'"param":\s*"(?!input|messages)\w')
+# The API names `url` as the parameter of an image that it cannot read.
+_BLAMES_A_SETTING = re.compile(r'"param":\s*"(?!input|messages|url|image)\w')
+_BLAMES_AN_IMAGE = re.compile(r"image(?!_gen)", re.IGNORECASE)
 _BLAMES_A_CALL = re.compile(r"input\[\d+\]\.(name|arguments)")
 _ARGUMENT_CHARACTERS = 256 << 10
 
@@ -47,8 +49,8 @@ def _pending_refusal(path: Path) -> _Refusal | None:
     start = 0
     for entry in rollout.newest_first(path):
         if _is_answer(entry):
-            start = entry.offset
             break
+        start = entry.offset
         if found is None and entry.payload.get(_DEALT_WITH):
             return None
         if found is None and _is_refusal(entry):
@@ -59,7 +61,9 @@ def _pending_refusal(path: Path) -> _Refusal | None:
 def _is_answer(entry: Entry) -> bool:
     if entry.kind == "response_item":
         return entry.what.endswith("_call") or entry.payload.get("role") == "assistant"
-    return entry.kind == "token_usage_record" or (entry.what == "task_complete" and not entry.payload.get("error"))
+    # A compaction repeats earlier prompts, which the API accepted in the request for its summary.
+    is_answered = entry.kind in ("token_usage_record", "compacted")
+    return is_answered or (entry.what == "task_complete" and not entry.payload.get("error"))
 
 
 def _is_refusal(entry: Entry) -> bool:
@@ -69,16 +73,16 @@ def _is_refusal(entry: Entry) -> bool:
 
 def _remedies(refusal: _Refusal) -> list[tuple[Edit, int]]:
     """Edits with the offset from which each applies, the likeliest first."""
+    if _BLAMES_A_SETTING.search(refusal.message):
+        return []
     remedies: list[tuple[Edit, int]] = []
-    if "image" in refusal.message.lower():  # Another model may refuse an image that an earlier one accepted.
+    if _BLAMES_AN_IMAGE.search(refusal.message):  # Another model may refuse an image that an earlier one accepted.
         remedies += [(_drop_images, refusal.unanswered_from), (_drop_images, 0)]
     if "encrypted" in refusal.message.lower():  # Only the account that was given reasoning can send it back.
         remedies.append((_drop_reasoning, 0))
     if _BLAMES_A_CALL.search(refusal.message):
         remedies.append((_tidy_call, 0))
-    if not _BLAMES_A_SETTING.search(refusal.message):
-        remedies.append((_drop_input, refusal.unanswered_from))
-    return remedies
+    return [*remedies, (_drop_input, refusal.unanswered_from)]
 
 
 def _apply(path: Path, edit: Edit, start: int, refusal: _Refusal) -> None:

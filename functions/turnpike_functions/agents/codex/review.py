@@ -7,6 +7,7 @@ from pathlib import Path
 
 from turnpike_core.boundaries import boundary
 from turnpike_core.contract.turns import Outcome, TurnWarning
+from turnpike_functions.agents.base import input_withdrawn
 from turnpike_functions.agents.codex import failures, refusals, rollout, warnings
 from turnpike_functions.agents.codex.command import Options
 from turnpike_functions.agents.codex.denials import denials
@@ -25,6 +26,8 @@ class Review:
         """All of the outcome but how the turn ended. This reads the disk."""
         path = self._home.rollout(thread_id)
         outcome = self._spending(turn, path).warned([*warnings.of_options(self._options), *self.notices])
+        if self._baseline.withdrew_input:
+            outcome = outcome.warned([input_withdrawn("an earlier turn's input")])
         # Codex goes on when its sandbox cannot start, and the model may well leave that out of its answer.
         if complaint := turn.sandbox_failure or failures.sandbox_complaint(stderr):
             outcome = outcome.model_copy(update={"extra": {"sandbox_error": complaint}})
@@ -66,5 +69,5 @@ class Review:
         """This is done before the failed turn is stored, so that a handler of any release can run the next."""
         with suppress(OSError):  # The next turn tries again.
             if (path := self._home.rollout(thread_id)) and refusals.leave_out_refused_input(path):
-                return [warnings.REFUSED_INPUT]
+                return [input_withdrawn("some input")]
         return []

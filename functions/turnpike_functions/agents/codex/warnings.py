@@ -12,10 +12,6 @@ from turnpike_functions.agents.codex.translate import as_object, as_text
 
 # Codex tells of an MCP server that it goes on without only in its log, and only at these levels.
 MCP_LOG_FILTER = "codex_mcp::rmcp_client=warn,codex_mcp::connection_manager::tool_catalog=trace"
-REFUSED_INPUT = TurnWarning(
-    code="input_dropped",
-    message="what the model's API refused is left out of the conversation from now on; send it again in another form",
-)
 
 _MAX_NOTICES = 50
 _MCP_FAILED = re.compile(rb'MCP server startup failed server_name="([^"\n]{1,200})" error=(.{0,500})')
@@ -38,7 +34,7 @@ class Notices:
         item = as_object(line.get("item"))
         if item.get("type") == "error" and _IGNORED.search(message := as_text(item.get("message"))[:2000]):
             message = clean(" ".join(_PROFILE.sub("codex_config", message).split()))
-            self._note(message, "config_ignored", message)
+            self._note(message, "settings_ignored", message)
 
     def read_log(self, lines: bytes) -> None:
         for match in _MCP_LATE.finditer(lines):
@@ -52,7 +48,7 @@ class Notices:
 
     def note_lost_rows(self) -> None:
         message = "the thread's goal and its subagents could not be carried between turns; ask for them anew"
-        self._note(message, "input_dropped", message)
+        self._note(message, "thread_state_lost", message)
 
     def _note(self, subject: str, code: str, message: str) -> None:
         if subject in self._by_subject or len(self._by_subject) < _MAX_NOTICES:
@@ -65,10 +61,10 @@ def of_options(options: Options) -> Iterator[TurnWarning]:
         message = "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
         yield TurnWarning(code="cost_not_counted", message=message)
     if not isinstance(options.request.codex_config, dict | None):
-        yield TurnWarning(code="config_ignored", message="codex_config was ignored, since it is not an object")
+        yield TurnWarning(code="settings_ignored", message="codex_config was ignored, since it is not an object")
     if as_object(options.settings.get("features")).get("memories") is True:
         message = "Codex's memories belong to a handler's home, and do not follow the session; keep notes in its files"
-        yield TurnWarning(code="config_ignored", message=message)
+        yield TurnWarning(code="settings_ignored", message=message)
 
 
 def of_subagents(options: Options) -> Iterator[TurnWarning]:
@@ -96,4 +92,4 @@ def of_images(entries: Iterable[rollout.Entry]) -> Iterator[TurnWarning]:
             index += text.startswith("<image name=")
             if text.startswith(_UNREAD_IMAGE) and index >= 0:
                 message = f"images.{index} did not reach the model; send a whole PNG, JPEG, GIF or WebP: {text[:200]}"
-                yield TurnWarning(code="input_dropped", message=clean(message))
+                yield TurnWarning(code="input_not_delivered", message=clean(message))
