@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from turnpike_cli.terminal import counted, line, say
-from turnpike_core.contract.claude.frames import as_object, as_objects, as_text
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_object, as_objects, as_text
 from turnpike_core.text import printable
 
 _RESULT_LINES = 4

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from turnpike_core import jsonio
+from turnpike_core.shapes import parse_object
 from turnpike_functions.agents.codex import rollout
 from turnpike_functions.agents.codex.threads import Threads
 
@@ -66,5 +67,5 @@ def test_a_killed_turn_is_declared_over_unless_it_is_continued(tmp_path, continu
     path = tmp_path / "rollout"
     path.write_bytes(line(*STEPS["start"]) + b'{"torn')
     rollout.prepare_resume(path, "", continuing=continuing)
-    last = rollout.parse_line(path.read_bytes().splitlines()[-1])
+    last = parse_object(path.read_bytes().splitlines()[-1])
     assert ("<turn_aborted>" in str(last)) is not continuing

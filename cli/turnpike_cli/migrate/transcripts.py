@@ -6,11 +6,11 @@ from enum import Flag, auto
 from itertools import dropwhile, zip_longest
 from pathlib import Path
 
+from turnpike_core.shapes import parse_object
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.transcripts import Manifest, StoredFile, Transcripts
 from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Agent
-from turnpike_functions.agents.codex.rollout import parse_line
 from turnpike_functions.transcripts import begins_with, download, local_path
 
 # The types of the lines that a model reads. The CLIs also keep books in these files, even after a turn has ended.
@@ -63,7 +63,7 @@ def is_equal(path: Path, stored: StoredFile) -> bool:
 def directory_of(agent: Agent, native_id: str) -> str:
     """The directory in which the conversation began, or nothing."""
     for name in agent.transcript_files(native_id)[:1]:
-        for entry in filter(None, map(parse_line, _whole_lines(agent.home / name))):
+        for entry in filter(None, map(parse_object, _whole_lines(agent.home / name))):
             payload = entry.get("payload")
             if isinstance(cwd := (payload if isinstance(payload, dict) else entry).get("cwd"), str):
                 return cwd
@@ -74,7 +74,7 @@ def _compare_lines(stock: Path, turnpike: Path) -> Ahead:
     pairs, ahead = zip_longest(_whole_lines(stock), _whole_lines(turnpike), fillvalue=b""), Ahead.NEITHER
     for pair in dropwhile(lambda pair: pair[0] == pair[1], pairs):
         for side, line in zip((Ahead.STOCK, Ahead.TURNPIKE), pair, strict=True):
-            if line and side not in ahead and (parse_line(line) or {}).get("type") in _MESSAGES:
+            if line and side not in ahead and (parse_object(line) or {}).get("type") in _MESSAGES:
                 ahead |= side
     return ahead
 

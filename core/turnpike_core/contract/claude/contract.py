@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from turnpike_core.contract.agent import Contract
-from turnpike_core.contract.claude.frames import as_text, closing_frames
+from turnpike_core.contract.claude.frames import closing_frames
 from turnpike_core.contract.claude.models import ClaudeConfig, ClaudeRequest
 from turnpike_core.contract.claude.options import refusal
 from turnpike_core.contract.claude.resolve import default_options, request_options
@@ -11,6 +11,7 @@ from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Closing, Record
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_text
 
 
 class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from turnpike_core import jsonio
 from turnpike_core.contract.turns import Closing
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_object, as_objects, as_text
 
 PROVIDER = "claude-code"
 _USAGE = {
@@ -13,18 +14,6 @@ _USAGE = {
     "cache_read_tokens": "cache_read_input_tokens",
     "cache_write_tokens": "cache_creation_input_tokens",
 }
-
-
-def as_object(value: object) -> JsonObject:
-    return value if isinstance(value, dict) else {}
-
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def as_objects(value: object) -> list[JsonObject]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def as_count(value: object, otherwise: int = 0) -> int:

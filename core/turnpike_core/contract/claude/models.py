@@ -7,9 +7,9 @@ from pydantic.json_schema import SkipJsonSchema
 
 from turnpike_core.contract.agent import AgentConfig, IfUnreadable
 from turnpike_core.contract.base import Section
-from turnpike_core.contract.claude.frames import as_objects, as_text
 from turnpike_core.contract.requests import Argument, RunRequest
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_objects, as_text
 
 _KINDS_NAMED = 10
 PermissionMode = Literal["default", "acceptEdits", "plan", "bypassPermissions"]

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from turnpike_core.contract.claude.frames import as_object, as_objects, as_text
 from turnpike_core.errors import (
     AuthFailed,
     ContextTooLong,
@@ -17,6 +16,7 @@ from turnpike_core.errors import (
     TurnFailed,
 )
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_object, as_objects, as_text
 
 _BY_STATUS: dict[int | None, type[TurnFailed]] = {
     401: AuthFailed,

@@ -1,34 +1,22 @@
 """A conversation's main transcript: reading it, and mending what would spoil the session's next turn.
 
-It is JSON lines. Those with a `uuid` are messages, each naming its parent, and the rest is bookkeeping. A mended file
-is never shorter than it was, because the mirror looks for a turn's marks only beyond the size that the turn began with.
+It is JSON lines. Those with a `uuid` are messages, each naming its parent, and the rest is bookkeeping.
 """
 
-import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Callable, Iterator
+from itertools import starmap, takewhile
 from pathlib import Path
-from typing import BinaryIO
 
-from turnpike_core import jsonio
-from turnpike_core.contract.claude.frames import as_object, as_objects, as_text
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_object, as_objects, as_text, parse_object
+from turnpike_functions.agents import jsonl
 from turnpike_functions.agents.claude.api_errors import ApiError
 
 _WITHDRAWN = "[Removed: the model's API refused the request that held this, and would refuse it again.]"
 _MEDIA = ("image", "document")
 _PLACE = ("uuid", "parentUuid", "isSidechain", "timestamp", "sessionId", "cwd", "version", "slug")
-_BLOCK_BYTES = 64 * 1024
 
 Edit = Callable[[JsonObject], JsonObject]
-
-
-def parse(line: bytes) -> JsonObject:
-    try:
-        return as_object(jsonio.loads(line))
-    except (ValueError, RecursionError):
-        return {}
 
 
 def withdraw_refused_input(path: Path) -> bool:
@@ -36,13 +24,12 @@ def withdraw_refused_input(path: Path) -> bool:
 
     The CLI does this for the few refusals that it knows. After any other, it would send the same input with every turn.
     """
-    with path.open("rb") as file:
-        exchange = ((at, entry) for at, entry in _backwards(file) if "uuid" in entry and entry.get("type") != "system")
-        error = ApiError.in_transcript(next(exchange, (0, {}))[1])
-        if not (error and error.blames_input):
-            return False
-        # All that came before the model's last answer was accepted once.
-        unaccepted = dict(takewhile(lambda found: not _is_answer(found[1]), exchange))
+    exchange = ((at, entry) for at, entry in _backwards(path) if "uuid" in entry and entry.get("type") != "system")
+    error = ApiError.in_transcript(next(exchange, (0, {}))[1])
+    if not (error and error.blames_input):
+        return False
+    # All that came before the model's last answer was accepted once.
+    unaccepted = dict(takewhile(lambda found: not _is_answer(found[1]), exchange))
     # An earlier image can be refused later, by another model or as one too many.
     blames_earlier_media = error.names_media and all(_without_media(e) == e for e in unaccepted.values())
     if blames_earlier_media and _rewrite(path, 0, _without_media):
@@ -121,17 +108,17 @@ def _take_missing_messages(kept: Path, other: Path) -> None:
                 yield line
             elif _is_prompt(entry):
                 yield from missing_lines()
-                yield _padded(entry | {"parentUuid": last}, line)
+                yield jsonl.in_place_of(line, entry | {"parentUuid": last})
                 joined = True
             else:  # the CLI made this up to close a turn that it found cut off, and the real end replaces it
-                yield _padded(_silenced(entry), line)
+                yield jsonl.in_place_of(line, _silenced(entry))
         if not joined:
             yield from missing_lines()
 
     def missing_lines() -> Iterator[bytes]:
         return (line for line, entry in _forwards(other) if as_text(entry.get("uuid")) in missing)
 
-    _replace(kept, 0, lines())
+    jsonl.replace(kept, lines())
 
 
 def _message_ids(path: Path) -> dict[str, None]:
@@ -139,51 +126,27 @@ def _message_ids(path: Path) -> dict[str, None]:
 
 
 def _last_written(path: Path) -> str:
-    with path.open("rb") as file:
-        return next((as_text(entry.get("timestamp")) for _, entry in _backwards(file) if "uuid" in entry), "")
+    return next((as_text(entry.get("timestamp")) for _, entry in _backwards(path) if "uuid" in entry), "")
 
 
 def _rewrite(path: Path, start: int, edit: Edit) -> bool:
     """Edit each entry from the offset `start` on. Returns whether any changed."""
-    if all(edit(entry) == entry for _, entry in _forwards(path, start)):
+
+    def edited(offset: int, line: bytes) -> bytes:
+        entry = parse_object(line) if offset >= start else None
+        return jsonl.in_place_of(line, new) if entry and (new := edit(entry)) != entry else line
+
+    if all(edited(offset, line) == line for offset, line in jsonl.forwards(path, start)):
         return False
-    lines = (line if (new := edit(entry)) == entry else _padded(new, line) for line, entry in _forwards(path, start))
-    _replace(path, start, lines)
+    jsonl.replace(path, starmap(edited, jsonl.forwards(path)))
     return True
 
 
-def _padded(entry: JsonObject, replaced: bytes) -> bytes:
-    return jsonio.dumps(entry).ljust(len(replaced) - 1) + b"\n"
+def _forwards(path: Path) -> Iterator[tuple[bytes, JsonObject]]:
+    """Each whole line, with its entry."""
+    return ((line, parse_object(line) or {}) for _, line in jsonl.forwards(path) if line.endswith(b"\n"))
 
 
-def _replace(path: Path, start: int, lines: Iterable[bytes]) -> None:
-    """Put `lines` in place of all from the offset `start` on, in one step, since the mirror may be reading."""
-    partial = path.with_name(f".{path.name}.tmp.{os.getpid()}")
-    try:
-        shutil.copy(path, partial)
-        with partial.open("r+b") as file:
-            file.truncate(file.seek(start))
-            file.writelines(lines)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _forwards(path: Path, start: int = 0) -> Iterator[tuple[bytes, JsonObject]]:
-    with path.open("rb") as file:
-        file.seek(start)
-        yield from ((line, parse(line)) for line in file if line.endswith(b"\n"))
-
-
-def _backwards(file: BinaryIO) -> Iterator[tuple[int, JsonObject]]:
-    """Each entry with its offset, the last first."""
-    end = position = file.seek(0, os.SEEK_END)
-    while position:
-        start = max(0, position - _BLOCK_BYTES)
-        block, before = os.pread(file.fileno(), position - start, start), position - start
-        while (before := block.rfind(b"\n", 0, before)) >= 0:
-            begins = start + before + 1
-            yield begins, parse(os.pread(file.fileno(), end - begins, begins))
-            end = begins
-        position = start
-    yield 0, parse(os.pread(file.fileno(), end, 0))
+def _backwards(path: Path) -> Iterator[tuple[int, JsonObject]]:
+    """Each entry after its offset, the last first."""
+    return ((offset, parse_object(line) or {}) for offset, line in jsonl.backwards(path))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from claude_agent_sdk import project_key_for_directory
 
-from turnpike_core.contract.claude.frames import as_text
+from turnpike_core.shapes import as_object, as_text, parse_object
 from turnpike_core.snapshots import trees
 from turnpike_functions.agents.claude import history
 
@@ -163,7 +163,7 @@ def _find_slugs(path: Path, known: _Known) -> None:
             offset += len(line) if line.endswith(b"\n") else 0
             # A tool's arguments may hold the same key, so only the entry's own counts.
             if new := {slug.decode() for slug in _SLUG.findall(line)} - known.slugs:
-                known.slugs = known.slugs | (new & {as_text(history.parse(line).get("slug"))})
+                known.slugs = known.slugs | (new & {as_text(as_object(parse_object(line)).get("slug"))})
         known.read = status.st_ino, offset
 
 

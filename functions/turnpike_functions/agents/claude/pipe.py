@@ -16,10 +16,10 @@ import claude_agent_sdk
 from claude_agent_sdk import Transport
 
 from turnpike_core import jsonio
-from turnpike_core.contract.claude.frames import as_object, as_objects
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TurnFailed
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.settings import MiB
+from turnpike_core.shapes import as_object, as_objects, parse_object
 
 BUNDLED_CLI = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
 _STDERR_BYTES = 4000
@@ -199,9 +199,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
             stdin.write(data)
 
     def _route(self, data: bytes) -> None:
-        try:
-            line = jsonio.loads(data)
-        except (ValueError, RecursionError):  # a wrapper's banner, or a runtime's warning
+        if (line := parse_object(data)) is None:  # a wrapper's banner, or a runtime's warning
             return
         # The SDK stops reading at the first control frame of a wrong shape, so it gets none.
         match line:
@@ -216,7 +214,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
                 self._control.put_nowait(line)
             case {"type": "control_request" | "control_cancel_request" | "control_response"}:
                 pass
-            case dict():
+            case _:
                 self._lines.append((line, len(data)))
                 self._unread_bytes += len(data)
                 self._changed.set()

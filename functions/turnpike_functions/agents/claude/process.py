@@ -17,10 +17,11 @@ from claude_agent_sdk import (
 )
 
 from turnpike_core.boundaries import boundary
-from turnpike_core.contract.claude.frames import PROVIDER, Translator, as_object, as_objects, as_text
+from turnpike_core.contract.claude.frames import PROVIDER, Translator
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, TurnFailed
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_object, as_objects, as_text
 from turnpike_core.text import quoted
 from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener, input_withdrawn

@@ -1,9 +1,10 @@
 """Where a turn stands and what it has come to, read from the CLI's lines. No I/O."""
 
-from turnpike_core.contract.claude.frames import as_count, as_object, as_text, usage
+from turnpike_core.contract.claude.frames import as_count, usage
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import CostExceeded, RequestRefused, TranscriptLost
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_object, as_text
 from turnpike_functions.agents.claude.api_errors import ApiError
 from turnpike_functions.agents.claude.home import NATIVE_ID
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_text
 from turnpike_functions.agents.codex.command import Options
-from turnpike_functions.agents.codex.translate import as_text
 
 _SYSTEM_FILE = Path("/etc/codex/config.toml")
 _MAX_FILE_BYTES = 1 << 20

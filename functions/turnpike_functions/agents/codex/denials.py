@@ -10,9 +10,9 @@ from pathlib import Path
 
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_list, as_object, as_text
 from turnpike_functions.agents.codex.command import clean
 from turnpike_functions.agents.codex.rollout import Entry
-from turnpike_functions.agents.codex.translate import as_list, as_object, as_text
 
 _LINE_CHARACTERS = 1000
 _FAILED = re.compile(r'(Process exited with code |"exit_code": ?)-?[1-9]')

@@ -10,11 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Generic, TypeVar
 
+from turnpike_core.shapes import as_list, as_object, as_text, parse_object
 from turnpike_core.threads import in_thread
 from turnpike_functions.agents.codex import state
 from turnpike_functions.agents.codex.install import Installation
-from turnpike_functions.agents.codex.rollout import parse_line
-from turnpike_functions.agents.codex.translate import as_list, as_object, as_text
 from turnpike_functions.guard import Watch
 
 T = TypeVar("T")
@@ -81,6 +80,6 @@ def _make_home(scratch: Path) -> tuple[Path, BinaryIO]:
 
 def _first_listed_model(home: Path) -> str:
     with (home / "stdout").open("rb") as file:
-        models = map(as_object, as_list(as_object(parse_line(file.read(_ANSWER_BYTES))).get("models")))
+        models = map(as_object, as_list(as_object(parse_object(file.read(_ANSWER_BYTES))).get("models")))
     listed = [model for model in models if model.get("visibility") == "list" and isinstance(model.get("priority"), int)]
     return as_text(min(listed, key=lambda model: model["priority"], default={}).get("slug"))

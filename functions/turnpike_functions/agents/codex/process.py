@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from turnpike_core.errors import LineTooLong
+from turnpike_core.shapes import parse_object
 from turnpike_core.tasks import forever, race
 from turnpike_core.threads import in_thread, to_the_end
 from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener
@@ -86,7 +87,7 @@ class CodexProcess:
 
     async def _report_lines(self, listener: Listener) -> None:
         async for data in self._pipes.lines():
-            if (line := rollout.parse_line(data)) is None:
+            if (line := parse_object(data)) is None:
                 continue
             self._review.notices.read_line(line)
             listener.emit(line, self._turn.frames(line, time.time_ns() // 1_000_000))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from turnpike_core.errors import ContextTooLong, RequestRefused
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_list, as_object, as_text, parse_object
 from turnpike_functions.agents.codex import failures, rollout
 from turnpike_functions.agents.codex.rollout import Entry
-from turnpike_functions.agents.codex.translate import as_list, as_object, as_text
 
 _LEFT_OUT = "[Left out, because the model's API refused the request that held it.]"
 _DEALT_WITH = "turnpike_left_out_input"
@@ -122,7 +122,7 @@ def _tidy_call(item: JsonObject) -> bool:
         return False
     before, arguments = dict(item), as_text(item.get("arguments"))
     item["name"] = re.sub(r"[^A-Za-z0-9_-]", "_", as_text(item.get("name"))[:64]) or "_"
-    if len(arguments) > _ARGUMENT_CHARACTERS or rollout.parse_line(arguments.encode(errors="replace")) is None:
+    if len(arguments) > _ARGUMENT_CHARACTERS or parse_object(arguments.encode(errors="replace")) is None:
         item["arguments"] = "{}"
     return item != before
 

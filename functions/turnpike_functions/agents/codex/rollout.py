@@ -1,21 +1,20 @@
 """One rollout, the file in which Codex keeps a thread: reading it, adding a note for the model, and editing it."""
 
-import os
-import shutil
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 from turnpike_core import jsonio
 from turnpike_core.jsonio import JsonObject
-from turnpike_functions.agents.codex.translate import Usage, as_list, as_object, as_text, usage_of
+from turnpike_core.shapes import as_list, as_object, as_text, parse_object
+from turnpike_functions.agents import jsonl
+from turnpike_functions.agents.codex.translate import Usage, usage_of
 
 TURN_END_MARK = b'"type":"task_complete"'
 INSTRUCTIONS = "generic.developer_instructions"
 
-_BLOCK = 1 << 16
 _TURN_EVENTS = ("task_started", "task_complete", "turn_aborted")
 _REPLACED = "These instructions replace the developer instructions that this conversation began with:\n\n"
 _WITHDRAWN = "The developer instructions that this conversation had until now no longer apply."
@@ -111,42 +110,24 @@ def prepare_resume(path: Path, instructions: str, *, continuing: bool) -> None:
 
 
 def rewrite(path: Path, change: Callable[[Entry], bool]) -> None:
-    """Replace the file, with each entry that `change` says it has changed. No line shrinks: forks count bytes."""
-    partial = path.with_suffix(".tmp")
-    try:
-        with path.open("rb") as old, partial.open("wb") as new:
-            shutil.copymode(path, partial)
-            offset = 0
-            for line in old:
-                fields = parse_line(line)
-                is_changed = fields is not None and change(Entry(offset, fields))
-                new.write(jsonio.dumps(fields).ljust(len(line) - 1) + b"\n" if is_changed else line)
-                offset += len(line)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Replace the file, with each entry that `change` says it has changed."""
+
+    def edited(offset: int, line: bytes) -> bytes:
+        fields = parse_object(line)
+        return jsonl.in_place_of(line, fields) if fields and change(Entry(offset, fields)) else line
+
+    jsonl.replace(path, starmap(edited, jsonl.forwards(path)))
 
 
-def parse_line(line: bytes) -> JsonObject | None:
-    try:
-        value = jsonio.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def entries(path: Path, offset: int = 0) -> Iterator[Entry]:
-    with path.open("rb") as file:
-        file.seek(offset)
-        for line in file:
-            if fields := parse_line(line):
-                yield Entry(offset, fields)
-            offset += len(line)
+def entries(path: Path, start: int = 0) -> Iterator[Entry]:
+    for offset, line in jsonl.forwards(path, start):
+        if fields := parse_object(line):
+            yield Entry(offset, fields)
 
 
 def newest_first(path: Path, containing: bytes = b"") -> Iterator[Entry]:
-    for offset, line in _lines_backwards(path):
-        if containing in line and (fields := parse_line(line)):
+    for offset, line in jsonl.backwards(path):
+        if containing in line and (fields := parse_object(line)):
             yield Entry(offset, fields)
 
 
@@ -176,23 +157,6 @@ def _append(path: Path, text: str, kind: str) -> None:
         "content": [{"type": "input_text", "text": text}],
         "internal_chat_message_metadata_passthrough": {"content_item_kinds": [kind]},
     }
-    _, torn = next(_lines_backwards(path))
+    _, torn = next(jsonl.backwards(path))
     with path.open("ab") as file:
         file.write((b"\n" if torn else b"") + jsonio.dumps(entry) + b"\n")
-
-
-def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each after its offset. The first is what follows the last newline, so it is empty unless the file is torn."""
-    with path.open("rb") as file:
-        position = end = file.seek(0, os.SEEK_END)
-        pieces: list[bytes] = []
-        while position:
-            size = min(position, _BLOCK)
-            position = file.seek(position - size)
-            first, *rest = file.read(size).split(b"\n")
-            for piece in reversed(rest):
-                line, pieces = piece + b"".join(reversed(pieces)), []
-                yield end - len(line), line
-                end -= len(line) + 1
-            pieces.append(first)
-        yield 0, b"".join(reversed(pieces))

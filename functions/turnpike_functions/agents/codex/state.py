@@ -15,8 +15,7 @@ from pathlib import Path
 from turnpike_core import jsonio
 from turnpike_core.boundaries import boundary
 from turnpike_core.jsonio import JsonObject
-from turnpike_functions.agents.codex.rollout import parse_line
-from turnpike_functions.agents.codex.translate import as_list, as_object
+from turnpike_core.shapes import as_list, as_object, parse_object
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def load_rows(file: Path, folder: Path) -> bool:
     """Put the rows that were saved in `file` into the databases in `folder`. False if some could not be."""
     if not file.exists():
         return True
-    if (saved := parse_line(file.read_bytes())) is None:
+    if (saved := parse_object(file.read_bytes())) is None:
         return False
     try:
         for table, pattern in CARRIED_TABLES.items():
@@ -63,7 +62,7 @@ def save_rows(folder: Path, file: Path) -> None:
         return
     saved: JsonObject = {}
     with suppress(FileNotFoundError):
-        saved = parse_line(file.read_bytes()) or {}
+        saved = parse_object(file.read_bytes()) or {}
     if saved | found != saved:
         file.parent.mkdir(mode=0o700, exist_ok=True)
         (partial := file.with_suffix(".tmp")).write_bytes(jsonio.dumps(saved | found))

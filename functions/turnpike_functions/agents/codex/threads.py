@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from turnpike_functions.agents.codex.rollout import parse_line
-from turnpike_functions.agents.codex.translate import as_object, as_text
+from turnpike_core.shapes import as_object, as_text, parse_object
 
 THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROLLOUT = re.compile(rf"rollout-.*?({THREAD_ID.pattern})\.jsonl")
@@ -92,7 +91,7 @@ class Threads:
                 line = file.readline()
         except OSError:
             return None
-        entry = parse_line(line) if line.endswith(b"\n") else None
+        entry = parse_object(line) if line.endswith(b"\n") else None
         if not entry or entry.get("type") != "session_meta":
             return None
         meta = as_object(entry.get("payload"))

@@ -8,6 +8,7 @@ from turnpike_core import jsonio
 from turnpike_core.contract.codex import assistant_message
 from turnpike_core.contract.live import Price
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_object, as_text
 
 Usage = dict[str, int]
 
@@ -138,18 +139,6 @@ def cost_of(used: Usage, price: Price | None) -> float:
     cached_price = price.input if price.cached_input is None else price.cached_input
     fresh = used["input_tokens"] - cached
     return (fresh * price.input + cached * cached_price + used["output_tokens"] * price.output) / 1e6
-
-
-def as_object(value: object) -> JsonObject:
-    return value if isinstance(value, dict) else {}
-
-
-def as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else []
-
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else ""
 
 
 def _call_of(item: JsonObject) -> Call | None:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from turnpike_core.contract.codex import has_cost_cap
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_object, as_text
 from turnpike_functions.agents.codex import rollout
 from turnpike_functions.agents.codex.command import Options, clean
-from turnpike_functions.agents.codex.translate import as_object, as_text
 
 # Codex tells of an MCP server that it goes on without only in its log, and only at these levels.
 MCP_LOG_FILTER = "codex_mcp::rmcp_client=warn,codex_mcp::connection_manager::tool_catalog=trace"

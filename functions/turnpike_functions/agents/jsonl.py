@@ -1,0 +1,57 @@
+"""Files of JSON lines, in which both CLIs keep a conversation: reading them from either end, and editing them.
+
+An edited line is never shorter than it was. The mirror looks for a turn's marks only beyond the size that the turn
+began with, and a fork of a Codex thread refers to its parent by a count of bytes.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from turnpike_core import jsonio
+from turnpike_core.jsonio import JsonObject
+
+_BLOCK_BYTES = 1 << 16
+
+
+def forwards(path: Path, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each line with its newline, after its offset."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            yield offset, line
+            offset += len(line)
+
+
+def backwards(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line after its offset. The first is what follows the last newline, and is empty unless the file is torn."""
+    with path.open("rb") as file:
+        position = end = file.seek(0, os.SEEK_END)
+        pieces: list[bytes] = []
+        while position:
+            size = min(position, _BLOCK_BYTES)
+            position = file.seek(position - size)
+            first, *rest = file.read(size).split(b"\n")
+            for piece in reversed(rest):
+                line, pieces = piece + b"".join(reversed(pieces)), []
+                yield end - len(line), line
+                end -= len(line) + 1
+            pieces.append(first)
+        yield 0, b"".join(reversed(pieces))
+
+
+def in_place_of(line: bytes, entry: JsonObject) -> bytes:
+    return jsonio.dumps(entry).ljust(len(line) - 1) + b"\n"
+
+
+def replace(path: Path, lines: Iterable[bytes]) -> None:
+    """Replace the file in one step, since the mirror may be reading it."""
+    partial = path.with_suffix(".tmp")
+    try:
+        with partial.open("wb") as file:
+            shutil.copymode(path, partial)
+            file.writelines(lines)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
