@@ -17,6 +17,7 @@ from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import SessionKey, TurnKey, agent_of
 from turnpike_core.store.leases import Claim, Lease, Offer, Preview
 from turnpike_core.tasks import Background, Shutdown, forever, race, restarting, supervise, within
+from turnpike_core.threads import in_thread
 from turnpike_functions.parts import Parts
 from turnpike_functions.turn import Cut, Turn
 from turnpike_functions.understanding import not_understood
@@ -152,7 +153,7 @@ class Handler:
         try:
             if (preview := await leases.preview(key)) is None:
                 return True
-            if self._is_for_another(key, preview):
+            if await self._is_for_another(key, preview):
                 return False
             claim, effects = await leases.claim(lease, preview, self.id, self._parts.name, offer)
             if isinstance(claim, Claim):
@@ -170,9 +171,10 @@ class Handler:
         await self._parts.broker.announce(effects)
         return claim != "not_now"
 
-    def _is_for_another(self, key: TurnKey, preview: Preview) -> bool:
+    async def _is_for_another(self, key: TurnKey, preview: Preview) -> bool:
         agent, health = agent_of(key), self._parts.health
-        if unknown := not_understood(self._parts.agents[agent].contract, preview):
+        # Checking a request that is full of images can take a second.
+        if unknown := await in_thread(not_understood, self._parts.agents[agent].contract, preview):
             advice = "Such turns are left for a handler of a newer release, so upgrade this one"
             report("understanding a turn", TurnpikeError(f"turn {key}: {unknown[:300]}. {advice}"))
             return True

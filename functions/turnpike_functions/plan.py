@@ -48,12 +48,12 @@ class Plan:
 
 
 def make_plan(contract: Contract[Any, Any], claim: Claim) -> Plan:
-    """Raises `CostExceeded` if the session has nothing left to spend."""
+    """Raises `CostExceeded` if the session has nothing left to spend, and `InvalidRequest` past a newer limit."""
     spec, record = claim.spec, claim.record
-    request: RunRequest = contract.request_model.model_validate(spec.request)
+    request: RunRequest = contract.request_model.parse(spec.request)
     if record.cwd is None and claim.workspace:  # the turn that asked for it ended before its prompt
         record = record.model_copy(update={"cwd": ""})
-    model, cwd = contract.sticky(request, record, contract.config_model.model_validate(spec.config))
+    model, cwd = contract.sticky(request, record, contract.config_model.parse(spec.config))
     own_model, own_cwd = contract.overrides(request, spec.live)
 
     cap = _lowest(request.max_session_cost_usd, spec.live.max_session_cost_usd)

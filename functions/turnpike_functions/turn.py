@@ -20,6 +20,7 @@ from turnpike_core.errors import (
     DiskLimitExceeded,
     DurationExceeded,
     HandlerLost,
+    InvalidRequest,
     LeaseLost,
     TranscriptNotSaved,
     TurnFailed,
@@ -365,6 +366,8 @@ class _Unforeseen(TurnFailed):
 def _named(error: Exception) -> TurnFailed:
     if isinstance(error, TurnFailed):
         return error
+    if isinstance(error, InvalidRequest):
+        return AgentStartFailed(f"a relay of an earlier release admitted a request that this one refuses: {error}")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFull(f"the handler's disk is full ({error}); free some space on it")
     log.error("the turn failed unexpectedly", exc_info=error)

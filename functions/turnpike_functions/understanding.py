@@ -1,6 +1,7 @@
 """Whether this release understands all that a stored turn holds. If not, running it could drop something that its
 caller relies on, so it is left for a handler that does. Nothing here does I/O."""
 
+import re
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,6 +14,7 @@ from turnpike_core.errors import InvalidRequest
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.keys import FORMAT
 from turnpike_core.store.leases import Preview
+from turnpike_core.version import VERSION
 
 # What a newer release's data looks like to this one's models: a field or a value that they do not have.
 _UNKNOWN = ("extra_forbidden", "literal_error")
@@ -27,19 +29,32 @@ def not_understood(contract: Contract[Any, Any], turn: Preview) -> str | None:
             if stored:
                 model.model_validate_json(stored, extra="forbid")
         except ValidationError as error:
-            if any(fault["type"] in _UNKNOWN for fault in error.errors()):
-                return next(problems(error, name))
-    return _in_request(contract, turn.spec) if isinstance(turn.spec, dict) and "request" in turn.spec else None
+            if unknown := _unknown_in(error, name):
+                return unknown
+    if not (isinstance(turn.spec, dict) and "request" in turn.spec):
+        return None
+    return _in_request(contract, turn.spec, is_from_earlier=_numbers(turn.release) < _numbers(VERSION))
 
 
-def _in_request(contract: Contract[Any, Any], stored: object) -> str | None:
-    """The relay stores only what it has checked, so whatever fails the same checks here is from another release."""
+def _in_request(contract: Contract[Any, Any], stored: object, *, is_from_earlier: bool) -> str | None:
+    """A relay stores only what it has checked, so whatever fails the same checks here is from another release.
+
+    An earlier release may have had fewer checks. No other handler would do better with its turn, so that is taken.
+    """
     try:
         spec = TurnSpec.model_validate(stored, extra="forbid")
         request = contract.request_model.model_validate(spec.request, extra="forbid")
         contract.check(request, contract.config_model.model_validate(spec.config), spec.live)
     except ValidationError as error:
-        return next(problems(error))
+        return _unknown_in(error) if is_from_earlier else next(problems(error))
     except InvalidRequest as error:
-        return str(error)
+        return None if is_from_earlier else str(error)
     return None
+
+
+def _unknown_in(error: ValidationError, within: str = "") -> str | None:
+    return next(problems(error, within)) if any(fault["type"] in _UNKNOWN for fault in error.errors()) else None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3]]

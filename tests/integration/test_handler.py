@@ -13,9 +13,12 @@ from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AuthFailed
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import session_key, turn_key
-from turnpike_core.store.leases import Leases
-from turnpike_core.tasks import forever
+from turnpike_core.store.leases import Lease, Leases
+from turnpike_core.tasks import forever, within
 from turnpike_functions.agents.base import Ending
+from turnpike_functions.agents.claude.plan import plan_for
+from turnpike_functions.checkpoints import Checkpoints
+from turnpike_functions.workspaces import Workspaces
 from turnpike_relay.sweeper import Sweeper
 
 JUNK = [b"", b"not json", b"\xff\xfe", b"[]", b"{}", b'{"turn": 7}', b'{"turn": "../../etc"}', b"[" * 50_000]
@@ -90,6 +93,19 @@ async def test_a_handler_leaves_a_turn_that_it_does_not_wholly_understand(deploy
     assert (deployment.redis.hgetall(key), handler.agent.prompts) == (before, ["hi"])
     assert await deployment.broker.queue.pending("default", "claude") >= 1
     assert (named in caplog.text, "SECRET" in caplog.text) == (True, False)
+
+
+@pytest.mark.parametrize("fields", [{"allowed_tools": ["Read"] * 100_001}, {"options": {"skills": ["x"] * 100_001}}])
+async def test_a_turn_that_only_an_earlier_release_would_admit_fails_by_name_at_once(deployment, fields):
+    async def start(launch, watch, scratch):
+        plan_for(launch)
+
+    (await deployment.add_handler()).agent.start = start
+    effects = await deployment.admit("earlier", announce=False, **fields)
+    deployment.redis.hdel(deployment.key("turn", turn_key("claude", "earlier")), "release")
+    await deployment.broker.announce(effects)
+    outcome = await deployment.outcome("earlier")
+    assert (outcome.error_code, "at most 100000 items" in outcome.result) == ("agent_start_failed", True)
 
 
 async def test_a_handler_leaves_a_session_whose_snapshot_it_does_not_wholly_understand(deployment, caplog):

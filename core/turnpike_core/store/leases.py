@@ -38,6 +38,8 @@ class Preview:
     """A queued turn as it is stored, for a handler to see whether it understands all of it."""
 
     format: int
+    release: str
+    """The version of the relay that admitted it; empty for the first release, which did not note that."""
     spec: object
     """The `TurnSpec` as JSON's values; None if it is not JSON."""
     workspace: str | None
@@ -100,9 +102,14 @@ class Leases:
         stored = None
         with suppress(ValueError, RecursionError):
             stored = jsonio.loads(spec)
-        refused_by = tuple(reply.get("refused_by", "").split())
         return Preview(
-            reply["format"], stored, reply.get("workspace"), reply.get("snapshot"), refused_by, reply["since"]
+            format=reply["format"],
+            release=reply.get("release", ""),
+            spec=stored,
+            workspace=reply.get("workspace"),
+            snapshot=reply.get("snapshot"),
+            refused_by=tuple(reply.get("refused_by", "").split()),
+            since=reply["since"],
         )
 
     async def claim(

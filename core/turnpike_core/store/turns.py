@@ -17,6 +17,7 @@ from turnpike_core.store.encoding import STOPPED, milliseconds, outcome_bytes, p
 from turnpike_core.store.keys import FORMAT, SessionKey, TurnKey, session_key, turn_key
 from turnpike_core.text import quoted
 from turnpike_core.tracing import NO_TRACE, Trace
+from turnpike_core.version import VERSION
 
 PHASES = ("waiting", "queued", "starting", "running")
 
@@ -66,6 +67,7 @@ class Turns:
         request, settings = new.request, self._settings
         fields = {
             "turn_id": new.turn_id,
+            "release": VERSION,
             "on_crash": request.on_crash,
             "set_model": request.model or None,
             "set_workspace": request.workspace and request.workspace.model_dump_json(),
