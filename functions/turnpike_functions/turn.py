@@ -25,25 +25,28 @@ from turnpike_core.errors import (
     TranscriptNotSaved,
     TurnFailed,
 )
+from turnpike_core.settings import MiB
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import agent_of
 from turnpike_core.store.leases import Claim, Lease, RolledBack
-from turnpike_core.tasks import forever, race, within
+from turnpike_core.tasks import Background, forever, race, within
 from turnpike_core.threads import in_thread
 from turnpike_core.tracing import Span
 from turnpike_functions.agents.base import Ending, Launch, Process
 from turnpike_functions.cache import Entry
 from turnpike_functions.checkpoints import Checkpoints, despite_blob_outage
+from turnpike_functions.disk import disk_usage
 from turnpike_functions.parts import Parts
 from turnpike_functions.plan import Plan, make_plan
 from turnpike_functions.reporter import Reporter
 from turnpike_functions.stage import Stage
-from turnpike_functions.workspaces.clones import disk_usage
 
 log = logging.getLogger(__name__)
 
 _INTERRUPT_SECONDS = 3  # for an agent to say what it has spent, before it is killed
 _DISK_SECONDS = 1.0
+_DISK_REST = 50  # the pause after a measurement, as a multiple of its duration
+_TIDYING_BYTES = 64 * MiB  # what a turn may add to unsaved work that is already past the limit
 _MAX_REFUSALS = 4  # handlers that one turn is tried on: if so many are refused, the cause is in the request
 
 
@@ -74,6 +77,7 @@ class Turn:
             parts.store, parts.broker, lease, claim, self._span.trace, parts.settings.max_feed_bytes
         )
         self._checkpoints: Checkpoints | None = None
+        self._errands = Background()
         self._process: Process | None = None  # from the moment that it may have been prompted
         self._uses_own_login = self._saved = False
         self._cut: Cut | TurnFailed | None = None
@@ -87,8 +91,7 @@ class Turn:
             try:
                 return await race(self._live(), self._until_revoked(), self._limit_disk())
             finally:
-                with boundary("clearing away after a turn"):
-                    await self._stage.strike(saved=False)
+                await self._clear_away()
                 self.over.set()
 
     async def _live(self) -> Effects:
@@ -106,11 +109,16 @@ class Turn:
                 raise
             except Exception as error:
                 ending = await self._failed(error)
-            with boundary("clearing away after a turn"):
-                await self._stage.strike(saved=False)
-                if self._saved and isinstance(self._cut, DiskLimitExceeded):
-                    await self._parts.workspaces.forget(self._claim.session)  # this frees its ignored files
+            await self._clear_away()
+            if ending.outcome.error_code == DiskLimitExceeded.code:
+                await self._free_disk()
         return await self._end(ending)
+
+    async def _clear_away(self) -> None:
+        with boundary("clearing away after a turn"):
+            await self._stage.end_agent()
+            await self._errands.finished()  # a checkpoint that was cancelled may still be writing in a thread
+            await self._stage.strike(saved=False)
 
     def cut(self, why: Cut | TurnFailed) -> None:
         """End the turn early. The first reason stands, except that any other beats handing over."""
@@ -170,13 +178,13 @@ class Turn:
         """Run the agent, storing its events and checkpoints as they come, then save what is left."""
         assert self._checkpoints
         agent_done = asyncio.Event()
-        writer = asyncio.create_task(self._or_cut(self._reporter.write()))
-        saver = asyncio.create_task(self._or_cut(self._checkpoints.keep(agent_done)))
+        writer = self._errands.start("storing events", self._or_cut(self._reporter.write()))
+        saver = self._errands.start("saving checkpoints", self._or_cut(self._checkpoints.keep(agent_done)))
         try:
             try:
                 ending = await race(process.run(launch, self._reporter), self._supervise(process, entry))
-            except TurnFailed as error:
-                ending = Ending(Outcome().failed(error))
+            except Exception as error:  # whatever it is, the work so far is saved
+                ending = Ending(Outcome().failed(_named(error)))
             ending = self._as_cut(ending)
             agent_done.set()
             self._reporter.close()
@@ -232,19 +240,30 @@ class Turn:
         return loop.call_later((plan.max_duration_ms - self._claim.running_ms) / 1000, self.cut, error)
 
     async def _limit_disk(self) -> Any:
-        limit, pause = self._parts.settings.max_session_disk_bytes, _DISK_SECONDS
+        limit = allowed = int(self._parts.settings.max_session_disk_bytes)
+        pause, is_first = _DISK_SECONDS, True
         while True:
             await asyncio.sleep(pause)
             began = time.monotonic()
             with boundary("measuring a turn's disk"):
-                if (used := await self._disk_used()) > limit:
+                used = await asyncio.shield(self._disk_used())  # so that the turn's end does not wait for `du`
+                if used > limit and is_first and await self._parts.workspaces.holds_unsaved(self._claim.session):
+                    allowed = used + _TIDYING_BYTES  # only a turn can delete those files, so it must get to run
+                if used > allowed:
                     self.cut(
                         DiskLimitExceeded(
                             f"the turn's workspace and temporary files take {used} bytes, and max_session_disk_bytes "
-                            f"is {limit}; its ignored files are dropped. Have it write less, or raise the limit"
+                            f"is {limit}. Have it write less, or raise the limit. Its ignored files are dropped, "
+                            "unless the handler holds work that could not be saved"
                         )
                     )
-            pause = max(_DISK_SECONDS, 50 * (time.monotonic() - began))
+            pause, is_first = max(_DISK_SECONDS, _DISK_REST * (time.monotonic() - began)), False
+
+    async def _free_disk(self) -> None:
+        workspaces, session = self._parts.workspaces, self._claim.session
+        with boundary("deleting a workspace that is past max_session_disk_bytes"):
+            if not await workspaces.holds_unsaved(session):
+                await workspaces.forget(session)
 
     async def _disk_used(self) -> int:
         started = self._stage.started

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -52,6 +54,7 @@ async def test_a_fault_in_one_turn_costs_only_that_turn(deployment):
 
     async def behave(process):
         if process.launch.spec.prompt == "break":
+            (process.launch.cwd / "work").touch()
             raise RecursionError
         await finish.wait()
         return await answer(process)
@@ -59,6 +62,7 @@ async def test_a_fault_in_one_turn_costs_only_that_turn(deployment):
     await deployment.add_handler(behave=behave)
     await deployment.admit("healthy")
     assert (await deployment.run("broken", prompt="break")).error_code == "internal_error"
+    assert (await deployment.store.sessions.read(session_key("claude", "broken"))).snapshot
     finish.set()
     assert (await deployment.outcome("healthy")).result == "done"
 
@@ -210,8 +214,14 @@ async def test_a_turns_events_are_counted_across_its_handlers(deployment):
     assert (await deployment.run("turn")).error_code == "output_too_large"
 
 
+@pytest.fixture
+def eager_du(monkeypatch):
+    monkeypatch.setattr("turnpike_functions.turn._DISK_SECONDS", 0.01)
+    monkeypatch.setattr("turnpike_functions.turn._DISK_REST", 1)
+
+
 @pytest.mark.parametrize("where", ["ignored", "temporary"])
-async def test_a_turn_that_fills_the_disk_is_ended_and_keeps_its_work(deployment, where, monkeypatch):
+async def test_a_turn_that_fills_the_disk_is_ended_and_keeps_its_work(deployment, where, eager_du):
     async def behave(process):
         workspace = process.launch.cwd
         if process.launch.spec.prompt == "look":
@@ -220,10 +230,99 @@ async def test_a_turn_that_fills_the_disk_is_ended_and_keeps_its_work(deployment
         ((workspace if where == "ignored" else process.scratch) / "large").write_bytes(b"x" * 2_000_000)
         return await forever()
 
-    monkeypatch.setattr("turnpike_functions.turn._DISK_SECONDS", 0.01)
     await deployment.add_handler(behave=behave, max_session_disk_bytes=1_000_000)
     assert (await deployment.run("fills", "session")).error_code == "max_session_disk_exceeded"
     assert (await deployment.run("next", "session", "look")).result == ".gitignore"
+
+
+async def test_a_turn_that_finishes_as_it_passes_the_disk_limit_keeps_its_ignored_files(deployment, eager_du):
+    async def finish_all_the_same(process):
+        (process.launch.cwd / ".gitignore").write_text("large")
+        (large := process.launch.cwd / "large").write_bytes(b"x" * 2_000_000)
+        process.interrupt = lambda: asyncio.sleep(0, interrupted.set())
+        await interrupted.wait()
+        return Ending(Outcome(result=str(large)))
+
+    interrupted = asyncio.Event()
+    await deployment.add_handler(behave=finish_all_the_same, max_session_disk_bytes=1_000_000)
+    assert os.path.lexists((await deployment.run("turn")).result)
+
+
+async def test_a_set_up_command_that_fills_the_disk_leaves_nothing_on_it(deployment, eager_du):
+    await deployment.add_handler(max_session_disk_bytes=1_000_000)
+    outcome = await deployment.run("turn", workspace={"setup": "head -c 2000000 /dev/urandom > large; sleep 60"})
+    assert (outcome.error_code, list(deployment.directory.rglob("large"))) == ("max_session_disk_exceeded", [])
+
+
+async def test_a_session_can_delete_the_unsaved_file_that_took_it_past_the_disk_limit(
+    deployment, eager_du, monkeypatch
+):
+    async def behave(process):
+        large = process.launch.cwd / "large"
+        if process.launch.spec.prompt == "fill":
+            large.write_bytes(b"x" * 2_000_000)
+            return await forever()
+        before = len(measured)
+        await until(lambda: len(measured) > before + 1)
+        large.unlink()
+        return await answer(process)
+
+    async def size(workspaces, key):
+        measured.append(key)
+        return await measure(workspaces, key)
+
+    measure, measured = Workspaces.size, []
+    monkeypatch.setattr(Workspaces, "size", size)
+    await deployment.add_handler(behave=behave, max_session_disk_bytes=1_000_000, max_workspace_bytes=500_000)
+    assert (await deployment.run("fills", "session", "fill")).error_code == "max_session_disk_exceeded"
+    assert (await deployment.run("tidies", "session")).result == "done"
+
+
+async def test_a_turns_end_does_not_wait_for_its_disk_to_be_measured(deployment, eager_du, monkeypatch):
+    measuring, done = threading.Event(), threading.Event()
+
+    async def behave(process):
+        await until(measuring.is_set)
+        return await answer(process)
+
+    monkeypatch.setattr("turnpike_functions.workspaces.manager.disk_usage", lambda *_: measuring.set() or done.wait())
+    await deployment.add_handler(behave=behave, slots=1)
+    try:
+        assert [(await deployment.run(turn_id)).result for turn_id in ("first", "second")] == ["done"] * 2
+    finally:
+        done.set()
+
+
+async def test_a_sessions_next_turn_waits_for_the_checkpoint_of_one_that_lost_its_lease(deployment, monkeypatch):
+    saving, closed, order = asyncio.Event(), asyncio.Event(), []
+
+    async def slow_to_end(checkpoints, until):
+        monkeypatch.undo()
+        saving.set()
+        try:
+            await forever()
+        finally:  # as when a thread is still writing the snapshot
+            await closed.wait()
+            await within(0.5, next_began)
+            order.append("checkpoint ended")
+
+    async def behave(process):
+        if process.launch.spec.prompt == "lost":
+            process.close = lambda: asyncio.sleep(0, closed.set())
+            await forever()
+        order.append("next turn began")
+        next_began.set()
+        return await answer(process)
+
+    next_began = asyncio.Event()
+    monkeypatch.setattr(Checkpoints, "keep", slow_to_end)
+    await deployment.add_handler(behave=behave)
+    await deployment.admit("lost", "session", "lost")
+    await saving.wait()
+    token = deployment.redis.hget(deployment.key("turn", key := turn_key("claude", "lost")), "token").decode()
+    await deployment.store.leases.settle(Lease(key, token), Outcome().aborted())
+    await deployment.run("next", "session")
+    assert order == ["checkpoint ended", "next turn began"]
 
 
 async def test_turns_that_a_bad_login_was_refused_for_go_on_at_a_sound_handler(deployment):
