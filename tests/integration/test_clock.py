@@ -55,3 +55,17 @@ async def test_a_dead_handler_and_a_dead_leader_are_still_found_a_lease_after_a_
         await until(lambda: leads(store, "standby"))
         assert await until(lambda: overdue(store)) == ["orphan"]
         assert time.monotonic() - stepped_at >= 0.49
+
+
+@pytest.mark.parametrize("seconds", [3600, -3600])
+async def test_a_queued_turn_still_times_out_after_a_step_that_two_relays_see(server, seconds):
+    settings = Settings(redis_url=server.url, prefix=new_prefix(), queue_seconds=0.5)
+    async with Store.open(settings) as active, Store.open(settings) as standby:
+        for relay in (active, standby):
+            await leads(relay, "relay")
+        await active.turns.admit(new_turn("unserved"))
+
+        server.clock.step(seconds)
+        for relay in (active, standby):
+            await leads(relay, "relay")
+        assert await until(lambda: overdue(active), timeout=5) == ["unserved"]

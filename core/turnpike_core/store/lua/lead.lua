@@ -1,19 +1,24 @@
 #!lua flags=allow-oom
 -- Keeps the relay's leadership, or takes it from a leader that is yielding or overdue. The engine connection of an
 -- overdue leader is handed on, so that its successor can evict it. After a step of the clock every lease starts
--- afresh, the leader's too, and queued turns keep the time that they had left.
---use clock
+-- afresh, the leader's too, and a queued turn has at least the time that it had left, and at most its whole queue time.
+--use clock feeds turns
+
+local function move_deadline(turn, step)
+  if turn.state == 'running' then
+    call('ZADD', key('deadlines'), now + args.lease_ms, turn.key)
+  elseif turn.state == 'queued' then
+    -- Each relay sees the step for itself, so the sum is capped.
+    local moved = call('ZSCORE', key('deadlines'), turn.key) + math.max(step, 0)
+    call('ZADD', key('deadlines'), math.min(moved, queue_deadline(turn, pool_limits(turn.pool))), turn.key)
+  end
+end
 
 local name = key('leader')
 local step = clock_step()
 if step ~= 0 then
   for _, t in ipairs(call('ZRANGE', key('deadlines'), 0, '(+inf', 'BYSCORE')) do
-    local turn = load_turn(t)
-    if turn.state == 'running' then
-      call('ZADD', key('deadlines'), now + args.lease_ms, t)
-    elseif step > 0 and turn.since < now - step then
-      call('ZINCRBY', key('deadlines'), step, t)
-    end
+    boundary('moving a deadline', move_deadline, load_turn(t), step)
   end
   write_shared('HSET', name, 'deadline', now + args.lease_ms)
 end
