@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 from turnpike_core.boundaries import report
+from turnpike_core.errors import TurnpikeError
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ async def race(*contenders: Awaitable[T]) -> T:
             winner = None
             raise
         finally:
-            _report_losers(tasks, winner)
+            _report_others(tasks, winner)
     return winner.result()
 
 
@@ -55,14 +56,12 @@ async def restarting(loop: Callable[[], Awaitable[object]]) -> NoReturn:
 
 
 async def together(*work: Awaitable[T]) -> list[T]:
-    """Run at once, and let all finish before raising the first failure."""
-    results = []
+    """Run at once, and let all finish before raising the first failure. The other failures are logged."""
+    tasks = [asyncio.ensure_future(each) for each in work]
     # With return_exceptions, a cancelled gather also waits for each of its tasks to clean up.
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
+    await asyncio.gather(*tasks, return_exceptions=True)
+    _report_others(tasks, next((task for task in tasks if task.cancelled() or task.exception()), None))
+    return [task.result() for task in tasks]
 
 
 async def within(seconds: float | None, event: asyncio.Event) -> bool:
@@ -146,12 +145,17 @@ async def _end(tasks: Collection[asyncio.Future[Any]]) -> None:
         raise asyncio.CancelledError
 
 
-def _report_losers(tasks: Collection[asyncio.Future[Any]], winner: asyncio.Future[Any] | None) -> None:
-    raised = type(winner and _failure(winner))
+def _report_others(tasks: Collection[asyncio.Future[Any]], told: asyncio.Future[Any] | None) -> None:
+    """Log the tasks' failures, but for that of `told`, which the caller raises."""
+    raised = _failure(told) if told else None
     for task in tasks:
-        # One cause, such as a lost connection, often fails several at once, and the winner's exception tells of it.
-        if (error := _failure(task)) and type(error) is not raised:
+        if (error := _failure(task)) and not _have_one_cause(error, raised):
             report(f"the task {_name(task)}", error)
+
+
+def _have_one_cause(error: BaseException, other: BaseException | None) -> bool:
+    """A lost connection or a full disk fails several tasks at once, each in its own words."""
+    return type(error) is type(other) and (isinstance(error, TurnpikeError | OSError) or str(error) == str(other))
 
 
 def _failure(task: asyncio.Future[Any]) -> BaseException | None:

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from turnpike_core.tasks import Background, Shutdown, forever, race, restarting, supervise, within
+from turnpike_core.tasks import Background, Shutdown, forever, race, restarting, supervise, together, within
 
 
-async def fail():
-    raise LookupError("the cause")
+async def fail(cause="the cause"):
+    raise LookupError(cause)
 
 
 async def slow_to_end(ended):
@@ -42,6 +42,16 @@ async def test_a_contender_that_fails_as_another_wins_is_logged(caplog):
     assert await race(win(), fail()) == "won"
     assert "the task fail failed" in caplog.text
     assert "LookupError: the cause" in caplog.text
+
+
+@pytest.mark.parametrize("side_by_side", [race, together])
+async def test_a_second_fault_is_logged_unless_it_is_the_one_that_is_raised(caplog, side_by_side):
+    with pytest.raises(LookupError, match="the cause"):
+        await side_by_side(fail(), fail())
+    assert not caplog.text
+    with pytest.raises(LookupError, match="the cause"):
+        await side_by_side(fail(), fail("another cause"))
+    assert "LookupError: another cause" in caplog.text
 
 
 async def test_a_task_that_fails_while_it_is_being_ended_is_logged_by_its_name(caplog):
