@@ -7,6 +7,7 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
+from turnpike_core.boundaries import boundary
 from turnpike_core.broker import Broker
 from turnpike_core.errors import StoreUnavailable
 from turnpike_core.settings import Settings
@@ -42,7 +43,7 @@ class Leadership:
         self._started = self._contact_since = self._last_contact = time.monotonic()
         while True:
             self._nudged.clear()
-            with suppress(StoreUnavailable):
+            with boundary("renewing the leadership"), suppress(StoreUnavailable):
                 await self.confirm()
             await within(min(0.5, self._lease / 8), self._nudged)
 

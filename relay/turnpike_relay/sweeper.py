@@ -61,7 +61,8 @@ class Sweeper:
         if self._may_go_on(turn) and (effects := await self._store.sweeps.requeue(turn)) is not None:
             log.warning("handler %s did not renew its lease; the turn is queued again", turn.handler_name)
             return effects
-        outcome = _outcome(turn, (await self._store.fleet.overview()).handlers)
+        handlers = (await self._store.fleet.overview()).handlers if turn.state == "queued" else []
+        outcome = _outcome(turn, handlers)
         if effects := await self._store.sweeps.settle(turn, outcome):
             log.warning("settled an overdue turn as %s", outcome.error_code or outcome.stop_reason)
         return effects or Effects()

@@ -1,0 +1,44 @@
+"""The active relay's chores in the store, on real servers."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.harness.store import claim
+from tests.harness.waiting import until
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.store.keys import turn_key
+from turnpike_core.store.leases import Lease
+from turnpike_core.tasks import supervise
+from turnpike_relay.leadership import Leadership
+from turnpike_relay.sweeper import Sweeper
+
+
+@pytest.mark.parametrize(
+    ("prompted", "state", "said"),
+    [
+        (False, "queued", "handler handler did not renew its lease; the turn is queued again"),
+        (True, "settled", "settled an overdue turn as handler_lost"),
+    ],
+)
+async def test_the_log_says_what_became_of_a_lost_handlers_turn(deployment, caplog, prompted, state, said):
+    await deployment.admit("turn", on_crash="continue", announce=False)
+    await claim(deployment.store, lease := Lease(turn_key("claude", "turn")))
+    if prompted:  # With no checkpoint that holds the prompt, the store refuses to queue the turn again.
+        await deployment.store.leases.prompted(lease, model="", cwd="", subdir="", new_conversation=False)
+    deployment.redis.zadd(deployment.key("deadlines"), {lease.turn: 1})
+
+    parts = SimpleNamespace(leadership=SimpleNamespace(steady=True), **vars(deployment))
+    await Sweeper(parts, LiveSettings, None).sweep_turns()
+    assert ((await deployment.turn("turn")).state, caplog.messages) == (state, [said])
+
+
+async def test_the_leaderships_loop_outlasts_a_damaged_record_of_the_leader(deployment, caplog):
+    async def mend():
+        await until(lambda: "renewing the leadership failed" in caplog.text)
+        deployment.redis.delete(key)
+        await until(leadership.won.is_set)
+
+    deployment.redis.set(key := deployment.key("leader"), "junk")
+    leadership = Leadership(deployment.settings, deployment.store, deployment.broker, "relay")
+    await supervise(keeping=leadership.keep(), mending=mend())
