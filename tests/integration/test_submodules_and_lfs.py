@@ -1,12 +1,13 @@
 """A clone brings its submodules and LFS files, from wherever `workspace.repo` itself could come, or says why not."""
 
+import asyncio
 import secrets
 import shutil
 
 import pytest
 
 from tests.harness import scaled, workspaces
-from tests.harness.git_server import bad_link, git, git_server
+from tests.harness.git_server import SSH_ENV, bad_link, git, git_server
 from tests.harness.workspaces import sh
 from turnpike_core.snapshots import diff
 from turnpike_functions.workspaces import clones
@@ -149,11 +150,17 @@ async def test_lfs_files_that_cannot_be_fetched_stay_pointers_with_a_warning(ses
 
 
 @pytest.mark.parametrize("url", ["http://127.0.0.1:{port}/lfs", "ssh://127.0.0.1:{port}/lfs", "file://{root}/app"])
-async def test_lfsconfig_reaches_no_path_or_transport_that_the_operator_has_not_allowed(session, tmp_path, url):
+async def test_lfsconfig_reaches_no_path_or_transport_that_the_operator_has_not_allowed(
+    session, tmp_path, monkeypatch, url
+):
     session.settings["repo_transports"] = ("git", "https")
+    (config := tmp_path / "gitconfig").write_text('[filter "lfs"]\nprocess = git-lfs filter-process\n')
+    for name, value in (SSH_ENV | {"GIT_CONFIG_GLOBAL": str(config)}).items():  # as Debian's git-lfs sets it up
+        monkeypatch.setenv(name, value)
     with git_server(tmp_path / "origin", "git") as origin, bad_link() as canary:
         settings = {".lfsconfig": f"[lfs]\nurl = {url.format(port=canary.port, root=origin.root)}\n"}
         repo = origin.create("app", ATTRIBUTES | settings | {"a.bin": origin.lfs_pointer("1")})
-        workspace = await session.open("a", repo=repo)
+        async with asyncio.timeout(scaled(30)):
+            workspace = await session.open("a", repo=repo)
     assert "rules for workspace.repo" in warned(workspace, "lfs_not_fetched")[0]
     assert canary.connections == 0

@@ -26,9 +26,11 @@ _OVERRIDES = {
 _VARIABLES = {
     "GIT_TERMINAL_PROMPT": "0",
     "GCM_INTERACTIVE": "never",
-    "GIT_LFS_SKIP_SMUDGE": "1",  # so is the LFS server's
+    "GIT_LFS_SKIP_SMUDGE": "1",  # the LFS server's URL is checked before it is used
     "GIT_LFS_FORCE_PROGRESS": "1",
 }
+# As a checkout's filter, git-lfs connects to the ssh server in `.lfsconfig` even when it is to fetch nothing.
+_OFFLINE = {"GIT_SSH_COMMAND": "false"}
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 _LOOKS = 40  # in each `idle_seconds`
 
@@ -44,23 +46,28 @@ class OwnGit:
         self._settings, self._watch = settings, watch
 
     async def local(self, directory: Path, *arguments: str | Path) -> str:
-        return await self._run(directory, arguments, Child.communicate)
+        return await self._run(directory, arguments, Child.communicate, _OFFLINE)
 
     async def remote(
         self, directory: Path, *arguments: str | Path, waited: float = 0, on_progress: Callable[[], None] = lambda: None
     ) -> str:
         """Raises `ServerSilent` after `idle_seconds` without progress, of which `waited` have passed already."""
         silence = _Silence(self._settings.idle_seconds, waited, self._watch, on_progress)
-        return await self._run(directory, arguments, silence.follow)
+        return await self._run(directory, arguments, silence.follow, {})
 
     async def _run(
-        self, directory: Path, arguments: tuple[str | Path, ...], follow: Callable[[Child], tuple[bytes, bytes]]
+        self,
+        directory: Path,
+        arguments: tuple[str | Path, ...],
+        follow: Callable[[Child], tuple[bytes, bytes]],
+        variables: dict[str, str],
     ) -> str:
         def adopt_and_follow(child: Child) -> tuple[bytes, bytes]:
             self._watch.adopt_from_thread(child.pid)
             return follow(child)
 
-        output = await run_git(*arguments, cwd=directory, env=self._environment(directory), follow=adopt_and_follow)
+        env = self._environment(directory) | variables
+        output = await run_git(*arguments, cwd=directory, env=env, follow=adopt_and_follow)
         return os.fsdecode(output).removesuffix("\n")
 
     def _environment(self, directory: Path) -> dict[str, str]:
