@@ -117,3 +117,13 @@ async def test_a_blob_of_another_size_does_not_count_as_there(blobs, file):
     await blobs.put("s/empty", Path(os.devnull))
     assert [await blobs.exists("s/a", size) for size in (600_000, 600_001)] == [True, False]
     assert await blobs.exists("s/empty", 0)
+
+
+async def test_a_blob_that_nats_has_no_room_for_leaves_that_room_to_others(client, prefix, file, tmp_path):
+    blobs, js = open_blobs(Settings(prefix=prefix), client), client.jetstream()
+    await blobs.exists("s/a")
+    await js.update_stream((await js.stream_info(f"OBJ_{prefix}-blobs")).config, max_bytes=1_000_000)
+    (large := tmp_path / "large").write_bytes(bytes(2_000_000))
+    with pytest.raises(BlobsUnavailable, match="maximum bytes"):
+        await blobs.put("s/large", large)
+    await blobs.put("other/a", file)

@@ -58,22 +58,13 @@ class NatsBlobs:
 
     async def put(self, name: str, file: Path) -> None:
         nuid = f"{_tokens(name)}.{secrets.token_hex(8)}"
-        chunk_size = min(_CHUNK, self._client.max_payload - _HEADROOM)
-        digest, size, chunks = hashlib.sha256(), 0, 0
-
-        def read(source: IO[bytes]) -> list[bytes]:
-            digest.update(data := source.read(chunk_size * _BATCH))
-            return [data[at : at + chunk_size] for at in range(0, len(data), chunk_size)]
-
-        async with opened(file, "rb") as source:
-            # An empty blob gets one chunk too, since blobs are found by their chunks.
-            while (batch := await in_thread(read, source)) or not chunks:
-                for chunk in batch or [b""]:
-                    await self._publish(self._chunks(nuid), chunk)
-                    size, chunks = size + len(chunk), chunks + 1
-        info = _Info(nuid=nuid, size=size, chunks=chunks, digest=_digest(digest.digest())).model_dump()
-        info |= {"name": name, "bucket": self._bucket, "options": {"max_chunk_size": chunk_size}}
-        await self._publish(self._meta(name), json.dumps(info).encode(), {"Nats-Rollup": "sub"})
+        try:
+            await self._upload(name, nuid, file)
+        except BlobsUnavailable:
+            # A blob that did not fit would otherwise keep the store full for every other session.
+            with suppress(BlobsUnavailable):
+                await self._api("PURGE", filter=self._chunks(nuid))
+            raise
 
     async def get(self, name: str, file: Path) -> bool:
         if not (info := await self._info(name)):
@@ -113,6 +104,24 @@ class NatsBlobs:
                 name = "/".join(urlsafe_b64decode(token[1:]).decode() for token in tokens)
                 await self._api("PURGE", filter=self._meta(name))
         await self._api("PURGE", filter=under)  # last, so that an interrupted call can be repeated
+
+    async def _upload(self, name: str, nuid: str, file: Path) -> None:
+        chunk_size = min(_CHUNK, self._client.max_payload - _HEADROOM)
+        digest, size, chunks = hashlib.sha256(), 0, 0
+
+        def read(source: IO[bytes]) -> list[bytes]:
+            digest.update(data := source.read(chunk_size * _BATCH))
+            return [data[at : at + chunk_size] for at in range(0, len(data), chunk_size)]
+
+        async with opened(file, "rb") as source:
+            # An empty blob gets one chunk too, since blobs are found by their chunks.
+            while (batch := await in_thread(read, source)) or not chunks:
+                for chunk in batch or [b""]:
+                    await self._publish(self._chunks(nuid), chunk)
+                    size, chunks = size + len(chunk), chunks + 1
+        info = _Info(nuid=nuid, size=size, chunks=chunks, digest=_digest(digest.digest())).model_dump()
+        info |= {"name": name, "bucket": self._bucket, "options": {"max_chunk_size": chunk_size}}
+        await self._publish(self._meta(name), json.dumps(info).encode(), {"Nats-Rollup": "sub"})
 
     async def _info(self, name: str) -> _Info | None:
         """None if the blob's metadata is missing or damaged."""
