@@ -58,7 +58,7 @@ class Chain:
         # Once all were seen, the oldest tells whether the store has since been wiped.
         asked = packs[:1] if self._checked else packs
         reported, *found = await together(
-            self._blobs.exists(_report_on(packs[0])), *(self._blobs.exists(pack.blob, pack.size) for pack in asked)
+            self._is_reported(packs[0]), *(self._blobs.exists(pack.blob, pack.size) for pack in asked)
         )
         self._checked = all(found) and not reported
         return self._checked
@@ -75,7 +75,7 @@ class Chain:
         except WorkspaceLost:
             self._damaged, self._checked = packs, False
             with suppress(BlobsUnavailable):
-                if self._is_ours(report := _report_on(packs[0])) and not await self._blobs.exists(report):
+                if self._is_ours(report := _report_on(packs[0])) and not await self._is_reported(packs[0]):
                     await self._blobs.put(report, Path(os.devnull))
             raise
 
@@ -87,6 +87,11 @@ class Chain:
             await together(*(self._blobs.delete(name) for name in names if self._is_ours(name)))
         except BlobsUnavailable as error:
             log.warning("superseded blobs stay until their session expires: %s", error)
+
+    async def _is_reported(self, first: Pack) -> bool:
+        with suppress(BlobsUnavailable):  # S3 answers 403 for a missing key, unless we may list the whole bucket
+            return await self._blobs.exists(_report_on(first))
+        return False
 
     async def _put(self, commit: str, file: Path) -> Pack:
         # The name is new each time, so a handler that has lost its lease overwrites nothing.
