@@ -1,5 +1,6 @@
 """Running the command that rebuilds a workspace's ignored files."""
 
+import asyncio
 import os
 import subprocess
 from pathlib import Path
@@ -10,10 +11,11 @@ from turnpike_core.snapshots.scrub import without_credentials
 from turnpike_functions.guard.client import Watch
 
 _OUTPUT_BYTES = 4000
+_HOURS = 6
 
 
 async def run_setup(command: str, directory: Path, watch: Watch) -> None:
-    """Like an agent's command, it may be silent for any time: a stop or the turn's `max_duration_ms` ends it."""
+    """A build may be silent for long, so `idle_seconds` does not apply to the command."""
 
     def follow(child: Child) -> bytes:
         watch.adopt_from_thread(child.pid)
@@ -21,7 +23,13 @@ async def run_setup(command: str, directory: Path, watch: Watch) -> None:
 
     env = os.environ | {"GIT_TERMINAL_PROMPT": "0"} | watch.environment()
     shell = ("/bin/sh", "-c", "--", command)
-    status, output = await run_child(shell, follow, cwd=directory, env=env, stderr=subprocess.STDOUT)
+    try:
+        async with asyncio.timeout(_HOURS * 3600):
+            status, output = await run_child(shell, follow, cwd=directory, env=env, stderr=subprocess.STDOUT)
+    except TimeoutError:
+        raise WorkspaceSetupFailed(
+            f"workspace.setup was still running after {_HOURS:g} hours; send a command that ends by itself"
+        ) from None
     if status != 0:
         tail = without_credentials(output)[-_OUTPUT_BYTES:].decode(errors="replace").strip()
         how = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
