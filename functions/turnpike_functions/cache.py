@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from turnpike_core.boundaries import boundary
 from turnpike_core.errors import StoreUnavailable, TurnpikeError
-from turnpike_core.settings import KiB, Settings
+from turnpike_core.settings import DAY, KiB, Settings
 from turnpike_core.snapshots.trees import remove
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, agent_of
@@ -27,12 +27,15 @@ __all__ = ["Cache", "Entry"]
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 60
+_UNSAVED_SECONDS = DAY  # for so long the only copy of some work yields to a full disk, and to no other limit
 _LEAST_BYTES = 64 * KiB  # what a session is taken to weigh at least, so that their number is bounded too
 
 
 class _Idle(NamedTuple):
     session: SessionKey
+    used: float
     size: int
+    unsaved: bool
 
 
 class Cache:
@@ -44,7 +47,7 @@ class Cache:
         self._max_bytes, self._min_free = settings.max_cache_bytes, settings.min_free_bytes
         self._disks = [self._folder, settings.workspaces_dir, *(agents[name].home for name in settings.agents)]
         self._locks = weakref.WeakValueDictionary[SessionKey, asyncio.Lock]()
-        self._sizes: dict[SessionKey, tuple[float, int]] = {}  # with the time of use that each was measured after
+        self._measured: dict[SessionKey, _Idle] = {}
         self._removed: set[SessionKey] = set()
         self._used, self._urgent = asyncio.Event(), asyncio.Event()
 
@@ -93,30 +96,34 @@ class Cache:
         for session in removed:
             await self._drop(session, only_if_gone=True)
         idle = await self._idle_sessions()
+        since = time.time() - _UNSAVED_SECONDS
+        spared = [found for found in idle if found.unsaved and found.used > since]
+        counted = [found for found in idle if not (found.unsaved and found.used > since)]
         clones = await self._trim_clones(self._max_bytes // 2)
-        excess = sum(size for _, size in idle) + clones - self._max_bytes
-        unsaved = []
-        for session, size in idle:
-            if excess <= 0 and not await self._disk_is_full():
-                return
-            if await self._holds_unsaved(session):
-                unsaved.append((session, size))
-            else:
-                await self._drop(session, only_if_gone=False)
-                excess -= size
-        if await self._disk_is_full() or (unsaved and excess > 0):
+        excess = sum(found.size for found in counted) + clones - self._max_bytes
+        # A session that alone is too large goes first, since deleting all the others would not make it fit.
+        excess = await self._evict([found for found in counted if found.size > self._max_bytes], excess)
+        fitting = [found for found in counted if found.size <= self._max_bytes]
+        excess = await self._evict([found for found in fitting if not found.unsaved], excess)
+        if excess > 0 or await self._disk_is_full():
             excess -= clones - await self._trim_clones(0)
-        for session, size in unsaved:
+        await self._evict([found for found in fitting if found.unsaved], excess)
+        await self._evict(spared, 0)
+
+    async def _evict(self, sessions: list[_Idle], excess: int) -> int:
+        """Delete them in order, while the cache has an excess of bytes or the disk is full. Returns the excess."""
+        for found in sessions:
             if excess <= 0 and not await self._disk_is_full():
-                return
-            if await self._drop(session, only_if_gone=False):
-                log.warning("deleted session %s from the cache for lack of room, with work that was not saved", session)
-            excess -= size
+                break
+            if await self._drop(found.session, only_if_gone=False) and found.unsaved:
+                log.warning("deleted session %s for lack of room, with work that was not saved", found.session)
+            excess -= found.size
+        return excess
 
     async def _idle_sessions(self) -> list[_Idle]:
         """Those with no live turn, the least recently used first. Those that are gone are deleted on the way."""
         entries = await in_thread(self._by_last_use)
-        self._sizes = {entry.session: self._sizes[entry.session] for entry in entries if entry.session in self._sizes}
+        self._measured = {entry.session: found for entry in entries if (found := self._measured.get(entry.session))}
         idle = []
         for at in range(0, len(entries), 1000):
             some = entries[at : at + 1000]
@@ -125,7 +132,7 @@ class Cache:
                 if entry.is_outlived(life):
                     await self._drop(entry.session, only_if_gone=True)
                 elif not live:
-                    idle.append(_Idle(entry.session, await self._size(entry)))
+                    idle.append(await self._measure(entry))
         return idle
 
     def _by_last_use(self) -> list[Entry]:
@@ -151,20 +158,17 @@ class Cache:
             return await self._workspaces.trim_clones(max_bytes)
         return 0
 
-    async def _holds_unsaved(self, session: SessionKey) -> bool:
-        with boundary(f"looking for unsaved work in the cached session {session}"):
-            return await self._workspaces.holds_unsaved(session)
-        return False
-
-    async def _size(self, entry: Entry) -> int:
+    async def _measure(self, entry: Entry) -> _Idle:
+        """A session is measured once after each use."""
         session = entry.session
-        if self._sizes.get(session, (None,))[0] != entry.used:
-            size = 0
+        if session not in self._measured or self._measured[session].used != entry.used:
+            size, unsaved = 0, False
             with boundary(f"measuring the cached session {session}"):
-                size += await self._workspaces.size(session)
+                unsaved = await self._workspaces.holds_unsaved(session)
+                size += await self._workspaces.size(session, with_aside=True)
                 size += await in_thread(_transcript_size, self._agents[agent_of(session)], entry)
-            self._sizes[session] = entry.used, max(size, _LEAST_BYTES)
-        return self._sizes[session][1]
+            self._measured[session] = _Idle(session, entry.used, max(size, _LEAST_BYTES), unsaved)
+        return self._measured[session]
 
     async def _drop(self, session: SessionKey, *, only_if_gone: bool) -> bool:
         """Whether it was deleted."""
@@ -185,7 +189,7 @@ class Cache:
         """The entry goes last, so that whatever could not be deleted is tried again."""
         await self._warm.discard(session)
         agent = self._agents[agent_of(session)]
-        await together(in_thread(_forget_transcripts, agent, entry), self._workspaces.forget(session))
+        await together(in_thread(_forget_transcripts, agent, entry), self._workspaces.delete(session))
         await in_thread(remove, entry.path)
 
     def _lock(self, session: SessionKey) -> asyncio.Lock:

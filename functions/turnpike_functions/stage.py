@@ -84,9 +84,9 @@ class Stage:
         await self.end_agent()
         if workspace := self.workspace:
             self.workspace = None
-            self.warnings += workspace.warnings
             if workspace.not_saved:
-                self.warnings.append(_not_saved(self._parts.name, workspace.not_saved))
+                moved = await in_thread(workspace.set_aside_if_over, self._parts.settings.max_session_disk_bytes)
+                self.warnings.append(_not_saved(self._parts.name, workspace.not_saved, moved))
             await in_thread(workspace.release, saved)
 
     async def _directory(self, plan: Plan) -> Path:
@@ -101,11 +101,12 @@ class Stage:
         self.renewed()
         try:
             self.workspace = await despite_blob_outage(
-                lambda: workspaces.open(claim.session, prefix, plan.source, stored, setup, unscoped=claim.unscoped)
+                lambda: workspaces.open(
+                    claim.session, prefix, plan.source, stored, setup, unscoped=claim.unscoped, warnings=self.warnings
+                )
             )
         except DiskFull:
-            if not await workspaces.holds_unsaved(claim.session):
-                await workspaces.forget(claim.session)  # half of a copy must not keep the disk full
+            await workspaces.forget(claim.session)  # half of a copy must not keep the disk full
             raise
         finally:
             self._setup = None
@@ -149,9 +150,13 @@ class Stage:
         return started.process
 
 
-def _not_saved(handler: str, why: str) -> TurnWarning:
+def _not_saved(handler: str, why: str, moved: Path | None) -> TurnWarning:
+    advice = (
+        f'it is over max_session_disk_bytes, so it was moved to "{moved}"; have the agent take from it what you need'
+        if moved
+        else "remove the cause, and the session's next turn there saves them"
+    )
     return TurnWarning(
         code="work_not_saved",
-        message=f"handler {handler} has the only copy of the latest changes to the workspace ({why}); "
-        "remove the cause, and the session's next turn there saves them",
+        message=f"handler {handler} has the only copy of the latest changes to the workspace ({why}); {advice}",
     )

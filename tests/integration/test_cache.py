@@ -9,6 +9,7 @@ import threading
 import uuid
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -17,7 +18,7 @@ from tests.harness.waiting import until
 from turnpike_core.settings import KiB, MiB, Settings
 from turnpike_core.snapshots.trees import remove
 from turnpike_core.store.keys import session_key
-from turnpike_functions import warm
+from turnpike_functions import cache, warm
 from turnpike_functions.cache import Cache
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.guard import Guard
@@ -130,8 +131,28 @@ async def test_a_copy_with_unsaved_work_is_evicted_last_and_not_without_a_word(t
     (unsaved.workspace / "large").write_bytes(os.urandom(200 * KiB))
     os.utime(unsaved.entry, (20, 20))
     await machine.cache.tidy()
-    assert left_of(unsaved) == left_of(newer) == []
+    assert [len(left_of(session)) for session in (unsaved, newer)] == [0, 3]
     assert [unsaved.key in line and "not saved" in line for line in caplog.messages] == [True]
+
+
+async def test_new_unsaved_work_outlasts_the_caches_limit_but_not_a_full_disk(tmp_path, monkeypatch):
+    machine = Machine(tmp_path, max_cache_bytes=1)
+    monkeypatch.setattr(machine.workspaces, "holds_unsaved", AsyncMock(return_value=True))
+    unsaved = await machine.turn("unsaved")
+    await machine.cache.tidy()
+    assert len(left_of(unsaved)) == 3
+    monkeypatch.setattr(cache, "is_full", lambda *_: True)
+    await machine.cache.tidy()
+    assert left_of(unsaved) == []
+
+
+async def test_a_session_that_alone_is_larger_than_the_cache_pushes_no_other_out(tmp_path):
+    machine = Machine(tmp_path, max_cache_bytes=150 * KiB)
+    older, large = [await machine.turn(name) for name in ("older", "large")]
+    os.utime(older.entry, (10, 10))
+    (large.workspace / "large").write_bytes(os.urandom(200 * KiB))
+    await machine.cache.tidy()
+    assert [len(left_of(session)) for session in (older, large)] == [3, 0]
 
 
 def test_disk_usage_counts_at_any_depth_and_each_linked_file_once(tmp_path):

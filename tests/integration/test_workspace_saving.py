@@ -82,6 +82,7 @@ async def test_work_whose_save_failed_outlasts_a_restart_and_a_crashed_turn_and_
     assert (turn.workspace.not_saved, turn.conversation_saved) == (error.code, False)
     session.machines.clear()
     await session.open("a")
+    await session.machines["a"].forget("key")
     assert await session.machines["a"].holds_unsaved("key")
 
     await Turn(session, await session.open("a"), acted=False).end()
@@ -116,7 +117,7 @@ async def test_over_the_limit_what_fits_travels_and_the_rest_is_set_aside_if_the
     aside = warning.message.split('"')[1]
     assert sh(aside, "find modules -type f | wc -l").strip() == "30"
     assert await session.machines["a"].holds_unsaved("key")
-    await session.machines["a"].forget("key")
+    await session.machines["a"].delete("key")
     assert [path.name for path in paths_in(session.path("a").parent)] == [".turnpike"]
 
 
@@ -128,6 +129,21 @@ async def test_a_turn_without_tools_mends_a_blob_that_has_lost_a_chunk(session, 
         assert await js.delete_msg(stream, (await js.stream_info(stream)).state.first_seq + 1)
     await Turn(session, await session.open("a"), acted=False).end()
     assert await session.turn("b", "cat f; wc -c < big") == "1\n600000\n"
+
+
+async def test_a_store_that_denies_questions_about_missing_blobs_still_takes_snapshots(session, monkeypatch):
+    """S3 answers 403 for a missing key, unless the caller may list the whole bucket."""
+    exists = session.blobs.exists
+
+    async def exists_or_denied(name, size=None):
+        if not await exists(name, size):
+            raise BlobsUnavailable("403")
+        return True
+
+    monkeypatch.setattr(session.blobs, "exists", exists_or_denied)
+    await session.turn("a", "echo 1 > f")
+    await session.turn("a", "echo 2 > f")
+    assert await session.turn("b", "cat f") == "2\n"
 
 
 async def test_changed_bytes_are_mended_once_another_handler_has_met_them(session, tmp_path):

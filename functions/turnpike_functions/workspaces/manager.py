@@ -15,7 +15,6 @@ from turnpike_core.snapshots.restore import restore
 from turnpike_core.snapshots.trees import remove
 from turnpike_core.snapshots.vault import BlobMissing, Vault
 from turnpike_core.threads import in_thread
-from turnpike_functions.disk import disk_usage
 from turnpike_functions.guard.client import Watch
 from turnpike_functions.workspaces.chain import Chain
 from turnpike_functions.workspaces.clones import Clones, lend_packs
@@ -46,17 +45,20 @@ class Workspaces:
         watch: Watch,
         *,
         unscoped: bool = False,
+        warnings: list[TurnWarning] | None = None,
     ) -> Workspace:
         """Make the session's directory equal `stored`, or start it from `source`, and set it up.
 
-        A directory that adds unsaved work to `stored` is left as it is.
+        A directory that adds unsaved work to `stored` is left as it is. The workspace adds to `warnings`, so the
+        caller has them even if this fails.
         """
+        warnings = [] if warnings is None else warnings
         source = await in_thread(self._resolve, source, stored)
         with disk_errors():
             place = await in_thread(self._places.take, key, unscoped=unscoped)
             found = await in_thread(_marker_of, place, blob_prefix)
             vault = Vault(place.vault, place.path)
-            chain, warnings = Chain(vault, self._blobs, blob_prefix), []
+            chain = Chain(vault, self._blobs, blob_prefix)
             if found and found.unsaved and not _is_usable(found, source, stored):
                 warnings.append(await self._set_aside(place, vault, chain, stored))
                 found.unsaved = found.setup = None
@@ -71,14 +73,13 @@ class Workspaces:
             await in_thread(marker.write, place.marker)
 
             camera = self._camera(key, vault, found.turn if found and usable else None, marker.turn)
-            workspace = Workspace(camera, chain, marker, place.marker, source, stored)
-            workspace.warnings += warnings
+            workspace = Workspace(camera, chain, marker, place, source, stored, warnings)
             if stored and not usable:
                 if await self._restore(stored, vault, chain, fresh=found is None):
                     marker.setup = None
             elif source.repo and not usable:
                 checkout = await self._clones.check_out(source.repo, source.ref, place.path, watch)
-                workspace.warnings += checkout.warnings
+                warnings += checkout.warnings
                 await in_thread(lend_packs, vault)
                 await workspace.begin_at(checkout.commit)
             if source.setup and source.setup != marker.setup:
@@ -90,16 +91,17 @@ class Workspaces:
             return workspace
 
     async def forget(self, key: str) -> None:
-        """Delete all that this machine has of a workspace."""
-        self._cameras.pop(key, None)
-        with disk_errors():
-            await in_thread(self._places.vacate, key)
+        """Free the disk that a workspace takes on this machine, except for the only copy of any unsaved work."""
+        await self._vacate(key, keep_unsaved=True)
 
-    async def size(self, key: str) -> int:
+    async def delete(self, key: str) -> None:
+        """Delete all that this machine has of a workspace."""
+        await self._vacate(key, keep_unsaved=False)
+
+    async def size(self, key: str, *, with_aside: bool = False) -> int:
+        """Copies that were set aside count against the cache, and not against a running turn."""
         with disk_errors():
-            places = await in_thread(self._places.ours, key)
-        paths = (path for place in places for path in (place.path, place.vault, place.marker, place.aside))
-        return await in_thread(disk_usage, *paths)
+            return await in_thread(lambda: sum(place.size(with_aside=with_aside) for place in self._places.ours(key)))
 
     async def holds_unsaved(self, key: str) -> bool:
         """Whether this machine has the only copy of work whose save failed."""
@@ -110,6 +112,11 @@ class Workspaces:
         """Delete the least recently used clones until the rest fit, and return their size."""
         with disk_errors():
             return await in_thread(self._clones.trim, max_bytes)
+
+    async def _vacate(self, key: str, *, keep_unsaved: bool) -> None:
+        self._cameras.pop(key, None)
+        with disk_errors():
+            await in_thread(self._places.vacate, key, keep_unsaved=keep_unsaved)
 
     def _camera(self, key: str, vault: Vault, last_turn: str | None, turn: str) -> Camera:
         """The camera of `last_turn`, which still knows the directory, or else a new one."""

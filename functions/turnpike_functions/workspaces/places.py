@@ -13,6 +13,7 @@ from pathlib import Path
 
 from turnpike_core.settings import Settings
 from turnpike_core.snapshots.trees import remove
+from turnpike_functions.disk import disk_usage
 from turnpike_functions.workspaces.marker import read_marker
 
 _DEFAULT_PREFIX = Settings.model_fields["prefix"].default
@@ -25,7 +26,7 @@ class Place:
     vault: Path
     marker: Path
     aside: Path
-    """Holds copies with unsaved work, which had to make way for a newer snapshot."""
+    """Holds copies with unsaved work, in which no turn can go on."""
     owner: Path
     """A symlink to the prefix of the deployment that has taken the place, as one is made and filled in one step."""
 
@@ -35,13 +36,16 @@ class Place:
         return cls(root / name, *(root / ".turnpike" / f"{name}.{end}" for end in ("git", "json", "unsaved", "owner")))
 
     def holds_unsaved(self) -> bool:
-        marker = read_marker(self.marker)
-        return bool(marker and marker.unsaved) or self.aside.exists()
+        return self._is_unsaved() or self.aside.exists()
+
+    def size(self, *, with_aside: bool = False) -> int:
+        return disk_usage(self.path, self.vault, self.marker, *([self.aside] if with_aside else []))
 
     def set_aside(self) -> Path:
         """Move the directory out of the way, leave an empty one, and say where it went."""
         self.aside.mkdir(exist_ok=True)
         moved = self.path.rename(self.aside / str(time.time_ns()))
+        remove(self.marker)  # or the empty directory would pass for the unsaved work
         self.path.mkdir()
         for old in sorted(set(self.aside.iterdir()) - {moved})[: 1 - _COPIES_SET_ASIDE]:
             remove(old)
@@ -51,10 +55,17 @@ class Place:
         self._clear()
         self.path.mkdir()
 
-    def vacate(self) -> None:
+    def vacate(self, *, keep_unsaved: bool) -> None:
+        if keep_unsaved and self._is_unsaved():
+            return
         self._clear()
-        remove(self.aside)
-        remove(self.owner)  # last, so that no other deployment moves in meanwhile
+        if not (keep_unsaved and self.aside.exists()):
+            remove(self.aside)
+            remove(self.owner)  # last, so that no other deployment moves in meanwhile
+
+    def _is_unsaved(self) -> bool:
+        marker = read_marker(self.marker)
+        return bool(marker and marker.unsaved)
 
     def _clear(self) -> None:
         for path in (self.marker, self.vault, self.path):  # the marker first, so that half a copy is never trusted
@@ -76,11 +87,11 @@ class Places:
         plain, scoped = self._both(key)
         return [scoped] if self._is_anothers(plain, key) else [plain, scoped]
 
-    def vacate(self, key: str) -> None:
+    def vacate(self, key: str, *, keep_unsaved: bool) -> None:
         plain, scoped = self._both(key)
         if any(map(os.path.lexists, vars(plain).values())) and self._claim(plain, key):
-            plain.vacate()
-        scoped.vacate()
+            plain.vacate(keep_unsaved=keep_unsaved)
+        scoped.vacate(keep_unsaved=keep_unsaved)
 
     def _both(self, key: str) -> tuple[Place, Place]:
         if not key or key.startswith(".") or "/" in key:

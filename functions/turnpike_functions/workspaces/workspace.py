@@ -20,6 +20,7 @@ from turnpike_core.snapshots.trees import remove
 from turnpike_core.threads import in_thread
 from turnpike_functions.workspaces.chain import Chain
 from turnpike_functions.workspaces.marker import NOTHING, Marker, Unsaved, read_marker
+from turnpike_functions.workspaces.places import Place
 
 _LEFT_BEHIND = "files_left_behind"
 _NAMED = 5
@@ -34,23 +35,22 @@ class Workspace:
         camera: Camera,
         chain: Chain,
         marker: Marker,
-        marker_file: Path,
+        place: Place,
         source: WorkspaceSource,
         stored: Snapshot | None,
+        warnings: list[TurnWarning],
     ) -> None:
         self.path = camera.vault.work_tree
-        self.resumed = marker.unsaved is not None
-        """Whether it holds work that an earlier turn could not save."""
-        self.unsaved = self.resumed or source != (stored.source if stored else WorkspaceSource())
+        self.unsaved = marker.unsaved is not None or source != (stored.source if stored else WorkspaceSource())
         """Whether there is something to store even if no tool runs."""
         self.not_saved: str | None = None
         """Why this is the only copy of some of the turn's work."""
-        self.warnings: list[TurnWarning] = []
+        self.warnings = warnings
         self._camera = camera
         self._vault = camera.vault
         self._chain = chain
         self._marker = marker
-        self._marker_file = marker_file
+        self._place = place
         self._source = source
         self._stored = stored
         start = stored or marker.unsaved
@@ -115,6 +115,13 @@ class Workspace:
                 self.not_saved += f", which left out {_some([_quoted(path) for path in left_out])}"
             await self._mark(self._as_unsaved())
 
+    def set_aside_if_over(self, max_bytes: int) -> Path | None:
+        """Move unsaved work away, in a thread, if it takes so much disk that every later turn would be ended for it."""
+        with boundary(f'setting "{self.path}" aside'):
+            if self._place.size() > max_bytes and self._is_ours():
+                return self._place.set_aside()
+        return None
+
     def release(self, clean: bool) -> None:
         """End the turn, in a thread. `clean` says that the directory equals the stored snapshot."""
         if clean and not self.unsaved:
@@ -171,10 +178,10 @@ class Workspace:
     def _write_marker(self) -> None:
         with boundary(f'writing the marker of "{self.path}"'):  # without it, the next turn restores
             if self._is_ours():
-                self._marker.write(self._marker_file)
+                self._marker.write(self._place.marker)
 
     def _is_ours(self) -> bool:
-        found = read_marker(self._marker_file)
+        found = read_marker(self._place.marker)
         return found is not None and found.turn == self._marker.turn
 
     def _warn_of(self, left_behind: dict[str, str]) -> None:

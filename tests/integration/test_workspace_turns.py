@@ -1,0 +1,67 @@
+"""What whole turns make of a workspace that is over a limit, or whose set-up fails."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from tests.harness.workspaces import sh
+from turnpike_core.contract.turns import Outcome
+from turnpike_core.contract.workspace import WorkspaceSource
+from turnpike_core.tasks import forever
+from turnpike_functions.agents.base import Ending
+from turnpike_functions.turn import Turn
+from turnpike_functions.workspaces import setup
+
+LIMITS = {"max_workspace_bytes": 100_000, "max_session_disk_bytes": 1_000_000}
+
+
+@pytest.fixture
+async def run(deployment, monkeypatch, tmp_path):
+    """Each prompt names a large file to write. With none, the agent lists its files after the disk was measured."""
+    measured, disk_used = asyncio.Queue(), Turn._disk_used
+
+    async def measure(turn):
+        measured.put_nowait(turn)
+        return await disk_used(turn)
+
+    async def behave(process):
+        workspace, name = process.launch.cwd, process.launch.spec.prompt
+        if name == "look":
+            for _ in range(measured.qsize() + 2):
+                await measured.get()
+            return Ending(Outcome(result=" ".join(sorted(path.name for path in workspace.iterdir()))))
+        (workspace / ".gitignore").write_text("ignored")
+        (workspace / name).write_bytes(b"x" * 2_000_000)
+        return await forever()
+
+    monkeypatch.setattr("turnpike_functions.turn._DISK_SECONDS", 0.01)
+    monkeypatch.setattr(Turn, "_disk_used", measure)
+    await deployment.add_handler(behave=behave, repo_paths=(str(tmp_path),), **LIMITS)
+    numbers = iter(range(100))
+    return lambda prompt, **fields: deployment.run(f"turn-{next(numbers)}", "session", prompt, **fields)
+
+
+async def test_unsaved_work_over_the_disk_limit_neither_blocks_its_session_nor_is_deleted(run):
+    first = await run("unsaved")
+    (warning,) = first.warnings
+    assert (first.error_code, warning.code) == ("max_session_disk_exceeded", "work_not_saved")
+    assert (await run("look")).result == ".gitignore"
+
+    assert (await run("ignored")).error_code == "max_session_disk_exceeded"
+    assert (await run("look")).result == ".gitignore"
+    assert Path(warning.message.split('"')[-2], "unsaved").stat().st_size == 2_000_000
+
+
+async def test_a_turn_whose_setup_fails_still_says_what_the_clone_lacks(run, tmp_path):
+    link = f"git update-index --add --cacheinfo 160000,{'1' * 40},lib"
+    sh(tmp_path, f"git init -q app; cd app; {link}; git commit -qm 1")
+    outcome = await run("look", workspace=WorkspaceSource(repo=str(tmp_path / "app"), setup="lib/build"))
+    assert outcome.error_code == "workspace_setup_failed"
+    assert [warning.code for warning in outcome.warnings] == ["submodule_not_fetched"]
+
+
+async def test_a_setup_that_never_ends_gives_up_its_slot(run, monkeypatch):
+    monkeypatch.setattr(setup, "_HOURS", 0.2 / 3600)
+    outcome = await run("look", workspace=WorkspaceSource(setup="exec sleep 600"))
+    assert (outcome.error_code, "was still running" in outcome.result) == ("workspace_setup_failed", True)
