@@ -1,7 +1,6 @@
 """Transcripts on disk: making the local files equal the stored ones, and finding what they have gained since."""
 
 import errno
-import mmap
 import os
 import zlib
 from collections.abc import AsyncIterator, Iterator
@@ -202,12 +201,8 @@ class Mirror:
         for name, stored in self._after(growth).items():
             start = self._turn_began.get(name, StoredFile()).size
             if name.endswith(".jsonl") and stored.size > start:
-                with (
-                    suppress(FileNotFoundError, ValueError),
-                    (self._agent.home / name).open("rb") as file,
-                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-                ):
-                    if data.rfind(mark, start, stored.size) >= 0:
+                with suppress(FileNotFoundError), (self._agent.home / name).open("rb") as file:
+                    if _holds(file, mark, start, stored.size):
                         return True
         return False
 
@@ -269,6 +264,12 @@ def _pieces(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:
     while start < end and (piece := os.pread(file.fileno(), min(_CHUNK_BYTES, end - start), start)):
         start += len(piece)
         yield piece
+
+
+def _holds(file: BinaryIO, mark: bytes, start: int, end: int) -> bool:
+    """The file is read and not mapped, since a map would end the handler with SIGBUS if the agent truncated it."""
+    offsets = reversed(range(start, end, _CHUNK_BYTES))
+    return any(mark in os.pread(file.fileno(), min(_CHUNK_BYTES + len(mark), end - at), at) for at in offsets)
 
 
 def _end_of_last_line(file: BinaryIO, size: int) -> int:

@@ -1,6 +1,8 @@
 """The mirror against a dictionary of chunks, which is what Redis keeps of a transcript."""
 
 import asyncio
+import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -242,3 +244,15 @@ async def test_a_stopped_restore_changes_no_file_after_it_has_returned(first):
     with pytest.raises(asyncio.CancelledError):
         await restoring
     assert not returned_early
+
+
+def test_a_mark_is_found_across_chunks_and_a_file_that_shrinks_meanwhile_ends_nothing(tmp_path):
+    home, size = Home(tmp_path), 4 << 20
+    home.write("talk/main.jsonl", b"x" * (size - 2) + b"MARK\n")
+    mirror = Mirror(home, None, {}, 2 * size)
+    growth = mirror.growth("talk")
+    assert mirror.has(b"MARK", growth)
+    shrink = f"import os\nfor size in [1, {size}] * 100: os.truncate('talk/main.jsonl', size); os.system('')"
+    with subprocess.Popen([sys.executable, "-c", shrink], cwd=tmp_path) as agent:
+        while agent.poll() is None:
+            assert not mirror.has(b"ABSENT", growth)
