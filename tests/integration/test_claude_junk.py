@@ -37,7 +37,7 @@ async def test_a_cli_whose_lines_nobody_takes_is_made_to_wait_and_loses_none(rig
     pipe = Pipe({}, max_line_bytes=2000)
     await pipe.spawn(["/bin/sh", "-c", program], rig.cwd, {"PATH": "/usr/bin:/bin"})
     await until(lambda: not pipe._process.get_pipe_transport(1).is_reading())
-    assert len(pipe._lines) < 2000
+    assert len(pipe._lines) < 3000
     count = 0
     while await pipe.next_line():
         count += 1

@@ -1,5 +1,6 @@
 """A turn of the real Claude Code CLI that ran without something says so."""
 
+import asyncio
 import time
 
 from tests.harness.sessions import subagent
@@ -87,3 +88,10 @@ async def test_a_fallback_model_and_blocks_that_were_not_delivered_are_named(rig
     rig.model.refuse(lambda request: request["model"] == rig.model.requests[0]["model"], 404)
     _, ending = await rig.run(rig.launch(request=stored))
     assert_warned(ending, ("model_fallback", rig.model.requests[-1]["model"]), ("input_not_delivered", '"image"'))
+
+
+async def test_a_start_up_hook_may_print_megabytes(rig):
+    hooks = {"SessionStart": [{"hooks": [{"type": "command", "command": "seq 300000"}]}]}
+    async with asyncio.timeout(60):
+        _, ending = await rig.run(rig.launch(request={"options": {"settings": {"hooks": hooks}}}))
+    assert (ending.outcome.result, ending.outcome.warnings) == ("reply 1", [])

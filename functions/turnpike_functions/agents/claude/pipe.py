@@ -37,6 +37,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
         self.ended = asyncio.Event()
         self._lines: deque[tuple[JsonObject, int]] = deque()  # the agent's, each with its size
         self._unread_bytes = 0
+        self._has_reader = False
         self._changed = asyncio.Event()
         self._control: asyncio.Queue[JsonObject] = asyncio.Queue()
         self._answers: dict[str, asyncio.Future[JsonObject]] = {}
@@ -67,6 +68,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
 
     async def next_line(self) -> JsonObject | None:
         """The agent's next line, or None once it has `ended` and there are no more."""
+        self._has_reader = True
         while not self._lines:
             if self.ended.is_set():
                 return None
@@ -229,9 +231,14 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
             self._control.put_nowait(request)
 
     def _pace(self) -> None:
-        """Stop reading while lines are piling up, but leave room for what a CLI left in its pipe as it exited."""
+        """Stop reading while lines are piling up.
+
+        There is more room for what start-up hooks print, since the answer to `initialize` comes after that, and for
+        what a CLI left in its pipe as it exited.
+        """
         if isinstance(stdout := self._process.get_pipe_transport(1), asyncio.ReadTransport):
-            room = _UNREAD_BYTES + (self._max_line_bytes + MiB if self._exited.is_set() else 0)
+            can_wait = self._has_reader and not self._exited.is_set()
+            room = _UNREAD_BYTES + (0 if can_wait else self._max_line_bytes + MiB)
             (stdout.pause_reading if self._unread_bytes > room else stdout.resume_reading)()
 
     def _end(self, fault: TurnFailed | None = None) -> None:
