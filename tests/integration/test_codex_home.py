@@ -17,6 +17,8 @@ from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER, PNG, codex_rig, files_holding, move_to_another_home
 from turnpike_cli.dev.model import ScriptedModel, script
 from turnpike_core import jsonio
+from turnpike_core.settings import Settings
+from turnpike_functions.agents.codex import CodexAgent, install
 from turnpike_functions.agents.codex.state import CARRIED_TABLES
 
 
@@ -237,3 +239,13 @@ async def test_junk_in_place_of_the_saved_rows_costs_only_them(rig, junk):
     (rig.agent.home / rig.agent.transcript_files(thread)[1]).write_bytes(junk)
     outcome = (await rig.turn("hi", thread)).outcome
     assert (outcome.is_error, [warning.code for warning in outcome.warnings]) == (False, ["thread_state_lost"])
+
+
+async def test_a_cli_that_once_failed_to_make_its_databases_is_asked_again(rig):
+    thread = (await rig.turn(script(call("create_goal", objective="a"), call("update_goal", status="complete")))).thread
+    flaky, real = rig.cwd.with_name("flaky-codex"), install.locate("").executable
+    flaky.write_text(f'#!/bin/sh\nmkdir "$0.failed" 2>/dev/null && exit 1\nexec {real} "$@"\n')
+    flaky.chmod(0o755)
+    rig.agent = CodexAgent(Settings(codex_executable=str(flaky)))
+    assert [warning.code for warning in (await rig.turn("hi", thread)).outcome.warnings] == ["thread_state_lost"]
+    assert (await rig.turn("hi", thread)).outcome.warnings == []

@@ -28,15 +28,15 @@ class Probe(Generic[T]):
 
     def __init__(self, words: tuple[str, ...], read_answer: Callable[[Path], T]) -> None:
         self._words, self._read_answer = words, read_answer
-        self._answers: dict[Installation, T | None] = {}
+        self._answers: dict[Installation, T] = {}
         self._asking = asyncio.Lock()
 
     async def answer(self, cli: Installation, watch: Watch, scratch: Path) -> T | None:
-        """None if the CLI gives none. One that was only too slow is asked again by the next turn."""
+        """None if the CLI gives none. The next turn then asks again, since the cause may pass, as a full disk does."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS), self._asking:
-                if cli not in self._answers:
-                    self._answers[cli] = await self._ask(cli, watch, scratch)
+                if cli not in self._answers and (answer := await self._ask(cli, watch, scratch)) is not None:
+                    self._answers[cli] = answer
         return self._answers.get(cli)
 
     async def _ask(self, cli: Installation, watch: Watch, scratch: Path) -> T | None:
