@@ -25,6 +25,7 @@ from turnpike_functions.understanding import not_understood
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1
+_LONGEST_LEAVE_SECONDS = 60
 
 
 class Handler:
@@ -40,6 +41,7 @@ class Handler:
         self._changed = asyncio.Event()
         self._beat_now = asyncio.Event()
         self._handing_over = False
+        self._left_until = 0.0  # when the last of the turns that it left to others may come round again
         parts.health.on_change = self._changed_for_all
 
     async def run(self) -> None:
@@ -128,7 +130,10 @@ class Handler:
                         await pulled.give_back()
 
     async def _claim_pulled(self, pulled: Pulled) -> None:
-        await (pulled.done() if await self._claim(pulled.turn) else pulled.give_back(_RETRY_SECONDS))
+        if await self._claim(pulled.turn):
+            await pulled.done()
+        else:
+            await pulled.give_back(max(_RETRY_SECONDS, self._left_until - time.monotonic()))
 
     async def _offered(self, turn: TurnKey) -> bool:
         if not self._take_slot(agent_of(turn)):
@@ -150,10 +155,12 @@ class Handler:
     async def _claim(self, key: TurnKey, offer: Offer | None = None) -> bool:
         """Claim and start a turn, with a slot in hand. False if it is still there for another handler, or for later."""
         leases, lease, started = self._parts.store.leases, Lease(key), False
+        began = time.monotonic()
         try:
             if (preview := await leases.preview(key)) is None:
                 return True
             if await self._is_for_another(key, preview):
+                self._pace_leaving(began)
                 return False
             claim, effects = await leases.claim(lease, preview, self.id, self._parts.name, offer)
             if isinstance(claim, Claim):
@@ -179,6 +186,14 @@ class Handler:
             report("understanding a turn", TurnpikeError(f"turn {key}: {unknown[:300]}. {advice}"))
             return True
         return self.id in preview.refused_by or bool(preview.refused_by and agent in health.doubts)
+
+    def _pace_leaving(self, began: float) -> None:
+        """NATS delivers a message that was given back before any new one, so many of them must come round slowly.
+
+        Each is booked twice the time that it took, which leaves the handler half of its time for other turns.
+        """
+        now = time.monotonic()
+        self._left_until = min(max(now, self._left_until) + 2 * (now - began), now + _LONGEST_LEAVE_SECONDS)
 
     async def _run(self, turn: Turn, claim: Claim, earlier: list[Turn]) -> None:
         logs.about(agent=agent_of(claim.session), session_id=claim.record.session_id, turn_id=claim.turn_id)

@@ -112,6 +112,23 @@ async def test_a_turn_that_only_an_earlier_release_would_admit_fails_by_name_at_
     assert (outcome.error_code, "at most 100000 items" in outcome.result) == ("agent_start_failed", True)
 
 
+async def test_turns_that_are_left_for_a_newer_handler_do_not_starve_the_others(deployment, monkeypatch):
+    async def slowly(leases, turn):  # With the shorter pause, 20 turns stand for thousands.
+        await asyncio.sleep(0.01)
+        return await preview(leases, turn)
+
+    preview = Leases.preview
+    monkeypatch.setattr(Leases, "preview", slowly)
+    monkeypatch.setattr("turnpike_functions.handler._RETRY_SECONDS", 0.001)
+    for number in range(20):
+        effects = await deployment.admit(f"newer-{number}", announce=False)
+        deployment.redis.hset(deployment.key("turn", effects.invocations[0].turn), "format", 1000)
+        await deployment.broker.queue.publish(effects.invocations[0])
+    await deployment.admit("usual")
+    await deployment.add_handler(slots=1)
+    assert (await deployment.outcome("usual")).result == "done"
+
+
 async def test_a_handler_leaves_a_session_whose_snapshot_it_does_not_wholly_understand(deployment, caplog):
     async def write(process):
         (process.launch.cwd / "file").touch()
