@@ -25,7 +25,6 @@ from turnpike_core.errors import (
     TranscriptNotSaved,
     TurnFailed,
 )
-from turnpike_core.settings import MiB
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import agent_of
 from turnpike_core.store.leases import Claim, Lease, RolledBack
@@ -46,7 +45,6 @@ log = logging.getLogger(__name__)
 _INTERRUPT_SECONDS = 3  # for an agent to say what it has spent, before it is killed
 _DISK_SECONDS = 1.0
 _DISK_REST = 50  # the pause after a measurement, as a multiple of its duration
-_TIDYING_BYTES = 64 * MiB  # what a turn may add to unsaved work that is already past the limit
 _MAX_REFUSALS = 4  # handlers that one turn is tried on: if so many are refused, the cause is in the request
 
 
@@ -111,7 +109,8 @@ class Turn:
                 ending = await self._failed(error)
             await self._clear_away()
             if ending.outcome.error_code == DiskLimitExceeded.code:
-                await self._free_disk()
+                with boundary("deleting a workspace that is past max_session_disk_bytes"):
+                    await self._parts.workspaces.forget(self._claim.session)
         return await self._end(ending)
 
     async def _clear_away(self) -> None:
@@ -240,30 +239,20 @@ class Turn:
         return loop.call_later((plan.max_duration_ms - self._claim.running_ms) / 1000, self.cut, error)
 
     async def _limit_disk(self) -> Any:
-        limit = allowed = int(self._parts.settings.max_session_disk_bytes)
-        pause, is_first = _DISK_SECONDS, True
+        limit, pause = self._parts.settings.max_session_disk_bytes, _DISK_SECONDS
         while True:
             await asyncio.sleep(pause)
             began = time.monotonic()
             with boundary("measuring a turn's disk"):
                 used = await asyncio.shield(self._disk_used())  # so that the turn's end does not wait for `du`
-                if used > limit and is_first and await self._parts.workspaces.holds_unsaved(self._claim.session):
-                    allowed = used + _TIDYING_BYTES  # only a turn can delete those files, so it must get to run
-                if used > allowed:
+                if used > limit:
                     self.cut(
                         DiskLimitExceeded(
                             f"the turn's workspace and temporary files take {used} bytes, and max_session_disk_bytes "
-                            f"is {limit}. Have it write less, or raise the limit. Its ignored files are dropped, "
-                            "unless the handler holds work that could not be saved"
+                            f"is {limit}; its ignored files are dropped. Have it write less, or raise the limit"
                         )
                     )
-            pause, is_first = max(_DISK_SECONDS, _DISK_REST * (time.monotonic() - began)), False
-
-    async def _free_disk(self) -> None:
-        workspaces, session = self._parts.workspaces, self._claim.session
-        with boundary("deleting a workspace that is past max_session_disk_bytes"):
-            if not await workspaces.holds_unsaved(session):
-                await workspaces.forget(session)
+            pause = max(_DISK_SECONDS, _DISK_REST * (time.monotonic() - began))
 
     async def _disk_used(self) -> int:
         started = self._stage.started

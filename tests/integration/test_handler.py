@@ -20,7 +20,6 @@ from turnpike_core.tasks import forever, within
 from turnpike_functions.agents.base import Ending
 from turnpike_functions.agents.claude.plan import plan_for
 from turnpike_functions.checkpoints import Checkpoints
-from turnpike_functions.workspaces import Workspaces
 from turnpike_relay.sweeper import Sweeper
 
 JUNK = [b"", b"not json", b"\xff\xfe", b"[]", b"{}", b'{"turn": 7}', b'{"turn": "../../etc"}', b"[" * 50_000]
@@ -271,30 +270,6 @@ async def test_a_set_up_command_that_fills_the_disk_leaves_nothing_on_it(deploym
     assert (outcome.error_code, list(deployment.directory.rglob("large"))) == ("max_session_disk_exceeded", [])
 
 
-async def test_a_session_can_delete_the_unsaved_file_that_took_it_past_the_disk_limit(
-    deployment, eager_du, monkeypatch
-):
-    async def behave(process):
-        large = process.launch.cwd / "large"
-        if process.launch.spec.prompt == "fill":
-            large.write_bytes(b"x" * 2_000_000)
-            return await forever()
-        before = len(measured)
-        await until(lambda: len(measured) > before + 1)
-        large.unlink()
-        return await answer(process)
-
-    async def size(workspaces, key):
-        measured.append(key)
-        return await measure(workspaces, key)
-
-    measure, measured = Workspaces.size, []
-    monkeypatch.setattr(Workspaces, "size", size)
-    await deployment.add_handler(behave=behave, max_session_disk_bytes=1_000_000, max_workspace_bytes=500_000)
-    assert (await deployment.run("fills", "session", "fill")).error_code == "max_session_disk_exceeded"
-    assert (await deployment.run("tidies", "session")).result == "done"
-
-
 async def test_a_turns_end_does_not_wait_for_its_disk_to_be_measured(deployment, eager_du, monkeypatch):
     measuring, done = threading.Event(), threading.Event()
 
@@ -302,7 +277,7 @@ async def test_a_turns_end_does_not_wait_for_its_disk_to_be_measured(deployment,
         await until(measuring.is_set)
         return await answer(process)
 
-    monkeypatch.setattr("turnpike_functions.workspaces.manager.disk_usage", lambda *_: measuring.set() or done.wait())
+    monkeypatch.setattr("turnpike_functions.workspaces.places.disk_usage", lambda *_: measuring.set() or done.wait())
     await deployment.add_handler(behave=behave, slots=1)
     try:
         assert [(await deployment.run(turn_id)).result for turn_id in ("first", "second")] == ["done"] * 2
