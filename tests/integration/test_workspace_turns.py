@@ -36,6 +36,7 @@ async def run(deployment, monkeypatch, tmp_path):
         return await forever()
 
     monkeypatch.setattr("turnpike_functions.turn._DISK_SECONDS", 0.01)
+    monkeypatch.setattr("turnpike_functions.turn._DISK_REST", 1)
     monkeypatch.setattr(Turn, "_disk_used", measure)
     await deployment.add_handler(behave=behave, repo_paths=(str(tmp_path),), **LIMITS)
     numbers = iter(range(100))
