@@ -70,7 +70,8 @@ def test_the_reference_has_every_error_code():
     text = section("functions.md", "Errors")
     unanswered = (errors.RelayDraining, errors.StoreUnavailable, FrameTooLarge, errors.TurnpikeError)
     assert named(text, "Bus error") == {error.code for error in unanswered}
-    assert named(text, "Refusal") == codes(errors.Refused) - {errors.RelayDraining.code} | {errors.StoreFull.code}
+    of_the_store = {errors.StoreFull.code, errors.StoredDataDamaged.code}
+    assert named(text, "Refusal") == codes(errors.Refused) - {errors.RelayDraining.code} | of_the_store
     assert named(text, "`error_code`") == codes(errors.TurnFailed)
 
 

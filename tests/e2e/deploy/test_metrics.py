@@ -48,7 +48,8 @@ def test_load_metrics_and_fleet_follow_turns_through_their_life(fleet):
     held.call("stop")
     metrics = Metrics(relay)
     assert metrics("turns_total") == 3
-    assert [metrics("turns_total", agent="claude", outcome=outcome) for outcome in ("success", "error")] == [1, 1]
+    for outcome in ("success", "request_refused"):
+        assert metrics("turns_total", agent="claude", outcome=outcome) == 1
     assert metrics("turns_total", agent="codex", pool="paused", outcome="aborted") == 1
     assert metrics("cost_usd_total", agent="claude") == pytest.approx(CLAUDE_REQUEST_USD)
     for kind in ("input_tokens", "output_tokens"):

@@ -177,7 +177,7 @@ def test_usage_is_renamed_and_what_is_missing_is_zero(codex, wrapped):
 
 def test_a_failed_turn_has_only_closing_frames_and_a_retry_is_no_failure(codex):
     reply = codex.run(script({"error": 400}))
-    assert (ending(reply), "scripted error 400" in reply["result"]) == (failed(), True)
+    assert (ending(reply), "scripted error 400" in reply["result"]) == (failed("request_refused"), True)
     turn_end, _ = codex.events()
     assert (turn_end["message"]["error_message"], codex.record["status"]) == (reply["result"], "error")
 
