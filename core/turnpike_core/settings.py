@@ -154,6 +154,8 @@ class Settings(BaseSettings):
     """How long a turn waits for a handler before it ends as `no_handler`."""
     idle_seconds: Seconds = 900
     """How long an agent may be silent with no command running (`agent_idle`), or take to start, pauses included."""
+    setup_seconds: Seconds = 6 * 3600
+    """How long a workspace's `setup` command may run."""
     affinity_seconds: float = Field(0.1, ge=0)
     """How long a session's last handler has to take its next turn; 0 switches affinity off."""
     session_retention_seconds: Seconds = 30 * DAY
@@ -185,7 +187,7 @@ class Settings(BaseSettings):
     max_session_disk_bytes: Size = ByteSize(100 * GiB)
     """What a running turn's workspace and temporary files take on its handler's disk, ignored files included."""
     max_cache_bytes: Size = ByteSize(20 * GiB)
-    """What a handler keeps on disk of sessions that are not running, and of clones."""
+    """What a handler keeps on disk of idle sessions and of clones. Unsaved work may exceed it for a day."""
     min_free_bytes: Size = ByteSize(256 * MiB)
     """A handler with less free disk than this claims no turns."""
     max_queued: PositiveInt = 10_000

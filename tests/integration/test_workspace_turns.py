@@ -11,7 +11,6 @@ from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.tasks import forever
 from turnpike_functions.agents.base import Ending
 from turnpike_functions.turn import Turn
-from turnpike_functions.workspaces import setup
 
 LIMITS = {"max_workspace_bytes": 100_000, "max_session_disk_bytes": 1_000_000}
 
@@ -62,7 +61,7 @@ async def test_a_turn_whose_setup_fails_still_says_what_the_clone_lacks(run, tmp
     assert [warning.code for warning in outcome.warnings] == ["submodule_not_fetched"]
 
 
-async def test_a_setup_that_never_ends_gives_up_its_slot(run, monkeypatch):
-    monkeypatch.setattr(setup, "_HOURS", 0.2 / 3600)
-    outcome = await run("look", workspace=WorkspaceSource(setup="exec sleep 600"))
-    assert (outcome.error_code, "was still running" in outcome.result) == ("workspace_setup_failed", True)
+async def test_a_setup_that_never_ends_gives_up_its_slot(deployment):
+    await deployment.add_handler(setup_seconds=0.2)
+    outcome = await deployment.run("turn", workspace=WorkspaceSource(setup="exec sleep 600"))
+    assert (outcome.error_code, "setup_seconds" in outcome.result) == ("workspace_setup_failed", True)

@@ -85,7 +85,7 @@ class Workspaces:
             if source.setup and source.setup != marker.setup:
                 marker.setup = None  # a command that fails may have undone the last one's work
                 await in_thread(marker.write, place.marker)
-                await run_setup(source.setup, place.path, watch)
+                await run_setup(source.setup, place.path, watch, self._settings.setup_seconds)
                 marker.setup, workspace.unsaved = source.setup, True
                 await in_thread(marker.write, place.marker)
             return workspace

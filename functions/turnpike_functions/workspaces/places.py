@@ -5,6 +5,7 @@ that began before paths were scoped, as their conversations hold that path. It b
 first. The scoped one has the deployment's prefix in its name. Everything here uses the disk, so it belongs in a thread.
 """
 
+import logging
 import os
 import time
 from contextlib import suppress
@@ -15,6 +16,8 @@ from turnpike_core.settings import Settings
 from turnpike_core.snapshots.trees import remove
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.workspaces.marker import read_marker
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_PREFIX = Settings.model_fields["prefix"].default
 _COPIES_SET_ASIDE = 3
@@ -48,6 +51,7 @@ class Place:
         remove(self.marker)  # or the empty directory would pass for the unsaved work
         self.path.mkdir()
         for old in sorted(set(self.aside.iterdir()) - {moved})[: 1 - _COPIES_SET_ASIDE]:
+            log.warning("deleting %s, the oldest of a session's copies with unsaved work", old)
             remove(old)
         return moved
 

@@ -11,10 +11,9 @@ from turnpike_core.snapshots.scrub import without_credentials
 from turnpike_functions.guard.client import Watch
 
 _OUTPUT_BYTES = 4000
-_HOURS = 6
 
 
-async def run_setup(command: str, directory: Path, watch: Watch) -> None:
+async def run_setup(command: str, directory: Path, watch: Watch, seconds: float) -> None:
     """A build may be silent for long, so `idle_seconds` does not apply to the command."""
 
     def follow(child: Child) -> bytes:
@@ -24,11 +23,11 @@ async def run_setup(command: str, directory: Path, watch: Watch) -> None:
     env = os.environ | {"GIT_TERMINAL_PROMPT": "0"} | watch.environment()
     shell = ("/bin/sh", "-c", "--", command)
     try:
-        async with asyncio.timeout(_HOURS * 3600):
+        async with asyncio.timeout(seconds):
             status, output = await run_child(shell, follow, cwd=directory, env=env, stderr=subprocess.STDOUT)
     except TimeoutError:
         raise WorkspaceSetupFailed(
-            f"workspace.setup was still running after {_HOURS:g} hours; send a command that ends by itself"
+            f"workspace.setup was still running after {seconds:g} s (setup_seconds); send a command that ends by itself"
         ) from None
     if status != 0:
         tail = without_credentials(output)[-_OUTPUT_BYTES:].decode(errors="replace").strip()
