@@ -13,14 +13,14 @@ from turnpike_core.settings import Settings
 from turnpike_core.snapshots.git import GitFailed, printable
 from turnpike_core.snapshots.vault import Vault
 from turnpike_core.threads import in_thread
-from turnpike_functions.disk import disk_usage, file_bytes
+from turnpike_functions.disk import file_bytes
 from turnpike_functions.guard import Watch
 from turnpike_functions.workspaces.clone_cache import CloneCache, make_empty
 from turnpike_functions.workspaces.lfs import fetch_lfs
 from turnpike_functions.workspaces.own_git import OwnGit, ServerSilent
 from turnpike_functions.workspaces.submodules import Submodule, submodules_of
 
-__all__ = ["Checkout", "Clones", "disk_usage", "lend_packs"]
+__all__ = ["Checkout", "Clones", "lend_packs"]
 
 _MAX_SUBMODULES = 1000  # a few small repositories that name each other can multiply without end
 _SERVER = re.compile(r"[^/]*//[^/]*|[^/:]*:|")
