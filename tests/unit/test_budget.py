@@ -1,11 +1,16 @@
 """Who waits, who is refused and who goes on when the relay is full."""
 
 import asyncio
+import re
 from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from turnpike_core.contract.claude import CLAUDE
 from turnpike_core.errors import Overloaded, RequestTooLarge
+from turnpike_relay.agent_service import AgentService
 from turnpike_relay.budget import CALL_BYTES, DIFFS, HELD, TURNS, URGENT, WORK_BYTES, Budget, Lane, Ticket
 from turnpike_relay.room import Room
 
@@ -117,3 +122,15 @@ async def test_a_request_that_can_never_fit_is_not_told_to_try_again():
         await begun(stack, budget, TURNS)
         with pytest.raises(RequestTooLarge):
             await begun(stack, budget, TURNS, b" " * 101)
+
+
+def test_each_function_waits_in_the_lane_that_the_docs_give_it():
+    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    rows = re.findall(r"^\| (`.+?`) \| (\d+)\D.*?(\d+) s \|$", page, re.MULTILINE)
+    documented = {verb: (int(width), int(wait)) for verbs, width, wait in rows for verb in re.findall("`(.+?)`", verbs)}
+    parts, link, *others = (mock.MagicMock() for _ in range(6))
+    functions = AgentService(parts, link, CLAUDE, *others)._functions()
+    lanes = {function.id.removeprefix("claude::"): function.lane for function in functions if not function.metadata}
+    assert {verb: documented[verb] for verb in lanes} == {
+        verb: (lane.width, lane.patience) for verb, lane in lanes.items()
+    }
