@@ -35,3 +35,5 @@ def test_turns_and_their_events_go_on_when_no_neighbour_answers(fleet):
     assert ending(session.run()) == ENDED
     events.wait_for("agent_end", count=2)
     assert (relay.running, "Traceback" in relay.log) == (True, False)
+    for answer in unanswered:  # or the SDK prints a traceback for each when Python exits
+        answer.get_loop().call_soon_threadsafe(answer.set_result, None)
