@@ -25,6 +25,7 @@ SHORT_LIVED = (
     "claude-*/*/*/tasks/*.output",
     "claude-*/bash-edit-diff/*",
     "claude-*/bundled-skills/*",
+    "claude-*/fswatch-probe-*/*",
 )
 # It asks a server on the internet about each host.
 NOT_RUN = {"WebFetch"}
