@@ -10,7 +10,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
+
 from turnpike_cli.dev.environment import agent_environment
+from turnpike_cli.dev.model import ScriptedModel
 from turnpike_core.contract.codex import CodexRequest
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
@@ -75,11 +78,17 @@ class Rig:
         return self.agent.home / self.agent.transcript_files(thread)[0]
 
 
-@asynccontextmanager
-async def codex_rig(root, model):
-    with mock.patch.dict(os.environ, agent_environment(root / "home", model.url), clear=True):
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture
+async def rig(tmp_path, model):
+    with mock.patch.dict(os.environ, agent_environment(tmp_path / "home", model.url), clear=True):
         async with Guard.start() as guard:
-            yield Rig(root, guard)
+            yield Rig(tmp_path, guard)
 
 
 def files_holding(home, text):

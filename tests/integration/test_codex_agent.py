@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 from tests.harness.waiting import until
-from tests.integration.codex_rig import MCP_SERVER, PNG, codex_rig, files_holding, move_to_another_home, use_fake_cli
-from turnpike_cli.dev.model import ScriptedModel, script
+from tests.integration.codex_rig import MCP_SERVER, PNG, files_holding, move_to_another_home, use_fake_cli
+from tests.integration.codex_rig import model as model  # the fixture
+from tests.integration.codex_rig import rig as rig  # the fixture
+from turnpike_cli.dev.model import script
 from turnpike_core import jsonio
 from turnpike_core.errors import AgentStartFailed, TranscriptLost
 from turnpike_core.settings import Settings
@@ -20,18 +22,6 @@ from turnpike_functions.agents.codex import CodexAgent, probes
 PRICES = {"codex_prices": {"gpt-5.5": {"input": 1e4, "output": 1e5}, "*": {"input": 0, "output": 0}}}
 RECORDED = Path(__file__).parents[1] / "recorded/codex-text.jsonl"
 THREAD = "01a2ac44-946c-74b3-9c67-8a9a68ee82c9"
-
-
-@pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
-
-
-@pytest.fixture
-async def rig(tmp_path, model):
-    async with codex_rig(tmp_path, model) as rig:
-        yield rig
 
 
 def bare_cli(rig, *words):

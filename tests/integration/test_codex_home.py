@@ -14,25 +14,14 @@ from pathlib import Path
 import pytest
 
 from tests.harness.waiting import until
-from tests.integration.codex_rig import MCP_SERVER, PNG, codex_rig, files_holding, move_to_another_home
-from turnpike_cli.dev.model import ScriptedModel, script
+from tests.integration.codex_rig import MCP_SERVER, PNG, files_holding, move_to_another_home
+from tests.integration.codex_rig import model as model  # the fixture
+from tests.integration.codex_rig import rig as rig  # the fixture
+from turnpike_cli.dev.model import script
 from turnpike_core import jsonio
 from turnpike_core.settings import Settings
 from turnpike_functions.agents.codex import CodexAgent, install
 from turnpike_functions.agents.codex.state import CARRIED_TABLES
-
-
-@pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
-
-
-@pytest.fixture
-async def rig(tmp_path, model):
-    async with codex_rig(tmp_path, model) as rig:
-        yield rig
-
 
 NOT_RUN = {"web_search"}  # The provider runs it, so it leaves nothing but an item in the rollout.
 OF_THE_HOME = (

@@ -5,26 +5,16 @@ import socket
 
 import pytest
 
-from tests.integration.codex_rig import PNG, codex_rig, move_to_another_home
-from turnpike_cli.dev.model import ScriptedModel, script
+from tests.integration.codex_rig import PNG, move_to_another_home
+from tests.integration.codex_rig import model as model  # the fixture
+from tests.integration.codex_rig import rig as rig  # the fixture
+from turnpike_cli.dev.model import script
 from turnpike_functions.agents.codex import refusals
 from turnpike_functions.agents.codex.failures import ModelNotPriced
 
 IMAGE = f"data:image/png;base64,{PNG}"
 BAD_IMAGE = "The image data you provided does not represent a valid image."
 PRICE = {"input": 1e4, "output": 1e5}
-
-
-@pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
-
-
-@pytest.fixture
-async def rig(tmp_path, model):
-    async with codex_rig(tmp_path, model) as rig:
-        yield rig
 
 
 def holding(words):

@@ -7,22 +7,12 @@ import subprocess
 import pytest
 
 from tests.harness.waiting import until
-from tests.integration.codex_rig import MCP_SERVER, PNG, codex_rig
-from turnpike_cli.dev.model import ScriptedModel, script
+from tests.integration.codex_rig import MCP_SERVER, PNG
+from tests.integration.codex_rig import model as model  # the fixture
+from tests.integration.codex_rig import rig as rig  # the fixture
+from turnpike_cli.dev.model import script
 
 COMMIT = {"shell": "git commit -q --allow-empty -m work; echo finished"}
-
-
-@pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
-
-
-@pytest.fixture
-async def rig(tmp_path, model):
-    async with codex_rig(tmp_path, model) as rig:
-        yield rig
 
 
 def only_warning(turn, code):
