@@ -16,7 +16,7 @@
         ├── TranscriptLost, TranscriptNotSaved, TranscriptTooLarge
         ├── WorkspaceFailed
         │   └── WorkspaceLost, WorkspaceTooLarge, WorkspaceSetupFailed, BlobsUnavailable
-        ├── DurationExceeded, CostExceeded, RateLimited, AuthFailed
+        ├── DurationExceeded, CostExceeded, ModelNotPriced, RateLimited, AuthFailed
         └── RequestRefused, ContextTooLong, ModelNotFound, QuotaExceeded, ModelUnavailable
 
 A message says what happened, to which thing, and what to do.
@@ -206,6 +206,12 @@ class ContextTooLong(TurnFailed):
 
 class ModelNotFound(TurnFailed):
     code = "model_not_found"
+
+
+class ModelNotPriced(TurnFailed):
+    """The session's cost is capped, and its model has no price."""
+
+    code = "model_not_priced"
 
 
 class QuotaExceeded(TurnFailed):

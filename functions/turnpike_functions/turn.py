@@ -330,7 +330,7 @@ class Turn:
     async def _end(self, ending: Ending) -> Effects:
         leases, outcome = (
             self._parts.store.leases,
-            ending.outcome.warned([*self._claim.warnings, *self._stage.warnings]),
+            ending.outcome.warned([*self._claim.spec.warnings, *self._claim.warnings, *self._stage.warnings]),
         )
         self._ending = True
         if ending.unfinished:

@@ -92,4 +92,5 @@ class Terms:
             engine_url=agents_engine_url(self.settings),
             namespace=self.settings.namespace,
             subdir=subdir,
+            warnings=self.contract.warnings(request),
         )

@@ -7,7 +7,6 @@ from tests.harness.sessions import subagent
 from tests.integration.claude_rig import Turn, tool
 from tests.integration.claude_rig import rig as rig  # the fixture
 from turnpike_cli.dev.model import script
-from turnpike_core.contract.claude import ClaudeRequest
 
 PYTHON = {"shell": "python3 -c 'print(1)'"}
 
@@ -81,13 +80,10 @@ async def test_a_process_that_would_not_repeat_its_warning_is_not_kept(rig):
     assert not process.reusable
 
 
-async def test_a_fallback_model_and_blocks_that_were_not_delivered_are_named(rig):
-    blocks = [{"type": "text", "text": "Look"}, {"type": "image", "data": "AAAA"}]
-    asked = {"messages": [{"role": "user", "content": blocks}]}
-    stored = ClaudeRequest.parse(asked).model_dump(exclude={"messages"}, exclude_unset=True)
+async def test_a_fallback_model_is_named(rig):
     rig.model.refuse(lambda request: request["model"] == rig.model.requests[0]["model"], 404)
-    _, ending = await rig.run(rig.launch(request=stored))
-    assert_warned(ending, ("model_fallback", rig.model.requests[-1]["model"]), ("input_not_delivered", '"image"'))
+    _, ending = await rig.run(rig.launch())
+    assert_warned(ending, ("model_fallback", rig.model.requests[-1]["model"]))
 
 
 async def test_a_start_up_hook_may_print_megabytes(rig):

@@ -9,8 +9,8 @@ from tests.integration.codex_rig import PNG, move_to_another_home
 from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
 from turnpike_cli.dev.model import script
+from turnpike_core.errors import ModelNotPriced
 from turnpike_functions.agents.codex import refusals
-from turnpike_functions.agents.codex.failures import ModelNotPriced
 
 IMAGE = f"data:image/png;base64,{PNG}"
 BAD_IMAGE = "The image data you provided does not represent a valid image."

@@ -10,9 +10,13 @@ from pydantic import ValidationError
 from turnpike_core.contract.base import Section, problems
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.requests import RunRequest
-from turnpike_core.contract.turns import Closing, Outcome, Record
+from turnpike_core.contract.turns import Closing, Outcome, Record, TurnWarning
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.jsonio import JsonObject
+from turnpike_core.shapes import as_list, as_object, as_text
+from turnpike_core.text import quoted
+
+_KINDS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     stopped_reply: ClassVar[JsonObject] = {}
     """Further fields of a successful stop's reply."""
     config_change_reply: ClassVar[JsonObject | None] = None
+    how_to_send_files: ClassVar[str] = "put files where the agent can read them, and name them in the text"
 
     request_model: type[RequestT]
     config_model: type[ConfigT]
@@ -68,6 +73,16 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     @abstractmethod
     def prompt(self, request: RequestT) -> str:
         """The prompt that the request holds. Raises `InvalidRequest` if it has none."""
+
+    def warnings(self, request: RequestT) -> list[TurnWarning]:
+        """What `prompt` leaves out. Only the relay can tell, since a stored turn has no `messages`."""
+        message = request.last_user_message if request.prompt is None else None
+        blocks = map(as_object, as_list(message.content if message else None))
+        kinds = {as_text(block.get("type"))[:100] for block in blocks if not isinstance(block.get("text"), str)}
+        if not (named := ", ".join(map(quoted, sorted(kinds - {"text"})[:_KINDS_NAMED]))):
+            return []
+        said = f"only the text of the last user message was delivered, and not its blocks of type {named}"
+        return [TurnWarning(code="input_not_delivered", message=f"{said}; {self.how_to_send_files}")]
 
     def promptless_reply(self, session_id: str, error: InvalidRequest) -> JsonObject | None:
         """The reply to a request without a prompt, or None where that is a bus error."""

@@ -12,8 +12,8 @@ from pydantic import Field, NonNegativeInt
 from turnpike_core.contract.agent import AgentConfig, Contract
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.live import LiveSettings
-from turnpike_core.contract.requests import Argument, Message, RunRequest
-from turnpike_core.contract.turns import Closing, Record, TurnWarning
+from turnpike_core.contract.requests import Argument, RunRequest
+from turnpike_core.contract.turns import Closing, Record
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.text import quoted
@@ -101,13 +101,14 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
     native_id_field = "codex_thread_id"
     stopped_reply: ClassVar[JsonObject] = {"reason": None}
     config_change_reply: ClassVar[JsonObject | None] = {"ok": True}
+    how_to_send_files = "send images in `images`"
     request_model = CodexRequest
     config_model = CodexConfig
 
     def prompt(self, request: CodexRequest) -> str:
         if request.prompt is not None:
             return request.prompt
-        if (message := _last_user_message(request)) is None:
+        if (message := request.last_user_message) is None:
             raise InvalidRequest("codex::run requires `prompt` or a user message in `messages`")
         if isinstance(message.content, str):
             return message.content
@@ -115,15 +116,6 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
             raise InvalidRequest("unsupported message content: expected a string or a list of blocks")
         texts = (block.get("text") for block in message.content if isinstance(block, dict))
         return "\n".join(text for text in texts if isinstance(text, str))
-
-    def warnings(self, request: CodexRequest) -> list[TurnWarning]:
-        """What `prompt` leaves out. Only the relay can tell, since a stored turn has no `messages`."""
-        message = _last_user_message(request) if request.prompt is None else None
-        blocks = message.content if message and isinstance(message.content, list) else []
-        if not (count := sum(not (isinstance(block, dict) and isinstance(block.get("text"), str)) for block in blocks)):
-            return []
-        said = f"Codex was given only the text of `messages`, and not {count} other block(s); send images in `images`"
-        return [TurnWarning(code="input_not_delivered", message=said)]
 
     def promptless_reply(self, session_id: str, error: InvalidRequest) -> JsonObject:
         return {"session_id": session_id, "is_error": True, "result": str(error)}
@@ -218,10 +210,6 @@ def decode_image(image: str) -> tuple[str, bytes] | None:
     if not data:
         raise ValueError("the data URL holds no data")
     return IMAGE_TYPES[media_type], data
-
-
-def _last_user_message(request: CodexRequest) -> Message | None:
-    return next((message for message in reversed(request.messages or []) if message.role == "user"), None)
 
 
 def _unquoted(data: bytes) -> bytes:

@@ -66,3 +66,7 @@ class RunRequest(Payload):
         if self.cwd and self.workspace:
             raise ValueError("cwd and workspace exclude each other: a cwd is your own directory, and is never cloned")
         return self
+
+    @property
+    def last_user_message(self) -> Message | None:
+        return next((message for message in reversed(self.messages or []) if message.role == "user"), None)

@@ -15,6 +15,13 @@ _MAX_WARNINGS = 100
 _WARNING_CHARACTERS = 2000
 
 
+class TurnWarning(BaseModel, frozen=True):
+    """Something that a turn ran without, and that its caller would expect."""
+
+    code: str
+    message: str
+
+
 class TurnSpec(BaseModel, frozen=True, hide_input_in_errors=True):
     """A request with a snapshot of the configuration. It may hold secrets, and is erased when the turn settles."""
 
@@ -30,13 +37,8 @@ class TurnSpec(BaseModel, frozen=True, hide_input_in_errors=True):
     namespace: str | None = None
     subdir: str = ""
     """Where in the workspace to work, when a route mapped the caller's `cwd` onto it."""
-
-
-class TurnWarning(BaseModel, frozen=True):
-    """Something that a turn ran without, and that its caller would expect."""
-
-    code: str
-    message: str
+    warnings: list[TurnWarning] = []
+    """What the relay had to leave out of the request."""
 
 
 class Outcome(BaseModel, frozen=True):

@@ -30,6 +30,9 @@ def test_after_a_refused_image_the_next_turn_works_on_any_handler_with_history_a
     assert ending(session.run(script(goal, {"tool": "update_goal", "input": {"status": "blocked"}}), pool="a")) == ENDED
     model.refuse(lambda request: '"input_image"' in request.text, 400, message="Invalid image.")
     assert ending(session.run("look", images=[f"data:image/png;base64,{PNG}"], pool="a")) == failed("request_refused")
+    blocks = [{"type": "text", "text": "look"}, {"type": "image"}]
+    [warning] = session.call("run", messages=[{"role": "user", "content": blocks}], pool="a")["warnings"]
+    assert (warning["code"], "`images`" in warning["message"]) == ("input_not_delivered", True)
     for pool in "ba":
         reply = session.run(script({"tool": "get_goal"}), pool=pool)
         assert (ending(reply), reply.get("warnings")) == (ENDED, None)

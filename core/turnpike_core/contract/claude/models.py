@@ -1,17 +1,14 @@
 """What a caller asks of Claude, and what an operator configures for it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from turnpike_core.contract.agent import AgentConfig, IfUnreadable
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.requests import Argument, RunRequest
 from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_objects, as_text
 
-_KINDS_NAMED = 10
 PermissionMode = Literal["default", "acceptEdits", "plan", "bypassPermissions"]
 # In the published schema all the same: the engine hands out no stored value that the schema refuses.
 _Ignored = Annotated[Any, BeforeValidator(lambda value: None), Field(exclude=True)]
@@ -34,20 +31,6 @@ class ClaudeRequest(RunRequest):
     """Accepted and ignored; `max_duration_ms` limits a turn."""
     options: JsonObject | None = None
     """Agent SDK options in their camelCase spelling. They win over the other fields, for this turn."""
-    undelivered_blocks: SkipJsonSchema[list[str]] = Field(default=[], max_length=_KINDS_NAMED)
-    """The types of the blocks that the prompt's message loses. It is derived, since `messages` is not stored."""
-
-    @model_validator(mode="after")
-    def _note_undelivered_blocks(self) -> Self:
-        last = next((message for message in reversed(self.messages or []) if message.role == "user"), None)
-        if self.prompt is None and last:
-            lost = (
-                block for block in as_objects(last.content) if block.get("type") != "text" and not block.get("text")
-            )
-            if kinds := sorted({as_text(block.get("type"))[:100] for block in lost})[:_KINDS_NAMED]:
-                self.__dict__["undelivered_blocks"] = kinds  # the model is frozen
-                self.model_fields_set.add("undelivered_blocks")
-        return self
 
 
 class Defaults(Section):

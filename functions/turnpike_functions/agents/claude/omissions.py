@@ -77,14 +77,6 @@ def no_structured_output() -> TurnWarning:
     return TurnWarning(code="structured_output_missing", message=message)
 
 
-def blocks_not_delivered(kinds: list[str]) -> TurnWarning:
-    message = (
-        f"only the text of the last user message was delivered, and not its blocks of type "
-        f"{', '.join(map(quoted, kinds))}; put files where the agent can read them, and name them in the text"
-    )
-    return TurnWarning(code="input_not_delivered", message=message)
-
-
 def _not_loaded(init: JsonObject, options: Options) -> Iterator[TurnWarning]:
     listed = {as_text(server.get("name")) for server in as_objects(init.get("mcp_servers"))}
     errors = {as_text(error.get("name")): error.get("message") for error in as_objects(init.get("mcp_server_errors"))}

@@ -113,7 +113,7 @@ class ClaudeProcess:
                 self._listener = None
             if self._interrupted and progress.had_subagents and not failure:
                 progress.add_unreported_cost(await self._pipe.running_cost())
-        outcome = await self._warned(progress.outcome(capped_by_session=self._plan.capped_by_session), launch)
+        outcome = await self._warned(progress.outcome(capped_by_session=self._plan.capped_by_session))
         # A slash command may have changed the model, the mode or the conversation.
         self._as_new &= not outcome.is_error and not prompt.lstrip().startswith("/")
         if self._interrupted:
@@ -154,7 +154,7 @@ class ClaudeProcess:
     def _input_refused(self) -> bool:
         return bool((error := self._progress.api_error) and error.blames_input)
 
-    async def _warned(self, outcome: Outcome, launch: Launch) -> Outcome:
+    async def _warned(self, outcome: Outcome) -> Outcome:
         found, self._omissions = self._omissions, Omissions(self._plan.options)
         if found.servers:  # one may have been slow to start, or have died since
             found.note_servers(await self._pipe.servers() or found.servers)
@@ -163,8 +163,6 @@ class ClaudeProcess:
         self._has_run = True
         if self._input_refused:
             more.append(input_withdrawn("some input"))
-        if kinds := launch.spec.request.get("undelivered_blocks"):
-            more.append(omissions.blocks_not_delivered(kinds))
         finished = not (outcome.is_error or self._interrupted or self._left_off)
         if finished and self._plan.options.output_format and "structured_output" not in outcome.extra:
             more.append(omissions.no_structured_output())

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from turnpike_core import jsonio
 from turnpike_core.contract.codex import CODEX, decode_image, needs_named_price, unpriced
-from turnpike_core.errors import AgentStartFailed, DiskFull
+from turnpike_core.errors import AgentStartFailed, DiskFull, ModelNotPriced
 from turnpike_core.settings import Settings
 from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Launch
 from turnpike_functions.agents.codex import install, probes, state, warnings
 from turnpike_functions.agents.codex.command import Files, Options
 from turnpike_functions.agents.codex.configured import Configured
-from turnpike_functions.agents.codex.failures import ModelNotPriced
 from turnpike_functions.agents.codex.home import Home
 from turnpike_functions.agents.codex.install import Installation
 from turnpike_functions.agents.codex.litter import Litter

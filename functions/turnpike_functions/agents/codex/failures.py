@@ -19,12 +19,6 @@ from turnpike_core.errors import (
 )
 
 
-class ModelNotPriced(TurnFailed):
-    """The session's cost is capped, and its model has no price."""
-
-    code = "model_not_priced"
-
-
 class _Signs(NamedTuple):
     """Any one of these shows that the model's API failed in this way."""
 
