@@ -81,7 +81,7 @@ class Sessions:
             for after, fields in reply["rows"]:
                 if fields:
                     yield after, parse_record(fields)
-            if len(reply["rows"]) < count:
+            if not reply["more"]:
                 return
             count = _RECORDS_AT_ONCE
 

@@ -8,6 +8,7 @@ local function age(name)
 end
 
 local pools, turns, handlers = {}, {}, {}
+local room = 4 * 2 ^ 20 -- for session ids, of which one may have megabytes
 local function look_at(name)
   local limits = pool_limits(name)
   local pool = {
@@ -22,7 +23,8 @@ local function look_at(name)
   table.insert(pools, pool)
   for _, t in ipairs(call('SRANDMEMBER', key('running', name), args.turns - #turns)) do
     local turn = fields(key('turn', t), { 'turn_id', 'agent', 'pool', 'handler_name', 'phase', 'since', 'session' })
-    turn.session_id = turn.session and fields(key('session', turn.session), { 'session_id' }).session_id
+    turn.session_id = room > 0 and turn.session and fields(key('session', turn.session), { 'session_id' }).session_id
+    room = room - #(turn.session_id or '')
     turns[#turns + 1] = turn.session_id and turn or nil
   end
 end

@@ -82,11 +82,13 @@ local function look_at_turn(t)
     hold(turn)
   else
     local stored = fields(key('turn', t), { 'turn_id', 'handler_name', 'on_crash', 'continuations', 'refusal' })
+    -- The session's id is only logged, and may have megabytes.
+    local is_short = (tonumber(redis.pcall('HSTRLEN', key('session', turn.session), 'session_id')) or 0) <= 1000
     table.insert(overdue, {
       key = t, state = turn.state, phase = turn.phase, agent = turn.agent, pool = turn.pool, token = turn.token,
       stop = turn.stop ~= nil, waited_ms = now - turn.since, turn_id = stored.turn_id, on_crash = stored.on_crash,
       handler_name = stored.handler_name, continuations = whole(stored.continuations), refusal = stored.refusal,
-      session_id = fields(key('session', turn.session), { 'session_id' }).session_id,
+      session_id = is_short and fields(key('session', turn.session), { 'session_id' }).session_id or nil,
     })
   end
 end
