@@ -168,7 +168,7 @@ class Settings(BaseSettings):
     # Limits
     max_request_bytes: Size = ByteSize(15 * MiB)
     """The largest request, as JSON."""
-    max_request_values: int = Field(1_000_000, ge=1000)
+    max_request_values: int = Field(2_000_000, ge=1000)
     """The JSON values and keys in a request, or in an answer from another worker."""
     max_bytes_in_flight: Size = ByteSize(128 * MiB)
     """The requests that a relay has not answered yet, and 6 KiB for each; further calls are refused as `overloaded`."""

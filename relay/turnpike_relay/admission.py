@@ -46,7 +46,7 @@ def _too_deep(data: Any, limit: int) -> list[str]:
 
 def fingerprint(request: RunRequest, prompt: str) -> str:
     """What a retry must repeat. Its timeout and its messages' timestamps may differ."""
-    asked = request.model_dump(exclude={"prompt", "messages", "turn_id", "timeout_ms"}, exclude_defaults=True)
+    asked = request.values("prompt", "messages", "turn_id", "timeout_ms", exclude_defaults=True)
     return hashlib.sha256(json.dumps([prompt, asked], sort_keys=True).encode()).hexdigest()
 
 
@@ -82,10 +82,9 @@ class Terms:
         return self.config.iii_context if request.iii_context is None else request.iii_context
 
     def spec(self, request: RunRequest, prompt: str, subdir: str, iii_context: str | None) -> TurnSpec:
-        objects = {name: value for name, value in request if isinstance(value, dict)}  # too large to copy, perhaps
         return TurnSpec(
             prompt=prompt,
-            request=request.model_dump(exclude={"prompt", "messages", *objects}, exclude_unset=True) | objects,
+            request=request.values("prompt", "messages", exclude_unset=True),
             config=self.config.model_dump(mode="json", exclude_defaults=True),
             live=self.live,
             iii_context=iii_context,

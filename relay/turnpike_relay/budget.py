@@ -29,6 +29,8 @@ _URGENT_RESERVE_BYTES = 16 * MiB
 _URGENT_REQUEST_BYTES = 16 * KiB
 # What one byte and one value of JSON take while they are parsed, copied and written out again.
 _REQUEST_COPIES, _STORED_COPIES, _VALUE_BYTES = 12, 6, 130
+# A request with more values than this is too costly to parse beside a full budget, so the rest count as in flight.
+_VALUES_IN_WORK, _EXCESS_VALUE_BYTES = 1_000_000, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,14 +84,23 @@ class Budget:
     def bytes_in_flight(self) -> int:
         return self._in_flight.used + self._urgent_reserve.used
 
-    def let_in(self, size: int, lane: Lane) -> Share:
-        if size > self._max_request_bytes:
+    def check(self, frame: bytes) -> int:
+        """The number of values in a request that keeps to the limits."""
+        if len(frame) > self._max_request_bytes:
             raise RequestTooLarge(
-                f"the request has {size} bytes, and max_request_bytes is {self._max_request_bytes}; "
+                f"the request has {len(frame)} bytes, and max_request_bytes is {self._max_request_bytes}; "
                 "put large content in the workspace, or raise the limit"
             )
-        share = self._urgent_reserve.take_now(CALL_BYTES + size) if lane is URGENT else None
-        if share := share or self._in_flight.take_now(CALL_BYTES + size):
+        if (values := jsonio.count_values(frame)) > self.max_values:
+            raise RequestTooLarge(
+                f"the request has {values} JSON values and keys, and max_request_values is {self.max_values}; "
+                "send large data as text, put it in the workspace, or raise the limit"
+            )
+        return values
+
+    def let_in(self, size: int, lane: Lane) -> Share:
+        share = self._urgent_reserve.take_now(size) if lane is URGENT else None
+        if share := share or self._in_flight.take_now(size):
             return share
         raise _overloaded(f"its calls in flight fill max_bytes_in_flight ({self._in_flight.capacity})")
 
@@ -126,14 +137,11 @@ class Ticket(AbstractContextManager["Ticket", None]):
         budget = self._budget
         if lane is URGENT and len(frame) > _URGENT_REQUEST_BYTES:
             lane = OTHER
-        self._in_flight = budget.let_in(len(frame), lane)
+        values = budget.check(frame)
+        excess = _EXCESS_VALUE_BYTES * max(0, values - _VALUES_IN_WORK)
+        self._in_flight = budget.let_in(CALL_BYTES + len(frame) + excess, lane)
         budget.calls += 1
         await self._move_to(lane)
-        if (values := jsonio.count_values(frame)) > budget.max_values:
-            raise RequestTooLarge(
-                f"the request has {values} JSON values and keys, and max_request_values is {budget.max_values}; "
-                "send large data as text, put it in the workspace, or raise the limit"
-            )
         await self.need(_REQUEST_COPIES * (len(frame) + added_bytes) + 2 * _VALUE_BYTES * values)
         if self._work_bytes > WORK_BYTES:
             # Such a request takes the event loop for up to a second. Without a gap between two of them, the socket

@@ -39,10 +39,19 @@ async def empty_objects(rig, count=10):
 
 
 async def the_most_values(rig):
-    """The shape that takes the most memory for each value, just under `max_request_values`."""
-    chains = (b"".join(b'{"%d-%d":' % (n, level) for level in range(50)) + b"0" + b"}" * 50 for n in range(9800))
-    request = b'{"prompt":"hi","output_schema":{"a":[' + b",".join(chains) + b"]}}"
+    """The costliest shape, just under `max_request_values`, with text and an integer that are costly too."""
+    chains = (b"".join(b'{"%d-%d":' % (n, level) for level in range(50)) + b"0" + b"}" * 50 for n in range(19_600))
+    request = b'{"prompt":"%s","output_schema":{"a":[%d,%s]}}' % (
+        ("x" * 2 * MB + "😀").encode(),
+        10**18,
+        b",".join(chains),
+    )
     await rig.flood("codex::start", [request] * 20)
+
+
+async def schemas_that_fill_the_request(rig):
+    properties = {f"field_{number:06}": {"type": "string"} for number in range(470_000)}
+    await rig.flood("codex::start", [orjson.dumps({"prompt": "hi", "output_schema": {"properties": properties}})] * 20)
 
 
 async def large_status(rig):

@@ -10,6 +10,7 @@ import pytest
 
 from turnpike_core.contract.claude import CLAUDE
 from turnpike_core.errors import Overloaded, RequestTooLarge
+from turnpike_core.settings import Settings
 from turnpike_relay.agent_service import AgentService
 from turnpike_relay.budget import CALL_BYTES, DIFFS, HELD, TURNS, URGENT, WORK_BYTES, Budget, Lane, Ticket
 from turnpike_relay.room import Room
@@ -134,3 +135,15 @@ def test_each_function_waits_in_the_lane_that_the_docs_give_it():
     assert {verb: documented[verb] for verb in lanes} == {
         verb: (lane.width, lane.patience) for verb, lane in lanes.items()
     }
+
+
+async def test_a_request_that_is_costly_to_parse_is_let_in_only_while_the_budget_is_nearly_empty():
+    budget = Budget.of(Settings())
+    dense, text = b"[" + b"0," * 1_999_990 + b"0]", b'"' + b"x" * 14_000_000 + b'"'
+    with ExitStack() as stack:
+        await begun(stack, budget, TURNS, dense)
+    with ExitStack() as stack:
+        for _ in range(3):
+            (await begun(stack, budget, TURNS, text)).rest()
+        with pytest.raises(Overloaded):
+            await begun(stack, budget, TURNS, dense)

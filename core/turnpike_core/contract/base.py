@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from turnpike_core.errors import InvalidRequest
+from turnpike_core.jsonio import JsonObject
 from turnpike_core.text import printable
 
 MAX_ITEMS = 100_000
@@ -53,6 +54,11 @@ class Payload(BaseModel):
             return cls.model_validate({} if data is None else data)
         except ValidationError as error:
             raise InvalidRequest("invalid request: " + "; ".join(problems(error))) from None
+
+    def values(self, *without: str, **options: Any) -> JsonObject:
+        """As `model_dump`, but free-form objects are not copied, since one may take hundreds of megabytes."""
+        objects = {name: value for name, value in self if isinstance(value, dict)}
+        return self.model_dump(exclude={*without, *objects}, **options) | objects
 
 
 class Section(Payload):

@@ -97,7 +97,10 @@ class Turns:
             "format": FORMAT,
             "seed": seed(),
         }
-        spec = jsonio.dumps(new.spec.model_dump(exclude_defaults=True))
+        # The request is not dumped with the rest, which would copy it.
+        spec = jsonio.dumps(
+            new.spec.model_dump(exclude={"request"}, exclude_defaults=True) | {"request": new.spec.request}
+        )
         reply, _ = await self._db.run("admit", args, spec, outcome_bytes(STOPPED), replicated=True)
         self._raise_refusal(new, reply)
         return Admission(reply["answer"], reply.get("session_id", new.session_id), Effects.of(reply))

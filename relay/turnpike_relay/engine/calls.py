@@ -6,14 +6,13 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from turnpike_core import jsonio
 from turnpike_core.boundaries import report
 from turnpike_core.errors import InvalidRequest, Overloaded, TurnpikeError
 from turnpike_core.jsonio import JsonObject
 from turnpike_core.tasks import Background
 from turnpike_core.tracing import NO_TRACE, Trace
 from turnpike_relay.budget import OTHER, Budget, Lane, Ticket
-from turnpike_relay.engine.frames import FrameTooLarge
+from turnpike_relay.engine.frames import FrameTooLarge, decode
 from turnpike_relay.engine.wire import Disconnected, Wire
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ class Call:
         frame, self._frame = self._frame, b""
         await self.ticket.begin(frame, function.lane, function.added_bytes())
         try:
-            parsed = jsonio.loads(frame)
+            parsed = decode(frame)
         except ValueError:
             raise InvalidRequest("invalid request: it is not JSON that can be read") from None
         self.data, self.trace = parsed.get("data"), Trace.within(parsed)

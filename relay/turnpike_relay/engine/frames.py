@@ -25,6 +25,11 @@ class FrameTooLarge(TurnpikeError):
     code = "payload_too_large"
 
 
+def decode(data: bytes) -> Any:
+    """The engine passes on nothing that needs `jsonio`'s second parser, which takes far more memory."""
+    return orjson.loads(data)
+
+
 def head(data: bytes) -> JsonObject:
     """The strings that a frame begins with. An engine puts the type and the ids there, ahead of any payload."""
     found = _HEAD.match(data, 0, _HEAD_BYTES)

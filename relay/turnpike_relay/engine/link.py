@@ -21,7 +21,7 @@ from turnpike_core.urls import without_credentials
 from turnpike_core.version import VERSION
 from turnpike_relay.budget import Budget
 from turnpike_relay.engine.calls import Answering, Function
-from turnpike_relay.engine.frames import FrameTooLarge, head
+from turnpike_relay.engine.frames import FrameTooLarge, decode, head
 from turnpike_relay.engine.wire import Disconnected, Wire
 
 log = logging.getLogger(__name__)
@@ -211,7 +211,7 @@ class Link:
                 if len(data) > self._max_values and jsonio.count_values(data) > self._max_values:
                     frame["error"] = {"code": FrameTooLarge.code, "message": "it is over max_request_values"}
                 else:
-                    frame = jsonio.loads(data)
+                    frame = decode(data)
             self._receive(frame, data)
 
     def _receive(self, frame: JsonObject, data: bytes) -> None:
