@@ -2,6 +2,8 @@
 
 import uuid
 
+from pydantic_core import to_jsonable_python
+
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import TurnSpec
@@ -14,7 +16,8 @@ def new_prefix():
 
 
 def new_turn(turn_id, session_id=None, prompt="hi", *, agent="claude", live=None, **fields):
-    spec = TurnSpec(prompt=prompt, request=fields, live=live or LiveSettings())
+    stored = to_jsonable_python(fields)
+    spec = TurnSpec(prompt=prompt, request=stored, live=live or LiveSettings())
     return NewTurn(agent, session_id or turn_id, turn_id, "asked", RunRequest(**fields), spec)
 
 

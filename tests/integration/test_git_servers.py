@@ -104,7 +104,7 @@ async def test_git_is_paused_while_its_lease_is_overdue_and_the_pause_is_not_sil
 
 async def test_a_setup_that_never_ends_can_be_cancelled_and_its_output_fills_no_disk(session, tmp_path):
     command = "head -c 50000000 /dev/zero; test -p /dev/stdout && echo $$ > pid.new; mv pid.new pid; exec sleep 600"
-    running = asyncio.create_task(run_setup(command, tmp_path, session.guard.watch()))
+    running = asyncio.create_task(run_setup(command, tmp_path, session.guard.watch(), 600))
     await until((tmp_path / "pid").exists)
     running.cancel()
     await asyncio.wait([running])
