@@ -1,6 +1,7 @@
 """Blocking work, kept off the loop that renews leases."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,6 +9,9 @@ from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# It grows whenever no thread is idle, so one session's slow disk work cannot use up the threads that others need.
+_THREADS = ThreadPoolExecutor(sys.maxsize)
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -17,10 +21,7 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
 
 async def to_the_end(work: Callable[[], T], hasten: Callable[[], None]) -> T:
     """Run `work` in a thread. If the caller is cancelled, call `hasten` and wait for `work` to return."""
-    # Each call has its own thread, so that one session's slow disk work cannot use up the loop's few shared ones.
-    executor = ThreadPoolExecutor(1)
-    future = asyncio.get_running_loop().run_in_executor(executor, work)
-    executor.shutdown(wait=False)
+    future = asyncio.get_running_loop().run_in_executor(_THREADS, work)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

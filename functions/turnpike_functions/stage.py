@@ -90,7 +90,7 @@ class Stage:
             await in_thread(workspace.release, saved)
 
     async def _directory(self, plan: Plan) -> Path:
-        if plan.sticky_cwd:
+        if plan.sticky_cwd and plan.sticky_cwd != plan.cwd:
             await self._existing(plan.sticky_cwd)
         if plan.cwd:
             return await self._existing(plan.cwd)
