@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from unittest import mock
 
+import click
 import psutil
 from claude_agent_sdk import ClaudeAgentOptions, ResultMessage, query
 
@@ -29,9 +30,7 @@ _SAME_AS_THE_SDK: JsonObject = {"iii_context": False}
 
 async def agent_turns() -> AsyncIterator[Figure]:
     async with rig(neighbours=True) as ours:
-        port = ours.fleet.reserve_port()
-        ours.add_program("agent_turns", str(port))
-        url, home = f"http://127.0.0.1:{port}", ours.fleet.directory / "sdk-home"
+        url, home = ours.add_model(), ours.fleet.directory / "sdk-home"
         ours.fleet.add_scripted_handler("warm", url, {"agents": "claude"})
         cold = ours.fleet.add_scripted_handler("cold", url, {"agents": "claude", "pool": "cold", "warm_processes": 0})
         await ours.ready()
@@ -137,4 +136,5 @@ def _after_a_rest(step: Callable[[], Awaitable[object]]) -> Trial:
 
 if __name__ == "__main__":
     with ScriptedModel(port=int(sys.argv[1]), record=False):
+        click.echo("listening")
         threading.Event().wait()

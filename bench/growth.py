@@ -64,9 +64,7 @@ async def _turns(agent: str, count: int) -> Usage:
     prompt = script({"shell": "date +%N >> notes; seq 500"}, {"text": "done"})
     fields = {"iii_context": False, "permission_mode": "bypassPermissions", "sandbox_mode": "danger-full-access"}
     async with rig() as ours:
-        port = ours.fleet.reserve_port()
-        ours.add_program("agent_turns", str(port))
-        handler = ours.fleet.add_scripted_handler("handler", f"http://127.0.0.1:{port}", {"agents": agent})
+        handler = ours.fleet.add_scripted_handler("handler", ours.add_model(), {"agents": agent})
         await ours.ready()
         await ours.turn("warm-up", prompt, agent, **fields)
 

@@ -40,10 +40,17 @@ class Rig:
         handler.environment["PYTHONPATH"] = str(_CHECKOUT)
         return self.fleet.add(handler)
 
-    def add_program(self, module: str, *arguments: str) -> Process:
+    def add_program(self, module: str, *arguments: str, ready_text: str = "") -> Process:
         name = f"{module}-{uuid.uuid4().hex[:6]}"
         command = [sys.executable, "-m", f"bench.{module}", *arguments]
-        return self.fleet.add(Process(name, command, self.fleet.directory / name, {"PYTHONPATH": str(_CHECKOUT)}))
+        directory, environment = self.fleet.directory / name, {"PYTHONPATH": str(_CHECKOUT)}
+        return self.fleet.add(Process(name, command, directory, environment, ready_text=ready_text))
+
+    def add_model(self) -> str:
+        """The URL of a scripted model in a process of its own."""
+        port = self.fleet.reserve_port()
+        self.add_program("agent_turns", str(port), ready_text="listening")
+        return f"http://127.0.0.1:{port}"
 
     async def call(self, function_id: str, **payload: Any) -> Any:
         return await self.link.call(function_id, payload, seconds=120)
