@@ -186,7 +186,7 @@ class AgentService:
     async def _status(self, call: Call) -> JsonObject:
         parts = self._parts
         session_id = admission.parse(SessionQuery, call, parts.settings).session_id
-        await call.ticket.need(reading_bytes(await parts.sizes.session(session_key(self._agent, session_id))))
+        await call.ticket.need(reading_bytes(await parts.store.sizes.session(session_key(self._agent, session_id))))
         return await sessions.status(parts.store, self._contract, session_id)
 
     async def _list(self, call: Call) -> JsonObject:
@@ -202,7 +202,7 @@ class AgentService:
     async def _events(self, call: Call) -> JsonObject:
         parts = self._parts
         query = admission.parse(EventsQuery, call, parts.settings)
-        stored = await parts.sizes.session(session_key(self._agent, query.session_id), feeds=True)
+        stored = await parts.store.sizes.session(session_key(self._agent, query.session_id), feeds=True)
         await call.ticket.need(reading_bytes(stored))
         return await sessions.list_events(parts.store, self._agent, query, parts.settings.max_bus_bytes)
 

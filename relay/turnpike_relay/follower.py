@@ -13,7 +13,6 @@ from turnpike_core.store import Store
 from turnpike_core.store.effects import FEEDS, FeedName, Growth
 from turnpike_core.store.feeds import Cursor, Page, Reading, Source
 from turnpike_core.store.keys import SessionKey
-from turnpike_core.store.sizes import Sizes
 from turnpike_core.tasks import within
 from turnpike_relay.budget import Budget, parsed_bytes, reading_bytes
 from turnpike_relay.engine import Disconnected
@@ -117,7 +116,7 @@ class Follower:
     async def _catch_up(self) -> None:
         """Room for a page is taken before it is read, and kept until the sink has had it."""
         async with self._outlet.reads:
-            needed = reading_bytes(await Sizes(self._store.database).session(self._session, feeds=True))
+            needed = reading_bytes(await self._store.sizes.session(self._session, feeds=True))
         with await self._outlet.pages.take(min(needed, _PAGES_BYTES // 2)) as share:
             async with self._outlet.reads:
                 with await self._budget.work(needed):

@@ -6,7 +6,6 @@ from turnpike_core.blobs import Blobs
 from turnpike_core.broker import Broker
 from turnpike_core.settings import Settings
 from turnpike_core.store import Store
-from turnpike_core.store.sizes import Sizes
 from turnpike_relay.budget import Budget
 from turnpike_relay.leadership import Leadership
 from turnpike_relay.waiting import Waiting
@@ -21,4 +20,3 @@ class Parts:
     leadership: Leadership
     waiting: Waiting
     budget: Budget
-    sizes: Sizes

@@ -19,7 +19,6 @@ from turnpike_core.errors import ConfigError, InvalidRequest, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import Overview
 from turnpike_core.store.keys import SessionKey, agent_of
-from turnpike_core.store.sizes import Sizes
 from turnpike_core.store.turns import unknown_pool
 from turnpike_core.tasks import Shutdown, forever, race, restarting, supervise
 from turnpike_core.urls import without_credentials
@@ -49,8 +48,8 @@ async def serve(configuration: Configuration, shutdown: Shutdown) -> None:
     with tracing.exporting(settings, "relay"):
         async with Store.open(settings) as store, Broker.open(settings) as broker:
             leadership = Leadership(settings, store, broker, name)
-            blobs, sizes = open_blobs(settings, broker.client), Sizes(store.database)
-            parts = Parts(settings, store, broker, blobs, leadership, Waiting(store, sizes), Budget.of(settings), sizes)
+            blobs = open_blobs(settings, broker.client)
+            parts = Parts(settings, store, broker, blobs, leadership, Waiting(store), Budget.of(settings))
             relay = Relay(parts, configuration, shutdown)
             async with web.serving(
                 settings, {"/readyz": relay.readiness, "/load": relay.load, "/metrics": relay.metrics}

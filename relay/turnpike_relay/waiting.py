@@ -8,7 +8,6 @@ from typing import Any
 from turnpike_core.errors import RelayDraining, StoreUnavailable, UnknownTurn
 from turnpike_core.store import Store
 from turnpike_core.store.keys import TurnKey
-from turnpike_core.store.sizes import Sizes
 from turnpike_core.store.turns import TurnView
 from turnpike_core.tasks import within
 from turnpike_core.text import quoted
@@ -18,8 +17,8 @@ _POLL_SECONDS = 1  # for news that was lost
 
 
 class Waiting:
-    def __init__(self, store: Store, sizes: Sizes) -> None:
-        self._store, self._sizes = store, sizes
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._bells: dict[TurnKey, set[asyncio.Event]] = {}
         self._nudged = asyncio.Event()
         self._abandoned = False
@@ -54,7 +53,7 @@ class Waiting:
                 bell.clear()
             with suppress(StoreUnavailable):
                 await ticket.resume()
-                if (stored := await self._sizes.turn(turn)).over:
+                if (stored := await self._store.sizes.turn(turn)).over:
                     if before_reading:
                         ticket.rest()
                         await before_reading()

@@ -122,7 +122,7 @@ class TurnFunctions:
         return {"session_id": request.session_id, "stopped": True, **self._contract.stopped_reply}
 
     async def _read(self, key: TurnKey, call: Call) -> TurnView | None:
-        stored = await self._parts.sizes.turn(key)
+        stored = await self._parts.store.sizes.turn(key)
         await call.ticket.need(reading_bytes(stored.size) + (0 if stored.over else _UNSETTLED_BYTES))
         return await self._parts.store.turns.read(key)
 
