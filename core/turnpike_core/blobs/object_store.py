@@ -20,11 +20,10 @@ from nats.aio.client import Client
 from nats.js.api import DiscardPolicy, StreamConfig
 from pydantic import BaseModel, Field, ValidationError
 
-from turnpike_core.blocking import opened
 from turnpike_core.errors import BlobsUnavailable
 from turnpike_core.jetstream import ensure_stream
 from turnpike_core.settings import KiB, Settings
-from turnpike_core.threads import in_thread
+from turnpike_core.threads import in_thread, opened
 
 _CHUNK = 256 * KiB
 _BATCH = 16  # chunks that are read or written in one trip to a thread
