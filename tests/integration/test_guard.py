@@ -106,33 +106,29 @@ async def agent(watch):
         yield family
 
 
-async def test_killing_a_handler_ends_its_agents_commands_and_daemons():
+async def kill_handler(program, argument, children):
+    """Kill a handler once its children run, and see them gone."""
     handler = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", HANDLER, AGENT, env=PATH, stdout=asyncio.subprocess.PIPE
+        sys.executable, "-c", program, argument, env=PATH, stdout=asyncio.subprocess.PIPE
     )
     try:
-        processes = await read_processes(handler.stdout, 5)
+        processes = await read_processes(handler.stdout, children)
         assert states(processes) == {"running"}
     finally:
         handler.kill()
     await until(lambda: states(processes) == {"gone"}, timeout=2)
     await handler.communicate()
+
+
+async def test_killing_a_handler_ends_its_agents_commands_and_daemons():
+    await kill_handler(HANDLER, AGENT, children=5)
 
 
 async def test_a_killed_handler_leaves_no_child_of_any_kind_and_no_tree_of_temporary_files(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     await asyncio.to_thread(subprocess.run, ["sh", "-ec", AWKWARD_TREE], cwd=scratch, check=True)
-    handler = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", HANDLER_WITH_UNWATCHED_CHILDREN, scratch, env=PATH, stdout=asyncio.subprocess.PIPE
-    )
-    try:
-        processes = await read_processes(handler.stdout, 3)
-        assert states(processes) == {"running"}
-    finally:
-        handler.kill()
-    await until(lambda: states(processes) == {"gone"}, timeout=2)
+    await kill_handler(HANDLER_WITH_UNWATCHED_CHILDREN, scratch, children=3)
     await until(lambda: not scratch.exists())
-    await handler.communicate()
 
 
 async def test_a_bad_order_does_not_end_the_guard(guard):
