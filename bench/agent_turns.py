@@ -20,10 +20,10 @@ from claude_agent_sdk import ClaudeAgentOptions, ResultMessage, query
 
 from bench.figures import Figure, Pairs, Trial, interleaved, median_ms
 from bench.rig import Rig, cpu_seconds, family, rig
-from turnpike_cli.dev.environment import agent_environment
-from turnpike_cli.dev.model import ScriptedModel
-from turnpike_core.jsonio import JsonObject
 from turnpike_core.store import Store
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_dev.environment import agent_environment
+from turnpike_dev.model import ScriptedModel
 
 _SAME_AS_THE_SDK: JsonObject = {"iii_context": False}
 

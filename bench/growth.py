@@ -15,7 +15,7 @@ from bench.figures import Figure
 from bench.rig import rig
 from bench.snapshots import make_repository
 from bench.usage import Parts, Usage, usage_of
-from turnpike_cli.dev.model import script
+from turnpike_dev.model import script
 
 _FACTOR = 10
 _USUAL_TRIALS = 3

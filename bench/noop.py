@@ -7,17 +7,19 @@ import asyncio
 import json
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from turnpike_cli.commands.services import run_service
-from turnpike_core import config_file
-from turnpike_core.contract.claude import CLAUDE
+from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
+from turnpike_core.config import config_file
+from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Outcome
 from turnpike_functions.agents.base import Ending, Launch, Listener
 from turnpike_functions.guard import Watch
 from turnpike_functions.service import serve
 
 MESSAGE = {"role": "assistant", "content": [{"type": "text", "text": "x" * 200}], "stop_reason": "end"}
-FRAME = {"type": "message_complete", "message": MESSAGE}
+FRAME = cast(Frame, {"type": "message_complete", "message": MESSAGE})
 
 
 class NoopProcess:

@@ -12,13 +12,13 @@ from typing import Any
 
 import psutil
 
-from turnpike_cli.dev.bus import BusOptions
-from turnpike_cli.dev.fleet import LocalFleet
-from turnpike_cli.dev.processes import Process
-from turnpike_cli.dev.services import Service
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
-from turnpike_relay.engine import Link
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import Link
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_dev.bus import BusOptions
+from turnpike_dev.fleet import LocalFleet
+from turnpike_dev.processes import Process
+from turnpike_dev.services import Service
 
 _CHECKOUT = Path(__file__).resolve().parent.parent
 

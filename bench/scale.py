@@ -7,10 +7,10 @@ import psutil
 
 from bench.figures import Figure, interleaved, median_ms
 from bench.rig import Rig, cpu_seconds, family, rate, rig
-from turnpike_cli.dev.model import ScriptedModel
 from turnpike_core.contract.turns import Record
 from turnpike_core.store import Store
 from turnpike_core.store.transcripts import TranscriptChange
+from turnpike_dev.model import ScriptedModel
 
 _MB = 1_000_000
 

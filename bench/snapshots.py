@@ -18,10 +18,10 @@ from pathlib import Path
 import nats
 
 from bench.figures import Figure, Pairs
-from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_core.blobs import Blobs, open_blobs
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.settings import Settings
+from turnpike_dev.fleet import LocalFleet
 from turnpike_functions.guard.client import Guard, Watch
 from turnpike_functions.workspaces import Workspaces
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from bench.rig import Rig, cpu_seconds, family
-from turnpike_cli.dev.services import Service
+from turnpike_dev.services import Service
 
 _MB = 1_000_000
 _SAMPLE_SECONDS = 0.01

@@ -7,9 +7,9 @@ import pytest
 from tests.harness import Fleet, scaled
 from tests.harness.fleet import FLEETS
 from tests.harness.inprocess import Deployment
-from turnpike_cli.dev.fleet import LocalFleet
-from turnpike_cli.dev.model import ScriptedModel
-from turnpike_core import boundaries
+from turnpike_core.runtime import boundaries
+from turnpike_dev.fleet import LocalFleet
+from turnpike_dev.model import ScriptedModel
 
 
 @pytest.hookimpl(tryfirst=True)

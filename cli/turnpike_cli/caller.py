@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import Disconnected, EngineError, Link
 from turnpike_core.errors import Overloaded, TurnpikeError
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
-from turnpike_core.urls import without_credentials
-from turnpike_relay.engine import Disconnected, EngineError, Link
+from turnpike_core.net.urls import without_credentials
+from turnpike_core.values.jsonio import JsonObject
 
 NOT_FOUND = "function_not_found"
 CALL_SECONDS = 30

@@ -10,8 +10,8 @@ from rich.text import Text
 
 from turnpike_cli import frames
 from turnpike_cli.terminal import dollars, duration, err, line, out
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.text import printable
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import printable
 
 _DRAFT_LINES = 8
 

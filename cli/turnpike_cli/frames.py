@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from turnpike_cli.terminal import counted, line, say
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_object, as_objects, as_text
-from turnpike_core.text import printable
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_objects, as_text
+from turnpike_core.values.text import printable
 
 _RESULT_LINES = 4
 _LONGEST = 400  # more than a terminal is wide; a result can be megabytes on one line

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from turnpike_core.errors import ConfigError, TurnpikeError
-from turnpike_core.text import printable
+from turnpike_core.values.text import printable
 
 # name: "module:attribute" under `turnpike_cli.commands`
 COMMANDS = {

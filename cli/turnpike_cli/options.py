@@ -10,12 +10,12 @@ from typing import Any
 import click
 from pydantic import AliasChoices
 
-from turnpike_cli.dev import beacon
-from turnpike_core import config_file
-from turnpike_core.config_file import Configuration
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_cli import beacon
+from turnpike_core.agents import AGENTS
+from turnpike_core.config import config_file
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
-from turnpike_core.settings import Settings
 
 # What a command needs to reach the servers.
 SERVERS = ("redis_url", "nats_url", "prefix")
@@ -23,7 +23,7 @@ ENGINE = ("engine_url", "namespace", "token")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 agent_option = click.option(
-    "--agent", type=click.Choice(list(CONTRACTS)), help="The session's agent; needed only if both have such a session."
+    "--agent", type=click.Choice(list(AGENTS)), help="The session's agent; needed only if both have such a session."
 )
 
 _STOCK_FLAGS = {"engine_url": ("--url",)}

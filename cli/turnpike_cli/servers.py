@@ -5,14 +5,14 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from turnpike_cli.dev.beacon import located
+from turnpike_cli.beacon import located
+from turnpike_core.agents import AGENTS
 from turnpike_core.broker import Broker
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import InvalidRequest, StoreUnavailable, TurnpikeError, UnknownSession
-from turnpike_core.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
-from turnpike_core.text import quoted
+from turnpike_core.values.text import quoted
 
 _PATIENCE = 0.5
 
@@ -48,7 +48,7 @@ async def open_broker(settings: Settings, seconds: float = 3) -> AsyncIterator[B
 async def agent_of_session(store: Store, session_id: str, agent: str | None) -> str:
     """The agent that has this session, or had it until it expired."""
     found = []
-    for name in [agent] if agent else CONTRACTS:
+    for name in [agent] if agent else AGENTS:
         session = await store.sessions.read(session_key(name, session_id))
         if session.record or session.expired_at_ms:
             found.append(name)

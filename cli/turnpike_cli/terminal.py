@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from turnpike_core.text import printable
+from turnpike_core.values.text import printable
 
 
 class _Console(Console):

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, CallFailed, ask, pauses
 from turnpike_cli.checks.fleet import why_queued
+from turnpike_core.engine import Call, Disconnected, EngineError, Function, Link
 from turnpike_core.errors import Overloaded, RelayDraining, SessionBusy, StoreUnavailable, UnknownTurn
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.runtime.tasks import race, within
 from turnpike_core.store.fleet import Overview
-from turnpike_core.tasks import race, within
-from turnpike_core.text import quoted
-from turnpike_relay.engine import Call, Disconnected, EngineError, Function, Link
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import quoted
 
 _POLL_SECONDS = 0.5
 _OUTAGE_SECONDS = 60  # for a standby relay to take over, or Redis to fail over

@@ -8,14 +8,15 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-from turnpike_core.boundaries import boundary
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoreUnavailable, TurnpikeError
-from turnpike_core.settings import DAY, KiB, Settings
-from turnpike_core.snapshots.trees import remove
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import together, within
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, agent_of
-from turnpike_core.tasks import together, within
-from turnpike_core.threads import in_thread
+from turnpike_core.values.units import DAY, KiB
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.cache_entry import SESSION_KEY, Entry
 from turnpike_functions.health import is_full

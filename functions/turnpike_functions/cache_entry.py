@@ -9,13 +9,13 @@ import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from turnpike_core.boundaries import boundary, report
 from turnpike_core.errors import TurnpikeError
-from turnpike_core.settings import MiB
-from turnpike_core.snapshots.trees import remove
+from turnpike_core.runtime.boundaries import boundary, report
+from turnpike_core.runtime.tasks import Background
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
 from turnpike_core.store.keys import SessionKey
-from turnpike_core.tasks import Background
-from turnpike_core.threads import in_thread
+from turnpike_core.values.units import MiB
 
 SESSION_KEY = re.compile(r".+-[0-9a-f]{32}")
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,199}")  # a life or a native id, and safe as part of a file's name

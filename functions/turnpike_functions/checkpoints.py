@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
-from turnpike_core.boundaries import boundary
 from turnpike_core.errors import BlobsUnavailable, LeaseLost, TranscriptNotSaved, WorkspaceFailed, WorkspaceTooLarge
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import within
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.leases import Lease, Leases, RolledBack
 from turnpike_core.store.transcripts import TranscriptChange
-from turnpike_core.tasks import within
-from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Process
 from turnpike_functions.transcripts import Growth, Mirror
 from turnpike_functions.workspaces import Workspace

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from turnpike_core.boundaries import boundary
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import WorkspaceFailed
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.git import run_git
-from turnpike_core.threads import in_thread
 
 _GIT_SECONDS = 10
 _CHECK_SECONDS = 2

@@ -8,16 +8,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from turnpike_core import logs
-from turnpike_core.boundaries import boundary, report
 from turnpike_core.broker import Pulled
 from turnpike_core.errors import LeaseLost, StoreUnavailable, TurnpikeError
+from turnpike_core.runtime.boundaries import boundary, report
+from turnpike_core.runtime.tasks import Background, Shutdown, forever, race, restarting, supervise, within
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import SessionKey, TurnKey, agent_of
 from turnpike_core.store.leases import Claim, Lease, Offer, Preview
-from turnpike_core.tasks import Background, Shutdown, forever, race, restarting, supervise, within
-from turnpike_core.threads import in_thread
+from turnpike_core.telemetry import logs
 from turnpike_functions.parts import Parts
 from turnpike_functions.turn import Cut, Turn
 from turnpike_functions.understanding import not_understood

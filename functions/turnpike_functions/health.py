@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from turnpike_core.config_file import Configuration
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.errors import StoredDataDamaged, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_functions.agents.base import Agent

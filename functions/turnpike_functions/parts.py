@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from turnpike_core.broker import Broker
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 from turnpike_core.store import Store
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.cache import Cache

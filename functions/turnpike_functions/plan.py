@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from turnpike_core.contract.agent import Contract
+from turnpike_core.contract.agent import AnyContract
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import CostExceeded
@@ -47,7 +47,7 @@ class Plan:
         )
 
 
-def make_plan(contract: Contract[Any, Any], claim: Claim) -> Plan:
+def make_plan(contract: AnyContract, claim: Claim) -> Plan:
     """Raises `CostExceeded` if the session has nothing left to spend, and `InvalidRequest` past a newer limit."""
     spec, record = claim.spec, claim.record
     request: RunRequest = contract.request_model.parse(spec.request)

@@ -5,15 +5,16 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from turnpike_core import jsonio
 from turnpike_core.broker import Broker
+from turnpike_core.contract.frames import Frame
+from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
 from turnpike_core.errors import OutputTooLarge, StoreFull, StoreUnavailable
-from turnpike_core.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import MiB
 from turnpike_core.store import Store
 from turnpike_core.store.leases import Claim, Lease
-from turnpike_core.tracing import Span, Trace
+from turnpike_core.telemetry.tracing import Span, Trace
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.units import MiB
 
 _BATCH_LINES = 256
 _BATCH_BYTES = 4 * MiB
@@ -35,7 +36,7 @@ class Reporter:
     def in_tool(self) -> bool:
         return bool(self._open_calls)
 
-    def emit(self, line: JsonObject, frames: list[JsonObject]) -> None:
+    def emit(self, line: JsonObject, frames: list[Frame]) -> None:
         self.heard_at = time.monotonic()
         for frame in frames:
             self._follow_calls(frame)
@@ -91,7 +92,7 @@ class Reporter:
             size += len(line)
         return raw, frames
 
-    def _follow_calls(self, frame: JsonObject) -> None:
+    def _follow_calls(self, frame: Frame) -> None:
         if frame["type"] == "function_execution_start":
             self.tools_ran = True
             span = Span(f"tool {frame['function_id']}", self._trace, function_id=frame["function_id"])

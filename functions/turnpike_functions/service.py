@@ -8,13 +8,14 @@ from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily
 
-from turnpike_core import logs, tracing, web
 from turnpike_core.blobs import open_blobs
 from turnpike_core.broker import Broker
-from turnpike_core.config_file import Configuration
-from turnpike_core.settings import Settings
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
+from turnpike_core.net import web
+from turnpike_core.runtime.tasks import Shutdown, race, restarting, supervise
 from turnpike_core.store import Store
-from turnpike_core.tasks import Shutdown, race, restarting, supervise
+from turnpike_core.telemetry import logs, tracing
 from turnpike_functions.agents import make_agents
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.cache import Cache

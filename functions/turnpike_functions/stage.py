@@ -7,11 +7,11 @@ from pathlib import Path
 
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import AgentStartFailed, CwdNotFound, DiskFull
+from turnpike_core.runtime.threads import detached, in_thread
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.keys import agent_of, blob_prefix
 from turnpike_core.store.leases import Claim, Lease
-from turnpike_core.text import quoted
-from turnpike_core.threads import detached, in_thread
+from turnpike_core.values.text import quoted
 from turnpike_functions import transcripts
 from turnpike_functions.agents.base import Launch, Process
 from turnpike_functions.cache import Entry

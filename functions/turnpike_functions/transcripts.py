@@ -12,11 +12,11 @@ from typing import BinaryIO
 import zstandard
 
 from turnpike_core.errors import TranscriptLost, TranscriptTooLarge
-from turnpike_core.settings import MiB
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.transcripts import DAMAGED, Manifest, StoredFile, TranscriptChange, Transcripts
-from turnpike_core.text import quoted
-from turnpike_core.threads import in_thread
+from turnpike_core.values.text import quoted
+from turnpike_core.values.units import MiB
 from turnpike_functions.agents.base import Agent
 
 _CHUNK_BYTES = 4 * MiB

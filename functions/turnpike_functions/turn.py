@@ -10,7 +10,6 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
-from turnpike_core.boundaries import boundary
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import (
     AgentIdle,
@@ -25,12 +24,13 @@ from turnpike_core.errors import (
     TranscriptNotSaved,
     TurnFailed,
 )
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import Background, forever, race, within
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import agent_of
 from turnpike_core.store.leases import Claim, Lease, RolledBack
-from turnpike_core.tasks import Background, forever, race, within
-from turnpike_core.threads import in_thread
-from turnpike_core.tracing import Span
+from turnpike_core.telemetry.tracing import Span
 from turnpike_functions.agents.base import Ending, Launch, Process
 from turnpike_functions.cache import Entry
 from turnpike_functions.checkpoints import Checkpoints, despite_blob_outage

@@ -2,11 +2,10 @@
 caller relies on, so it is left for a handler that does. Nothing here does I/O."""
 
 import re
-from typing import Any
 
 from pydantic import ValidationError
 
-from turnpike_core.contract.agent import Contract
+from turnpike_core.contract.agent import AnyContract
 from turnpike_core.contract.base import problems
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.contract.workspace import WorkspaceSource
@@ -20,7 +19,7 @@ from turnpike_core.version import VERSION
 _UNKNOWN = ("extra_forbidden", "literal_error")
 
 
-def not_understood(contract: Contract[Any, Any], turn: Preview) -> str | None:
+def not_understood(contract: AnyContract, turn: Preview) -> str | None:
     """What a newer release has put in the turn, if anything. Plain damage is not that: it fails the turn by name."""
     if turn.format > FORMAT:
         return f"it has the newer format {turn.format}"
@@ -36,7 +35,7 @@ def not_understood(contract: Contract[Any, Any], turn: Preview) -> str | None:
     return _in_request(contract, turn.spec, is_from_earlier=_numbers(turn.release) < _numbers(VERSION))
 
 
-def _in_request(contract: Contract[Any, Any], stored: object, *, is_from_earlier: bool) -> str | None:
+def _in_request(contract: AnyContract, stored: object, *, is_from_earlier: bool) -> str | None:
     """A relay stores only what it has checked, so whatever fails the same checks here is from another release.
 
     An earlier release may have had fewer checks. No other handler would do better with its turn, so that is taken.

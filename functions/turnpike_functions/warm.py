@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from turnpike_core.boundaries import boundary
-from turnpike_core.settings import Settings
-from turnpike_core.snapshots.trees import remove
+from turnpike_core.config.settings import Settings
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import Background
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
 from turnpike_core.store.keys import SessionKey
-from turnpike_core.tasks import Background
-from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Process
 from turnpike_functions.guard import Watch
 from turnpike_functions.transcripts import Mirror

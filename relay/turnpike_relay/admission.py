@@ -5,17 +5,17 @@ import json
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from turnpike_core import jsonio
-from turnpike_core.contract.agent import AgentConfig, Contract
+from turnpike_core.config.settings import Settings
+from turnpike_core.contract.agent import AgentConfig, AnyContract
 from turnpike_core.contract.base import Payload
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.contract.workspace import check_source
+from turnpike_core.engine import Call
 from turnpike_core.errors import InvalidRequest, RequestTooLarge
-from turnpike_core.settings import Settings
-from turnpike_core.text import printable
-from turnpike_relay.engine import Call
+from turnpike_core.values import jsonio
+from turnpike_core.values.text import printable
 from turnpike_relay.iii_context import agents_engine_url
 
 P = TypeVar("P", bound=Payload)
@@ -69,7 +69,7 @@ class Terms:
     """The configuration that a turn is admitted under, and keeps."""
 
     settings: Settings
-    contract: Contract[Any, Any]
+    contract: AnyContract
     config: AgentConfig
     live: LiveSettings
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import create_model
 
-from turnpike_core.contract.agent import AgentConfig, Contract
+from turnpike_core.contract.agent import AgentConfig, AnyContract
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.queries import (
     EventsQuery,
@@ -19,14 +19,8 @@ from turnpike_core.contract.queries import (
     StopRequest,
     TaskFields,
 )
-from turnpike_core.errors import BlobsUnavailable
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.store.effects import FeedName
-from turnpike_core.store.keys import SessionKey, session_key
-from turnpike_core.tasks import forever, supervise
-from turnpike_relay import admission
-from turnpike_relay.admission import Terms
-from turnpike_relay.budget import (
+from turnpike_core.engine import Call, Function, Link
+from turnpike_core.engine.budget import (
     DELETIONS,
     DIFFS,
     EVENTS,
@@ -39,10 +33,16 @@ from turnpike_relay.budget import (
     Lane,
     reading_bytes,
 )
+from turnpike_core.errors import BlobsUnavailable
+from turnpike_core.runtime.tasks import forever, supervise
+from turnpike_core.store.effects import FeedName
+from turnpike_core.store.keys import SessionKey, session_key
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_relay import admission
+from turnpike_relay.admission import Terms
+from turnpike_relay.api import replies, sessions
+from turnpike_relay.api.turns import TurnFunctions
 from turnpike_relay.delivery import Delivery
-from turnpike_relay.engine import Call, Function, Link
-from turnpike_relay.functions import replies, sessions
-from turnpike_relay.functions.turns import TurnFunctions
 from turnpike_relay.iii_context import IiiContext
 from turnpike_relay.live_config import LiveConfig
 from turnpike_relay.ownership import Ownership
@@ -60,7 +60,7 @@ class AgentService:
         self,
         parts: Parts,
         link: Link,
-        contract: Contract[Any, Any],
+        contract: AnyContract,
         config: LiveConfig[AgentConfig],
         live: LiveConfig[LiveSettings],
         triggers: dict[FeedName, FeedTrigger],

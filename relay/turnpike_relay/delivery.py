@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from turnpike_core.engine import Disconnected, Link
+from turnpike_core.engine.budget import Budget
 from turnpike_core.errors import StoreUnavailable
+from turnpike_core.runtime.tasks import Background, restarting, supervise, within
 from turnpike_core.store import Store
 from turnpike_core.store.effects import FeedName, Growth
 from turnpike_core.store.feeds import Cursor
 from turnpike_core.store.keys import SessionKey, agent_of
-from turnpike_core.tasks import Background, restarting, supervise, within
-from turnpike_relay.budget import Budget
-from turnpike_relay.engine import Disconnected, Link
 from turnpike_relay.follower import Follower, Outlet, Sink
 
 CATCH_UP_SECONDS = 0.25

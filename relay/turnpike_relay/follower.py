@@ -5,18 +5,18 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import report
+from turnpike_core.engine import Disconnected
+from turnpike_core.engine.budget import Budget, parsed_bytes, reading_bytes
+from turnpike_core.engine.room import Room
 from turnpike_core.errors import StoreUnavailable
-from turnpike_core.settings import KiB, MiB
+from turnpike_core.runtime.boundaries import report
+from turnpike_core.runtime.tasks import within
 from turnpike_core.store import Store
 from turnpike_core.store.effects import FEEDS, FeedName, Growth
 from turnpike_core.store.feeds import Cursor, Page, Reading, Source
 from turnpike_core.store.keys import SessionKey
-from turnpike_core.tasks import within
-from turnpike_relay.budget import Budget, parsed_bytes, reading_bytes
-from turnpike_relay.engine import Disconnected
-from turnpike_relay.room import Room
+from turnpike_core.values import jsonio
+from turnpike_core.values.units import KiB, MiB
 
 _LINGER_SECONDS = 2
 _PAST_THE_END = 2**45  # still a whole number after a trip through Lua

@@ -4,18 +4,18 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import boundary
 from turnpike_core.broker import Broker
+from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
+from turnpike_core.engine import Disconnected, EngineError, FrameTooLarge, Link
+from turnpike_core.engine.budget import parsed_bytes
+from turnpike_core.engine.room import Room
 from turnpike_core.errors import StoreUnavailable
-from turnpike_core.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
-from turnpike_core.settings import MiB
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import forever
 from turnpike_core.store import Store
-from turnpike_core.tasks import forever
-from turnpike_core.tracing import Trace
-from turnpike_relay.budget import parsed_bytes
-from turnpike_relay.engine import Disconnected, EngineError, FrameTooLarge, Link
-from turnpike_relay.room import Room
+from turnpike_core.telemetry.tracing import Trace
+from turnpike_core.values import jsonio
+from turnpike_core.values.units import MiB
 
 _QUESTIONS_BYTES = 32 * MiB
 _PARCEL_BYTES = _QUESTIONS_BYTES // 2  # its size is not known until it is read

@@ -6,11 +6,11 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
-from turnpike_core.tasks import together, within
-from turnpike_core.urls import without_credentials
-from turnpike_relay.engine import Absent, Disconnected, Link, Missing, Neighbour
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import Absent, Disconnected, Link, Missing, Neighbour
+from turnpike_core.net.urls import without_credentials
+from turnpike_core.runtime.tasks import together, within
+from turnpike_core.values.jsonio import JsonObject
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from turnpike_core.boundaries import boundary
 from turnpike_core.broker import Broker
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoreUnavailable
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import within
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import Standing
-from turnpike_core.tasks import within
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import report
 from turnpike_core.contract.agent import IfUnreadable
 from turnpike_core.contract.base import Section, problems
+from turnpike_core.engine import EngineError, Link
 from turnpike_core.errors import InvalidRequest, StoreFull, StoreUnavailable
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.runtime.boundaries import report
 from turnpike_core.store import Store
-from turnpike_relay.engine import EngineError, Link
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
 from turnpike_relay.schemas import schema
 
 log = logging.getLogger(__name__)

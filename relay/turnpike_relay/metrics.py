@@ -6,9 +6,9 @@ from itertools import accumulate
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.engine.budget import Budget
 from turnpike_core.store.fleet import PHASE_BUCKETS, Count, Overview
-from turnpike_relay.budget import Budget
+from turnpike_core.values.jsonio import JsonObject
 
 _COUNTERS = {
     "turns": ("turnpike_turns", "Settled turns, by outcome: success, aborted, error or an error code", ["outcome"]),

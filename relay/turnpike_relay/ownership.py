@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from turnpike_core.settings import Settings
-from turnpike_relay.engine import EngineError, Function, Link
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import EngineError, Function, Link
 
 log = logging.getLogger(__name__)
 

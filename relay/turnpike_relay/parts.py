@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from turnpike_core.blobs import Blobs
 from turnpike_core.broker import Broker
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine.budget import Budget
 from turnpike_core.store import Store
-from turnpike_relay.budget import Budget
 from turnpike_relay.leadership import Leadership
 from turnpike_relay.waiting import Waiting
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.values.jsonio import JsonObject
 
 
 def schema(model: type[BaseModel]) -> JsonObject:

@@ -7,26 +7,27 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-from turnpike_core import logs, tracing, web
+from turnpike_core.agents import AGENTS
 from turnpike_core.blobs import open_blobs
-from turnpike_core.boundaries import boundary, report
 from turnpike_core.broker import Broker, News
-from turnpike_core.config_file import Configuration
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.workspace import check_source
+from turnpike_core.engine import Call, Disconnected, Function, Link
+from turnpike_core.engine.budget import LIST_BYTES, LISTS, Budget
+from turnpike_core.engine.link import NameTaken
 from turnpike_core.errors import ConfigError, InvalidRequest, StoreUnavailable
+from turnpike_core.net import web
+from turnpike_core.net.urls import without_credentials
+from turnpike_core.runtime.boundaries import boundary, report
+from turnpike_core.runtime.tasks import Shutdown, forever, race, restarting, supervise
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import Overview
 from turnpike_core.store.keys import SessionKey, agent_of
 from turnpike_core.store.turns import unknown_pool
-from turnpike_core.tasks import Shutdown, forever, race, restarting, supervise
-from turnpike_core.urls import without_credentials
+from turnpike_core.telemetry import logs, tracing
 from turnpike_relay import metrics
 from turnpike_relay.agent_service import AgentService
-from turnpike_relay.budget import LIST_BYTES, LISTS, Budget
-from turnpike_relay.engine import Call, Disconnected, Function, Link
-from turnpike_relay.engine.link import NameTaken
 from turnpike_relay.gate import serve_gate
 from turnpike_relay.iii_context import IiiContext
 from turnpike_relay.leadership import Leadership
@@ -68,8 +69,8 @@ class Relay:
             agent: LiveConfig(
                 parts.store,
                 agent,
-                settings.config_ids.get(agent, CONTRACTS[agent].worker),
-                CONTRACTS[agent].title,
+                settings.config_ids.get(agent, AGENTS[agent].contract.worker),
+                AGENTS[agent].contract.title,
                 configuration.agent(agent),
             )
             for agent in settings.agents
@@ -156,7 +157,9 @@ class Relay:
         await self._live.load(link)
         context, self._ownership = IiiContext(link, self._settings), Ownership(link, self._settings)
         self._services = {
-            agent: AgentService(self._parts, link, CONTRACTS[agent], config, self._live, self._triggers[agent], context)
+            agent: AgentService(
+                self._parts, link, AGENTS[agent].contract, config, self._live, self._triggers[agent], context
+            )
             for agent, config in self._configs.items()
         }
         await supervise(
@@ -216,7 +219,7 @@ class Relay:
         for route in live.routes:
             if route.workspace:
                 check_source(route.workspace, self._settings)
-        for contract in CONTRACTS.values():
+        for contract in (entry.contract for entry in AGENTS.values()):
             contract.check(contract.request_model(), contract.config_model(), live)
 
     def _caveat(self, live: LiveSettings) -> str:

@@ -6,18 +6,18 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from turnpike_core import logs
-from turnpike_core.boundaries import boundary
 from turnpike_core.broker.queue import NATS_FAILURES
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import AuthFailed, BlobsUnavailable, HandlerLost, NoHandler, StoreUnavailable
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import supervise
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.sweeps import Findings, Overdue
-from turnpike_core.tasks import supervise
-from turnpike_core.text import quoted
+from turnpike_core.telemetry import logs
+from turnpike_core.values.text import quoted
 from turnpike_relay.parts import Parts
 
 log = logging.getLogger(__name__)

@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from turnpike_core.engine.budget import Ticket, reading_bytes
 from turnpike_core.errors import RelayDraining, StoreUnavailable, UnknownTurn
+from turnpike_core.runtime.tasks import within
 from turnpike_core.store import Store
 from turnpike_core.store.keys import TurnKey
 from turnpike_core.store.turns import TurnView
-from turnpike_core.tasks import within
-from turnpike_core.text import quoted
-from turnpike_relay.budget import Ticket, reading_bytes
+from turnpike_core.values.text import quoted
 
 _POLL_SECONDS = 1  # for news that was lost
 

@@ -12,7 +12,7 @@ from tests.chaos.links import BusLink, RedisLink
 from tests.harness import Caller, Fleet, eventually, scaled
 from tests.harness.clock import RedisClock
 from tests.harness.faults import packaged_cli
-from turnpike_cli.dev.servers import Server, find_program
+from turnpike_dev.servers import Server, find_program
 
 # Redis then writes its log before it answers, and as only processes are killed here, it keeps all that it has
 # acknowledged. With `everysec` it would hold writes back while a sync is slow.

@@ -19,7 +19,7 @@ from tests.chaos import junk
 from tests.chaos.deployment import client, gauge
 from tests.chaos.history import Fault
 from tests.harness import eventually, scaled
-from turnpike_cli.dev.processes import StartFailed
+from turnpike_dev.processes import StartFailed
 from turnpike_functions.guard.family import TAG
 
 _ANYWHERE = (

@@ -6,7 +6,7 @@ import re
 import shlex
 
 from tests.chaos.history import Command, Event, Request
-from turnpike_cli.dev.model import anthropic, openai, script
+from turnpike_dev.model import anthropic, openai, script
 from turnpike_functions.agents.base import CARRY_ON
 
 _PROMPT = re.compile(r"This is (s\d+t\d+)\.")

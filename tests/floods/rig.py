@@ -14,14 +14,14 @@ from websockets.asyncio.client import connect
 from tests.harness import scaled
 from tests.harness.store import claim, new_turn
 from turnpike_core.broker import Broker
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Outcome, Record
-from turnpike_core.settings import Settings
+from turnpike_core.engine.frames import head
+from turnpike_core.runtime.tasks import race
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Lease
 from turnpike_core.store.transcripts import TranscriptChange
-from turnpike_core.tasks import race
-from turnpike_relay.engine.frames import head
 
 MAX_RSS_MB = 512
 

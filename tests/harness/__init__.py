@@ -19,7 +19,7 @@ from tests.harness.caller import Caller
 from tests.harness.collector import Collector
 from tests.harness.fleet import Fleet
 from tests.harness.waiting import eventually, scaled
-from turnpike_cli.dev.bus import BusOptions
-from turnpike_cli.dev.model import script
+from turnpike_dev.bus import BusOptions
+from turnpike_dev.model import script
 
 __all__ = ["BusOptions", "Caller", "Collector", "Fleet", "InvocationError", "eventually", "scaled", "script"]

@@ -9,7 +9,7 @@ import yaml
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
-from turnpike_cli.dev.servers import Server
+from turnpike_dev.servers import Server
 
 III_BIN = os.environ.get("III_BIN")
 

@@ -11,9 +11,9 @@ import yaml
 from tests.harness.caller import Caller
 from tests.harness.engine import III_BIN, RealEngine
 from tests.harness.waiting import eventually, scaled
-from turnpike_cli.dev.bus import BusOptions
-from turnpike_cli.dev.fleet import LocalFleet
-from turnpike_cli.dev.model import ScriptedModel
+from turnpike_dev.bus import BusOptions
+from turnpike_dev.fleet import LocalFleet
+from turnpike_dev.model import ScriptedModel
 
 _LOG_LINES_SHOWN = 80
 # The fleets that a test uses, each with where its logs stood when the test began.

@@ -10,14 +10,14 @@ import redis
 
 from tests.harness.store import new_prefix, new_turn
 from tests.harness.waiting import until
+from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
 from turnpike_core.broker import Broker
-from turnpike_core.config_file import Configuration
-from turnpike_core.contract.claude import CLAUDE
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Outcome
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.tasks import Shutdown, race
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
-from turnpike_core.tasks import Shutdown, race
 from turnpike_functions import service
 from turnpike_functions.agents.base import Ending
 

@@ -11,8 +11,8 @@ import pytest
 
 from tests.harness.git_server import CREDENTIALS_ENV, GIT_ENV, git_server
 from turnpike_core.blobs import open_blobs
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.settings import Settings
 from turnpike_core.snapshots import Snapshot
 from turnpike_functions.guard.client import Guard
 from turnpike_functions.workspaces import Workspaces

@@ -14,10 +14,10 @@ import psutil
 import pytest
 
 from tests.harness.waiting import until
-from turnpike_cli.dev.environment import agent_environment
-from turnpike_cli.dev.model import ScriptedModel
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import TurnSpec
-from turnpike_core.settings import Settings
+from turnpike_dev.environment import agent_environment
+from turnpike_dev.model import ScriptedModel
 from turnpike_functions.agents.base import Launch
 from turnpike_functions.agents.claude import ClaudeAgent
 from turnpike_functions.guard import Guard

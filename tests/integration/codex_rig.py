@@ -12,12 +12,12 @@ from unittest import mock
 
 import pytest
 
-from turnpike_cli.dev.environment import agent_environment
-from turnpike_cli.dev.model import ScriptedModel
-from turnpike_core.contract.codex import CodexRequest
+from turnpike_core.agents.codex.contract import CodexRequest
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
-from turnpike_core.settings import Settings
+from turnpike_dev.environment import agent_environment
+from turnpike_dev.model import ScriptedModel
 from turnpike_functions.agents.base import Launch
 from turnpike_functions.agents.codex import CodexAgent
 from turnpike_functions.guard import Guard

@@ -8,10 +8,10 @@ import nats
 import pytest
 
 from tests.harness.s3 import s3_server
-from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_core.blobs import open_blobs
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import BlobsUnavailable, ConfigError
-from turnpike_core.settings import Settings
+from turnpike_dev.fleet import LocalFleet
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from tests.harness import BusOptions, Fleet, eventually, scaled
-from turnpike_cli.dev.bus import StandInBus
-from turnpike_cli.dev.servers import BusServer
+from turnpike_dev.bus import StandInBus
+from turnpike_dev.servers import BusServer
 
 
 def unique(stem="test::f"):

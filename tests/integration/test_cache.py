@@ -15,9 +15,10 @@ import pytest
 
 from tests.harness.litter import AWKWARD_TREE
 from tests.harness.waiting import until
-from turnpike_core.settings import KiB, MiB, Settings
-from turnpike_core.snapshots.trees import remove
+from turnpike_core.config.settings import Settings
+from turnpike_core.runtime.trees import remove
 from turnpike_core.store.keys import session_key
+from turnpike_core.values.units import KiB, MiB
 from turnpike_functions import cache, warm
 from turnpike_functions.cache import Cache
 from turnpike_functions.disk import disk_usage

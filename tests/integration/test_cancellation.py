@@ -7,7 +7,7 @@ import pytest
 from tests.harness import scaled
 from tests.harness.sessions import unique
 from turnpike_core.broker import Broker
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 from turnpike_core.store import Store
 
 

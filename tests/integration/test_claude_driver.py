@@ -13,9 +13,10 @@ import pytest
 from tests.harness.waiting import until
 from tests.integration.claude_rig import Turn
 from tests.integration.claude_rig import rig as rig  # the fixture
-from turnpike_cli.dev.model import script
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TranscriptLost
-from turnpike_core.settings import MiB, Settings
+from turnpike_core.values.units import MiB
+from turnpike_dev.model import script
 from turnpike_functions.agents.claude import ClaudeAgent
 
 COST = pytest.approx(0.0006)  # of one answer of the scripted model

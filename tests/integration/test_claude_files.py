@@ -13,8 +13,8 @@ from tests.harness.sessions import subagent
 from tests.harness.waiting import until
 from tests.integration.claude_rig import Turn, tool
 from tests.integration.claude_rig import rig as rig  # the fixture
-from turnpike_cli.dev.model import script
 from turnpike_core.store.keys import session_key
+from turnpike_dev.model import script
 from turnpike_functions.agents.claude.command import SCHEDULING_TOOLS
 
 # In the home, and no session's: the machine's identity, and counts of use.

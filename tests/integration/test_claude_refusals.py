@@ -8,7 +8,7 @@ import pytest
 
 from tests.integration.claude_rig import Turn, tool
 from tests.integration.claude_rig import rig as rig  # the fixture
-from turnpike_cli.dev.model import ScriptedModel, anthropic, script
+from turnpike_dev.model import ScriptedModel, anthropic, script
 from turnpike_functions.agents.claude.home import Home
 
 MODEL = "claude-sonnet-4-5"  # with none named, the CLI tries others before it gives up

@@ -6,7 +6,7 @@ import time
 from tests.harness.sessions import subagent
 from tests.integration.claude_rig import Turn, tool
 from tests.integration.claude_rig import rig as rig  # the fixture
-from turnpike_cli.dev.model import script
+from turnpike_dev.model import script
 
 PYTHON = {"shell": "python3 -c 'print(1)'"}
 

@@ -14,10 +14,10 @@ from turnpike_cli import caller, turn
 from turnpike_cli.caller import CallFailed, open_bus
 from turnpike_cli.display import Display
 from turnpike_cli.turn import Turn, Withdrawn
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import Function
 from turnpike_core.errors import Overloaded, UnknownTurn
-from turnpike_core.settings import Settings
-from turnpike_core.tasks import forever
-from turnpike_relay.engine import Function
+from turnpike_core.runtime.tasks import forever
 
 REPLY = {"result": "done", "stop_reason": "end", "is_error": False}
 

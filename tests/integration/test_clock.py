@@ -7,7 +7,7 @@ import pytest
 from tests.harness.clock import RedisClock
 from tests.harness.store import claim, new_prefix, new_turn
 from tests.harness.waiting import until
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Lease

@@ -13,10 +13,10 @@ from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER, PNG, files_holding, move_to_another_home, use_fake_cli
 from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
-from turnpike_cli.dev.model import script
-from turnpike_core import jsonio
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentStartFailed, TranscriptLost
-from turnpike_core.settings import Settings
+from turnpike_core.values import jsonio
+from turnpike_dev.model import script
 from turnpike_functions.agents.codex import CodexAgent, probes
 
 PRICES = {"codex_prices": {"gpt-5.5": {"input": 1e4, "output": 1e5}, "*": {"input": 0, "output": 0}}}

@@ -17,9 +17,9 @@ from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER, PNG, files_holding, move_to_another_home
 from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
-from turnpike_cli.dev.model import script
-from turnpike_core import jsonio
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
+from turnpike_core.values import jsonio
+from turnpike_dev.model import script
 from turnpike_functions.agents.codex import CodexAgent, install
 from turnpike_functions.agents.codex.state import CARRIED_TABLES
 

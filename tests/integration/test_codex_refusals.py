@@ -8,8 +8,8 @@ import pytest
 from tests.integration.codex_rig import PNG, move_to_another_home
 from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
-from turnpike_cli.dev.model import script
 from turnpike_core.errors import ModelNotPriced
+from turnpike_dev.model import script
 from turnpike_functions.agents.codex import refusals
 
 IMAGE = f"data:image/png;base64,{PNG}"

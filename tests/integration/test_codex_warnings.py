@@ -10,7 +10,7 @@ from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER, PNG
 from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
-from turnpike_cli.dev.model import script
+from turnpike_dev.model import script
 
 COMMIT = {"shell": "git commit -q --allow-empty -m work; echo finished"}
 

@@ -8,12 +8,12 @@ import pytest
 
 from tests.harness.inprocess import Deployment, answer
 from tests.harness.waiting import scaled, until
-from turnpike_cli.dev.bus import BusOptions
-from turnpike_core.config_file import Configuration
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.live import LiveSettings, PoolLimits
+from turnpike_core.engine import EngineError, Link
 from turnpike_core.store.keys import session_key, turn_key
+from turnpike_dev.bus import BusOptions
 from turnpike_relay import service as relay
-from turnpike_relay.engine import EngineError, Link
 
 JUNK = [
     *(b"", b"junk", b"\xff\x00\xfe", b"a b\r\nPUB x 0", b"../..", b"x" * 100_000),

@@ -8,14 +8,14 @@ from unittest import mock
 
 from tests.harness.store import claim, new_turn
 from tests.harness.waiting import until
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import TurnSpec
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.tasks import Background, forever, race
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Lease
 from turnpike_core.store.turns import NewTurn
-from turnpike_core.tasks import Background, forever, race
 from turnpike_relay.delivery import Delivery
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from turnpike_cli.dev.bus import BusOptions
-from turnpike_core.settings import Settings
-from turnpike_core.tasks import forever
-from turnpike_relay.engine import Function, Link
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import Function, Link
+from turnpike_core.runtime.tasks import forever
+from turnpike_dev.bus import BusOptions
 
 
 @pytest.fixture(scope="module")

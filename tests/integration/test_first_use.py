@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack, suppress
 import nats
 import pytest
 
-from turnpike_cli.dev.fleet import LocalFleet
 from turnpike_core.blobs import open_blobs
 from turnpike_core.broker.queue import NATS_FAILURES, WorkQueue
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import BlobsUnavailable
-from turnpike_core.settings import Settings
+from turnpike_dev.fleet import LocalFleet
 
 
 async def use_the_blobs(number, client, settings, file):

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from tests.harness.waiting import until
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 from turnpike_functions import git_identity
 from turnpike_functions.git_identity import GitIdentity
 

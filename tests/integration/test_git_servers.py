@@ -13,8 +13,8 @@ import pytest
 from tests.harness import scaled, workspaces
 from tests.harness.git_server import SSH_ENV, bad_link, git_server
 from tests.harness.waiting import until
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import WorkspaceFailed
-from turnpike_core.settings import Settings
 from turnpike_functions.workspaces import clone_cache
 from turnpike_functions.workspaces.clones import Clones
 from turnpike_functions.workspaces.setup import run_setup

@@ -12,10 +12,10 @@ import pytest
 from tests.harness.litter import AWKWARD_TREE
 from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER
-from turnpike_cli.dev.environment import agent_environment
-from turnpike_cli.dev.model import ScriptedModel, script
-from turnpike_core import jsonio
 from turnpike_core.errors import TurnpikeError
+from turnpike_core.values import jsonio
+from turnpike_dev.environment import agent_environment
+from turnpike_dev.model import ScriptedModel, script
 from turnpike_functions.guard import Guard, table
 
 PATH = {"PATH": "/usr/bin:/bin"}

@@ -13,10 +13,10 @@ from tests.harness.waiting import until
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AuthFailed
+from turnpike_core.runtime.tasks import forever, within
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.leases import Lease, Leases
-from turnpike_core.tasks import forever, within
 from turnpike_functions.agents.base import Ending
 from turnpike_functions.agents.claude.plan import plan_for
 from turnpike_functions.checkpoints import Checkpoints

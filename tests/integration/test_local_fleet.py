@@ -10,13 +10,13 @@ import pytest
 from websockets.sync.client import connect
 
 from tests.harness import Collector, InvocationError, eventually
-from turnpike_cli.dev.environment import agent_environment
-from turnpike_cli.dev.fleet import LocalFleet
-from turnpike_cli.dev.processes import Process, StartFailed, reserved_port
-from turnpike_cli.dev.servers import find_program
-from turnpike_cli.dev.services import ScriptedHandler, settings_environment
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
-from turnpike_core.settings import Settings
+from turnpike_dev.environment import agent_environment
+from turnpike_dev.fleet import LocalFleet
+from turnpike_dev.processes import Process, StartFailed, reserved_port
+from turnpike_dev.servers import find_program
+from turnpike_dev.services import ScriptedHandler, settings_environment
 
 
 def is_gone(pid):
@@ -93,7 +93,7 @@ def test_a_process_left_by_a_child_is_found_and_ended(tmp_path):
 def test_children_die_with_a_killed_parent_but_not_with_the_thread_that_started_them(tmp_path):
     program = """if True:
         import pathlib, sys, threading
-        from turnpike_cli.dev.processes import Process
+        from turnpike_dev.processes import Process
         child = Process("child", ["/bin/sleep", "600"], pathlib.Path.cwd(), {})
         thread = threading.Thread(target=child.start)
         thread.start(), thread.join()

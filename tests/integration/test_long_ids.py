@@ -4,11 +4,12 @@ import pytest
 
 from tests.harness.store import claim, new_prefix, new_turn
 from tests.harness.waiting import until
-from turnpike_core import jsonio
-from turnpike_core.settings import MiB, Settings
+from turnpike_core.config.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Lease
+from turnpike_core.values import jsonio
+from turnpike_core.values.units import MiB
 
 COUNT = 12
 

@@ -11,17 +11,18 @@ from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
 from tests.harness.waiting import until
-from turnpike_core.contract.claude import CLAUDE
+from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
+from turnpike_core.config.settings import Settings
+from turnpike_core.contract.gate import UNREACHABLE
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import TurnSpec
+from turnpike_core.engine import Binding, Disconnected, EngineError, Function, Link, Neighbour, wire
+from turnpike_core.engine.budget import Budget
 from turnpike_core.errors import InvalidRequest
-from turnpike_core.gate import UNREACHABLE
-from turnpike_core.settings import MiB, Settings
+from turnpike_core.runtime.tasks import Background
 from turnpike_core.store.turns import NewTurn
-from turnpike_core.tasks import Background
+from turnpike_core.values.units import MiB
 from turnpike_relay import gate, iii_context
-from turnpike_relay.budget import Budget
-from turnpike_relay.engine import Binding, Disconnected, EngineError, Function, Link, Neighbour, wire
 from turnpike_relay.ownership import Ownership
 from turnpike_relay.sinks.bindings import FeedTrigger
 from turnpike_relay.sinks.console import ConsoleSink
@@ -235,7 +236,7 @@ async def test_every_call_of_a_burst_is_answered_after_a_large_reply_has_filled_
             bus.engine.socket.protocol.send_text(frame)
         bus.engine.socket.transport.write(b"".join(bus.engine.socket.protocol.data_to_send()))
 
-    monkeypatch.setattr("turnpike_relay.engine.calls._MAX_UNSENT", 5000)
+    monkeypatch.setattr("turnpike_core.engine.calls._MAX_UNSENT", 5000)
     async with joined() as bus:
         await bus.link.register([Function("large", "", large)])
         bus.engine.socket.transport.pause_reading()

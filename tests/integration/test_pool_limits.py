@@ -3,9 +3,9 @@
 import pytest
 
 from tests.harness.store import claim, new_prefix, new_turn
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.turns import Outcome
-from turnpike_core.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import turn_key

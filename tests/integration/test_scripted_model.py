@@ -13,8 +13,8 @@ import codex_cli_bin
 import pytest
 
 from tests.harness import eventually
-from turnpike_cli.dev.environment import agent_environment
-from turnpike_cli.dev.model import script
+from turnpike_dev.environment import agent_environment
+from turnpike_dev.model import script
 from turnpike_functions.agents.base import CARRY_ON
 
 CLAUDE = Path(claude_agent_sdk.__file__).parent / "_bundled" / "claude"

@@ -7,9 +7,9 @@ import pytest
 from tests.harness.store import claim
 from tests.harness.waiting import until
 from turnpike_core.contract.live import LiveSettings
+from turnpike_core.runtime.tasks import supervise
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Lease
-from turnpike_core.tasks import supervise
 from turnpike_relay.leadership import Leadership
 from turnpike_relay.sweeper import Sweeper
 

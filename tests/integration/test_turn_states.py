@@ -12,11 +12,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from tests.harness import store as harness
 from tests.harness.fleet import keys_without_expiry
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Outcome, TurnSpec
 from turnpike_core.errors import HandlerLost, LeaseLost, QueueFull, TurnConflict
-from turnpike_core.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.database import Database
 from turnpike_core.store.keys import session_key, turn_key

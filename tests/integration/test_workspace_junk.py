@@ -10,9 +10,9 @@ import pytest
 from tests.harness import workspaces
 from tests.harness.workspaces import contents, sh
 from turnpike_core.errors import WorkspaceLost
+from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots import Snapshot, diff
 from turnpike_core.snapshots.format import EMPTY_TREE, FILE, TREE, Manifest, Pack
-from turnpike_core.snapshots.trees import remove
 from turnpike_core.snapshots.vault import Vault
 
 session = workspaces.session

@@ -10,8 +10,9 @@ from tests.harness import workspaces
 from tests.harness.workspaces import contents, sh
 from tests.unit.test_trees import dig
 from turnpike_core.errors import WorkspaceFailed
-from turnpike_core.snapshots import diff, export, oddities, vault
-from turnpike_core.snapshots.trees import remove
+from turnpike_core.runtime.trees import remove
+from turnpike_core.snapshots import diff, export, vault
+from turnpike_functions.workspaces import oddities
 
 session = workspaces.session
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 from turnpike_functions.workspaces import Workspaces
 from turnpike_functions.workspaces.marker import NOTHING, Marker
 

@@ -8,7 +8,7 @@ import pytest
 from tests.harness.workspaces import sh
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.tasks import forever
+from turnpike_core.runtime.tasks import forever
 from turnpike_functions.agents.base import Ending
 from turnpike_functions.turn import Turn
 

@@ -14,8 +14,8 @@ import pytest
 from tests.harness import workspaces
 from tests.harness.workspaces import sh
 from turnpike_core.blobs import object_store, open_blobs, s3
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import BlobsUnavailable, CwdNotFound
-from turnpike_core.settings import Settings
 from turnpike_core.snapshots import diff, export
 from turnpike_functions import stage
 

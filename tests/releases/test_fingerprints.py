@@ -2,7 +2,7 @@
 
 import pytest
 
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.agents import AGENTS
 from turnpike_relay.admission import fingerprint
 
 
@@ -15,4 +15,4 @@ from turnpike_relay.admission import fingerprint
     ],
 )
 def test_a_request_has_its_released_fingerprint(agent, fields, released):
-    assert fingerprint(CONTRACTS[agent].request_model.parse(fields), "hi").startswith(released)
+    assert fingerprint(AGENTS[agent].contract.request_model.parse(fields), "hi").startswith(released)

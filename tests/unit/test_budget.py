@@ -8,12 +8,12 @@ from unittest import mock
 
 import pytest
 
-from turnpike_core.contract.claude import CLAUDE
+from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine.budget import CALL_BYTES, DIFFS, HELD, TURNS, URGENT, WORK_BYTES, Budget, Lane, Ticket
+from turnpike_core.engine.room import Room
 from turnpike_core.errors import Overloaded, RequestTooLarge
-from turnpike_core.settings import Settings
 from turnpike_relay.agent_service import AgentService
-from turnpike_relay.budget import CALL_BYTES, DIFFS, HELD, TURNS, URGENT, WORK_BYTES, Budget, Lane, Ticket
-from turnpike_relay.room import Room
 
 
 async def waits(task):

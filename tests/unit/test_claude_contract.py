@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from turnpike_core.contract.claude import CLAUDE, ClaudeConfig, ClaudeRequest
-from turnpike_core.contract.claude.options import HONOURED, REFUSED
-from turnpike_core.contract.claude.resolve import resolve
+from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
+from turnpike_core.agents.claude.models import ClaudeConfig, ClaudeRequest
+from turnpike_core.agents.claude.options import HONOURED, REFUSED
+from turnpike_core.agents.claude.resolve import resolve
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Record
 from turnpike_core.errors import InvalidRequest

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from turnpike_core import jsonio
-from turnpike_core.contract.claude import CLAUDE
-from turnpike_core.contract.claude.frames import Translator, function_id, usage
+from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
+from turnpike_core.contract.frames import function_id
 from turnpike_core.contract.turns import Closing, Outcome, Record
+from turnpike_core.values import jsonio
 from turnpike_functions.agents.claude.progress import Progress
+from turnpike_functions.agents.claude.translate import Translator, usage
 
 RECORDED = Path(__file__).parents[1] / "recorded"
 
@@ -53,7 +54,7 @@ def test_blocks_are_renamed_and_empty_or_unknown_ones_dropped():
     (frame,) = translate([{"type": "assistant", "message": {"content": blocks}}])
     assert frame["message"]["content"] == [{"type": "thinking", "text": "hm"}, {"type": "text", "text": "a"}]
     assert (frame["message"]["model"], frame["message"]["usage"]) == ("asked-for", None)
-    assert function_id("mcp__github__create_issue") == "github::create_issue"
+    assert function_id("claude-code", "mcp__github__create_issue") == "github::create_issue"
     counts = {"input_tokens": 10, "cache_read_input_tokens": 100, "cache_creation_input_tokens": 7}
     assert usage(counts) == {"input_tokens": 10, "output_tokens": 0, "cache_read_tokens": 100, "cache_write_tokens": 7}
 

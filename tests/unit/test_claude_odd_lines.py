@@ -7,12 +7,12 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnpike_core.contract.claude.frames import Translator
-from turnpike_core.contract.claude.options import Options
+from turnpike_core.agents.claude.options import Options
 from turnpike_core.contract.turns import Outcome
 from turnpike_functions.agents.claude import history
 from turnpike_functions.agents.claude.omissions import Omissions
 from turnpike_functions.agents.claude.progress import Progress
+from turnpike_functions.agents.claude.translate import Translator
 
 SERVER, DENIAL = {"name": "s", "status": "failed"}, {"tool_name": "Bash"}
 RESULT = {"type": "tool_result", "tool_use_id": "t", "content": [{"type": "image"}]}

@@ -5,8 +5,9 @@ import pytest
 from turnpike_cli.checks import fleet, gate, servers
 from turnpike_cli.commands import top
 from turnpike_cli.terminal import dollars, duration, out
-from turnpike_core.settings import MiB, Settings
+from turnpike_core.config.settings import Settings
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence
+from turnpike_core.values.units import MiB
 
 SOUND_REDIS = {
     "redis_version": "7.0.15",

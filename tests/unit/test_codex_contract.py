@@ -2,7 +2,8 @@ import tracemalloc
 
 import pytest
 
-from turnpike_core.contract.codex import CODEX, CodexConfig, CodexRequest, decode_image
+from turnpike_core.agents.codex.contract import CONTRACT as CODEX
+from turnpike_core.agents.codex.contract import CodexConfig, CodexRequest, decode_image
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Closing, Outcome, Record
 from turnpike_core.errors import HandlerLost, InvalidRequest

@@ -5,8 +5,8 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnpike_core import jsonio
-from turnpike_core.snapshots import trees
+from turnpike_core.runtime import trees
+from turnpike_core.values import jsonio
 from turnpike_functions.agents.codex import refusals, rollout, warnings
 from turnpike_functions.agents.codex.denials import denials
 from turnpike_functions.agents.codex.threads import Threads

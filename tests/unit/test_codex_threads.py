@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from turnpike_core import jsonio
-from turnpike_core.shapes import parse_object
+from turnpike_core.values import jsonio
+from turnpike_core.values.shapes import parse_object
 from turnpike_functions.agents.codex import rollout
 from turnpike_functions.agents.codex.threads import Threads
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from turnpike_core.config_file import load
+from turnpike_core.config.config_file import load
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import ConfigError
 

@@ -7,7 +7,8 @@ import pytest
 from pydantic import ByteSize, SecretStr
 
 from turnpike_cli.options import variable
-from turnpike_core.settings import DAY, Settings
+from turnpike_core.config.settings import Settings
+from turnpike_core.values.units import DAY
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from turnpike_core import jsonio
-from turnpike_relay.engine.frames import MAX_DEPTH, FrameTooLarge, encode
+from turnpike_core.engine.frames import MAX_DEPTH, FrameTooLarge, encode
+from turnpike_core.values import jsonio
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 LIMIT = 16 * 1024

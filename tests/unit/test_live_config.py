@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from turnpike_core.contract.claude import ClaudeConfig
-from turnpike_relay.engine import EngineError
+from turnpike_core.agents.claude.models import ClaudeConfig
+from turnpike_core.engine import EngineError
 from turnpike_relay.live_config import LiveConfig
 
 SEED = ClaudeConfig(claude_executable="from the file")

@@ -8,15 +8,16 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from turnpike_core import jsonio, logs
-from turnpike_core.boundaries import boundary
+from turnpike_core.agents.claude.models import ClaudeRequest
+from turnpike_core.agents.claude.options import Options, parse_options
+from turnpike_core.agents.codex.contract import CodexRequest
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.base import MAX_ITEMS, Section
-from turnpike_core.contract.claude import ClaudeRequest
-from turnpike_core.contract.claude.options import Options, parse_options
-from turnpike_core.contract.codex import CodexRequest
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.errors import InvalidRequest
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.telemetry import logs
+from turnpike_core.values import jsonio
 
 MANY = 50_000
 SECRET = "hunter2"

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from turnpike_core import config_file
+from turnpike_core.config import config_file
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import ConfigError, InvalidRequest
 from turnpike_functions.environment import remove_own_variables

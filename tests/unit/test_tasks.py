@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from turnpike_core.tasks import Background, Shutdown, forever, race, restarting, supervise, together, within
+from turnpike_core.runtime.tasks import Background, Shutdown, forever, race, restarting, supervise, together, within
 
 
 async def fail(cause="the cause"):
@@ -77,7 +77,7 @@ async def test_an_errand_that_fails_is_logged_once_and_ends_no_other(caplog):
 
 @pytest.mark.parametrize("fault", [KeyError, asyncio.CancelledError])
 async def test_a_services_loop_begins_again_after_a_fault_and_ends_with_the_service(fault, caplog, monkeypatch):
-    monkeypatch.setattr("turnpike_core.tasks._RESTART_SECONDS", 0)
+    monkeypatch.setattr("turnpike_core.runtime.tasks._RESTART_SECONDS", 0)
     faults, recovered = [fault], asyncio.Event()
 
     async def loop():

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from turnpike_core.snapshots.trees import prune, remove
+from turnpike_core.runtime.trees import prune, remove
 
 NOBODY = 65534
 
@@ -40,7 +40,7 @@ def test_pruning_a_deep_tree_takes_only_its_empty_directories(tmp_path):
 def test_unreadable_and_read_only_directories_are_removed(tmp_path):
     program = f"""
 import os, pathlib
-from turnpike_core.snapshots.trees import remove
+from turnpike_core.runtime.trees import remove
 os.chdir({str(tmp_path)!r})
 if os.getuid() == 0:  # permissions do not hold for root
     os.chown(".", {NOBODY}, {NOBODY})

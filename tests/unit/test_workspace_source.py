@@ -1,8 +1,8 @@
 import pytest
 
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.workspace import WorkspaceSource, check_source
 from turnpike_core.errors import InvalidRequest
-from turnpike_core.settings import Settings
 
 REPO = "https://example.invalid/app.git"
 

@@ -3,15 +3,15 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from turnpike_cli.checks.finding import Finding, ok, warning
-from turnpike_core.contract.agents import CONTRACTS
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.agents import AGENTS
+from turnpike_core.values.jsonio import JsonObject
 
 _POLICY = "policy::check_permissions"
 
 
 def judge(configs: Mapping[str, JsonObject], functions: Collection[str]) -> Iterator[Finding]:
     """`configs` are the live configurations in force, and `functions` the ids in the relay's namespace."""
-    served = [agent for agent in CONTRACTS if f"{agent}::run" in functions]
+    served = [agent for agent in AGENTS if f"{agent}::run" in functions]
     gated = [agent for agent in served if configs.get(agent, {}).get("approval_gate")]
     if not gated:
         return

@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 
 from turnpike_cli.checks.finding import Finding, fault, ok, warning
-from turnpike_core.config_file import Configuration
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentStartFailed
-from turnpike_core.settings import Settings
 from turnpike_functions.agents import make_agents
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
 from turnpike_functions.agents.codex import install

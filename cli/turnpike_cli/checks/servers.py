@@ -12,15 +12,16 @@ from redis.exceptions import ResponseError
 from turnpike_cli.caller import CallFailed, open_bus
 from turnpike_cli.checks.finding import Finding, fault, ok, warning
 from turnpike_cli.servers import BrokerUnavailable, open_broker
+from turnpike_core.agents import AGENTS
 from turnpike_core.blobs import open_blobs
 from turnpike_core.broker.queue import NATS_FAILURES
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import Disconnected, EngineError
 from turnpike_core.errors import TurnpikeError
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import MiB, Settings
+from turnpike_core.net.urls import without_credentials
 from turnpike_core.store import Store
-from turnpike_core.urls import without_credentials
-from turnpike_relay.engine import Disconnected, EngineError
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.units import MiB
 
 _ANSWER_SECONDS = 10
 _NEARLY_FULL = 0.9
@@ -63,7 +64,9 @@ def judge_engine(settings: Settings, features: list[str], functions: list[JsonOb
             yield level("engine", f"nobody serves {agent}::run", "add it to the relay's `agents`" if ours else start)
         elif agent not in ours:
             problem = f"{agent}::run belongs to {function.get('worker_name') or 'another worker'}"
-            remedy = f"stop that {CONTRACTS[agent].worker} worker, or check TURNPIKE_PREFIX if it is a Turnpike relay"
+            remedy = (
+                f"stop that {AGENTS[agent].contract.worker} worker, or check TURNPIKE_PREFIX if it is a Turnpike relay"
+            )
             yield level("engine", problem, remedy)
 
 

@@ -8,13 +8,13 @@ import click
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import BrokerUnavailable, agent_of_session, open_broker, open_store
 from turnpike_cli.terminal import counted, err, note, print_json, say
-from turnpike_core.config_file import Configuration
-from turnpike_core.contract.agents import CONTRACTS
-from turnpike_core.settings import Settings
+from turnpike_core.agents import AGENTS
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.store.fleet import PoolLoad
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.turns import unknown_pool
-from turnpike_core.text import quoted
+from turnpike_core.values.text import quoted
 
 _SESSIONS_AT_ONCE = 500  # a script holds up every other client while it runs
 
@@ -118,9 +118,7 @@ def rotate_epochs(configuration: Configuration, as_json: bool) -> None:
 async def _rotate_epochs(settings: Settings) -> int:
     async with open_store(settings) as store:
         sessions = [
-            session_key(agent, record.session_id)
-            for agent in CONTRACTS
-            async for _, record in store.sessions.scan(agent)
+            session_key(agent, record.session_id) for agent in AGENTS async for _, record in store.sessions.scan(agent)
         ]
         for at in range(0, len(sessions), _SESSIONS_AT_ONCE):
             await store.feeds.rotate_epochs(sessions[at : at + _SESSIONS_AT_ONCE])

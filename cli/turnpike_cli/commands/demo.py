@@ -15,18 +15,18 @@ from rich.text import Text
 
 from turnpike_cli import frames
 from turnpike_cli.caller import open_bus
-from turnpike_cli.dev import launch
-from turnpike_cli.dev.fleet import LocalFleet
-from turnpike_cli.dev.model import ScriptedModel, script
-from turnpike_cli.dev.services import ScriptedHandler, Service
 from turnpike_cli.display import Display
 from turnpike_cli.terminal import out, working
 from turnpike_cli.turn import Turn
-from turnpike_core.config_file import Configuration
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import TurnpikeError
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
-from turnpike_core.tasks import forever, race
+from turnpike_core.runtime.tasks import forever, race
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_dev import launch
+from turnpike_dev.fleet import LocalFleet
+from turnpike_dev.model import ScriptedModel, script
+from turnpike_dev.services import ScriptedHandler, Service
 
 _MARGIN = "   "
 _WRITE = 'echo "plum, noted on $HANDLER" | tee note.txt'

@@ -19,22 +19,22 @@ import yaml
 from pydantic import SecretStr
 from rich.text import Text
 
+from turnpike_cli.beacon import Beacon, dev_directory, only_dev, shining
 from turnpike_cli.caller import open_bus
-from turnpike_cli.dev import launch
-from turnpike_cli.dev.beacon import Beacon, dev_directory, only_dev, shining
-from turnpike_cli.dev.fleet import LocalFleet
-from turnpike_cli.dev.model import ScriptedModel
-from turnpike_cli.dev.processes import Process
-from turnpike_cli.dev.services import Service
 from turnpike_cli.options import ENGINE, with_settings
 from turnpike_cli.servers import open_broker, open_store
 from turnpike_cli.terminal import counted, facts, line, out, print_table, say, working
-from turnpike_core.config_file import Configuration
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.agents import AGENTS
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import TurnpikeError
-from turnpike_core.settings import Settings
-from turnpike_core.text import quoted
-from turnpike_core.urls import without_credentials
+from turnpike_core.net.urls import without_credentials
+from turnpike_core.values.text import quoted
+from turnpike_dev import launch
+from turnpike_dev.fleet import LocalFleet
+from turnpike_dev.model import ScriptedModel
+from turnpike_dev.processes import Process
+from turnpike_dev.services import Service
 
 _HANDLERS = ("a", "b")
 _POLL_SECONDS = 0.1
@@ -185,13 +185,13 @@ def _beacon(asked: Settings, ours: Settings, *, scripted: bool) -> Beacon:
 
 
 def _welcome(fleet: LocalFleet, settings: Settings, problems: dict[str, str], *, scripted: bool, joined: bool) -> None:
-    agents = " and ".join(CONTRACTS[name].title for name in settings.agents if name not in problems)
+    agents = " and ".join(AGENTS[name].contract.title for name in settings.agents if name not in problems)
     model = line("scripted: no key is used, and nothing is spent", "yellow") if scripted else "real, on your own login"
     say("Turnpike is ready.", "bold green")
     rows = {
         "Bus": f"{without_credentials(settings.engine_url)} ({'your iii engine' if joined else 'a stand-in for iii'})",
         "Handlers": f"{' and '.join(_HANDLERS)}, running {agents}",
-        **{f"No {CONTRACTS[name].title}": line(problem, "yellow") for name, problem in problems.items()},
+        **{f"No {AGENTS[name].contract.title}": line(problem, "yellow") for name, problem in problems.items()},
         "Model": model,
         "Redis": settings.redis_url.get_secret_value(),
         "NATS": settings.nats_url.get_secret_value(),

@@ -8,17 +8,17 @@ from redis.exceptions import ResponseError
 from rich.table import Table
 from rich.text import Text
 
+from turnpike_cli.beacon import located
 from turnpike_cli.checks import fleet, gate, machine, servers
 from turnpike_cli.checks.finding import Finding, fault
-from turnpike_cli.dev.beacon import located
 from turnpike_cli.options import ENGINE, SERVERS, json_option, with_settings
 from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import counted, line, out, print_json, print_table, say, working
-from turnpike_core.config_file import Configuration
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoreUnavailable
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
 from turnpike_core.store.fleet import Overview
+from turnpike_core.values.jsonio import JsonObject
 
 _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "fault": ("✗", "red")}
 

@@ -10,22 +10,23 @@ from typing import NamedTuple
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from turnpike_cli.dev.beacon import located
+from turnpike_cli.beacon import located
 from turnpike_cli.migrate.mover import Mover, Verdict
 from turnpike_cli.migrate.records import State, read_file
 from turnpike_cli.options import ENGINE, SERVERS, json_option, with_settings
 from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import line, print_json, print_table, say, table
-from turnpike_core.config_file import Configuration
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.agents import AGENTS
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import UnknownSession
-from turnpike_core.settings import Name, Settings
 from turnpike_core.store import Store
-from turnpike_core.text import quoted
+from turnpike_core.values.text import quoted
+from turnpike_core.values.units import Name
 from turnpike_functions.agents import make_agents
 
 _sessions = click.argument("sessions", metavar="[SESSION]...", nargs=-1)
-_agent = click.option("--agent", type=click.Choice(list(CONTRACTS)), help="Only this agent's sessions.")
+_agent = click.option("--agent", type=click.Choice(list(AGENTS)), help="Only this agent's sessions.")
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 
 
@@ -126,7 +127,7 @@ def _movers(store: Store, settings: Settings, agent: str | None, dry_run: bool) 
 
 async def _records_in_state(settings: Settings, agents: list[str]) -> dict[str, list[object]]:
     async with State.open(settings) as state:
-        return {name: await state.all(CONTRACTS[name]) for name in agents}
+        return {name: await state.all(AGENTS[name].contract) for name in agents}
 
 
 def _id_of(record: object) -> str | None:

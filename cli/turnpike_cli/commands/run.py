@@ -13,21 +13,21 @@ from typing import Any, get_args
 import click
 
 from turnpike_cli import frames
+from turnpike_cli.beacon import Beacon, on_the_bus
 from turnpike_cli.caller import open_bus
-from turnpike_cli.dev.beacon import Beacon, on_the_bus
 from turnpike_cli.display import Display
 from turnpike_cli.main import INTERRUPTED
 from turnpike_cli.options import ENGINE, json_option, with_settings
 from turnpike_cli.terminal import err, note, print_json
 from turnpike_cli.turn import Turn, Withdrawn
-from turnpike_core.config_file import Configuration
-from turnpike_core.contract.agents import CONTRACTS
-from turnpike_core.contract.claude.models import PermissionMode
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
-from turnpike_core.tasks import Shutdown, forever, race
-from turnpike_core.text import quoted
-from turnpike_relay.engine import Disconnected
+from turnpike_core.agents import AGENTS
+from turnpike_core.agents.claude.models import PermissionMode
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import Disconnected
+from turnpike_core.runtime.tasks import Shutdown, forever, race
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import quoted
 
 _LAST_STOP_SECONDS = 2
 
@@ -49,7 +49,7 @@ def _fields(context: click.Context, parameter: click.Parameter, pairs: tuple[str
 @with_settings(ENGINE)
 @click.argument("prompt")
 @click.option("-s", "--session", metavar="ID", help="Continue this session, or begin it under this id.")
-@click.option("--agent", type=click.Choice(list(CONTRACTS)), default="claude", help="[default: claude]")
+@click.option("--agent", type=click.Choice(list(AGENTS)), default="claude", help="[default: claude]")
 @click.option("--model", metavar="MODEL", help="The model to use.")
 @click.option("--cwd", metavar="DIR", help="Work in this directory of the handler's.")
 @click.option("--workspace", is_flag=True, help="Work in a new, empty workspace, also under `turnpike dev`.")
@@ -86,10 +86,10 @@ def run(
     if fields["cwd"] and (workspace or repo):
         raise click.UsageError("give --cwd or a workspace, not both")
     # The relay ignores fields that it does not know, and a typing error would go unnoticed.
-    if unknown := more.keys() - (CONTRACTS[agent].request_model.model_fields.keys() - {"session_id", "turn_id"}):
+    if unknown := more.keys() - (AGENTS[agent].contract.request_model.model_fields.keys() - {"session_id", "turn_id"}):
         raise click.UsageError(f"--set cannot give {agent}::run a field {quoted(min(unknown))}")
-    if fields["permission_mode"] and "permission_mode" not in CONTRACTS[agent].request_model.model_fields:
-        note(f"--permission-mode is Claude's, and does not limit {CONTRACTS[agent].title}; use --set sandbox_mode=...")
+    if fields["permission_mode"] and "permission_mode" not in AGENTS[agent].contract.request_model.model_fields:
+        note(f"--permission-mode does not limit {AGENTS[agent].contract.title}; use --set sandbox_mode=...")
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     if not prompt.strip():

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 import click
 
 from turnpike_cli.options import with_settings
-from turnpike_core import logs
-from turnpike_core.config_file import Configuration
-from turnpike_core.tasks import Shutdown
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.runtime.tasks import Shutdown
+from turnpike_core.telemetry import logs
 
 
 @click.command()

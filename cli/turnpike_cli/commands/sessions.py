@@ -14,16 +14,16 @@ from turnpike_cli.checks.fleet import why_queued
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
 from turnpike_cli.terminal import STATUS_STYLES, dollars, duration, facts, line, note, print_json, print_table, table
-from turnpike_core.config_file import Configuration
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.agents import AGENTS
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.queries import MAX_PAGE, SessionsQuery
 from turnpike_core.errors import UnknownCursor
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.turns import expired, unknown_pool
-from turnpike_core.text import quoted
-from turnpike_relay.functions import sessions as queries
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import quoted
+from turnpike_relay.api import sessions as queries
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -38,7 +38,7 @@ def _time_ago(context: click.Context, parameter: click.Parameter, text: str | No
 
 @click.command()
 @with_settings(SERVERS)
-@click.option("--agent", type=click.Choice(list(CONTRACTS)), help="Only this agent's sessions.")
+@click.option("--agent", type=click.Choice(list(AGENTS)), help="Only this agent's sessions.")
 @click.option("--status", type=click.Choice(list(STATUS_STYLES)), help="Only sessions with this status.")
 @click.option("--pool", metavar="POOL", help="Only sessions of this pool.")
 @click.option("--starting-with", metavar="TEXT", help="Only sessions whose id starts with this.")
@@ -63,7 +63,7 @@ def sessions(
 
     async def read() -> tuple[list[JsonObject], str | None]:
         async with open_store(configuration.settings) as store:
-            agents = [agent] if agent else list(CONTRACTS)
+            agents = [agent] if agent else list(AGENTS)
             records, following = await _page(store, agents, query, sys.maxsize if everything else limit, cursor)
             if query.pool is not None and not records:
                 pools = [*configuration.live.pools, *(pool.name for pool in (await store.fleet.overview()).pools)]
@@ -95,7 +95,7 @@ async def _page(
         while position is not None:
             room = limit - len(records)
             asked = query.model_copy(update={"cursor": position, "limit": min(max(room, 1), MAX_PAGE)})
-            page = await queries.list_sessions(store, CONTRACTS[agent], asked, sys.maxsize)
+            page = await queries.list_sessions(store, AGENTS[agent].contract, asked, sys.maxsize)
             if page["sessions"] and not room:
                 return records, f"{agent}:{position}"
             records += ({"agent": agent, **record} for record in page["sessions"])
@@ -134,7 +134,7 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
     record, turn = found["record"], found.get("turn")
     rows: dict[str, str | Text | None] = {
         "Session": session,
-        "Agent": CONTRACTS[found["agent"]].title,
+        "Agent": AGENTS[found["agent"]].contract.title,
         "Status": line(record["status"], STATUS_STYLES[record["status"]]),
         "Live turn": turn and turn["turn_id"],
         "": turn and _whereabouts(turn),
@@ -155,7 +155,7 @@ async def _status(settings: Settings, session_id: str, agent: str | None) -> tup
     """What `<agent>::status` returns, and why the live turn is still queued, if it is."""
     async with open_store(settings) as store:
         agent = await agent_of_session(store, session_id, agent)
-        found = await queries.status(store, CONTRACTS[agent], session_id)
+        found = await queries.status(store, AGENTS[agent].contract, session_id)
         queued = (turn := found.get("turn", {})).get("state") == "queued"
         why = why_queued(await store.fleet.overview(), turn["pool"], agent) if queued else None
     if not found["record"]:

@@ -13,7 +13,7 @@ from turnpike_cli.checks.fleet import problems
 from turnpike_cli.options import SERVERS, json_option, with_settings
 from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import counted, duration, line, out, print_json, print_table, table
-from turnpike_core.config_file import Configuration
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.errors import StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence

@@ -7,17 +7,17 @@ from pathlib import Path
 import click
 from nats.aio.client import Client
 
-from turnpike_cli.dev.beacon import located
+from turnpike_cli.beacon import located
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, open_broker, open_store
 from turnpike_cli.terminal import print_json, say
 from turnpike_core import snapshots
 from turnpike_core.blobs import open_blobs
-from turnpike_core.config_file import Configuration
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import InvalidRequest
-from turnpike_core.settings import Settings
-from turnpike_core.text import quoted
-from turnpike_relay.functions.sessions import read_workspace
+from turnpike_core.values.text import quoted
+from turnpike_relay.api.sessions import read_workspace
 
 
 @click.group()

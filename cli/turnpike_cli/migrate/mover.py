@@ -10,10 +10,10 @@ from turnpike_cli.migrate.records import State
 from turnpike_cli.migrate.transcripts import Ahead
 from turnpike_core.contract.turns import Record
 from turnpike_core.errors import InvalidRequest, TranscriptLost, TranscriptTooLarge
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.store.sessions import SessionView
-from turnpike_core.threads import in_thread
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.transcripts import Mirror, download, local_path
 

@@ -6,15 +6,15 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from turnpike_core import jsonio
-from turnpike_core.contract.agent import Contract
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.agents import AGENTS
+from turnpike_core.config.settings import Settings
+from turnpike_core.contract.agent import AnyContract
 from turnpike_core.contract.turns import Record
+from turnpike_core.engine import Disconnected, EngineError, Link
 from turnpike_core.errors import InvalidRequest, TurnpikeError
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
-from turnpike_core.urls import without_credentials
-from turnpike_relay.engine import Disconnected, EngineError, Link
+from turnpike_core.net.urls import without_credentials
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
 
 _CALL_SECONDS = 30
 
@@ -40,15 +40,15 @@ class State:
                 "check III_URL"
             ) from None
 
-    async def all(self, contract: Contract[Any, Any]) -> list[object]:
+    async def all(self, contract: AnyContract) -> list[object]:
         found = await self._call("list", {"scope": contract.record_scope})
         return found if isinstance(found, list) else []
 
-    async def get(self, contract: Contract[Any, Any], session_id: str) -> Record | None:
+    async def get(self, contract: AnyContract, session_id: str) -> Record | None:
         found = await self._call("get", {"scope": contract.record_scope, "key": session_id})
         return None if found is None else contract.read_record(found)
 
-    async def set(self, contract: Contract[Any, Any], record: Record) -> None:
+    async def set(self, contract: AnyContract, record: Record) -> None:
         entry = {"scope": contract.record_scope, "key": record.session_id}
         await self._call("set", entry | {"value": contract.record(record)})
 
@@ -79,8 +79,8 @@ def read_file(path: Path) -> dict[str, list[object]]:
     records = saved.get("sessions") if isinstance(saved, dict) else saved
     if not isinstance(records, list):
         raise InvalidRequest(f"{path} holds no list of records; save the reply of claude::sessions::list there")
-    agents = {contract.native_id_field: name for name, contract in CONTRACTS.items()}
-    by_agent: dict[str, list[object]] = {name: [] for name in CONTRACTS}
+    agents = {entry.contract.native_id_field: name for name, entry in AGENTS.items()}
+    by_agent: dict[str, list[object]] = {name: [] for name in AGENTS}
     for number, record in enumerate(records, 1):
         if not (isinstance(record, dict) and (fields := agents.keys() & record.keys())):
             raise InvalidRequest(f"{path}: record {number} has neither {' nor '.join(agents)}")

@@ -6,10 +6,10 @@ from enum import Flag, auto
 from itertools import dropwhile, zip_longest
 from pathlib import Path
 
-from turnpike_core.shapes import parse_object
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.transcripts import Manifest, StoredFile, Transcripts
-from turnpike_core.threads import in_thread
+from turnpike_core.values.shapes import parse_object
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.transcripts import begins_with, download, local_path
 

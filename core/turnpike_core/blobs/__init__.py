@@ -7,7 +7,7 @@ from nats.aio.client import Client
 
 from turnpike_core.blobs.object_store import NatsBlobs
 from turnpike_core.blobs.s3 import S3Blobs
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 
 __all__ = ["Blobs", "open_blobs"]
 

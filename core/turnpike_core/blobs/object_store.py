@@ -20,10 +20,11 @@ from nats.aio.client import Client
 from nats.js.api import DiscardPolicy, StreamConfig
 from pydantic import BaseModel, Field, ValidationError
 
+from turnpike_core.broker.jetstream import ensure_stream
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import BlobsUnavailable
-from turnpike_core.jetstream import ensure_stream
-from turnpike_core.settings import KiB, Settings
-from turnpike_core.threads import in_thread, opened
+from turnpike_core.runtime.threads import in_thread, opened
+from turnpike_core.values.units import KiB
 
 _CHUNK = 256 * KiB
 _BATCH = 16  # chunks that are read or written in one trip to a thread

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import BlobsUnavailable, ConfigError
-from turnpike_core.settings import MiB, Settings
-from turnpike_core.threads import detached, opened
+from turnpike_core.runtime.threads import detached, opened
+from turnpike_core.values.units import MiB
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

@@ -10,15 +10,15 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import NoRespondersError
 
-from turnpike_core.boundaries import boundary
 from turnpike_core.broker import connection, messages, news
 from turnpike_core.broker.news import News
 from turnpike_core.broker.queue import NATS_FAILURES, WorkQueue
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import TurnpikeError
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import Background
 from turnpike_core.store.effects import Effects, FeedName, Invocation
 from turnpike_core.store.keys import SessionKey, TurnKey
-from turnpike_core.tasks import Background
 
 log = logging.getLogger(__name__)
 

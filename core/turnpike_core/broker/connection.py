@@ -8,11 +8,12 @@ from urllib.parse import unquote
 
 from nats.aio.client import Client
 
-from turnpike_core.cancellation import keep_cancellations
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
-from turnpike_core.settings import MiB, Settings
-from turnpike_core.tls import tls_context
-from turnpike_core.urls import split_strictly, without_credentials
+from turnpike_core.net.tls import tls_context
+from turnpike_core.net.urls import split_strictly, without_credentials
+from turnpike_core.runtime.cancellation import keep_cancellations
+from turnpike_core.values.units import MiB
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from turnpike_core import jsonio
 from turnpike_core.errors import StoredDataDamaged, TurnpikeError
 from turnpike_core.store.keys import TurnKey, is_key
-from turnpike_core.text import quoted
+from turnpike_core.values import jsonio
+from turnpike_core.values.text import quoted
 
 
 class JunkMessage(TurnpikeError):

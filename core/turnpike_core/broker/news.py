@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import orjson
 
-from turnpike_core import jsonio
 from turnpike_core.broker import messages
 from turnpike_core.store.effects import FEEDS, Effects, FeedName, Growth
 from turnpike_core.store.keys import SessionKey, TurnKey
+from turnpike_core.values import jsonio
 
 # Fits the smallest `max_payload` worth running with. Larger events travel as their position alone.
 INLINE_BYTES = 48_000

@@ -11,13 +11,13 @@ from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 from nats.js.errors import NoStreamResponseError, NotFoundError
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import report
 from turnpike_core.broker import messages
+from turnpike_core.broker.jetstream import ensure_stream
 from turnpike_core.broker.messages import JunkMessage
-from turnpike_core.jetstream import ensure_stream
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
+from turnpike_core.runtime.boundaries import report
 from turnpike_core.store.effects import Invocation
+from turnpike_core.values import jsonio
 
 log = logging.getLogger(__name__)
 

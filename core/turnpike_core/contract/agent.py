@@ -3,18 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import ValidationError
 
 from turnpike_core.contract.base import Section, problems
+from turnpike_core.contract.frames import AgentEnd, Frame, TurnEnd
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Closing, Outcome, Record, TurnWarning
 from turnpike_core.errors import InvalidRequest
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_list, as_object, as_text
-from turnpike_core.text import quoted
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_list, as_object, as_text
+from turnpike_core.values.text import quoted
 
 _KINDS_NAMED = 10
 
@@ -105,7 +106,7 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
         """Whether the request could put a key or an endpoint of its own in place of the handler's."""
 
     @abstractmethod
-    def closing_frames(self, closing: Closing, frames: Sequence[JsonObject]) -> tuple[JsonObject, JsonObject]:
+    def closing_frames(self, closing: Closing, frames: Sequence[Frame]) -> tuple[TurnEnd, AgentEnd]:
         """`turn_end` and `agent_end`, from the turn's earlier frames. The same input gives the same frames."""
 
     @property
@@ -158,3 +159,6 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
 
     def _cost(self, record: Record) -> JsonObject:
         return {"total_cost_usd": record.cost_usd} if self.reports_cost or record.cost_usd else {}
+
+
+AnyContract = Contract[Any, Any]

@@ -6,8 +6,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from turnpike_core.errors import InvalidRequest
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.text import printable
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import printable
 
 MAX_ITEMS = 100_000
 _MAX_FIELDS = 1000

@@ -1,6 +1,6 @@
 """An event as consumers receive it."""
 
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.values.jsonio import JsonObject
 
 
 def event_id(session_id: str, epoch: str, seq: int) -> str:

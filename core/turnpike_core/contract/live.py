@@ -7,8 +7,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Count, Name, Seconds
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.units import Count, Name, Seconds
 
 
 class PoolLimits(Section):

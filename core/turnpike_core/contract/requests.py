@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_va
 
 from turnpike_core.contract.base import Payload
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.settings import Name
+from turnpike_core.values.units import Name
 
 
 def _fits_an_argument(text: str) -> str:

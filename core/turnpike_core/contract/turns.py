@@ -7,9 +7,11 @@ from pydantic import BaseModel, Field
 
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import TurnpikeError
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.values.jsonio import JsonObject
 
 TurnState = Literal["waiting", "queued", "running", "settled"]
+Usage = dict[str, int]
+"""Counts of tokens, by kind."""
 
 _MAX_WARNINGS = 100
 _WARNING_CHARACTERS = 2000
@@ -50,9 +52,9 @@ class Outcome(BaseModel, frozen=True):
     """What this turn adds to the record's `turns`."""
     cost_usd: float = 0
     """What this turn adds to the session's cost."""
-    usage: dict[str, int] | None = None
+    usage: Usage | None = None
     """Replaces the record's `usage`, unless None."""
-    tokens: dict[str, int] | None = None
+    tokens: Usage | None = None
     """The tokens of this turn alone, where `usage` is something else."""
     ended_commands: list[str] = []
     """Commands that were still running when the turn ended."""
@@ -90,7 +92,7 @@ class Record(BaseModel, frozen=True):
     status: Literal["working", "done", "error"] = "working"
     turns: int = 0
     cost_usd: float = 0
-    usage: dict[str, int] | None = None
+    usage: Usage | None = None
     parent_session_id: str | None = None
     updated_at_ms: int = 0
 

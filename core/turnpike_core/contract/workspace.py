@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.base import Section
 from turnpike_core.errors import InvalidRequest
-from turnpike_core.settings import Settings
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?P<authority>[^/]*)(?P<path>.*)")
 _HELPER = re.compile(r"([A-Za-z0-9+.-]+)::")

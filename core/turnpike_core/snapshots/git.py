@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from turnpike_core.children import Child, run_child
 from turnpike_core.errors import DiskFull, WorkspaceFailed
+from turnpike_core.runtime.children import Child, run_child
 from turnpike_core.snapshots.scrub import without_credentials
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)

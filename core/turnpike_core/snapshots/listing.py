@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.format import EMPTY_TREE, FILE
 from turnpike_core.snapshots.git import GitFailed, join_paths, split_paths
 from turnpike_core.snapshots.vault import Vault
-from turnpike_core.threads import in_thread
 
 _MAX_PATHSPECS = 100
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)

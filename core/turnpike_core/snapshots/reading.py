@@ -11,12 +11,12 @@ from pydantic import BaseModel
 
 from turnpike_core.blobs import Blobs
 from turnpike_core.errors import InvalidRequest
+from turnpike_core.runtime.threads import in_thread, opened
+from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.format import Snapshot
 from turnpike_core.snapshots.git import disk_errors, printable, split_paths
 from turnpike_core.snapshots.restore import read_contents, restore
-from turnpike_core.snapshots.trees import remove
 from turnpike_core.snapshots.vault import Vault
-from turnpike_core.threads import in_thread, opened
 
 Status = Literal["added", "modified", "deleted", "type_changed"]
 _STATUS: dict[str, Status] = {"A": "added", "M": "modified", "D": "deleted", "T": "type_changed"}

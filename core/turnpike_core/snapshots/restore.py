@@ -10,15 +10,15 @@ from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 from turnpike_core.blobs import Blobs
-from turnpike_core.settings import MiB
+from turnpike_core.runtime.tasks import together
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import make_directory, prune, remove
 from turnpike_core.snapshots import listing, repositories, worktrees
 from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Manifest, Snapshot, checked_path, lost
 from turnpike_core.snapshots.git import GitFailed, split_paths
 from turnpike_core.snapshots.repositories import Entry
-from turnpike_core.snapshots.trees import make_directory, prune, remove
 from turnpike_core.snapshots.vault import Vault
-from turnpike_core.tasks import together
-from turnpike_core.threads import in_thread
+from turnpike_core.values.units import MiB
 
 
 @dataclass(frozen=True)

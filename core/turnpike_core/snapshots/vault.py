@@ -13,11 +13,11 @@ from typing import IO
 
 from turnpike_core.blobs import Blobs
 from turnpike_core.errors import WorkspaceFailed, WorkspaceLost
-from turnpike_core.settings import MiB
+from turnpike_core.runtime.threads import in_thread, opened
+from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.format import TREE, Pack, Snapshot, lost
 from turnpike_core.snapshots.git import GitFailed, run_git
-from turnpike_core.snapshots.trees import remove
-from turnpike_core.threads import in_thread, opened
+from turnpike_core.values.units import MiB
 
 _CONFIG = """\
 [core]

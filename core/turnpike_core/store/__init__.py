@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Self
 
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 from turnpike_core.store.clock import Clock
 from turnpike_core.store.database import Database
 from turnpike_core.store.feeds import Feeds

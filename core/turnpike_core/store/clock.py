@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.values.jsonio import JsonObject
 
 
 @dataclass(frozen=True)

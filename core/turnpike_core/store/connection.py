@@ -7,11 +7,11 @@ from redis.asyncio import Redis, Sentinel
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from turnpike_core.cancellation import keep_cancellations
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
-from turnpike_core.settings import Settings
-from turnpike_core.tls import tls_context
-from turnpike_core.urls import split_strictly
+from turnpike_core.net.tls import tls_context
+from turnpike_core.net.urls import split_strictly
+from turnpike_core.runtime.cancellation import keep_cancellations
 
 SENTINEL_PORT = 26379
 

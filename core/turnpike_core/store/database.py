@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 from redis import exceptions
 from redis.asyncio import Redis
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import report
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoredDataDamaged, StoreFull, StoreUnavailable
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import DAY, Settings
+from turnpike_core.net.urls import without_credentials
+from turnpike_core.runtime.boundaries import report
 from turnpike_core.store.connection import connect
-from turnpike_core.urls import without_credentials
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.units import DAY
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

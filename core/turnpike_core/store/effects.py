@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from turnpike_core.jsonio import JsonObject
 from turnpike_core.store.keys import SessionKey, TurnKey
+from turnpike_core.values.jsonio import JsonObject
 
 FeedName = Literal["raw", "agent"]
 FEEDS: tuple[FeedName, ...] = ("raw", "agent")

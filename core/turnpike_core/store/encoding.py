@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import report
 from turnpike_core.contract.turns import Closing, Outcome, Record
 from turnpike_core.errors import StoredDataDamaged
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.text import quoted
+from turnpike_core.runtime.boundaries import report
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import quoted
 
 S = TypeVar("S")
 T = TypeVar("T")

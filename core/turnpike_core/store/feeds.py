@@ -4,20 +4,23 @@ import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from typing import cast
 from weakref import WeakValueDictionary
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import report
-from turnpike_core.contract.agents import CONTRACTS
+from turnpike_core.agents import AGENTS
+from turnpike_core.config.settings import Settings
+from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Closing, Outcome, Record
 from turnpike_core.errors import StoredDataDamaged
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import MiB, Settings
+from turnpike_core.runtime.boundaries import report
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import FeedName
 from turnpike_core.store.encoding import parse_closing, reading, seed
 from turnpike_core.store.keys import SessionKey, agent_of
-from turnpike_core.tracing import Trace
+from turnpike_core.telemetry.tracing import Trace
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.units import MiB
 
 _PAGE_EVENTS = 500
 _PAGE_BYTES = 4 * MiB
@@ -131,7 +134,7 @@ class Feeds:
         self, session: SessionKey, page: Page, first: int, data: bytes
     ) -> tuple[JsonObject, JsonObject]:
         """The two frames that follow the page's events so far, for a turn that began at the `seq` of `first`."""
-        contract, frames, whole = CONTRACTS[agent_of(session)], page.events[max(0, first - page.first) :], True
+        contract, frames, whole = AGENTS[agent_of(session)].contract, page.events[max(0, first - page.first) :], True
         if first < page.first and contract.closing_repeats_frames:
             page.earlier = self._earlier.setdefault((session, page.epoch, first, page.first), _EarlierFrames())
             await self._read_once(page.earlier, session, first, page.first)
@@ -139,13 +142,13 @@ class Feeds:
         try:
             closing = page.closings[page.next] = parse_closing(data)
             with reading("a turn's frames"):
-                turn_end, agent_end = contract.closing_frames(closing, frames)
+                turn_end, agent_end = contract.closing_frames(closing, cast("list[Frame]", frames))
         except StoredDataDamaged as error:
             report(f"reading the feed of session {session}", error)
             damaged = Closing(outcome=Outcome().failed(error), record=Record(session_id=""), at_ms=0)
-            return contract.closing_frames(damaged, [])
+            turn_end, agent_end, whole = *contract.closing_frames(damaged, []), True
         mark = {} if whole else {"truncated": True}
-        return turn_end | mark, agent_end | mark
+        return {**turn_end, **mark}, {**agent_end, **mark}
 
     async def _read_once(self, earlier: _EarlierFrames, session: SessionKey, first: int, before: int) -> None:
         """The newest frames that a closing could carry on the bus. A turn may have many times more."""

@@ -8,13 +8,13 @@ from typing import Any
 from pydantic import BaseModel, SecretStr
 from redis.asyncio import Redis
 
-from turnpike_core import jsonio
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 from turnpike_core.store.clock import Clock
 from turnpike_core.store.database import SHARED_KEY_SECONDS, Database
 from turnpike_core.store.encoding import each_readable, milliseconds
 from turnpike_core.store.keys import FORMAT
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.version import VERSION
 
 log = logging.getLogger(__name__)

@@ -7,20 +7,20 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import report
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Outcome, Record, TurnSpec, TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import LeaseLost, StoredDataDamaged, StoreFull
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.boundaries import report
 from turnpike_core.store.database import FOREVER, Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import milliseconds, outcome_bytes, parse_record, reading, seed, summary
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import SessionKey, TurnKey, blob_prefix, is_blob_prefix
 from turnpike_core.store.transcripts import Manifest, TranscriptChange, parse_manifest
-from turnpike_core.tracing import Trace
+from turnpike_core.telemetry.tracing import Trace
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
 
 
 @dataclass

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from redis.asyncio import Redis
 
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Record, TurnState
 from turnpike_core.errors import SessionBusy
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
 from turnpike_core.store.database import Database
 from turnpike_core.store.encoding import milliseconds, parse_record, reading, record_fields, seed
 from turnpike_core.store.keys import FORMAT, SessionKey, agent_of, blob_prefix, session_key
 from turnpike_core.store.transcripts import Manifest, TranscriptChange, parse_manifest
+from turnpike_core.values.jsonio import JsonObject
 
 _RECORDS_AT_ONCE = 500  # a script holds up every other client while it runs
 

@@ -5,15 +5,15 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from turnpike_core import jsonio
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.turns import Outcome
-from turnpike_core.jsonio import JsonObject
 from turnpike_core.store.clock import Clock
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import each_readable, outcome_bytes, seed, summary
 from turnpike_core.store.keys import SessionKey, TurnKey
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
 
 # A turn queued more recently than this may simply be on its way to a handler.
 _PATIENCE_MS = 1000

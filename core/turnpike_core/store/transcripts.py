@@ -4,9 +4,9 @@ import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from turnpike_core.jsonio import JsonObject
 from turnpike_core.store.database import FOREVER, Database
 from turnpike_core.store.keys import SessionKey
+from turnpike_core.values.jsonio import JsonObject
 
 _CHUNKS_AT_ONCE = 128
 _ENTRY = re.compile(r"([0-9]{1,14}):([0-9]{1,10}):([0-9]{1,14})")

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from turnpike_core import jsonio
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Closing, TurnSpec, TurnState
 from turnpike_core.errors import QueueFull, SessionExpired, TurnConflict, UnknownPool, UnknownTurn
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import STOPPED, milliseconds, outcome_bytes, parse_closing, reading, seed, summary
 from turnpike_core.store.keys import FORMAT, SessionKey, TurnKey, session_key, turn_key
-from turnpike_core.text import quoted
-from turnpike_core.tracing import NO_TRACE, Trace
+from turnpike_core.telemetry.tracing import NO_TRACE, Trace
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import quoted
 from turnpike_core.version import VERSION
 
 PHASES = ("waiting", "queued", "starting", "running")

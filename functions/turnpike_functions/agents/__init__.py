@@ -1,6 +1,6 @@
 """The agents that a handler can run."""
 
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 from turnpike_functions.agents.base import Agent
 
 

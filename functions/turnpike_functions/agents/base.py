@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from turnpike_core.contract.agent import Contract
+from turnpike_core.contract.agent import AnyContract
+from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Outcome, TurnSpec, TurnWarning
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.guard import Watch
 
 # What an agent is told when it takes up a turn that another handler began.
@@ -54,7 +55,7 @@ class Ending:
 class Listener(Protocol):
     """The turn that a process reports to."""
 
-    def emit(self, line: JsonObject, frames: list[JsonObject]) -> None:
+    def emit(self, line: JsonObject, frames: list[Frame]) -> None:
         """Take one of the agent's lines, with the AgentEvent frames that it translates to. Never blocks."""
 
     async def denial(self, function_id: str, args: JsonObject) -> str | None:
@@ -98,7 +99,7 @@ class Process(Protocol):
 
 class Agent(Protocol):
     @property
-    def contract(self) -> Contract[Any, Any]: ...
+    def contract(self) -> AnyContract: ...
 
     @property
     def home(self) -> Path:

@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from turnpike_core import jsonio
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
 
 _BLOCK_BYTES = 1 << 16
 

@@ -11,9 +11,9 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from turnpike_core.children import HANDLER_TAG
 from turnpike_core.errors import TurnpikeError
-from turnpike_core.threads import in_thread
+from turnpike_core.runtime.children import HANDLER_TAG
+from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.guard.family import TAG, Family
 
 

@@ -104,7 +104,7 @@ def delete(directory: Path) -> None:
         shutil.rmtree(directory, ignore_errors=True)
     if directory.exists():
         # This deletes any tree, but importing its package would delay every exit and double the guard's memory.
-        from turnpike_core.snapshots.trees import remove
+        from turnpike_core.runtime.trees import remove
 
         remove(directory)
 

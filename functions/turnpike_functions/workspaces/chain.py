@@ -9,11 +9,11 @@ from pathlib import Path
 
 from turnpike_core.blobs import Blobs
 from turnpike_core.errors import BlobsUnavailable, WorkspaceLost
-from turnpike_core.settings import MiB
+from turnpike_core.runtime.tasks import together
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.format import Pack, Snapshot
 from turnpike_core.snapshots.vault import Vault
-from turnpike_core.tasks import together
-from turnpike_core.threads import in_thread
+from turnpike_core.values.units import MiB
 
 log = logging.getLogger(__name__)
 

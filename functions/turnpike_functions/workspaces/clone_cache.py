@@ -14,11 +14,11 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import IO
 
-from turnpike_core.boundaries import boundary
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.git import GitFailed
-from turnpike_core.snapshots.trees import remove
-from turnpike_core.threads import in_thread
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.workspaces.own_git import OwnGit, ServerSilent
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource, check_source
 from turnpike_core.errors import InvalidRequest, WorkspaceFailed
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.git import GitFailed, printable
 from turnpike_core.snapshots.vault import Vault
-from turnpike_core.threads import in_thread
 from turnpike_functions.disk import file_bytes
 from turnpike_functions.guard import Watch
 from turnpike_functions.workspaces.clone_cache import CloneCache, make_empty

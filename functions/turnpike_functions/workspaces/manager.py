@@ -4,18 +4,18 @@ import logging
 import secrets
 
 from turnpike_core.blobs import Blobs
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource, check_source
 from turnpike_core.errors import BlobsUnavailable, InvalidRequest, WorkspaceFailed, WorkspaceLost
-from turnpike_core.settings import Settings
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots import Snapshot
-from turnpike_core.snapshots.capture import Camera
 from turnpike_core.snapshots.git import disk_errors
 from turnpike_core.snapshots.restore import restore
-from turnpike_core.snapshots.trees import remove
 from turnpike_core.snapshots.vault import BlobMissing, Vault
-from turnpike_core.threads import in_thread
 from turnpike_functions.guard.client import Watch
+from turnpike_functions.workspaces.capture import Camera
 from turnpike_functions.workspaces.chain import Chain
 from turnpike_functions.workspaces.clones import Clones, lend_packs
 from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker

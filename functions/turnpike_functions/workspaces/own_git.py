@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from turnpike_core.children import Child, read_tails
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
+from turnpike_core.runtime.children import Child, read_tails
 from turnpike_core.snapshots.git import GitFailed, run_git
 from turnpike_functions.guard import Watch
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from turnpike_core.settings import Settings
-from turnpike_core.snapshots.trees import remove
+from turnpike_core.config.settings import Settings
+from turnpike_core.runtime.trees import remove
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.workspaces.marker import read_marker
 

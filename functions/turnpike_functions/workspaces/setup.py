@@ -5,8 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
-from turnpike_core.children import Child, read_tails, run_child
 from turnpike_core.errors import WorkspaceSetupFailed
+from turnpike_core.runtime.children import Child, read_tails, run_child
 from turnpike_core.snapshots.scrub import without_credentials
 from turnpike_functions.guard.client import Watch
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.git import GitFailed
-from turnpike_core.threads import in_thread
 from turnpike_functions.workspaces.own_git import OwnGit
 
 _GITLINK = "160000"

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from turnpike_core.boundaries import boundary
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import (
@@ -13,11 +12,12 @@ from turnpike_core.errors import (
     WorkspaceLost,
     WorkspaceTooLarge,
 )
-from turnpike_core.snapshots.capture import Camera
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.format import EMPTY_TREE, Pack, Snapshot
 from turnpike_core.snapshots.git import disk_errors, printable
-from turnpike_core.snapshots.trees import remove
-from turnpike_core.threads import in_thread
+from turnpike_functions.workspaces.capture import Camera
 from turnpike_functions.workspaces.chain import Chain
 from turnpike_functions.workspaces.marker import NOTHING, Marker, Unsaved, read_marker
 from turnpike_functions.workspaces.places import Place

@@ -4,18 +4,18 @@ import asyncio
 import time
 from dataclasses import replace
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import report
 from turnpike_core.contract.events import envelope
+from turnpike_core.engine import Binding, FrameTooLarge, Link
+from turnpike_core.engine.budget import parsed_bytes
 from turnpike_core.errors import InvalidRequest
-from turnpike_core.settings import KiB, MiB
+from turnpike_core.runtime.boundaries import report
+from turnpike_core.runtime.tasks import within
 from turnpike_core.store.effects import FEEDS, FeedName
 from turnpike_core.store.feeds import Page, Source
 from turnpike_core.store.keys import SessionKey, session_key
-from turnpike_core.tasks import within
-from turnpike_core.text import quoted
-from turnpike_relay.budget import parsed_bytes
-from turnpike_relay.engine import Binding, FrameTooLarge, Link
+from turnpike_core.values import jsonio
+from turnpike_core.values.text import quoted
+from turnpike_core.values.units import KiB, MiB
 from turnpike_relay.schemas import fields
 
 _MAX_SESSION_ID = 512

@@ -6,25 +6,25 @@ import sys
 import time
 import weakref
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from turnpike_core.boundaries import report
-from turnpike_core.contract.agent import Contract
+from turnpike_core.contract.agent import AnyContract
 from turnpike_core.contract.events import event_id
 from turnpike_core.contract.turns import Closing
+from turnpike_core.engine import Absent, Disconnected, Link, Neighbour
+from turnpike_core.engine.room import Room
 from turnpike_core.errors import Overloaded, StoreUnavailable
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import KiB, MiB
+from turnpike_core.runtime.boundaries import report
+from turnpike_core.runtime.tasks import Background
 from turnpike_core.store import Store
 from turnpike_core.store.effects import FeedName
 from turnpike_core.store.feeds import Page, Source
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.store.turns import NewTurn
-from turnpike_core.tasks import Background
-from turnpike_core.text import quoted
-from turnpike_core.tracing import Trace
-from turnpike_relay.engine import Absent, Disconnected, Link, Neighbour
-from turnpike_relay.room import Room
+from turnpike_core.telemetry.tracing import Trace
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import quoted
+from turnpike_core.values.units import KiB, MiB
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class _Child(NamedTuple):
 class ConsoleSink:
     name = "console"
 
-    def __init__(self, link: Link, store: Store, contract: Contract[Any, Any], *, mirror: bool) -> None:
+    def __init__(self, link: Link, store: Store, contract: AnyContract, *, mirror: bool) -> None:
         self._store, self._contract, self._mirror = store, contract, mirror
         self._state, self._sessions = Neighbour(link, "state"), Neighbour(link, "session")
         self._turns_scope = f"{contract.name}_turns"

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.contract.events import event_id
+from turnpike_core.engine import Link, Neighbour
 from turnpike_core.store.effects import FeedName
 from turnpike_core.store.feeds import Page, Source
 from turnpike_core.store.keys import SessionKey
-from turnpike_relay.engine import Link, Neighbour
 
 
 class StreamSink:

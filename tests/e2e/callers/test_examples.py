@@ -12,8 +12,8 @@ import pytest
 
 from tests.harness import scaled, script
 from tests.harness.sessions import Session, ending, failed
-from turnpike_cli.dev.environment import SYSTEM_PATH
 from turnpike_cli.main import main
+from turnpike_dev.environment import SYSTEM_PATH
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "skills/SKILL.md"]

@@ -10,9 +10,9 @@ import pytest
 
 from tests.harness import BusOptions, eventually, scaled, script
 from tests.harness.sessions import ENDED, Session, ending, refused, unique
+from turnpike_core.engine import Binding
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.store.keys import session_key
-from turnpike_relay.engine import Binding
 from turnpike_relay.sinks.bindings import FeedTrigger
 
 TOOL_TURN = script({"text": "running ls", "shell": "echo files"}, {"text": "done"})

@@ -10,7 +10,7 @@ from tests.harness import eventually, scaled, script
 from tests.harness.git_server import git
 from tests.harness.sessions import AGENTS
 from turnpike_core import errors
-from turnpike_relay.engine import FrameTooLarge
+from turnpike_core.engine import FrameTooLarge
 
 DOCS = Path(__file__).parents[3] / "docs"
 VERBS = "run start result stop status sessions::list events::list workspace::diff sessions::delete"

@@ -3,7 +3,7 @@
 from tests.e2e.commands.terminal import Shell
 from tests.harness import eventually
 from tests.harness.sessions import ending, failed
-from turnpike_cli.dev.environment import agent_environment
+from turnpike_dev.environment import agent_environment
 
 
 def test_doctor_and_top_name_the_handler_whose_key_is_refused(pooled, add_handlers, claude, tmp_path):

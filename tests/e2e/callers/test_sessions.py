@@ -11,8 +11,8 @@ from nats.js.errors import NotFoundError
 from tests.harness import eventually, script
 from tests.harness.disks import contents, paths_in
 from tests.harness.sessions import MAY_RUN_COMMANDS, Session, refused, subagent, unique
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Record
-from turnpike_core.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.transcripts import TranscriptChange

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from tests.e2e.commands.terminal import Shell
-from turnpike_cli.dev.processes import reserved_port
+from turnpike_dev.processes import reserved_port
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ import psutil
 from click.testing import CliRunner
 
 from tests.harness import eventually, scaled
-from turnpike_cli.dev.environment import SYSTEM_PATH
-from turnpike_cli.dev.services import settings_environment
 from turnpike_cli.main import main
+from turnpike_dev.environment import SYSTEM_PATH
+from turnpike_dev.services import settings_environment
 
 # It would set the window's title, clear the screen, and colour rich's markup.
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"

@@ -12,11 +12,11 @@ import pytest
 
 from tests.harness import eventually, scaled, script
 from turnpike_cli.commands.dev import free_local_port
-from turnpike_cli.dev import launch
-from turnpike_cli.dev.environment import SYSTEM_PATH, agent_environment
-from turnpike_cli.dev.processes import StartFailed
-from turnpike_core.config_file import Configuration
-from turnpike_core.settings import Settings
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
+from turnpike_dev import launch
+from turnpike_dev.environment import SYSTEM_PATH, agent_environment
+from turnpike_dev.processes import StartFailed
 
 READY = "Ctrl-C stops all of it."
 

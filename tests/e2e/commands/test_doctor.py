@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from turnpike_cli.dev.environment import agent_environment
+from turnpike_dev.environment import agent_environment
 
 
 def examined(shell, status, **options):

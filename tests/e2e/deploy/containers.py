@@ -6,8 +6,8 @@ import shutil
 from dataclasses import dataclass, field
 
 from tests.e2e.deploy.support import ROOT, SEARCH_PATH
-from turnpike_cli.dev.environment import agent_environment
-from turnpike_cli.dev.services import Service
+from turnpike_dev.environment import agent_environment
+from turnpike_dev.services import Service
 
 
 class Image:

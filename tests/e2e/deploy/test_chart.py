@@ -12,8 +12,8 @@ from tests.e2e.deploy.containers import Container, Image, start_turnpike
 from tests.e2e.deploy.support import ROOT, examples, load, page, run, tool
 from tests.harness import eventually
 from tests.harness.sessions import ENDED, Session, ending
-from turnpike_cli.dev.environment import DUMMY_KEY
 from turnpike_core.version import VERSION
+from turnpike_dev.environment import DUMMY_KEY
 
 pytestmark = [pytest.mark.tools, pytest.mark.xdist_group("chart")]
 

@@ -12,9 +12,9 @@ from tests.e2e.deploy.support import ROOT, examples, page, run, tool
 from tests.harness import Caller, eventually, scaled, script
 from tests.harness.engine import III_BIN, RealEngine
 from tests.harness.sessions import AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending
-from turnpike_cli.dev.bus import BusOptions
-from turnpike_cli.dev.fleet import LocalFleet
-from turnpike_cli.dev.processes import Process
+from turnpike_dev.bus import BusOptions
+from turnpike_dev.fleet import LocalFleet
+from turnpike_dev.processes import Process
 
 pytestmark = pytest.mark.tools
 

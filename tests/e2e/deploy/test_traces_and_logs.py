@@ -13,9 +13,9 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from tests.harness import eventually, script
 from tests.harness.engine import III_BIN
 from tests.harness.sessions import AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending, refused
-from turnpike_cli.dev.environment import DUMMY_KEY
-from turnpike_core import tracing
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
+from turnpike_core.telemetry import tracing
+from turnpike_dev.environment import DUMMY_KEY
 
 SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 PRIVATE = "PLUM"

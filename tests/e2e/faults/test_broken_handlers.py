@@ -17,8 +17,8 @@ from tests.harness.faults import (
 from tests.harness.git_server import GitServer
 from tests.harness.sessions import AGENTS
 from tests.harness.watched import failure, succeeded
-from turnpike_cli.dev.environment import DUMMY_KEY
-from turnpike_core.settings import MiB
+from turnpike_core.values.units import MiB
+from turnpike_dev.environment import DUMMY_KEY
 
 pytestmark = pytest.mark.xdist_group("broken-handlers")
 

@@ -10,8 +10,8 @@ from tests.harness.git_server import CREDENTIALS_ENV, SSH_ENV, bad_link, git_ser
 from tests.harness.litter import AWKWARD_TREE, MANY_FILES
 from tests.harness.sessions import ABORTED, AGENTS, ending, unique
 from tests.harness.watched import failure, succeeded
-from turnpike_cli.dev import fleet as local_fleet
-from turnpike_core.snapshots.trees import remove
+from turnpike_core.runtime.trees import remove
+from turnpike_dev import fleet as local_fleet
 
 pytestmark = pytest.mark.xdist_group("children-and-litter")
 

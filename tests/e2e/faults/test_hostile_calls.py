@@ -15,8 +15,8 @@ from tests.harness.engine import III_BIN
 from tests.harness.faults import site_fixtures
 from tests.harness.sessions import refused
 from turnpike_core import errors
-from turnpike_core.contract.claude.options import HONOURED
-from turnpike_core.settings import MiB
+from turnpike_core.agents.claude.options import HONOURED
+from turnpike_core.values.units import MiB
 
 pytestmark = pytest.mark.xdist_group("hostile-calls")
 

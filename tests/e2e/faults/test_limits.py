@@ -7,7 +7,8 @@ import pytest
 from tests.harness import eventually
 from tests.harness.faults import redis_contents, site_fixtures
 from tests.harness.sessions import AGENTS, ENDED, Session, ending, refused, unique
-from turnpike_core.settings import MiB, Settings
+from turnpike_core.config.settings import Settings
+from turnpike_core.values.units import MiB
 
 pytestmark = pytest.mark.xdist_group("limits")
 

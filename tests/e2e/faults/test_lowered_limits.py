@@ -11,8 +11,8 @@ from tests.harness import eventually, scaled, script
 from tests.harness.faults import site_fixtures
 from tests.harness.sessions import AGENTS, refused
 from tests.harness.watched import failure
-from turnpike_cli.dev.services import settings_environment
-from turnpike_core.settings import MiB
+from turnpike_core.values.units import MiB
+from turnpike_dev.services import settings_environment
 
 pytestmark = pytest.mark.xdist_group("lowered-limits")
 

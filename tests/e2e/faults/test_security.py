@@ -18,8 +18,8 @@ from tests.harness import eventually
 from tests.harness.faults import redis_contents, site_fixtures, why_not_ready
 from tests.harness.sessions import ABORTED, AGENTS, ending, unique
 from turnpike_core.broker import Broker
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
-from turnpike_core.settings import Settings
 from turnpike_core.store import Store
 
 pytestmark = pytest.mark.xdist_group("security")

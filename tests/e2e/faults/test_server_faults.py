@@ -24,8 +24,8 @@ from tests.harness.faults import (
 )
 from tests.harness.sessions import ABORTED, Session, ending, failed, refused
 from tests.harness.watched import WatchedSession, failure, succeeded
-from turnpike_cli.dev.servers import Server, find_program
-from turnpike_core.settings import MiB
+from turnpike_core.values.units import MiB
+from turnpike_dev.servers import Server, find_program
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import codex_cli_bin
 from click.testing import CliRunner
 
 from tests.harness import scaled
-from turnpike_cli.dev.environment import agent_environment
-from turnpike_cli.dev.services import settings_environment
 from turnpike_cli.main import main
+from turnpike_dev.environment import agent_environment
+from turnpike_dev.services import settings_environment
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
 
 CLIS = {"claude": BUNDLED_CLI, "codex": codex_cli_bin.bundled_codex_path()}

@@ -10,7 +10,7 @@ import yaml
 
 from turnpike_cli.main import COMMANDS
 from turnpike_cli.options import variable
-from turnpike_core.settings import Settings
+from turnpike_core.config.settings import Settings
 
 ROOT = Path(__file__).parents[3]
 SKILL = (ROOT / "skills/SKILL.md").read_text()

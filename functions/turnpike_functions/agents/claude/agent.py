@@ -8,13 +8,14 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from turnpike_core.children import Child, run_child
-from turnpike_core.contract.claude import CLAUDE, ClaudeContract
+from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
+from turnpike_core.agents.claude.contract import ClaudeContract
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import AgentStartFailed
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import Settings
-from turnpike_core.threads import in_thread
+from turnpike_core.runtime.children import Child, run_child
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.base import Launch, input_withdrawn
 from turnpike_functions.agents.claude import command, omissions
 from turnpike_functions.agents.claude.home import Home

@@ -15,8 +15,8 @@ from turnpike_core.errors import (
     RequestRefused,
     TurnFailed,
 )
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_object, as_objects, as_text
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_objects, as_text
 
 _BY_STATUS: dict[int | None, type[TurnFailed]] = {
     401: AuthFailed,

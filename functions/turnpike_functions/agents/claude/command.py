@@ -7,12 +7,12 @@ from pathlib import Path
 
 import claude_agent_sdk
 
-from turnpike_core import jsonio
-from turnpike_core.contract.claude.options import CustomPrompt, Flag, Initialize, Options
-from turnpike_core.contract.claude.refusals import HOOKLESS_VARIABLES, check_values
+from turnpike_core.agents.claude.options import CustomPrompt, Flag, Initialize, Options
+from turnpike_core.agents.claude.refusals import HOOKLESS_VARIABLES, check_values
 from turnpike_core.errors import AgentStartFailed, InvalidRequest
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_object
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object
 from turnpike_functions.agents.claude.plan import Plan
 
 # Nothing would honour what these schedule, since the process ends with the turn.

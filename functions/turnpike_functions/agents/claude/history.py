@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from itertools import starmap, takewhile
 from pathlib import Path
 
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_object, as_objects, as_text, parse_object
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_objects, as_text, parse_object
 from turnpike_functions.agents import jsonl
 from turnpike_functions.agents.claude.api_errors import ApiError
 

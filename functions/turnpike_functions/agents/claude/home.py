@@ -13,8 +13,8 @@ from pathlib import Path
 
 from claude_agent_sdk import project_key_for_directory
 
-from turnpike_core.shapes import as_object, as_text, parse_object
-from turnpike_core.snapshots import trees
+from turnpike_core.runtime import trees
+from turnpike_core.values.shapes import as_object, as_text, parse_object
 from turnpike_functions.agents.claude import history
 
 NATIVE_ID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")

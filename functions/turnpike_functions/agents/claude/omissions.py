@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from turnpike_core.contract.claude.options import Options
+from turnpike_core.agents.claude.options import Options
 from turnpike_core.contract.turns import Outcome, TurnWarning
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_objects, as_text
-from turnpike_core.text import printable, quoted
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_objects, as_text
+from turnpike_core.values.text import printable, quoted
 from turnpike_functions.agents.base import input_withdrawn
 
 _KEPT = 100

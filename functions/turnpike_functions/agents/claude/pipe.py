@@ -15,11 +15,11 @@ from typing import cast
 import claude_agent_sdk
 from claude_agent_sdk import Transport
 
-from turnpike_core import jsonio
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TurnFailed
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.settings import MiB
-from turnpike_core.shapes import as_object, as_objects, parse_object
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_objects, parse_object
+from turnpike_core.values.units import MiB
 
 BUNDLED_CLI = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
 _STDERR_BYTES = 4000

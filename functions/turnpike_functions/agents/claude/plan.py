@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from turnpike_core.contract.claude import ClaudeConfig, ClaudeRequest
-from turnpike_core.contract.claude.options import Options
-from turnpike_core.contract.claude.resolve import resolve
+from turnpike_core.agents.claude.models import ClaudeConfig, ClaudeRequest
+from turnpike_core.agents.claude.options import Options
+from turnpike_core.agents.claude.resolve import resolve
 from turnpike_functions.agents.base import Launch
 
 

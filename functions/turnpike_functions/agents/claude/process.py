@@ -16,14 +16,14 @@ from claude_agent_sdk import (
     PermissionResultDeny,
 )
 
-from turnpike_core.boundaries import boundary
-from turnpike_core.contract.claude.frames import PROVIDER, Translator
+from turnpike_core.agents.claude.frames import PROVIDER
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, TurnFailed
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_object, as_objects, as_text
-from turnpike_core.text import quoted
-from turnpike_core.threads import in_thread
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_objects, as_text
+from turnpike_core.values.text import quoted
 from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener, input_withdrawn
 from turnpike_functions.agents.claude import omissions
 from turnpike_functions.agents.claude.home import Home
@@ -31,6 +31,7 @@ from turnpike_functions.agents.claude.omissions import Omissions
 from turnpike_functions.agents.claude.pipe import Pipe
 from turnpike_functions.agents.claude.plan import Plan, plan_for
 from turnpike_functions.agents.claude.progress import Progress, cause, is_for_callers, lost_transcript
+from turnpike_functions.agents.claude.translate import Translator
 
 # How long a CLI that has given its result may stay silent without saying that it is idle.
 IDLE_GRACE_SECONDS = 3.0

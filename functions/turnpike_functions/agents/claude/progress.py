@@ -1,12 +1,12 @@
 """Where a turn stands and what it has come to, read from the CLI's lines. No I/O."""
 
-from turnpike_core.contract.claude.frames import as_count, usage
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import CostExceeded, RequestRefused, TranscriptLost
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_object, as_text
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_amount, as_count, as_object, as_text
 from turnpike_functions.agents.claude.api_errors import ApiError
 from turnpike_functions.agents.claude.home import NATIVE_ID
+from turnpike_functions.agents.claude.translate import usage
 
 _SUBAGENT_TASKS = ("local_agent", "local_workflow")
 _FINISHED = ("completed", "failed", "stopped", "killed")
@@ -79,7 +79,7 @@ class Progress:
     def add_unreported_cost(self, running_total: object) -> None:
         """Count what stopped subagents spent after the last result, which no line reports."""
         if self.result is not None:
-            self._cost_usd += max(0, _amount(running_total) - self.process_cost_usd)
+            self._cost_usd += max(0, as_amount(running_total) - self.process_cost_usd)
 
     def outcome(self, *, capped_by_session: bool) -> Outcome:
         result = self.result or {}
@@ -127,9 +127,9 @@ class Progress:
         turns = as_count(result.get("num_turns"), otherwise=1)
         # Stopped by a hook, the CLI counts the round trip that it was about to make.
         self._num_turns += max(0, turns - (result.get("terminal_reason") == "hook_stopped"))
-        total = _amount(result.get("total_cost_usd"))
+        total = as_amount(result.get("total_cost_usd"))
         if isinstance(models := result.get("model_usage_since_last_result"), dict):
-            self._cost_usd += sum(_amount(as_object(used).get("costUSD")) for used in models.values())
+            self._cost_usd += sum(as_amount(as_object(used).get("costUSD")) for used in models.values())
         elif result.get("modelUsage") != {} and result.get("num_turns") != 0:
             self._cost_usd += total - self.process_cost_usd if total >= self.process_cost_usd else total
         self.process_cost_usd = total
@@ -158,7 +158,3 @@ def _is_stored(line: JsonObject) -> bool:
     if line["type"] == "assistant":
         return message.get("model") != "<synthetic>"
     return "tool_use_result" in line
-
-
-def _amount(value: object) -> float:
-    return float(value) if isinstance(value, int | float) and 0 <= value < 1e12 else 0

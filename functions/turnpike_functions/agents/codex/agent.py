@@ -6,11 +6,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from turnpike_core import jsonio
-from turnpike_core.contract.codex import CODEX, decode_image, needs_named_price, unpriced
+from turnpike_core.agents.codex.contract import CONTRACT as CODEX
+from turnpike_core.agents.codex.contract import decode_image, needs_named_price, unpriced
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentStartFailed, DiskFull, ModelNotPriced
-from turnpike_core.settings import Settings
-from turnpike_core.threads import in_thread
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.values import jsonio
 from turnpike_functions.agents.base import Launch
 from turnpike_functions.agents.codex import install, probes, state, warnings
 from turnpike_functions.agents.codex.command import Files, Options

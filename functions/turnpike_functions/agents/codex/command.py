@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
-from turnpike_core import jsonio
-from turnpike_core.contract.codex import CodexConfig, CodexDefaults, CodexRequest, merged_config
-from turnpike_core.jsonio import JsonObject
+from turnpike_core.agents.codex.contract import CodexConfig, CodexDefaults, CodexRequest, merged_config
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.base import Launch
 
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]{1,100}")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_text
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_text
 from turnpike_functions.agents.codex.command import Options
 
 _SYSTEM_FILE = Path("/etc/codex/config.toml")

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from turnpike_core.contract.turns import TurnWarning
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_list, as_object, as_text
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_list, as_object, as_text
 from turnpike_functions.agents.codex.command import clean
 from turnpike_functions.agents.codex.rollout import Entry
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from turnpike_core.snapshots import trees
+from turnpike_core.contract.turns import Usage
+from turnpike_core.runtime import trees
 from turnpike_functions.agents.codex import failures, refusals, rollout, state
 from turnpike_functions.agents.codex.command import Options
 from turnpike_functions.agents.codex.litter import remove_thread_files
 from turnpike_functions.agents.codex.threads import THREAD_ID, Threads
-from turnpike_functions.agents.codex.translate import Usage
 
 _IMAGES = "generated_images"
 _ROWS = "thread_rows"

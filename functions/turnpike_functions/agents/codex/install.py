@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from turnpike_core.errors import AgentStartFailed
-from turnpike_core.shapes import as_object, as_text
+from turnpike_core.values.shapes import as_object, as_text
 
 _KEY_VARIABLES = ("CODEX_API_KEY", "CODEX_ACCESS_TOKEN", "OPENAI_API_KEY")
 

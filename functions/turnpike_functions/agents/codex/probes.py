@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Generic, TypeVar
 
-from turnpike_core.shapes import as_list, as_object, as_text, parse_object
-from turnpike_core.threads import in_thread
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.values.shapes import as_list, as_object, as_text, parse_object
 from turnpike_functions.agents.codex import state
 from turnpike_functions.agents.codex.install import Installation
 from turnpike_functions.guard import Watch

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from turnpike_core.errors import LineTooLong
-from turnpike_core.shapes import parse_object
-from turnpike_core.tasks import forever, race
-from turnpike_core.threads import in_thread, to_the_end
+from turnpike_core.runtime.tasks import forever, race
+from turnpike_core.runtime.threads import in_thread, to_the_end
+from turnpike_core.values.shapes import parse_object
 from turnpike_functions.agents.base import CARRY_ON, Ending, Launch, Listener
 from turnpike_functions.agents.codex import failures, rollout, state
 from turnpike_functions.agents.codex.command import clean

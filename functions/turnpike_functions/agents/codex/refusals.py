@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from turnpike_core.errors import ContextTooLong, RequestRefused
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_list, as_object, as_text, parse_object
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_list, as_object, as_text, parse_object
 from turnpike_functions.agents.codex import failures, rollout
 from turnpike_functions.agents.codex.rollout import Entry
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from turnpike_core.boundaries import boundary
 from turnpike_core.contract.turns import Outcome, TurnWarning
+from turnpike_core.runtime.boundaries import boundary
 from turnpike_functions.agents.base import input_withdrawn
 from turnpike_functions.agents.codex import failures, refusals, rollout, warnings
 from turnpike_functions.agents.codex.command import Options

@@ -6,11 +6,12 @@ from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from turnpike_core import jsonio
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_list, as_object, as_text, parse_object
+from turnpike_core.contract.turns import Usage
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_list, as_object, as_text, parse_object
 from turnpike_functions.agents import jsonl
-from turnpike_functions.agents.codex.translate import Usage, usage_of
+from turnpike_functions.agents.codex.translate import usage_of
 
 TURN_END_MARK = b'"type":"task_complete"'
 INSTRUCTIONS = "generic.developer_instructions"

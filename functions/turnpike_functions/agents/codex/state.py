@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from turnpike_core import jsonio
-from turnpike_core.boundaries import boundary
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_list, as_object, parse_object
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_list, as_object, parse_object
 
 log = logging.getLogger(__name__)
 

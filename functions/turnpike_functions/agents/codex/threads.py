@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from turnpike_core.shapes import as_object, as_text, parse_object
+from turnpike_core.values.shapes import as_object, as_text, parse_object
 
 THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROLLOUT = re.compile(rf"rollout-.*?({THREAD_ID.pattern})\.jsonl")

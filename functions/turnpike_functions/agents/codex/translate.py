@@ -4,13 +4,13 @@ import shlex
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from turnpike_core import jsonio
-from turnpike_core.contract.codex import assistant_message
+from turnpike_core.agents.codex.contract import assistant_message
+from turnpike_core.contract.frames import Frame, Text, execution_end, execution_start, message_complete
 from turnpike_core.contract.live import Price
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_object, as_text
-
-Usage = dict[str, int]
+from turnpike_core.contract.turns import Usage
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_text
 
 _REMEMBERED_CALLS = 256
 _COMMAND_CHARACTERS = 4096
@@ -58,7 +58,7 @@ class Translator:
     def running_commands(self) -> list[str]:
         return [_without_shell(command)[:500] for command in self.open_calls.values() if command is not None]
 
-    def frames(self, line: JsonObject, at_ms: int) -> list[JsonObject]:
+    def frames(self, line: JsonObject, at_ms: int) -> list[Frame]:
         match line.get("type"):
             case "thread.started":
                 self.thread_id = as_text(line.get("thread_id")) or self.thread_id
@@ -77,36 +77,31 @@ class Translator:
                 return self._message_frames(item, at_ms) or self._call_frames(item, done=True)
         return []
 
-    def _message_frames(self, item: JsonObject, at_ms: int) -> list[JsonObject]:
+    def _message_frames(self, item: JsonObject, at_ms: int) -> list[Frame]:
         text = as_text(item.get("text"))
         match item.get("type"):
             case "agent_message":
-                kind, self.result = "text", text
+                block, self.result = Text(type="text", text=text), text
             case "reasoning":
-                kind = "thinking"
+                block = Text(type="thinking", text=text)
             case _:
                 return []
-        message = assistant_message({"type": kind, "text": text}, self.model, at_ms)
-        return [{"type": "message_complete", "message": message}]
+        return [message_complete(assistant_message(block, self.model, at_ms))]
 
-    def _call_frames(self, item: JsonObject, *, done: bool) -> list[JsonObject]:
+    def _call_frames(self, item: JsonObject, *, done: bool) -> list[Frame]:
         if (call := _call_of(item)) is None:
             return []
         call_id = as_text(item.get("id"))
-        names = {"function_call_id": call_id, "function_id": call.function_id}
-        frames: list[JsonObject] = []
+        frames: list[Frame] = []
         if hash(call_id) not in self._started:
             self._remember(hash(call_id), call)
-            frames.append({"type": "function_execution_start", **names, "args": call.args})
+            frames.append(execution_start(call_id, call.function_id, call.args))
         if done:
             if call.failed and call.output.startswith(_SANDBOX_VOICES):
                 self.sandbox_failure = call.output[:2000].strip()
             if item.get("status") != "in_progress":  # how Codex closes a command that outlives the turn
                 self.open_calls.pop(hash(call_id), None)
-            result = {"content": [{"type": "text", "text": call.output}], "details": None}
-            frames.append(
-                {"type": "function_execution_end", **names, "result": result, "is_error": call.failed, "duration_ms": 0}
-            )
+            frames.append(execution_end(call_id, call.function_id, [call.output], is_error=call.failed, duration_ms=0))
         return frames
 
     def _remember(self, key: int, call: Call) -> None:

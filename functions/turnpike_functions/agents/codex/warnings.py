@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from turnpike_core.contract.codex import has_cost_cap
+from turnpike_core.agents.codex.contract import has_cost_cap
 from turnpike_core.contract.turns import TurnWarning
-from turnpike_core.jsonio import JsonObject
-from turnpike_core.shapes import as_object, as_text
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_text
 from turnpike_functions.agents.codex import rollout
 from turnpike_functions.agents.codex.command import Options, clean
 

@@ -1,0 +1,12 @@
+"""A stand-in for the iii engine (0.23), as strict as the engine is, with its data in memory.
+
+In a process of its own it is `python -m turnpike_dev.bus`; in this one:
+
+    async with StandInBus(BusOptions(streams=False)) as bus:
+        connect(bus.url)
+"""
+
+from turnpike_dev.bus.options import BusOptions
+from turnpike_dev.bus.server import DROPPED, LISTENING, StandInBus
+
+__all__ = ["DROPPED", "LISTENING", "BusOptions", "StandInBus"]

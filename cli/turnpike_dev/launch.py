@@ -1,0 +1,70 @@
+"""What `demo` and `dev` both do before and while they start a fleet."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+
+from turnpike_cli.caller import CallFailed, ask, open_bus
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine import Disconnected, EngineError
+from turnpike_dev.environment import SYSTEM_PATH
+from turnpike_dev.processes import StartFailed
+from turnpike_dev.servers import find_program
+from turnpike_dev.services import Service
+from turnpike_functions.agents import make_agents
+
+
+def interrupt_on_signals() -> None:
+    """Take SIGTERM and a closed terminal for Ctrl-C, so that there is one way to clean up."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs begin by ignoring it
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
+def require_programs() -> None:
+    find_program("redis-server", "nats-server", "git")
+
+
+def agent_problems(configuration: Configuration) -> dict[str, str]:
+    """Why handlers with the user's own environment would refuse an agent's turns. Raises if that is so for all."""
+    return _problems(configuration, advice="\n`turnpike dev --scripted` needs no key.")
+
+
+def scripted_agent_problems(settings: Settings) -> dict[str, str]:
+    """The same for scripted handlers, which need no login, take no named CLI and search only the system's `PATH`."""
+    own_path = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = os.pathsep.join(SYSTEM_PATH)
+    try:
+        return _problems(Configuration(Settings.model_construct(agents=settings.agents, require_login=False)))
+    finally:
+        os.environ["PATH"] = own_path
+
+
+def _problems(configuration: Configuration, advice: str = "") -> dict[str, str]:
+    settings = configuration.settings
+    agents = make_agents(settings)
+    found = {name: asyncio.run(agents[name].problem(configuration.agent(name).executable)) for name in settings.agents}
+    problems = {name: problem for name, problem in found.items() if problem}
+    if len(problems) == len(found):
+        reasons = "".join(f"\n  {problem}" for problem in problems.values())
+        raise StartFailed(f"no agent can run here:{reasons}{advice}")
+    return problems
+
+
+def own_environment() -> dict[str, str]:
+    """The user's environment with its logins, and without the settings that would lead a handler elsewhere."""
+    return {name: value for name, value in os.environ.items() if not name.upper().startswith(("TURNPIKE_", "III_"))}
+
+
+async def is_serving(relay: Service, settings: Settings) -> bool:
+    """A relay that stands by is ready too, as one is until the lease of a killed predecessor has run out."""
+    if not relay.is_ready():
+        return False
+    with suppress(Disconnected, EngineError, CallFailed):
+        async with open_bus(settings) as link:
+            await ask(link, "turnpike::fleet", {})
+            return relay.is_ready()
+    return False

@@ -1,0 +1,1 @@
+"""A process's settings, and the file that they may come from."""

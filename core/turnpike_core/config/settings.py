@@ -1,0 +1,214 @@
+"""A process's settings. Each is a flag, a variable and a key in the configuration file, in that order."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveInt,
+    SecretStr,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from turnpike_core.values.units import DAY, GiB, KiB, MiB, Name, Seconds, Size
+
+
+def _split(value: object) -> object:
+    return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
+
+
+Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+
+
+def _address(*schemes: str) -> AfterValidator:
+    def check(url: str) -> str:
+        with suppress(ValueError):  # its message may quote a password
+            if (parts := urlsplit(url)).scheme in schemes and parts.hostname and parts.port != 0:
+                return url
+        raise ValueError("must look like " + " or ".join(f"{scheme}://host:port" for scheme in schemes))
+
+    return AfterValidator(check)
+
+
+WebSocketUrl = Annotated[str, _address("ws", "wss")]
+HttpUrl = Annotated[str, _address("http", "https")]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="TURNPIKE_",
+        env_ignore_empty=True,
+        populate_by_name=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    # The engine
+    engine_url: WebSocketUrl = Field("ws://127.0.0.1:49134", validation_alias=AliasChoices("III_URL", "III_ENGINE_URL"))
+    """The iii engine's address."""
+    namespace: str | None = Field(None, validation_alias="III_NAMESPACE")
+    """The iii namespace that the functions are registered in."""
+    worker_name: str | None = Field(None, validation_alias="III_WORKER_NAME")
+    """The name that the relay announces; by default one of its own."""
+    token: SecretStr | None = Field(None, validation_alias="III_TOKEN")
+    """A bearer token for the engine."""
+    agent_engine_url: WebSocketUrl | None = None
+    """The engine's address as agents reach it from the handlers, if not `engine_url`."""
+    agents: Words = ("claude", "codex")
+    """The agents to serve, separated by commas."""
+    config_ids: dict[str, str] = {}
+    """Configuration ids by agent, as JSON, where the stock workers ran under other ids than their own."""
+    start_and_wait: bool = True
+    """Register `run::start_and_wait`, an id that other agent workers register too."""
+    take_over: bool = False
+    """Push aside another worker that owns the function ids, on engines that allow it."""
+    state_mirror: bool = True
+    """Copy session records into the `state` scopes that the console reads."""
+
+    # The servers
+    nats_url: SecretStr = SecretStr("nats://127.0.0.1:4222")
+    """NATS servers, separated by commas: `nats://` or `tls://`, with `user:password@` or `token@`."""
+    nats_credentials: Path | None = None
+    """A NATS `.creds` file."""
+    nats_replicas: PositiveInt = 1
+    """Copies of the work queue and the object store; 3 on a NATS cluster."""
+    redis_url: SecretStr = SecretStr("redis://127.0.0.1:6379")
+    """Redis: `redis://`, `rediss://`, or `redis+sentinel://host:port,host:port/service[/db]`."""
+    redis_replicas: int = Field(0, ge=0)
+    """Replicas that must have a turn's admission, prompt and outcome before it goes on."""
+    tls_ca: Path | None = None
+    """The certificate authority that NATS and Redis are checked against; by default the system's."""
+    tls_cert: Path | None = None
+    """A client certificate for NATS and Redis."""
+    tls_key: Path | None = None
+    """The client certificate's key."""
+    blob_url: str | None = None
+    """`s3://bucket/prefix` to keep workspaces in S3; by default they go to the NATS object store."""
+    s3_endpoint: HttpUrl | None = None
+    """The address of an S3 service other than Amazon's."""
+    s3_access_key: SecretStr | None = None
+    """The S3 access key; by default the usual AWS sources."""
+    s3_secret_key: SecretStr | None = None
+    """The S3 secret key."""
+    prefix: Name = "turnpike"
+    """Begins every name in Redis and NATS, so that several deployments can share the servers."""
+
+    # A handler
+    name: str | None = None
+    """What this process is called in logs and replies; by default its host name and process id."""
+    pool: Name = "default"
+    """The pool that this handler serves."""
+    slots: PositiveInt = 4
+    """Turns that a handler runs at once."""
+    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("turnpike"))
+    """A handler's caches; by default in the user's data directory."""
+    workspace_root: Path | None = None
+    """Where workspaces live; by default under `data_dir`. Use the same path on all of a pool's machines."""
+    repo_transports: Words = ("https", "ssh")
+    """The git transports that `workspace.repo` may use, separated by commas."""
+    repo_paths: Words = ()
+    """Local directories under which `workspace.repo` may lie, separated by commas."""
+    git_name: str = "Turnpike"
+    """The author and committer of an agent's commits, where git knows of no other."""
+    git_email: str = "turnpike@localhost"
+    """The address that goes with `git_name`."""
+    claude_executable: str | None = None
+    """The Claude Code CLI that this handler runs, in place of the configured or the pinned one."""
+    codex_executable: str | None = None
+    """The Codex CLI that this handler runs, in place of the configured or the pinned one."""
+    require_login: bool = True
+    """Claim turns only for agents that are logged in. Switch it off if requests bring their own keys."""
+    warm_processes: int = Field(4, ge=0)
+    """Agent processes kept paused for their session's next turn; 0 switches this off."""
+    warm_seconds: Seconds = 300
+    """How long a warm process is kept."""
+    exit_after_turns: PositiveInt | None = None
+    """Exit after this many turns."""
+    exit_when_idle: Seconds | None = None
+    """Exit after this many seconds without a turn."""
+
+    # Time
+    lease_seconds: Seconds = 15
+    """How long a handler or the active relay may be silent before it is taken for dead."""
+    drain_seconds: Seconds = 300
+    """The longest that a service takes to exit after SIGTERM."""
+    queue_seconds: Seconds = 3600
+    """How long a turn waits for a handler before it ends as `no_handler`."""
+    idle_seconds: Seconds = 900
+    """How long an agent may be silent with no command running (`agent_idle`), or take to start, pauses included."""
+    setup_seconds: Seconds = 6 * 3600
+    """How long a workspace's `setup` command may run."""
+    affinity_seconds: float = Field(0.1, ge=0)
+    """How long a session's last handler has to take its next turn; 0 switches affinity off."""
+    session_retention_seconds: Seconds = 30 * DAY
+    """How long a session, its transcript and its workspace are kept after its last turn."""
+    turn_retention_seconds: Seconds = 7 * DAY
+    """How long a turn's outcome is kept, and so how long its `turn_id` makes a retry safe."""
+    feed_retention_seconds: Seconds = 7 * DAY
+    """How long a session's events are kept after its last turn."""
+
+    # Limits
+    max_request_bytes: Size = ByteSize(15 * MiB)
+    """The largest request, as JSON."""
+    max_request_values: int = Field(2_000_000, ge=1000)
+    """The JSON values and keys in a request, or in an answer from another worker."""
+    max_bytes_in_flight: Size = ByteSize(128 * MiB)
+    """The requests that a relay has not answered yet, and 6 KiB for each; further calls are refused as `overloaded`."""
+    max_nesting: int = Field(64, ge=4, le=120)
+    """How deeply a request may nest."""
+    max_line_bytes: Size = ByteSize(64 * MiB)
+    """The longest line that an agent may print."""
+    max_bus_bytes: Size = Field(ByteSize(16 * MiB - 64 * KiB), ge=16 * KiB)
+    """The largest frame sent to the engine; larger events and replies are cut down."""
+    max_transcript_bytes: Size = ByteSize(512 * MiB)
+    """The largest transcript of one session, before compression."""
+    max_workspace_bytes: Size = ByteSize(2 * GiB)
+    """The largest workspace, ignored files aside."""
+    max_feed_bytes: Size = ByteSize(256 * MiB)
+    """The events of one turn, both feeds together, before compression."""
+    max_session_disk_bytes: Size = ByteSize(100 * GiB)
+    """What a running turn's workspace and temporary files take on its handler's disk, ignored files included."""
+    max_cache_bytes: Size = ByteSize(20 * GiB)
+    """What a handler keeps on disk of idle sessions and of clones. Unsaved work may exceed it for a day."""
+    min_free_bytes: Size = ByteSize(256 * MiB)
+    """A handler with less free disk than this claims no turns."""
+    max_queued: PositiveInt = 10_000
+    """Turns that may be queued in a pool that sets no limit of its own."""
+    max_waiting: PositiveInt = 100
+    """Turns that may wait behind a session's live turn."""
+    max_bindings: PositiveInt = 256
+    """Bindings of each trigger type."""
+    max_continuations: int = Field(3, ge=0)
+    """How often a turn with `on_crash: "continue"` is carried on after losing its handler."""
+
+    # Observability
+    http_port: int | None = Field(None, ge=1, le=65535)
+    """Serve `/healthz`, `/readyz`, `/metrics` and the relay's `/load` on this port."""
+    http_host: str = "127.0.0.1"
+    """The address that the HTTP port listens on."""
+    otlp_endpoint: str | None = Field(
+        None, validation_alias=AliasChoices("TURNPIKE_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+    )
+    """Send traces to this OTLP/HTTP collector."""
+    log_format: Literal["auto", "text", "json"] = "auto"
+    """`text`, `json`, or `auto`: text on a terminal and JSON elsewhere."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages that are logged."""
+
+    @property
+    def process_name(self) -> str:
+        return self.name or f"{socket.gethostname()}-{os.getpid()}"
+
+    @property
+    def workspaces_dir(self) -> Path:
+        return (self.workspace_root or self.data_dir / "workspaces").expanduser().absolute()

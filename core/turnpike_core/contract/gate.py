@@ -1,0 +1,22 @@
+"""What a handler asks the relay about a tool call, and what it is told."""
+
+from pydantic import BaseModel
+
+from turnpike_core.values.jsonio import JsonObject
+
+POLICY_SECONDS = 5.0
+UNREACHABLE = "approval gate unreachable (fail-closed)"
+
+
+class Question(BaseModel, frozen=True):
+    session_id: str = ""
+    function_id: str = ""
+    args: JsonObject = {}
+    trace: dict[str, str] = {}
+    parcel: str | None = None
+    """In place of the rest: where Redis has the question, which was too large for NATS."""
+
+
+class Verdict(BaseModel, frozen=True):
+    denial: str | None
+    """None if the call is allowed."""

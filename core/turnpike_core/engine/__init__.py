@@ -1,0 +1,21 @@
+"""The link to the iii engine. Nothing outside this package knows what a frame looks like."""
+
+from turnpike_core.engine.calls import Call, Function
+from turnpike_core.engine.frames import FrameTooLarge
+from turnpike_core.engine.link import Binding, EngineError, Link, TriggerType
+from turnpike_core.engine.neighbour import Absent, Missing, Neighbour
+from turnpike_core.engine.wire import Disconnected
+
+__all__ = [
+    "Absent",
+    "Binding",
+    "Call",
+    "Disconnected",
+    "EngineError",
+    "FrameTooLarge",
+    "Function",
+    "Link",
+    "Missing",
+    "Neighbour",
+    "TriggerType",
+]

@@ -1,0 +1,275 @@
+"""One connection to the engine: functions and trigger types that we serve, and calls that we make."""
+
+import asyncio
+import logging
+import os
+import platform
+import uuid
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+from turnpike_core.config.settings import Settings
+from turnpike_core.engine.budget import Budget
+from turnpike_core.engine.calls import Answering, Function
+from turnpike_core.engine.frames import FrameTooLarge, decode, head
+from turnpike_core.engine.wire import Disconnected, Wire
+from turnpike_core.errors import InvalidRequest
+from turnpike_core.net.urls import without_credentials
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import Background
+from turnpike_core.telemetry.tracing import NO_TRACE, Trace
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.version import VERSION
+
+log = logging.getLogger(__name__)
+
+_HANDSHAKE_SECONDS = 10
+_MAX_ID = 1000
+
+
+class NameTaken(Disconnected):
+    """Another worker is connected under the name that we announced."""
+
+
+class EngineError(Exception):
+    """A call's error, from the engine or from the worker that serves it."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(f"{code}: {message}")
+        self.code = code
+        self.message = message
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    id: str
+    function_id: str
+    config: Any
+    metadata: Any
+    namespace: str | None
+
+
+class TriggerType(Protocol):
+    id: str
+    description: str
+    config_format: JsonObject
+    payload_format: JsonObject
+
+    def bind(self, binding: Binding) -> None:
+        """Raises `InvalidRequest` to refuse it."""
+
+    def unbind(self, binding_id: str) -> None: ...
+
+
+class Link:
+    def __init__(self, wire: Wire, settings: Settings, budget: Budget) -> None:
+        self.namespace = settings.namespace
+        self.identity = ""
+        """What a successor needs to evict this connection. A secret."""
+        self.features: list[str] = []
+        self._wire, self._max_values = wire, budget.max_values
+        self._answering = Answering(wire, budget)
+        self._trigger_types: dict[str, TriggerType] = {}
+        self._results: dict[str, asyncio.Future[Any]] = {}
+        self._rejected: dict[str, str] = {}
+        self._reader, self._pinger = Background(), Background()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, settings: Settings, name: str, evict: str | None = None, budget: Budget | None = None
+    ) -> AsyncIterator[Self]:
+        """Connect and announce. `evict` is the `identity` of a connection that may still hold our ids."""
+        link = cls(wire := await Wire.connect(settings), settings, budget or Budget())
+        try:
+            link._reader.start("reading from the engine", link._read())
+            await link._announce(name, evict)
+            link._pinger.start("pinging the engine", wire.watch())
+            log.debug("joined the engine at %s as %s", without_credentials(settings.engine_url), name)
+            yield link
+        finally:
+            await link._answering.tasks.cancel()
+            await link._pinger.cancel()
+            await link._reader.cancel()
+            await wire.close()
+
+    async def _announce(self, name: str, evict: str | None) -> None:
+        if evict:
+            with boundary("evicting the last relay's connection"):
+                await self._wire.send({"type": "reattach", **jsonio.loads(evict)})
+        about = {"runtime": "python", "version": VERSION, "name": name, "os": platform.platform(), "pid": os.getpid()}
+        about |= {"description": "Claude Code and Codex turns on a fleet of handlers", "namespace": self.namespace}
+        try:
+            await self.call("engine::workers::register", about, seconds=_HANDSHAKE_SECONDS)
+        except (EngineError, TimeoutError) as error:
+            raise Disconnected(f"it did not accept the relay: {error or 'no answer'}") from None
+        if self._wire.gone:
+            raise self._wire.gone
+
+    async def failure(self) -> Any:
+        """Raise `Disconnected` when the connection ends."""
+        await self._reader.finished()
+        raise self._wire.gone or Disconnected("the connection was closed")
+
+    async def answered(self) -> None:
+        """Wait until every call that we hold has its answer."""
+        await self._answering.tasks.finished()
+
+    async def register(self, functions: Sequence[Function]) -> dict[str, str]:
+        """Returns the ids that the engine refused, each with the worker that owns it."""
+        for function in functions:
+            self._answering.functions[function.id] = function
+            await self._wire.send(
+                {
+                    "type": "registerfunction",
+                    "id": function.id,
+                    "description": function.description,
+                    "request_format": function.request_format,
+                    "response_format": function.response_format,
+                    "metadata": function.metadata,
+                }
+            )
+        await self.barrier()
+        return {f.id: self._rejected.pop(f.id) for f in functions if f.id in self._rejected}
+
+    async def unregister(self, function_ids: Iterable[str]) -> None:
+        """Calls that were already on their way are still served."""
+        for function_id in function_ids:
+            await self._wire.send({"type": "unregisterfunction", "id": function_id})
+        await self.barrier()
+
+    async def provide(self, trigger_types: Sequence[TriggerType]) -> None:
+        """On return, the bindings that the engine already had are bound."""
+        for kind in trigger_types:
+            self._trigger_types[kind.id] = kind
+            await self._wire.send(
+                {
+                    "type": "registertriggertype",
+                    "id": kind.id,
+                    "description": kind.description,
+                    "trigger_request_format": kind.config_format,
+                    "call_request_format": kind.payload_format,
+                }
+            )
+        await self.barrier()
+
+    async def bind(self, trigger_type: str, function_id: str, config: JsonObject) -> None:
+        frame = {"type": "registertrigger", "id": str(uuid.uuid4()), "trigger_type": trigger_type}
+        await self._wire.send(
+            frame | {"function_id": function_id, "config": config} | _present(namespace=self.namespace)
+        )
+
+    async def call(
+        self,
+        function_id: str,
+        data: JsonObject,
+        *,
+        seconds: float | None,
+        namespace: str | None = None,
+        trace: Trace = NO_TRACE,
+        cut: str | None = None,
+    ) -> Any:
+        """Raises `EngineError` or `TimeoutError`. `cut` names the field of `data` that may be cut down to size."""
+        invocation_id = str(uuid.uuid4())
+        frame = {"type": "invokefunction", "invocation_id": invocation_id, "function_id": function_id, "data": data}
+        result = self._results[invocation_id] = asyncio.get_running_loop().create_future()
+        try:
+            async with asyncio.timeout(seconds):
+                frame |= _present(namespace=namespace) | trace.fields()
+                await self._wire.send(frame, ("data", cut) if cut else ())
+                return await result
+        finally:
+            del self._results[invocation_id]
+
+    async def fire(self, binding: Binding, data: JsonObject, *, trace: Trace, cut: str) -> None:
+        """A void call to a binding's function."""
+        frame = {"type": "invokefunction", "function_id": binding.function_id, "data": data, "action": {"type": "void"}}
+        frame |= _present(namespace=binding.namespace, metadata=binding.metadata) | trace.fields()
+        await self._wire.send(frame, ("data", cut))
+
+    async def barrier(self) -> None:
+        await self._wire.barrier()
+
+    async def _read(self) -> None:
+        """Never waits for anything but the next frame: the engine stalls once 64 of them are unread."""
+        try:
+            while True:
+                self._take(await self._wire.receive())
+        except Disconnected as gone:
+            for result in self._results.values():
+                if not result.done():
+                    result.set_exception(gone)
+                    result.exception()  # its waiter may be cancelled before it looks
+
+    def _take(self, data: bytes) -> None:
+        with boundary("reading a frame from the engine"):
+            frame = head(data)  # a call is parsed only when the budget has room for it
+            if frame.get("type") != "invokefunction" or not {"function_id", "invocation_id"} <= frame.keys():
+                if len(data) > self._max_values and jsonio.count_values(data) > self._max_values:
+                    frame["error"] = {"code": FrameTooLarge.code, "message": "it is over max_request_values"}
+                else:
+                    frame = decode(data)
+            self._receive(frame, data)
+
+    def _receive(self, frame: JsonObject, data: bytes) -> None:
+        match frame["type"]:
+            case "invokefunction":
+                invocation_id = frame.get("invocation_id") and _id(frame, "invocation_id")
+                self._answering.take(_id(frame, "function_id"), invocation_id, data)
+            case "invocationresult":
+                if (result := self._results.get(frame["invocation_id"])) and not result.done():
+                    if error := frame.get("error"):
+                        result.set_exception(_engine_error(error))
+                    else:
+                        result.set_result(frame.get("result"))
+            case "pong":
+                self._wire.ponged()
+            case "registertrigger":
+                self._bind(frame)
+            case "unregistertrigger":
+                for kind in self._trigger_types.values():
+                    kind.unbind(frame["id"])
+            case "workerregistered":
+                self.features = list(frame.get("features") or [])
+                if token := frame.get("reattach_token"):
+                    self.identity = jsonio.dumps(
+                        {"previous_worker_id": frame["worker_id"], "reattach_token": token}
+                    ).decode()
+            case "registrationrejected" if frame.get("function_id"):
+                if frame["function_id"] in self._answering.functions:
+                    self._rejected[frame["function_id"]] = str(frame.get("owner_worker_id", "another worker"))
+            case "registrationrejected":
+                self._wire.gone = NameTaken(f"the name {frame['worker_name']} is taken")
+            case "error":
+                self._wire.gone = Disconnected(f"it refused the relay: {frame['error']['message']}; check III_TOKEN")
+
+    def _bind(self, frame: JsonObject) -> None:
+        """Applied before the next frame is read, since that may be the call whose events the binder wants."""
+        if not (kind := self._trigger_types.get(frame["trigger_type"])):
+            return
+        answer: JsonObject = {key: _id(frame, key) for key in ("id", "trigger_type", "function_id")}
+        try:
+            if "error" in frame:
+                raise InvalidRequest(f"{kind.id}: the binding is over max_request_values")
+            kind.bind(Binding(frame["id"], frame["function_id"], *map(frame.get, ("config", "metadata", "namespace"))))
+        except InvalidRequest as error:
+            answer["error"] = {"code": "trigger_registration_failed", "message": str(error)}
+        self._answering.reply_soon({"type": "triggerregistrationresult", **answer})
+
+
+def _id(frame: JsonObject, name: str) -> str:
+    if not isinstance(value := frame.get(name), str) or len(value) > _MAX_ID:
+        raise InvalidRequest(f"its {name} is not a string of at most {_MAX_ID} characters")
+    return value
+
+
+def _engine_error(error: object) -> EngineError:
+    fields = error if isinstance(error, dict) else {}
+    return EngineError(str(fields.get("code", ""))[:100], str(fields.get("message", ""))[:4000])
+
+
+def _present(**fields: Any) -> JsonObject:
+    return {name: value for name, value in fields.items() if value is not None}

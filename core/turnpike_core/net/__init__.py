@@ -1,0 +1,1 @@
+"""What connections share: certificates, addresses, and the services' HTTP port."""

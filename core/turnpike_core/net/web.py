@@ -1,0 +1,115 @@
+"""The services' HTTP port: probes, metrics and load."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from urllib.parse import parse_qsl
+
+import h11
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from turnpike_core.config.settings import Settings
+from turnpike_core.errors import ConfigError, StoreUnavailable
+from turnpike_core.runtime.tasks import Background
+from turnpike_core.values import jsonio
+
+log = logging.getLogger(__name__)
+
+_CLIENT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Page:
+    text: str
+    status: HTTPStatus = HTTPStatus.OK
+    content_type: str = "text/plain; charset=utf-8"
+
+
+Route = Callable[[dict[str, str]], Awaitable[Page]]
+
+
+def json_page(value: object, status: HTTPStatus = HTTPStatus.OK) -> Page:
+    return Page(jsonio.dumps(value).decode() + "\n", status, "application/json")
+
+
+def readiness_page(problems: Iterable[str]) -> Page:
+    text = "".join(f"{problem}\n" for problem in problems)
+    return Page(text, HTTPStatus.SERVICE_UNAVAILABLE) if text else Page("ready\n")
+
+
+def metrics_page(metrics: list[Metric]) -> Page:
+    tasks = GaugeMetricFamily("turnpike_asyncio_tasks", "The tasks in this process", len(asyncio.all_tasks()))
+
+    class Gathered(Collector):
+        def collect(self) -> list[Metric]:
+            return [*metrics, tasks]
+
+    registry = CollectorRegistry()
+    registry.register(Gathered())
+    ProcessCollector(registry=registry)
+    return Page(generate_latest(registry).decode(), content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@asynccontextmanager
+async def serving(settings: Settings, routes: Mapping[str, Route]) -> AsyncIterator[None]:
+    """Serve the routes and `/healthz`, if a port is set. Each connection gets one answer."""
+    if settings.http_port is None:
+        yield
+        return
+    clients = Background()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        clients.start("answering an HTTP request", _converse(reader, writer, routes))
+
+    try:
+        server = await asyncio.start_server(accept, settings.http_host, settings.http_port)
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {settings.http_host}:{settings.http_port}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        server.close()
+        await clients.cancel()
+
+
+async def _converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, routes: Mapping[str, Route]) -> None:
+    http = h11.Connection(h11.SERVER)
+    with closing(writer), suppress(OSError):  # which a timeout is too
+        async with asyncio.timeout(_CLIENT_SECONDS):
+            try:
+                while (request := http.next_event()) is h11.NEED_DATA:
+                    http.receive_data(await reader.read(4096))
+            except h11.RemoteProtocolError:
+                page, method = Page("not an HTTP request\n", HTTPStatus.BAD_REQUEST), b"GET"
+            else:
+                if not isinstance(request, h11.Request):
+                    return  # a TCP probe
+                page, method = await _page(request, routes), request.method
+            body = page.text.encode()
+            headers = [("Content-Type", page.content_type), ("Content-Length", str(len(body))), ("Connection", "close")]
+            writer.write(http.send(h11.Response(status_code=page.status, reason=page.status.phrase, headers=headers)))
+            if method != b"HEAD":
+                writer.write(body)
+            await writer.drain()
+
+
+async def _page(request: h11.Request, routes: Mapping[str, Route]) -> Page:
+    path, _, query = request.target.decode(errors="replace").partition("?")
+    if request.method not in (b"GET", b"HEAD"):
+        return Page("only GET and HEAD are served\n", HTTPStatus.METHOD_NOT_ALLOWED)
+    if path == "/healthz":
+        return Page("alive\n")
+    if path not in routes:
+        return Page(f"not found; try /healthz, {', '.join(routes)}\n", HTTPStatus.NOT_FOUND)
+    try:
+        return await routes[path](dict(parse_qsl(query)))
+    except StoreUnavailable as error:
+        return Page(f"{error}\n", HTTPStatus.SERVICE_UNAVAILABLE)
+    except Exception:
+        log.exception("%s failed", path)
+        return Page("this page failed; the log has the details\n", HTTPStatus.INTERNAL_SERVER_ERROR)

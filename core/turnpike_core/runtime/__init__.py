@@ -1,0 +1,1 @@
+"""Tasks, threads, child processes and directory trees, handled so that no fault or cancellation is lost."""

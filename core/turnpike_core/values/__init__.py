@@ -1,0 +1,1 @@
+"""JSON, users' text and units."""

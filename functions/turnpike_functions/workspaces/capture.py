@@ -1,0 +1,239 @@
+"""Turning a workspace, which an agent may be changing, into a commit in its vault."""
+
+import os
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import quote
+
+from turnpike_core.errors import WorkspaceFailed
+from turnpike_core.runtime.tasks import together
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.snapshots import listing, repositories, worktrees
+from turnpike_core.snapshots.format import FILE, TREE, Manifest, git_refuses
+from turnpike_core.snapshots.git import GitFailed, join_paths, split_paths
+from turnpike_core.snapshots.repositories import Entry, Survey
+from turnpike_core.snapshots.vault import Vault
+from turnpike_functions.workspaces import oddities, sizes
+
+Files = dict[str, os.stat_result]
+
+_ATTEMPTS = 5
+_USUAL_MODES = (0o644, 0o664, 0o755, 0o775)
+
+
+class Camera:
+    """Remembers what the private index holds, so that a capture costs little more than finding what changed."""
+
+    def __init__(self, vault: Vault, max_bytes: int) -> None:
+        self.vault = vault
+        self.files_tree = ""
+        self.left_behind: dict[str, str] = {}
+        """What the last capture found that can never travel, each with the reason."""
+        self.left_out: list[str] = []
+        """The files and directories whose changes it omitted, to fit the limit."""
+        self._root = vault.work_tree
+        self._max_bytes = max_bytes
+        self._oddities = oddities.Oddities(vault)
+        self._loaded = False
+        self._sizes: dict[str, int] = {}
+        self._modes: dict[str, int] = {}
+        self._directories: set[str] = set()
+        self._git_files: dict[str, Entry] = {}
+        self._refused: dict[str, Entry] = {}
+        self._tracked: dict[str, tuple[str, set[str]]] = {}  # by `.git`: its index's stamp, and the paths in it
+        self._rules: object = None
+
+    async def capture(self, start_tree: str | None, *, what_fits: bool = False) -> str:
+        """The commit for the workspace as it is. With no `start_tree`, this is the start.
+
+        Over the limit it raises `WorkspaceTooLarge`, unless `what_fits` lets it omit the heaviest changes.
+        """
+        for _ in range(_ATTEMPTS):
+            try:
+                return await self._capture(start_tree, what_fits)
+            except (GitFailed, FileNotFoundError, NotADirectoryError, IsADirectoryError, EOFError) as error:
+                cause = error  # most often, a file went away between being listed and being read
+        raise WorkspaceFailed(f"the workspace could not be saved in {_ATTEMPTS} attempts: {cause}") from cause
+
+    def forget(self) -> None:
+        """Trust no memory of the vault, which has been replaced."""
+        self._loaded = False
+
+    async def _capture(self, start_tree: str | None, what_fits: bool) -> str:
+        if not self._loaded:
+            await self._load()
+        self._loaded = False  # until memory and the index agree again
+        changed, new = await self._changes()
+        dot_gits, carried = await self._repositories(new)
+        changed -= await self._drop_ignored(changed, carried)
+        changed |= carried - self._sizes.keys()
+
+        present, survey = await in_thread(
+            lambda: (listing.stat_files(self._root, changed), repositories.survey(self._root, dot_gits))
+        )
+        self.left_behind |= dict.fromkeys(survey.too_long, oddities.TOO_LONG)
+        git_files, refused = await in_thread(_set_apart, survey, present)
+        gone = await self._drop([path for path in changed - present.keys() if path in self._sizes])
+        await in_thread(self._fit, present, git_files | refused, what_fits)
+        await together(self._add(present), in_thread(self._store_plainly, dot_gits, git_files, refused))
+
+        if (new.directories and present) or gone:
+            _, new.directories = await listing.list_others(self.vault, "--directory")
+        commit = await in_thread(self._commit, start_tree, refused, new.directories, survey.empty_directories)
+        self._loaded = not self.left_out
+        return commit
+
+    async def _load(self) -> None:
+        await in_thread(self.vault.prepare)
+        paths = split_paths(await self.vault.git("ls-files", "-z"))
+        self._sizes, self._modes, self._directories = dict.fromkeys(paths, 0), {}, {""}
+        await in_thread(lambda: self._note(listing.stat_files(self._root, paths)))
+        self._git_files = await in_thread(repositories.load_known, self.vault)
+        self._refused, self._rules, self.files_tree = {}, None, ""
+
+    async def _changes(self) -> tuple[set[str], listing.Untracked]:
+        """The paths that differ from the index, and what is new among them."""
+        finding = listing.untracked(self.vault)
+        output, new = await together(self.vault.git("diff-files", "-z", "--name-only", "--ignore-submodules"), finding)
+        assert isinstance(output, bytes)
+        assert isinstance(new, listing.Untracked)
+        stale = split_paths(output)
+        changed = {*stale, *new.files}
+        if replaced := await in_thread(lambda: [p for p in stale if stat.S_ISDIR(listing.mode_of(self._root, p))]):
+            await self._drop(replaced)  # while the index has a file there, git does not list the directory
+            new = await listing.untracked(self.vault)
+            changed.update(new.files)
+        return changed, new
+
+    async def _repositories(self, new: listing.Untracked) -> tuple[list[str], set[str]]:
+        """Every `.git`, and the files that travel for their sake even if ignored. It also notes what cannot travel."""
+        dot_gits, self.left_behind = await self._oddities.find(self._directories, new)
+        linked = await in_thread(worktrees.find, self._root, dot_gits)
+        self.left_behind |= dict.fromkeys(linked.outside, oddities.OUTSIDE)
+        carried: set[str] = set()
+        # The outer listing misses a worktree that is ignored, and a repository whose path the index cannot hold.
+        pending, seen = [*linked.inside, *filter(git_refuses, new.repositories)], set()
+        while pending:
+            if (directory := pending.pop()) not in seen:
+                seen.add(directory)
+                found = await listing.checkout_at(self.vault, directory)
+                carried.update(found.files)
+                dot_gits.update(f"{path}/.git" for path in (directory, *found.repositories))
+                pending += (path for path in found.repositories if git_refuses(path.removeprefix(directory)))
+        tracked = await self._tracked_paths(dot_gits)
+        return sorted(dot_gits), tracked | carried if carried else tracked
+
+    def _fit(self, present: Files, others: Files, what_fits: bool) -> None:
+        """Hold the workspace to its limit, by taking changes out of `present` if that is allowed."""
+        changes = _sizes(present)
+        everything, self.left_out = self._sizes | changes | _sizes(others), []
+        if (excess := sum(everything.values()) - self._max_bytes) > 0:
+            heaviest = sizes.heaviest(changes, self._directories, excess, self._max_bytes) if what_fits else None
+            if not heaviest:
+                raise sizes.too_large(everything, self._max_bytes)
+            self.left_out = list(heaviest)
+            for paths in heaviest.values():
+                for path in paths:
+                    del present[path]
+        self._note(present)
+
+    def _note(self, files: Files) -> None:
+        self._directories |= listing.parents(files)
+        self._sizes |= _sizes(files)
+        for path in files:
+            self._modes.pop(path, None)
+        self._modes |= _unusual_modes(files)
+
+    async def _add(self, files: Files) -> None:
+        if files:
+            options = ("-z", "--add", "--remove", "--replace", "--stdin")
+            await self.vault.git("update-index", *options, stdin=join_paths(sorted(files)))
+            remaining = await in_thread(listing.stat_files, self._root, files)
+            await self._drop([path for path in files if path not in remaining])  # or they would count for ever
+        if files or not self.files_tree:
+            self.files_tree = (await self.vault.git("write-tree", "--missing-ok")).decode().strip()
+
+    async def _drop(self, paths: list[str]) -> set[str]:
+        if paths:
+            await listing.unindex(self.vault, paths)
+            for path in paths:
+                self._sizes.pop(path, None)
+                self._modes.pop(path, None)
+            self.files_tree = ""
+        return set(paths)
+
+    async def _drop_ignored(self, changed: set[str], tracked: set[str]) -> set[str]:
+        """Let go of files that were saved before a rule ignored them, as when `npm install` comes first."""
+        rules = (await in_thread(self._exclude_stamp), tracked)
+        unchanged, self._rules = rules == self._rules, rules
+        if unchanged and not any(path.endswith(".gitignore") for path in changed):
+            return set()
+        options = await listing.ignore_rules(self.vault)
+        ignored = await self.vault.git("ls-files", "-z", "--cached", "--ignored", *options)
+        return await self._drop([path for path in split_paths(ignored) if path not in tracked])
+
+    async def _tracked_paths(self, dot_gits: set[str]) -> set[str]:
+        known, self._tracked = self._tracked, {}
+        for dot_git, (index, now) in (await in_thread(repositories.indexes, self._root, dot_gits)).items():
+            stamp, paths = known.get(dot_git, ("", set()))
+            if stamp != now:
+                with suppress(GitFailed):  # an index that we cannot read still travels, as a file
+                    listed = split_paths(await self.vault.git("ls-files", "-z", index=index))
+                    prefix = dot_git.removesuffix(".git")
+                    paths = {prefix + path for path in listed}
+            self._tracked[dot_git] = (now, paths)
+        sets = [paths for _, paths in self._tracked.values()]
+        return sets[0] if len(sets) == 1 else set().union(*sets)
+
+    def _store_plainly(self, dot_gits: list[str], git_files: Files, refused: Files) -> None:
+        """Put the files that no index can hold into the vault."""
+        entries = repositories.store(self.vault, dot_gits, git_files, self._git_files)
+        if entries != self._git_files:
+            repositories.save_known(self.vault, entries)
+            self._git_files = entries
+        self._refused = {
+            path: repositories.store_file(self.vault, path, status, self._refused.get(path), scrub=False)
+            for path, status in refused.items()
+        }
+
+    def _commit(self, start_tree: str | None, refused: Files, bare: list[str], empty: list[str]) -> str:
+        vault = self.vault
+        empty = sorted(empty + listing.empty_directories(self._root, bare))
+        manifest = Manifest(empty, self._modes | _unusual_modes(refused)).encode()
+        vault.replace("manifest", manifest)
+        root = {
+            "files": (TREE, self.files_tree),
+            "start": (TREE, start_tree or self.files_tree),
+            "git": (TREE, self._flat_tree(self._git_files)),
+            "manifest": (FILE, vault.write_object("blob", manifest)),
+        }
+        if self._refused:
+            root["refused"] = (TREE, self._flat_tree(self._refused))
+        return vault.write_commit(vault.write_tree(root))
+
+    def _flat_tree(self, entries: Mapping[str, Entry]) -> str:
+        named = {quote(os.fsencode(path), safe=""): (entry.mode, entry.oid) for path, entry in entries.items()}
+        return self.vault.write_tree(named)
+
+    def _exclude_stamp(self) -> str:
+        try:
+            return repositories.stamp(self.vault.exclude.stat())
+        except OSError:
+            return ""
+
+
+def _set_apart(survey: Survey, present: Files) -> tuple[Files, Files]:
+    """The repositories' files that travel, and the files that git refuses, which are taken out of `present`."""
+    refused = [path for path, status in present.items() if git_refuses(path, symlink=stat.S_ISLNK(status.st_mode))]
+    git_files = {path: status for path, status in survey.files.items() if repositories.travels(path, status)}
+    return git_files, {path: present.pop(path) for path in refused}
+
+
+def _sizes(files: Files) -> dict[str, int]:
+    return {path: status.st_size for path, status in files.items()}
+
+
+def _unusual_modes(files: Files) -> dict[str, int]:
+    modes = ((path, status.st_mode & 0o777) for path, status in files.items() if stat.S_ISREG(status.st_mode))
+    return {path: mode for path, mode in modes if mode not in _USUAL_MODES}

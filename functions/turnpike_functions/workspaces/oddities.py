@@ -1,0 +1,86 @@
+"""Finding what git's listings pass over in silence: each `.git`, special files, and paths that cannot be opened."""
+
+import errno
+import os
+import time
+from dataclasses import dataclass, field
+
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.snapshots import listing
+from turnpike_core.snapshots.vault import Vault
+
+SPECIAL = "a socket, pipe or device"
+TOO_LONG = "its path is too long"
+UNREADABLE = "a directory that cannot be read"
+OUTSIDE = "a worktree outside the workspace"
+
+_PATH_MAX = os.pathconf("/", "PC_PATH_MAX")
+_SETTLED_NS = 2_000_000_000  # the coarsest clock of any file system; until then a further change could go unnoticed
+
+
+@dataclass(slots=True)
+class _Directory:
+    stamp: tuple[int, int] | None = None
+    has_git: bool = False
+    has_files: bool = False
+    children: list[str] = field(default_factory=list)
+    stuck: dict[str, str] = field(default_factory=dict)
+
+
+class Oddities:
+    """Remembers each directory, and reads again only those that have changed."""
+
+    def __init__(self, vault: Vault) -> None:
+        self._vault = vault
+        self._seen: dict[str, _Directory] = {}
+
+    async def find(self, indexed: set[str], new: listing.Untracked) -> tuple[set[str], dict[str, str]]:
+        """Each `.git` that is not ignored, and what cannot travel, with the reason. `indexed` are directories."""
+        repositories, unlisted, stuck = await in_thread(self._walk, indexed, new)
+        ignored = await listing.ignored_among(self._vault, [*unlisted, *stuck])
+        dot_gits = {f"{directory}/.git".lstrip("/") for directory in repositories - ignored}
+        return dot_gits, {path: reason for path, reason in stuck.items() if path not in ignored}
+
+    def _walk(self, indexed: set[str], new: listing.Untracked) -> tuple[set[str], set[str], dict[str, str]]:
+        """Look through the directories in which git has listed files, and through the new ones, which may have none."""
+        listed = indexed | listing.parents([*new.files, *(f"{path}/" for path in new.repositories)])
+        outermost, seen, pending = set(new.directories), {}, [("", False)]
+        while pending:
+            path, is_new = pending.pop()
+            seen[path] = directory = self._read(path)
+            # Files that git did not list are ignored ones, and what lies below those is not worth a walk.
+            go_on = is_new and (path in listed or not directory.has_files)
+            for child in directory.children:
+                if go_on or child in outermost or child in listed:
+                    pending.append((child, go_on or child in outermost))
+        self._seen = seen
+        repositories = {path for path, directory in seen.items() if directory.has_git}
+        stuck = {path: reason for directory in seen.values() for path, reason in directory.stuck.items()}
+        return repositories, repositories - listed, stuck
+
+    def _read(self, path: str) -> _Directory:
+        prefix = f"{path}/".lstrip("/")
+        full = f"{self._vault.work_tree}/{prefix}"
+        try:
+            status = os.lstat(full[:-1])
+            stamp = (status.st_ino, status.st_ctime_ns)
+            if (known := self._seen.get(path)) and known.stamp == stamp:
+                return known
+            found = _Directory(stamp if time.time_ns() - status.st_ctime_ns > _SETTLED_NS else None)
+            with os.scandir(full[:-1]) as scan:
+                entries = list(scan)
+        except OSError as error:
+            return _Directory(stuck={path: UNREADABLE} if error.errno == errno.EACCES else {})
+        room = _PATH_MAX - len(os.fsencode(full))
+        for entry in entries:
+            if room < 256 and len(os.fsencode(entry.name)) >= room:
+                found.stuck[prefix + entry.name] = TOO_LONG
+            elif entry.name == ".git":
+                found.has_git = True
+            elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
+                found.has_files = True
+            elif entry.is_dir(follow_symlinks=False):
+                found.children.append(prefix + entry.name)
+            else:
+                found.stuck[prefix + entry.name] = SPECIAL
+        return found
