@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -17,7 +19,7 @@ from turnpike_core.errors import (
     WorkspaceSetupFailed,
     WorkspaceTooLarge,
 )
-from turnpike_core.snapshots import export
+from turnpike_core.snapshots import export, repositories
 from turnpike_core.snapshots.vault import Vault
 from turnpike_functions.workspaces.chain import MAX_PACKS
 
@@ -163,6 +165,35 @@ async def test_snapshots_are_taken_while_files_come_and_go(session):
     await agent
     await session.save(workspace)
     assert await session.turn("b", "ls; git rev-list --count HEAD") == "f\n40\n"
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_survey_misses_nothing_wherever_a_gc_falls_into_it(tmp_path, monkeypatch, reverse):
+    commit = "echo $$ >> f; git add f; git commit -qm next"
+    (loose := tmp_path / "loose").mkdir()
+    sh(loose, f"git init -q --template=; {commit}; git repack -qd; {commit}")
+    listdir, listings = os.listdir, []
+
+    def list_then_collect(path):
+        names = sorted(listdir(path), reverse=reverse)
+        listings.append(path)
+        if len(listings) == moment:
+            sh(root, "git gc -q")
+        return names
+
+    for moment in itertools.count(1):
+        root, listings[:] = shutil.copytree(loose, tmp_path / str(moment)), []
+        with monkeypatch.context() as patch, contextlib.suppress(FileNotFoundError):  # A snapshot then begins again.
+            patch.setattr(os, "listdir", list_then_collect)
+            found = repositories.survey(root, [".git"]).files
+            patch.undo()
+            if all((root / name).exists() for name in found):
+                for file in (root / ".git").rglob("*"):
+                    if file.is_file() and str(file.relative_to(root)) not in found:
+                        file.unlink()
+                assert sh(root, "git fsck; git rev-list --count HEAD") == "2\n"
+        if len(listings) < moment:
+            break
 
 
 async def test_lost_blobs_are_a_named_error_until_a_current_copy_heals_them(session):

@@ -22,6 +22,8 @@ _LEFT_BEHIND = re.compile(
 )
 _MAY_HOLD_URLS = re.compile(r"/(config|config\.worktree|MERGE_MSG)$|/logs/(HEAD$|refs/)")
 _OBJECT = re.compile(r"/objects/([0-9a-f]{2}/[0-9a-f]{38,}|pack/[^/]+)$")
+_PACK = re.compile(r"/objects/pack/pack-\w+\.(pack|idx)$")
+_LISTED_LAST = {"packed-refs": 1, "pack": 1, "objects": 2}
 _CLOCK_TICK_NS = 20_000_000
 _KNOWN = "git-files.json"
 
@@ -40,6 +42,7 @@ class Survey:
 
 
 def survey(root: Path, dot_gits: Iterable[str]) -> Survey:
+    """Raises `FileNotFoundError` if a repack has made the survey incomplete."""
     found, pending = Survey(), list(dot_gits)
     while pending:
         path = pending.pop()
@@ -48,17 +51,26 @@ def survey(root: Path, dot_gits: Iterable[str]) -> Survey:
             if not stat.S_ISDIR(status.st_mode):
                 found.files[path] = status
             elif names := os.listdir(f"{root}/{path}"):  # noqa: PTH208 - thousands of loose objects, every snapshot
-                # Objects come last: git writes them first, so whatever a ref or an index names is then found.
-                pending += (f"{path}/{name}" for name in sorted(names, key=lambda name: name != "objects"))
+                pending += (f"{path}/{name}" for name in reversed(_in_safe_order(names)))
             else:
                 found.empty_directories.append(path)
         except (FileNotFoundError, NotADirectoryError):
-            continue
+            if _PACK.search(path):  # The pack that replaced it may be newer than the listing.
+                raise
         except OSError as error:
             if error.errno != errno.ENAMETOOLONG:
                 raise
             found.too_long.append(path)
     return found
+
+
+def _in_safe_order(names: list[str]) -> list[str]:
+    """The order in which a directory's entries can be listed while git is at work, with nothing missed.
+
+    Git writes objects before the refs that name them, and packs refs and objects before it deletes the loose ones.
+    """
+    may_appear = ["packed-refs"] if "HEAD" in names and "refs" in names else []
+    return sorted({*names, *may_appear}, key=lambda name: _LISTED_LAST.get(name, 0))
 
 
 def travels(path: str, status: os.stat_result) -> bool:
