@@ -8,6 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 from turnpike_core.agents import AGENTS
+from turnpike_core.agents.codex import CodexLiveKeys
 from turnpike_core.blobs import open_blobs
 from turnpike_core.broker import Broker, News
 from turnpike_core.config.config_file import Configuration
@@ -223,7 +224,8 @@ class Relay:
             contract.check(contract.request_model(), contract.config_model(), live)
 
     def _caveat(self, live: LiveSettings) -> str:
-        if "codex" in self._settings.agents and live.max_session_cost_usd is not None and not live.codex_prices:
+        prices = live.of(CodexLiveKeys).codex_prices
+        if "codex" in self._settings.agents and live.max_session_cost_usd is not None and not prices:
             return "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
         return ""
 

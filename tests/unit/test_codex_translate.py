@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnpike_core.contract.live import Price
+from turnpike_core.agents.codex import Price
 from turnpike_core.values import jsonio
 from turnpike_functions.agents.codex.failures import api_error_code, exit_error
 from turnpike_functions.agents.codex.translate import Translator, cost_of, tokens_between, usage_of

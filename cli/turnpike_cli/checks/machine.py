@@ -38,7 +38,7 @@ async def _agent(name: str, configuration: Configuration, settings: Settings) ->
     configured = configuration.agent(name).executable
     if problem := await make_agents(settings)[name].problem(configured):
         return fault(name, problem)
-    named = getattr(settings, f"{name}_executable") or configured
+    named = settings.executable(name) or configured
     try:
         executable = install.locate(named).executable if name == "codex" else Path(named or BUNDLED_CLI).expanduser()
         version = await asyncio.to_thread(_version, executable.absolute())

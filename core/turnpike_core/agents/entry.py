@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from turnpike_core.contract.base import Section
+from turnpike_core.values.jsonio import JsonObject
 
 if TYPE_CHECKING:
     from turnpike_core.contract.agent import AnyContract
@@ -47,6 +48,16 @@ class AgentEntry:
     def contract(self) -> "AnyContract":
         """Its requests, configuration and capabilities, imported on first use."""
         return cast("AnyContract", import_module(f"{__package__}.{self.name}.contract").CONTRACT)
+
+    @property
+    def executable_setting(self) -> str:
+        return f"{self.name}_executable"
+
+    @property
+    def free_form_keys(self) -> list[str]:
+        """The live keys that hold any JSON object, whose contents only the agent's contract can check."""
+        fields = self.live_keys.model_fields if self.live_keys else {}
+        return [key for key, field in fields.items() if field.annotation == JsonObject]
 
     def home(self, environment: Mapping[str, str]) -> Path:
         user_home = Path(environment.get("HOME") or Path.home())

@@ -74,12 +74,12 @@ def load(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Co
 
 def _check_defaults(file: "_File", live: LiveSettings) -> None:
     """One key at a time, so that a refusal can name its line."""
-    for section in ("options", "codex_config"):
+    owners = {section: entry for entry in AGENTS.values() for section in entry.free_form_keys}
+    for section, entry in owners.items():
         for key, value in getattr(live, section).items():
-            alone = LiveSettings.model_validate({section: {key: value}})
+            contract, alone = entry.contract, LiveSettings.model_validate({section: {key: value}})
             try:
-                for contract in (entry.contract for entry in AGENTS.values()):
-                    contract.check(contract.request_model(), contract.config_model(), alone)
+                contract.check(contract.request_model(), contract.config_model(), alone)
             except InvalidRequest as error:
                 cause = str(error).removeprefix("invalid request: ")
                 raise ConfigError(f"{file.at((section, key))}: {cause}") from None

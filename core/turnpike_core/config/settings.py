@@ -4,7 +4,7 @@ import os
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import platformdirs
@@ -16,9 +16,11 @@ from pydantic import (
     Field,
     PositiveInt,
     SecretStr,
+    create_model,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.values.units import DAY, GiB, KiB, MiB, Name, Seconds, Size
 
 
@@ -43,7 +45,9 @@ WebSocketUrl = Annotated[str, _address("ws", "wss")]
 HttpUrl = Annotated[str, _address("http", "https")]
 
 
-class Settings(BaseSettings):
+class _FirstSettings(BaseSettings):
+    """The settings that `--help` lists before the agents' executables."""
+
     model_config = SettingsConfigDict(
         env_prefix="TURNPIKE_",
         env_ignore_empty=True,
@@ -64,7 +68,7 @@ class Settings(BaseSettings):
     """A bearer token for the engine."""
     agent_engine_url: WebSocketUrl | None = None
     """The engine's address as agents reach it from the handlers, if not `engine_url`."""
-    agents: Words = ("claude", "codex")
+    agents: Words = tuple(name for name, entry in AGENTS.items() if entry.served_by_default)
     """The agents to serve, separated by commas."""
     config_ids: dict[str, str] = {}
     """Configuration ids by agent, as JSON, where the stock workers ran under other ids than their own."""
@@ -122,10 +126,16 @@ class Settings(BaseSettings):
     """The author and committer of an agent's commits, where git knows of no other."""
     git_email: str = "turnpike@localhost"
     """The address that goes with `git_name`."""
-    claude_executable: str | None = None
-    """The Claude Code CLI that this handler runs, in place of the configured or the pinned one."""
-    codex_executable: str | None = None
-    """The Codex CLI that this handler runs, in place of the configured or the pinned one."""
+
+
+_EXECUTABLES: dict[str, Any] = {
+    entry.executable_setting: (str | None, Field(None, description=entry.executable_help)) for entry in AGENTS.values()
+}
+_WithExecutables = create_model("_WithExecutables", __base__=_FirstSettings, **_EXECUTABLES)
+
+
+class Settings(_WithExecutables):
+    # A handler, continued
     require_login: bool = True
     """Claim turns only for agents that are logged in. Switch it off if requests bring their own keys."""
     warm_processes: int = Field(4, ge=0)
@@ -204,6 +214,11 @@ class Settings(BaseSettings):
     """`text`, `json`, or `auto`: text on a terminal and JSON elsewhere."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages that are logged."""
+
+    def executable(self, agent: str) -> str | None:
+        """The setting `<agent>_executable`."""
+        path: str | None = getattr(self, AGENTS[agent].executable_setting)
+        return path
 
     @property
     def process_name(self) -> str:

@@ -1,14 +1,16 @@
 """Turnpike's own live settings, which the engine's configuration worker keeps under Turnpike's id."""
 
 from pathlib import PurePosixPath
-from typing import Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, create_model, model_validator
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.units import Count, Name, Seconds
+
+KeysT = TypeVar("KeysT", bound=Section)
 
 
 class PoolLimits(Section):
@@ -42,21 +44,15 @@ class Route(Section):
         return "/".join(path.relative_to(prefix).parts)
 
 
-class Price(Section):
-    """US dollars for a million tokens."""
+# Pydantic lists the fields of the last base first.
+_KEYS_OF_AGENTS = tuple(entry.live_keys for entry in reversed(AGENTS.values()) if entry.live_keys)
+if TYPE_CHECKING:
+    _AgentKeys = Section
+else:
+    _AgentKeys = create_model("_AgentKeys", __base__=(*_KEYS_OF_AGENTS, Section))
 
-    input: NonNegativeFloat
-    cached_input: NonNegativeFloat | None = None
-    output: NonNegativeFloat
 
-
-class LiveSettings(Section):
-    options: JsonObject = {}
-    """Default `options` for Claude; a request's own keys win."""
-    codex_config: JsonObject = {}
-    """Default `codex_config`; a request's own keys win."""
-    codex_prices: dict[str, Price] = {}
-    """Prices by model, or `*` for any. Codex reports no cost, so `max_session_cost_usd` needs them."""
+class LiveSettings(_AgentKeys):
     pools: dict[Name, PoolLimits] = {}
     """The pools that requests may name, and their limits."""
     routes: list[Route] = []
@@ -65,3 +61,9 @@ class LiveSettings(Section):
     """The longest that a turn may run. A request can only lower it."""
     max_session_cost_usd: PositiveFloat | None = None
     """The most that a session may cost. A request can only lower it."""
+
+    def of(self, keys: type[KeysT]) -> KeysT:
+        """These settings, typed as the `live_keys` of an agent's entry."""
+        if not isinstance(self, keys):
+            raise TypeError(f"{keys.__name__} is not the `live_keys` of any agent")
+        return self

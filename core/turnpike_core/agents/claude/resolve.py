@@ -1,5 +1,6 @@
 """From a request and the configuration to the one set of options that a turn runs with."""
 
+from turnpike_core.agents.claude import ClaudeLiveKeys
 from turnpike_core.agents.claude.models import ClaudeConfig, ClaudeRequest
 from turnpike_core.agents.claude.options import Options, PresetPrompt, parse_options, present, refusal
 from turnpike_core.agents.claude.refusals import check_gated_request, check_values
@@ -11,7 +12,7 @@ _IGNORED_BY_THE_GATE = ("permissionMode", "canUseTool", "allowDangerouslySkipPer
 
 def default_options(live: LiveSettings, *, gate: bool = False) -> Options:
     """The operator's default options. Raises `InvalidRequest` if no turn could run with them."""
-    options = _checked(live.options, "default options", gate=gate)
+    options = _checked(live.of(ClaudeLiveKeys).options, "default options", gate=gate)
     if options.cwd is not None:
         raise refusal("default options.cwd", "use the agent's defaults.cwd, or a route")
     return options

@@ -9,6 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 from pydantic import Field, NonNegativeInt
 
+from turnpike_core.agents.codex import CodexLiveKeys, Price
 from turnpike_core.contract.agent import AgentConfig, Contract
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.frames import AgentEnd, AssistantMessage, Frame, Text, TurnEnd, as_last
@@ -122,7 +123,7 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
         return {"session_id": session_id, "is_error": True, "result": str(error)}
 
     def check(self, request: CodexRequest, config: CodexConfig, live: LiveSettings) -> None:
-        if request.max_session_cost_usd is not None and not live.codex_prices:
+        if request.max_session_cost_usd is not None and not prices(live):
             raise InvalidRequest(
                 "max_session_cost_usd cannot be kept: Codex reports no cost, and no codex_prices are configured"
             )
@@ -134,7 +135,7 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
                 raise InvalidRequest(f"images.{index}: {error}") from None
         _check_settings(merged_config(request, live))
         # A model that the request does not name is known only to the handler, which checks it in the same way.
-        if request.model and needs_named_price(request, live) and request.model not in live.codex_prices:
+        if request.model and needs_named_price(request, live) and request.model not in prices(live):
             raise InvalidRequest(unpriced(request.model))
 
     def sticky(self, request: CodexRequest, record: Record, config: CodexConfig) -> tuple[str, str]:
@@ -169,7 +170,12 @@ def assistant_message(block: Text, model: str, at_ms: int, usage: Usage | None =
 
 def merged_config(request: CodexRequest, live: LiveSettings) -> JsonObject:
     """The operator's default `codex_config` under the request's own."""
-    return {**live.codex_config, **(request.codex_config if isinstance(request.codex_config, dict) else {})}
+    own = request.codex_config if isinstance(request.codex_config, dict) else {}
+    return live.of(CodexLiveKeys).codex_config | own
+
+
+def prices(live: LiveSettings) -> dict[str, Price]:
+    return live.of(CodexLiveKeys).codex_prices
 
 
 def has_cost_cap(request: CodexRequest, live: LiveSettings) -> bool:
@@ -178,7 +184,7 @@ def has_cost_cap(request: CodexRequest, live: LiveSettings) -> bool:
 
 def needs_named_price(request: CodexRequest, live: LiveSettings) -> bool:
     """Whether some model would get round the session's cap by costing nothing."""
-    return has_cost_cap(request, live) and bool(live.codex_prices) and "*" not in live.codex_prices
+    return has_cost_cap(request, live) and bool(prices(live)) and "*" not in prices(live)
 
 
 def unpriced(model: str) -> str:

@@ -114,7 +114,7 @@ class ClaudeAgent:
         return _Prepared(plan, native_id, argv, environment, initialization, late_settings, warnings)
 
     def _executable(self, configured: str) -> Path:
-        named = self._settings.claude_executable or configured or str(BUNDLED_CLI)
+        named = self._settings.executable("claude") or configured or str(BUNDLED_CLI)
         named = os.path.expanduser(named)  # noqa: PTH111 (a `Path` raises for a user that does not exist)
         return Path(shutil.which(named) or named).absolute()
 

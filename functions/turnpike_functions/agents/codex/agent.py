@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from turnpike_core.agents.codex.contract import CONTRACT as CODEX
-from turnpike_core.agents.codex.contract import decode_image, needs_named_price, unpriced
+from turnpike_core.agents.codex.contract import decode_image, needs_named_price, prices, unpriced
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentStartFailed, DiskFull, ModelNotPriced
 from turnpike_core.runtime.threads import in_thread
@@ -36,7 +36,7 @@ class CodexAgent:
 
     async def problem(self, configured_executable: str) -> str | None:
         try:
-            await in_thread(install.locate, self._settings.codex_executable or configured_executable)
+            await in_thread(install.locate, self._settings.executable("codex") or configured_executable)
         except AgentStartFailed as error:
             return str(error)
         return await in_thread(install.login_problem, self.home) if self._settings.require_login else None
@@ -79,7 +79,7 @@ class CodexAgent:
 
     def _resolve(self, launch: Launch) -> tuple[Options, Installation, Configured]:
         options = Options.of(launch, in_workspace=launch.cwd.is_relative_to(self._settings.workspaces_dir))
-        cli = install.locate(self._settings.codex_executable or options.config.executable)
+        cli = install.locate(self._settings.executable("codex") or options.config.executable)
         return options, cli, Configured.read(options, self.home)
 
     def _lay_out(
@@ -107,7 +107,7 @@ class CodexAgent:
 
 def _priced(options: Options, model: str) -> Options:
     """The options with the model named outright, so that the one whose price was checked is the one that runs."""
-    if model not in options.launch.spec.live.codex_prices:
+    if model not in prices(options.launch.spec.live):
         raise ModelNotPriced(unpriced(model))
     return replace(options, launch=replace(options.launch, model=model))
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from turnpike_core.agents.codex import CodexLiveKeys
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_functions.agents.base import input_withdrawn
@@ -47,7 +48,7 @@ class Review:
 
     def _spending(self, turn: Translator, path: Path | None) -> Outcome:
         launch = self._options.launch
-        usage, model, prices = turn.usage, launch.model, launch.spec.live.codex_prices
+        usage, model, prices = turn.usage, launch.model, launch.spec.live.of(CodexLiveKeys).codex_prices
         with suppress(OSError):
             # Only a completed turn prints its usage, and none prints its model.
             if path and (usage is None or (prices and not model)):

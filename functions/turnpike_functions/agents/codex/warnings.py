@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from turnpike_core.agents.codex.contract import has_cost_cap
+from turnpike_core.agents.codex.contract import has_cost_cap, prices
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text
@@ -57,7 +57,7 @@ class Notices:
 
 def of_options(options: Options) -> Iterator[TurnWarning]:
     live = options.launch.spec.live
-    if live.max_session_cost_usd is not None and not live.codex_prices:
+    if live.max_session_cost_usd is not None and not prices(live):
         message = "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
         yield TurnWarning(code="cost_not_counted", message=message)
     if not isinstance(options.request.codex_config, dict | None):
@@ -70,7 +70,7 @@ def of_options(options: Options) -> Iterator[TurnWarning]:
 def of_subagents(options: Options) -> Iterator[TurnWarning]:
     """For a turn in which subagents ran."""
     live = options.launch.spec.live
-    if live.codex_prices and has_cost_cap(options.request, live):
+    if prices(live) and has_cost_cap(options.request, live):
         message = (
             "max_session_cost_usd does not count what Codex's subagents spent; "
             'to do without them, send codex_config: {"agents.enabled": false}'
