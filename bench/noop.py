@@ -15,7 +15,7 @@ from turnpike_core.config import config_file
 from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Outcome
 from turnpike_functions.agents.base import Ending, Launch, Listener
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 from turnpike_functions.service import serve
 
 MESSAGE = {"role": "assistant", "content": [{"type": "text", "text": "x" * 200}], "stop_reason": "end"}
@@ -63,7 +63,7 @@ class NoopAgent:
     def forget(self, native_id: str) -> None:
         """It writes no files."""
 
-    async def start(self, launch: Launch, watch: Watch, scratch: Path) -> NoopProcess:
+    async def start(self, launch: Launch, tree: ProcessTree, scratch: Path) -> NoopProcess:
         return NoopProcess()
 
 

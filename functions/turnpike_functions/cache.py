@@ -18,12 +18,12 @@ from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, agent_of
 from turnpike_core.values.units import DAY, KiB
 from turnpike_functions.agents.base import Agent
-from turnpike_functions.cache_entry import SESSION_KEY, Entry
+from turnpike_functions.cache_entry import SESSION_KEY, CacheEntry
 from turnpike_functions.health import is_full
 from turnpike_functions.warm import WarmPool
 from turnpike_functions.workspaces import Workspaces
 
-__all__ = ["Cache", "Entry"]
+__all__ = ["Cache", "CacheEntry"]
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +53,13 @@ class Cache:
         self._used, self._urgent = asyncio.Event(), asyncio.Event()
 
     @asynccontextmanager
-    async def using(self, session: SessionKey, life: str) -> AsyncIterator[Entry]:
+    async def using(self, session: SessionKey, life: str) -> AsyncIterator[CacheEntry]:
         async with self._lock(session):
-            entry = await in_thread(Entry.read, self._folder / session)
+            entry = await in_thread(CacheEntry.read, self._folder / session)
             if entry.life and entry.life != life:
                 with boundary(f"deleting the cached session {session}"):
                     await self._forget(session, entry)
-                    entry = Entry(entry.path)
+                    entry = CacheEntry(entry.path)
             if entry.life != life or entry.damaged:
                 await in_thread(entry.begin, life)
             try:
@@ -77,7 +77,7 @@ class Cache:
         self._used.set()
         self._urgent.set()
 
-    async def keep(self) -> Any:
+    async def run(self) -> Any:
         while True:
             self._used.clear()
             self._urgent.clear()
@@ -136,13 +136,13 @@ class Cache:
                     idle.append(await self._measure(entry))
         return idle
 
-    def _by_last_use(self) -> list[Entry]:
+    def _by_last_use(self) -> list[CacheEntry]:
         entries = []
         for path in self._folder.glob("*"):
             with boundary(f"reading the cache entry {str(path)!r}"):
                 if not self._is_ours(path.name):  # it may be a newer release's
                     raise TurnpikeError("it is not a session of an agent that this handler knows, so it is left alone")
-                if (entry := Entry.read(path)).used:
+                if (entry := CacheEntry.read(path)).used:
                     entries.append(entry)
         return sorted(entries, key=lambda entry: entry.used)
 
@@ -159,7 +159,7 @@ class Cache:
             return await self._workspaces.trim_clones(max_bytes)
         return 0
 
-    async def _measure(self, entry: Entry) -> _Idle:
+    async def _measure(self, entry: CacheEntry) -> _Idle:
         """A session is measured once after each use."""
         session = entry.session
         if session not in self._measured or self._measured[session].used != entry.used:
@@ -176,7 +176,7 @@ class Cache:
         if (lock := self._lock(session)).locked():
             return False
         async with lock:
-            if not (entry := await in_thread(Entry.read, self._folder / session)).used:
+            if not (entry := await in_thread(CacheEntry.read, self._folder / session)).used:
                 return False
             # Asked again: a turn may have begun since, here or on a handler that shares this disk.
             ((life, live),) = await self._store.sessions.lives([session])
@@ -186,7 +186,7 @@ class Cache:
                     return True
         return False
 
-    async def _forget(self, session: SessionKey, entry: Entry) -> None:
+    async def _forget(self, session: SessionKey, entry: CacheEntry) -> None:
         """The entry goes last, so that whatever could not be deleted is tried again."""
         await self._warm.discard(session)
         agent = self._agents[agent_of(session)]
@@ -197,11 +197,11 @@ class Cache:
         return self._locks.setdefault(session, asyncio.Lock())
 
 
-def _transcript_size(agent: Agent, entry: Entry) -> int:
+def _transcript_size(agent: Agent, entry: CacheEntry) -> int:
     names = [name for native_id in entry.native_ids for name in agent.transcript_files(native_id)]
     return sum((agent.home / name).stat().st_size for name in names)
 
 
-def _forget_transcripts(agent: Agent, entry: Entry) -> None:
+def _forget_transcripts(agent: Agent, entry: CacheEntry) -> None:
     for native_id in entry.native_ids:
         agent.forget(native_id)

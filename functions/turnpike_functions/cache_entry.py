@@ -22,7 +22,7 @@ _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,199}")  # a life or a native id, a
 
 
 @dataclass
-class Entry:
+class CacheEntry:
     path: Path
     life: str = ""
     """Empty if the file does not say."""
@@ -34,7 +34,7 @@ class Entry:
     _writes: Background = field(default_factory=Background)
 
     @classmethod
-    def read(cls, path: Path) -> "Entry":
+    def read(cls, path: Path) -> "CacheEntry":
         """As much as can be made out. This blocks, and never raises."""
         used, lines = 1.0, [""]
         try:

@@ -15,7 +15,7 @@ from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.leases import Lease, Leases, RolledBack
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_functions.agents.base import Process
-from turnpike_functions.transcripts import Growth, Mirror
+from turnpike_functions.transcripts import Mirror, TranscriptGrowth
 from turnpike_functions.workspaces import Workspace
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Checkpoints:
         self._has_prompt = False
         self._snapshot: Snapshot | None = None
 
-    async def keep(self, until: asyncio.Event) -> None:
+    async def run(self, until: asyncio.Event) -> None:
         """Save every so often. It is ended by the event, as cancelling it would leave a write's outcome unknown."""
         await self._check_blobs()
         pause, said = _FIRST_SECONDS, ""
@@ -56,12 +56,12 @@ class Checkpoints:
                     log.warning("a checkpoint was skipped: %s", said := error.code)
             pause = max(_INTERVAL if self._has_prompt else _FIRST_SECONDS, time.monotonic() - started)
 
-    async def growth(self) -> Growth:
+    async def growth(self) -> TranscriptGrowth:
         """The transcript's growth, for the last save of a turn that did not succeed."""
         async with self._or_files_alone():
             return await self._growth()
 
-    async def growth_up_to(self, mark: bytes | None) -> Growth:
+    async def growth_up_to(self, mark: bytes | None) -> TranscriptGrowth:
         """The transcript's growth, once it has a successful turn's last message."""
         give_up = time.monotonic() + _MARK_SECONDS
         async with self._or_files_alone():
@@ -76,7 +76,7 @@ class Checkpoints:
                     )
                 await asyncio.sleep(0.01)
 
-    async def save(self, growth: Growth) -> None:
+    async def save(self, growth: TranscriptGrowth) -> None:
         """The turn's last save. If it fails, what fits has been stored, and the rest is kept on this machine."""
         try:
             await self._save(growth)
@@ -96,11 +96,11 @@ class Checkpoints:
             yield
         except Exception as error:
             if self._workspace:
-                await self._salvage(Growth(TranscriptChange()))
+                await self._salvage(TranscriptGrowth(TranscriptChange()))
                 await self._workspace.keep_unsaved(error)
             raise
 
-    async def _salvage(self, growth: Growth) -> None:
+    async def _salvage(self, growth: TranscriptGrowth) -> None:
         with boundary("saving what fits of a turn"):  # the failure that led here is the one to tell
             await self._save(growth, what_fits=True)
 
@@ -111,14 +111,14 @@ class Checkpoints:
                 async with asyncio.timeout(_CHECK_SECONDS):
                     await self._workspace.check_blobs()
 
-    async def _growth(self, *, whole: bool = False, final: bool = False) -> Growth:
+    async def _growth(self, *, whole: bool = False, final: bool = False) -> TranscriptGrowth:
         growth = await in_thread(self._mirror.growth, self._process.native_id, whole=whole, final=final)
         # An agent makes a new conversation's file before it writes any message to it, and cannot resume from that.
         if growth.change.replace and not (whole or final or await self._holds_prompt(growth)):
-            return Growth(TranscriptChange())
+            return TranscriptGrowth(TranscriptChange())
         return growth
 
-    async def _save(self, growth: Growth, *, what_fits: bool = False) -> None:
+    async def _save(self, growth: TranscriptGrowth, *, what_fits: bool = False) -> None:
         """`growth` is read before the snapshot, so the conversation never tells of work that the files lack."""
         workspace, snapshot = self._workspace, None
         if workspace and (workspace.unsaved or self._may_have_acted()):
@@ -140,14 +140,14 @@ class Checkpoints:
         growth.change.replace = True
         await self._write(growth, self._snapshot)
 
-    async def _write(self, growth: Growth, snapshot: Snapshot | None) -> None:
+    async def _write(self, growth: TranscriptGrowth, snapshot: Snapshot | None) -> None:
         self._has_prompt = self._has_prompt or await self._holds_prompt(growth)
         await self._leases.checkpoint(
             self._lease, growth.change, snapshot.model_dump_json() if snapshot else None, self._has_prompt
         )
         self._mirror.stored(growth)
 
-    async def _holds_prompt(self, growth: Growth) -> bool:
+    async def _holds_prompt(self, growth: TranscriptGrowth) -> bool:
         mark = self._process.prompt_mark
         return mark is not None and await in_thread(self._mirror.has, mark, growth)
 

@@ -49,7 +49,7 @@ class GitIdentity:
         os.environ["GIT_CONFIG_SYSTEM"] = str(identity.file)
         return identity
 
-    async def keep(self) -> Any:
+    async def run(self) -> Any:
         """The data directory is a cache, which may be full at first and may be emptied later."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)

@@ -50,7 +50,7 @@ class Health:
     def checked(self) -> bool:
         return len(self._own) == len(self._agents)
 
-    async def keep(self) -> Any:
+    async def run(self) -> Any:
         while True:
             for agent in self._agents:
                 await self.check(agent, thoroughly=time.monotonic() >= self._next_check[agent])

@@ -70,10 +70,10 @@ async def _run(parts: Parts, handler: Handler, identity: GitIdentity, shutdown: 
     log.info("serving pool %s with %d slots", parts.settings.pool, parts.settings.slots)
     await supervise(
         turns=handler.run(),
-        health=restarting(parts.health.keep),
-        warm=restarting(parts.warm.keep),
-        cache=restarting(parts.cache.keep),
-        identity=restarting(identity.keep),
+        health=restarting(parts.health.run),
+        warm=restarting(parts.warm.run),
+        cache=restarting(parts.cache.run),
+        identity=restarting(identity.run),
         broker=parts.broker.failure(),
     )
 

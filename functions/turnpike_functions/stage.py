@@ -14,9 +14,9 @@ from turnpike_core.store.leases import Claim, Lease
 from turnpike_core.values.text import quoted
 from turnpike_functions import transcripts
 from turnpike_functions.agents.base import Launch, Process
-from turnpike_functions.cache import Entry
+from turnpike_functions.cache import CacheEntry
 from turnpike_functions.checkpoints import despite_blob_outage
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 from turnpike_functions.parts import Parts
 from turnpike_functions.plan import Plan
 from turnpike_functions.transcripts import Mirror
@@ -38,9 +38,9 @@ class Stage:
         self._paused = False
         self._parts, self._lease, self._claim = parts, lease, claim
         self._agent = parts.agents[agent_of(claim.session)]
-        self._setup: Watch | None = None
+        self._setup: ProcessTree | None = None
 
-    async def set(self, plan: Plan, entry: Entry) -> tuple[Launch, Process, Mirror]:
+    async def set(self, plan: Plan, entry: CacheEntry) -> tuple[Launch, Process, Mirror]:
         """Bring workspace and transcript up to date, and have an agent ready for its prompt."""
         self.started = await self._parts.warm.take(self._claim.session, self._claim.version)
         self.renewed()
@@ -55,18 +55,18 @@ class Stage:
         return launch, await self._start(launch, mirror), mirror
 
     def renewed(self) -> None:
-        for watch in (self._setup, self.started.watch if self.started and not self._paused else None):
-            if watch:
-                watch.allow_until(self._lease.deadline)
+        for tree in (self._setup, self.started.tree if self.started and not self._paused else None):
+            if tree:
+                tree.allow_until(self._lease.deadline)
 
     async def commands(self) -> list[str]:
-        return await self.started.watch.commands() if self.started else []
+        return await self.started.tree.commands() if self.started else []
 
     async def rest_agent(self, *, keep: bool) -> None:
         """Pause the agent if it is to be kept for the next turn, and else end it."""
         if keep and self.started and self._parts.warm.capacity:
             self._paused = True
-            self.started.watch.park()
+            self.started.tree.park()
         else:
             await self.end_agent()
 
@@ -95,7 +95,7 @@ class Stage:
             return await self._existing(plan.cwd)
         claim, workspaces = self._claim, self._parts.workspaces
         stored = Snapshot.decode(claim.snapshot) if claim.snapshot else None
-        prefix, setup = blob_prefix(claim.session, claim.life), self._parts.guard.watch()
+        prefix, setup = blob_prefix(claim.session, claim.life), self._parts.guard.new_tree()
         self._setup = setup
         self.renewed()
         try:
@@ -138,12 +138,12 @@ class Stage:
 
     async def _start(self, launch: Launch, mirror: Mirror) -> Process:
         scratch = Path(await in_thread(lambda: tempfile.mkdtemp(prefix="", dir=self._parts.scratch)))
-        self.started = started = Started(self._parts.guard.watch(), scratch, mirror)
+        self.started = started = Started(self._parts.guard.new_tree(), scratch, mirror)
         self.renewed()
         seconds = self._parts.settings.idle_seconds
         try:
             async with asyncio.timeout(seconds):
-                started.process = await self._agent.start(launch, started.watch, scratch)
+                started.process = await self._agent.start(launch, started.tree, scratch)
         except TimeoutError:
             raise AgentStartFailed(f"{self._agent.contract.title} did not start within {seconds:g} s") from None
         return started.process

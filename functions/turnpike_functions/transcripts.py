@@ -140,7 +140,7 @@ class _Seen:
 
 
 @dataclass
-class Growth:
+class TranscriptGrowth:
     change: TranscriptChange
     seen: dict[str, _Seen] = field(default_factory=dict)
     size: int = 0
@@ -173,7 +173,7 @@ class Mirror:
         except OSError:
             return False
 
-    def growth(self, native_id: str | None, *, whole: bool = False, final: bool = False) -> Growth:
+    def growth(self, native_id: str | None, *, whole: bool = False, final: bool = False) -> TranscriptGrowth:
         """What is not stored yet; with `whole`, everything. A new conversation replaces the old once it has a file.
 
         `final` says that it will get none in this turn, and is to replace the old one all the same.
@@ -182,8 +182,8 @@ class Mirror:
         names = self._agent.transcript_files(native_id) if native_id else []
         is_new = native_id != self._native_id
         if not names:
-            return Growth(TranscriptChange(replace=is_new and final and self._native_id is not None))
-        growth = Growth(TranscriptChange(native_id, replace=whole or is_new))
+            return TranscriptGrowth(TranscriptChange(replace=is_new and final and self._native_id is not None))
+        growth = TranscriptGrowth(TranscriptChange(native_id, replace=whole or is_new))
         if not growth.change.replace:
             unlisted = self._manifest.keys() - set(names)
             growth.change.dropped = sorted(name for name in unlisted if not (self._agent.home / name).exists())
@@ -196,7 +196,7 @@ class Mirror:
             growth.change.dropped = []
         return growth
 
-    def has(self, mark: bytes, growth: Growth) -> bool:
+    def has(self, mark: bytes, growth: TranscriptGrowth) -> bool:
         """Whether `mark` is among the bytes that this turn has added, once `growth` is stored."""
         for name, stored in self._after(growth).items():
             start = self._turn_began.get(name, StoredFile()).size
@@ -206,22 +206,22 @@ class Mirror:
                         return True
         return False
 
-    def stored(self, growth: Growth) -> None:
+    def stored(self, growth: TranscriptGrowth) -> None:
         self._manifest = self._after(growth)
         self._seen = {name: seen for name, seen in (self._seen | growth.seen).items() if name in self._manifest}
         if growth.change.replace:
             self._native_id = growth.change.native_id
 
-    def _after(self, growth: Growth) -> Manifest:
+    def _after(self, growth: TranscriptGrowth) -> Manifest:
         change, dropped = growth.change, set(growth.change.dropped)
         kept = {} if change.replace else {name: f for name, f in self._manifest.items() if name not in dropped}
         return kept | change.files
 
-    def _has_all(self, native_id: str | None, names: list[str], growth: Growth) -> bool:
+    def _has_all(self, native_id: str | None, names: list[str], growth: TranscriptGrowth) -> bool:
         unmoved = native_id is not None and self._agent.transcript_files(native_id) == names
         return unmoved and self._after(growth).keys() >= set(names)
 
-    def _read(self, name: str, growth: Growth) -> None:
+    def _read(self, name: str, growth: TranscriptGrowth) -> None:
         path, change = self._agent.home / name, growth.change
         stored, seen = (None, None) if change.replace else (self._manifest.get(name), self._seen.get(name))
         if seen and seen.stamp == _stamp(path.stat()):

@@ -32,7 +32,7 @@ from turnpike_core.store.keys import agent_of
 from turnpike_core.store.leases import Claim, Lease, RolledBack
 from turnpike_core.telemetry.tracing import Span
 from turnpike_functions.agents.base import Ending, Launch, Process
-from turnpike_functions.cache import Entry
+from turnpike_functions.cache import CacheEntry
 from turnpike_functions.checkpoints import Checkpoints, despite_blob_outage
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.parts import Parts
@@ -143,7 +143,7 @@ class Turn:
         await self.revoked.wait()
         raise LeaseLost(f"the lease of turn {self.lease.turn} was revoked")
 
-    async def _prepare(self, plan: Plan, entry: Entry) -> tuple[Launch, Process] | None:
+    async def _prepare(self, plan: Plan, entry: CacheEntry) -> tuple[Launch, Process] | None:
         """An agent that may now be given the prompt, or None if the turn was cut first."""
         with Span("start agent", self._span.trace) as span:
             ready = await race(self._stage.set(plan, entry), self._until_cut())
@@ -173,12 +173,12 @@ class Turn:
     async def _until_cut(self) -> None:
         await self._was_cut.wait()
 
-    async def _converse(self, launch: Launch, process: Process, entry: Entry) -> Ending:
+    async def _converse(self, launch: Launch, process: Process, entry: CacheEntry) -> Ending:
         """Run the agent, storing its events and checkpoints as they come, then save what is left."""
         assert self._checkpoints
         agent_done = asyncio.Event()
         writer = self._errands.start("storing events", self._or_cut(self._reporter.write()))
-        saver = self._errands.start("saving checkpoints", self._or_cut(self._checkpoints.keep(agent_done)))
+        saver = self._errands.start("saving checkpoints", self._or_cut(self._checkpoints.run(agent_done)))
         try:
             try:
                 ending = await race(process.run(launch, self._reporter), self._supervise(process, entry))
@@ -204,7 +204,7 @@ class Turn:
             return failure
         return None
 
-    async def _supervise(self, process: Process, entry: Entry) -> Ending:
+    async def _supervise(self, process: Process, entry: CacheEntry) -> Ending:
         """Watch for silence, and interrupt the agent when the turn is cut. Returns if the agent does not react."""
         reporter, limit = self._reporter, self._parts.settings.idle_seconds
         reporter.heard_at = looked_at = time.monotonic()

@@ -13,7 +13,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.store.keys import SessionKey
 from turnpike_functions.agents.base import Process
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 from turnpike_functions.transcripts import Mirror
 
 
@@ -21,14 +21,14 @@ from turnpike_functions.transcripts import Mirror
 class Started:
     """An agent's process with all that must go when it does."""
 
-    watch: Watch
+    tree: ProcessTree
     scratch: Path
     mirror: Mirror
     process: Process | None = None
 
     async def end(self) -> None:
         """A kill, not a request to exit: an agent that was behind would write to its transcript on the way out."""
-        await self.watch.end()
+        await self.tree.end()
         if self.process:
             await self.process.close()
         with boundary(f"deleting the temporary files in {self.scratch}"):
@@ -80,7 +80,7 @@ class WarmPool:
             self._end(session)
         await self._ending.finished()
 
-    async def keep(self) -> Any:
+    async def run(self) -> Any:
         """End each process when it has been kept for `warm_seconds`."""
         while True:
             session, oldest = next(iter(self._parked.items()), (None, None))

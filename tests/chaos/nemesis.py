@@ -20,7 +20,7 @@ from tests.chaos.deployment import client, gauge
 from tests.chaos.history import Fault
 from tests.harness import eventually, scaled
 from turnpike_dev.processes import StartFailed
-from turnpike_functions.guard.family import TAG
+from turnpike_functions.guard.members import TAG
 
 _ANYWHERE = (
     "handler_killed",

@@ -15,7 +15,7 @@ from tests.harness import Fleet, eventually, scaled
 from tests.harness.watched import WatchedSession
 from turnpike_core.store.keys import session_key
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
-from turnpike_functions.guard.family import TAG
+from turnpike_functions.guard.members import TAG
 
 LEASE = scaled(4)
 

@@ -80,7 +80,7 @@ class FakeAgent:
     def forget(self, native_id):
         (self.home / f"{native_id}.jsonl").unlink(missing_ok=True)
 
-    async def start(self, launch, watch, scratch):
+    async def start(self, launch, tree, scratch):
         return FakeProcess(self, launch, scratch)
 
 

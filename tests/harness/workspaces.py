@@ -48,7 +48,7 @@ class Session:
         if machine not in self.machines:
             self.machines[machine] = Workspaces(Settings(data_dir=self.root / machine, **self.settings), self.blobs)
         asked = WorkspaceSource(**source) if source else None
-        return await self.machines[machine].open("key", self.life, asked, self.stored, self.guard.watch())
+        return await self.machines[machine].open("key", self.life, asked, self.stored, self.guard.new_tree())
 
     async def save(self, workspace):
         if snapshot := await workspace.snapshot():

@@ -75,15 +75,15 @@ class Rig:
 
     async def start(self, launch):
         self.scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        self.watch = self.guard.watch()
-        self.stack.push_async_callback(self.watch.end)
-        process = await self.agent.start(launch, self.watch, self.scratch)
+        self.tree = self.guard.new_tree()
+        self.stack.push_async_callback(self.tree.end)
+        process = await self.agent.start(launch, self.tree, self.scratch)
         self.stack.push_async_callback(process.close)
-        self.stack.push_async_callback(self.watch.end)
+        self.stack.push_async_callback(self.tree.end)
         return process
 
     async def end(self, process):
-        await self.watch.end()
+        await self.tree.end()
         await process.close()
 
     async def run(self, launch, turn=None):

@@ -54,17 +54,17 @@ class Rig:
 
     @asynccontextmanager
     async def started(self, *args, **options):
-        launch, watch = self.launch(*args, **options), self.guard.watch()
-        turn = SimpleNamespace(lines=[], frames=[], watch=watch, process=None)
+        launch, tree = self.launch(*args, **options), self.guard.new_tree()
+        turn = SimpleNamespace(lines=[], frames=[], tree=tree, process=None)
         turn.emit = lambda line, frames: (turn.lines.append(line), turn.frames.extend(frames))
         turn.run = lambda: asyncio.create_task(turn.process.run(launch, turn))
         with tempfile.TemporaryDirectory() as scratch:
             turn.scratch = Path(scratch)
             try:
-                turn.process = await self.agent.start(launch, watch, turn.scratch)
+                turn.process = await self.agent.start(launch, tree, turn.scratch)
                 yield turn
             finally:
-                await watch.end()
+                await tree.end()
                 if turn.process:
                     await turn.process.close()
 

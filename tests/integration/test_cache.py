@@ -181,7 +181,7 @@ async def test_deleting_one_agents_temporary_files_holds_up_neither_the_loop_nor
     async with Guard.start() as guard:
         for name in ("littered", "clean"):
             (tmp_path / name).mkdir()
-            pool.park(name, "old", Started(guard.watch(), tmp_path / name, mirror=None))
+            pool.park(name, "old", Started(guard.new_tree(), tmp_path / name, mirror=None))
         await until(deleting.is_set)
         own_next_turn = asyncio.create_task(pool.take("littered", "new"))
         assert await pool.take("clean", "new") is None

@@ -93,12 +93,12 @@ async def test_a_warm_turn_is_like_a_cold_one_or_is_refused(rig):
     process = await rig.start(rig.launch())
     await process.run(rig.launch(script({"shell": "true"})), Turn())
     again = rig.launch(native_id=process.native_id)
-    rig.watch.park()
+    rig.tree.park()
     assert process.suits(again)
     for change in ({"model": "other"}, {"budget_usd": 1.0}, {"cwd": rig.root}, {"native_id": None}):
         assert not process.suits(replace(again, **change))
     assert not process.suits(rig.launch(native_id=process.native_id, config=GATE))
-    rig.watch.allow_until(time.monotonic() + 60)
+    rig.tree.allow_until(time.monotonic() + 60)
     ending = await process.run(again, turn := Turn())
     assert (ending.outcome.result, ending.outcome.cost_usd) == ("reply 3", COST)
     assert [line["type"] for line in turn.lines] == ["system", "assistant", "result"]

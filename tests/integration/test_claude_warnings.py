@@ -31,8 +31,8 @@ async def test_each_turn_of_a_warm_process_has_its_own_warnings(rig):
         launch = rig.launch(script(step), request=request, native_id=process.native_id)
         assert_warned(await process.run(launch, Turn()), skill, *expected)
         assert process.suits(launch)
-        rig.watch.park()
-        rig.watch.allow_until(time.monotonic() + 600)
+        rig.tree.park()
+        rig.tree.allow_until(time.monotonic() + 600)
 
 
 async def test_the_gates_denials_and_unanswered_questions_are_named(rig):

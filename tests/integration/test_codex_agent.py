@@ -38,7 +38,7 @@ async def test_a_thread_resumes_elsewhere_with_images_and_each_turn_has_its_own_
     assert first.outcome.extra == {}
     assert first.frames[1]["result"]["content"][0]["text"].split() == [
         "ws://engine.invalid",
-        first.watch.environment()["III_AGENT_TAG"],
+        first.tree.environment()["III_AGENT_TAG"],
     ]
     stored = rig.rollout(first.thread).read_bytes()
     assert first.process.prompt_mark in stored
@@ -167,7 +167,7 @@ async def test_a_stop_in_a_command_leaves_no_litter_and_is_not_carried_on(rig, m
 
 
 async def has_commands(turn, expected):
-    return await turn.watch.commands() == expected
+    return await turn.tree.commands() == expected
 
 
 async def test_a_stop_before_the_prompt_or_just_after_it_leaves_the_session_usable(rig, model):

@@ -83,7 +83,7 @@ async def test_it_comes_back_when_the_data_directory_is_emptied(offer, author, t
     monkeypatch.setattr(git_identity, "_CHECK_SECONDS", 0.01)
     identity = await offer()
     shutil.rmtree(tmp_path / "data")
-    keeping = asyncio.create_task(identity.keep())
+    keeping = asyncio.create_task(identity.run())
     await until(identity.file.exists)
     keeping.cancel()
     await asyncio.wait([keeping])

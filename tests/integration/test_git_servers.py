@@ -34,9 +34,9 @@ def clones(session, request):
 def clone(session, clones, monkeypatch):
     monkeypatch.setenv(*next(iter(SSH_ENV.items())))
 
-    async def clone(repo, watch=None):
+    async def clone(repo, tree=None):
         (directory := session.root / secrets.token_hex(4)).mkdir()
-        await clones.check_out(repo, None, directory, watch or session.guard.watch())
+        await clones.check_out(repo, None, directory, tree or session.guard.new_tree())
         return directory
 
     return clone
@@ -90,11 +90,11 @@ async def test_a_frozen_handler_that_holds_the_lock_keeps_no_other_from_cloning(
 
 
 async def test_git_is_paused_while_its_lease_is_overdue_and_the_pause_is_not_silence(session, clone):
-    watch = session.guard.watch()
+    tree = session.guard.new_tree()
     with bad_link() as link:
-        cloning = asyncio.create_task(clone(f"git://127.0.0.1:{link.port}/app", watch))
+        cloning = asyncio.create_task(clone(f"git://127.0.0.1:{link.port}/app", tree))
         await until(lambda: link.connections)
-        watch.allow_until(time.monotonic())
+        tree.allow_until(time.monotonic())
         await until(lambda: {process.status() for process in talking_to(link)} == {psutil.STATUS_STOPPED})
         assert not (await asyncio.wait([cloning], timeout=IDLE * 1.2))[0]
         cloning.cancel()
@@ -104,7 +104,7 @@ async def test_git_is_paused_while_its_lease_is_overdue_and_the_pause_is_not_sil
 
 async def test_a_setup_that_never_ends_can_be_cancelled_and_its_output_fills_no_disk(session, tmp_path):
     command = "head -c 50000000 /dev/zero; test -p /dev/stdout && echo $$ > pid.new; mv pid.new pid; exec sleep 600"
-    running = asyncio.create_task(run_setup(command, tmp_path, session.guard.watch(), 600))
+    running = asyncio.create_task(run_setup(command, tmp_path, session.guard.new_tree(), 600))
     await until((tmp_path / "pid").exists)
     running.cancel()
     await asyncio.wait([running])

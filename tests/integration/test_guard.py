@@ -33,7 +33,7 @@ from turnpike_functions.guard import Guard
 
 async def main():
     async with Guard.start() as guard:
-        watch = guard.watch()
+        watch = guard.new_tree()
         env = {"PATH": "/usr/bin:/bin"} | watch.environment()
         agent = await asyncio.create_subprocess_exec("sh", "-c", sys.argv[1], env=env, start_new_session=True)
         watch.adopt(agent.pid)
@@ -81,29 +81,29 @@ async def read_processes(stream, count):
 
 
 @asynccontextmanager
-async def watched(watch, *command, env=PATH, cwd=None):
+async def watched(tree, *command, env=PATH, cwd=None):
     process = await asyncio.create_subprocess_exec(
         *command,
-        env=env | watch.environment(),
+        env=env | tree.environment(),
         cwd=cwd,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         start_new_session=True,
     )
-    watch.adopt(process.pid)
+    tree.adopt(process.pid)
     try:
         yield process
     finally:
-        await watch.end()
+        await tree.end()
         await process.communicate()
 
 
 @asynccontextmanager
-async def agent(watch):
-    async with watched(watch, "sh", "-c", AGENT) as process:
-        family = await read_processes(process.stdout, 4)
-        await until(lambda: all(member.cmdline()[:1] == ["sleep"] for member in family))
-        yield family
+async def agent(tree):
+    async with watched(tree, "sh", "-c", AGENT) as process:
+        members = await read_processes(process.stdout, 4)
+        await until(lambda: all(member.cmdline()[:1] == ["sleep"] for member in members))
+        yield members
 
 
 async def kill_handler(program, argument, children):
@@ -132,87 +132,87 @@ async def test_a_killed_handler_leaves_no_child_of_any_kind_and_no_tree_of_tempo
 
 
 async def test_a_bad_order_does_not_end_the_guard(guard):
-    watch = guard.watch()
-    async with agent(watch) as family:
+    tree = guard.new_tree()
+    async with agent(tree) as members:
         guard._process.stdin.write(b'\xff not JSON\n[]\n["allow", "x", null]\n["adopt", "x", []]\n["park", {}, 1]\n')
-        watch.park()
-        await until(lambda: states(family) == {"paused"})
-        watch.allow_until(time.monotonic() + 60)
-        await until(lambda: states(family) == {"running"})
+        tree.park()
+        await until(lambda: states(members) == {"paused"})
+        tree.allow_until(time.monotonic() + 60)
+        await until(lambda: states(members) == {"running"})
 
 
 async def test_an_agent_pauses_at_its_deadline_and_resumes_on_renewal(guard):
-    watch, other = guard.watch(), guard.watch()
-    async with agent(watch) as family, agent(other) as neighbours:
+    tree, other = guard.new_tree(), guard.new_tree()
+    async with agent(tree) as members, agent(other) as neighbours:
         other.allow_until(float("inf"))
-        watch.allow_until(deadline := time.monotonic() + 0.3)
-        await until(lambda: states(family) == {"paused"})
+        tree.allow_until(deadline := time.monotonic() + 0.3)
+        await until(lambda: states(members) == {"paused"})
         assert time.monotonic() >= deadline
         assert states(neighbours) == {"running"}
-        watch.allow_until(time.monotonic() + 60)
-        await until(lambda: states(family) == {"running"})
+        tree.allow_until(time.monotonic() + 60)
+        await until(lambda: states(members) == {"running"})
 
 
 async def test_an_agent_that_starts_after_its_deadline_is_paused(guard):
-    watch, witness = guard.watch(), guard.watch()
-    async with agent(witness) as family:
-        watch.allow_until(time.monotonic() - 1)
+    tree, witness = guard.new_tree(), guard.new_tree()
+    async with agent(witness) as members:
+        tree.allow_until(time.monotonic() - 1)
         witness.park()
-        await until(lambda: states(family) == {"paused"})  # so the guard has seen the deadline pass
-    async with watched(watch, "sleep", "60") as process:
+        await until(lambda: states(members) == {"paused"})  # so the guard has seen the deadline pass
+    async with watched(tree, "sleep", "60") as process:
         await until(lambda: states([psutil.Process(process.pid)]) == {"paused"})
 
 
 async def test_a_parked_agent_resumes_and_a_paused_one_can_be_ended(guard):
-    watch = guard.watch()
-    async with agent(watch) as family:
-        watch.park()
-        await until(lambda: states(family) == {"paused"})
-        watch.allow_until(time.monotonic() + 60)
-        await until(lambda: states(family) == {"running"})
-        watch.park()
-        await watch.end()
-        assert states(family) == {"gone"}
+    tree = guard.new_tree()
+    async with agent(tree) as members:
+        tree.park()
+        await until(lambda: states(members) == {"paused"})
+        tree.allow_until(time.monotonic() + 60)
+        await until(lambda: states(members) == {"running"})
+        tree.park()
+        await tree.end()
+        assert states(members) == {"gone"}
 
 
 async def test_a_late_renewal_leaves_nothing_in_the_guard(guard, monkeypatch):
-    from turnpike_functions.guard import family
+    from turnpike_functions.guard import members
 
-    monkeypatch.setitem(sys.modules, "family", family)
-    from turnpike_functions.guard.process import Ward
+    monkeypatch.setitem(sys.modules, "members", members)
+    from turnpike_functions.guard.process import GuardedTrees
 
-    ward, watch = Ward(), guard.watch()
-    monkeypatch.setattr(guard, "tell", ward.obey)
-    watch.environment()
-    watch.allow_until(time.monotonic() + 60)
-    assert ward.families
-    await watch.end()
-    watch.allow_until(time.monotonic() + 60)
-    watch.park()
-    assert not any(vars(ward).values())
+    trees, tree = GuardedTrees(), guard.new_tree()
+    monkeypatch.setattr(guard, "tell", trees.obey)
+    tree.environment()
+    tree.allow_until(time.monotonic() + 60)
+    assert trees.members
+    await tree.end()
+    tree.allow_until(time.monotonic() + 60)
+    tree.park()
+    assert not any(vars(trees).values())
 
 
 async def test_commands_are_told_from_helpers_also_after_the_agent_has_exited(guard):
-    watch = guard.watch()
-    async with agent(watch) as family:
-        assert await watch.commands() == ["sleep 61", "sleep 62"]
-        family[-1].kill()
-        await until(lambda: states(family[-1:]) == {"gone"})
-        assert await watch.commands() == ["sleep 61", "sleep 62"]
-    assert states(family) == {"gone"}
+    tree = guard.new_tree()
+    async with agent(tree) as members:
+        assert await tree.commands() == ["sleep 61", "sleep 62"]
+        members[-1].kill()
+        await until(lambda: states(members[-1:]) == {"gone"})
+        assert await tree.commands() == ["sleep 61", "sleep 62"]
+    assert states(members) == {"gone"}
 
 
 async def test_claudes_commands_are_told_from_its_mcp_servers(guard, tmp_path):
-    claude, watch = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude", guard.watch()
+    claude, tree = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude", guard.new_tree()
     prompt = script({"shell": "nohup sleep 20 >/dev/null 2>&1 &"}, {"hold": "end", "text": "waiting"})
     servers = jsonio.dumps({"mcpServers": {"pinger": MCP_SERVER}}).decode()
     command = (claude, "-p", prompt, "--allowedTools=Bash", "--permission-mode=default", f"--mcp-config={servers}")
 
     async def only_sleep_runs():
-        return await watch.commands() == ["sleep 20"]
+        return await tree.commands() == ["sleep 20"]
 
     with ScriptedModel() as model:
-        async with watched(watch, *command, env=agent_environment(tmp_path, model.url), cwd=tmp_path) as process:
+        async with watched(tree, *command, env=agent_environment(tmp_path, model.url), cwd=tmp_path) as process:
             await until(lambda: model.held("end"))
             await until(only_sleep_runs)
             assert any(child.cmdline()[1:] == MCP_SERVER["args"] for child in psutil.Process(process.pid).children())
@@ -228,7 +228,7 @@ if sys.platform == "linux":
         assert table._from_psutil(pid)._replace(started=0) == table._from_proc(pid)._replace(started=0)
 
     async def test_the_kernel_picks_an_agent_before_its_handler(guard):
-        async with watched(guard.watch(), "sleep", "60") as process:
+        async with watched(guard.new_tree(), "sleep", "60") as process:
             assert Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n"
 
 

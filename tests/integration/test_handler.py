@@ -100,7 +100,7 @@ async def test_a_handler_leaves_a_turn_that_it_does_not_wholly_understand(deploy
 
 @pytest.mark.parametrize("fields", [{"allowed_tools": ["Read"] * 100_001}, {"options": {"skills": ["x"] * 100_001}}])
 async def test_a_turn_that_only_an_earlier_release_would_admit_fails_by_name_at_once(deployment, fields):
-    async def start(launch, watch, scratch):
+    async def start(launch, tree, scratch):
         plan_for(launch)
 
     (await deployment.add_handler()).agent.start = start

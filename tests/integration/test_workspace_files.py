@@ -20,7 +20,7 @@ from turnpike_core.errors import (
     WorkspaceTooLarge,
 )
 from turnpike_core.snapshots import export, repositories
-from turnpike_core.snapshots.vault import Vault
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_functions.workspaces.chain import MAX_PACKS
 
 session = workspaces.session
@@ -222,7 +222,7 @@ async def test_a_full_disk_is_named(session, monkeypatch):
     def full(*_):
         raise OSError(28, os.strerror(28))
 
-    monkeypatch.setattr(Vault, "write_stream", full)
+    monkeypatch.setattr(SnapshotRepo, "write_stream", full)
     with pytest.raises(DiskFull):
         await session.turn("a", "touch f")
 

@@ -13,7 +13,7 @@ from turnpike_core.errors import WorkspaceLost
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots import Snapshot, diff
 from turnpike_core.snapshots.format import EMPTY_TREE, FILE, TREE, Manifest, Pack
-from turnpike_core.snapshots.vault import Vault
+from turnpike_core.snapshots.repo import SnapshotRepo
 
 session = workspaces.session
 
@@ -65,18 +65,18 @@ async def test_a_wrong_start_in_the_record_is_put_right_by_the_next_save(session
 
 
 async def test_junk_in_a_manifest_or_among_a_snapshots_trees(session, tmp_path):
-    chance, vault = random.Random(2), Vault(tmp_path / "vault", tmp_path)
-    vault.prepare()
+    chance, repo = random.Random(2), SnapshotRepo(tmp_path / "vault", tmp_path)
+    repo.prepare()
     good = Manifest(["empty"], {"key": 0o600}).encode()
     manifests = [junk(chance, good) for _ in range(12)] + [Manifest(["../escaped"]).encode()]
-    file = (FILE, vault.write_object("blob", good))
+    file = (FILE, repo.write_object("blob", good))
     whole = dict.fromkeys(("files", "start", "git"), (TREE, EMPTY_TREE)) | {"manifest": file}
-    roots = [whole | {"manifest": (FILE, vault.write_object("blob", data))} for data in manifests]
+    roots = [whole | {"manifest": (FILE, repo.write_object("blob", data))} for data in manifests]
     roots += [whole | {name: file} for name in ("files", "start")]
     for tree, name in (("git", "plain"), ("git", "..%2F.git%2Fx"), ("refused", "..%2Fescaped"), ("refused", "%00")):
-        roots.append(whole | {tree: (TREE, vault.write_tree({name: file}))})
-    commits = [vault.write_commit(vault.write_tree(root)) for root in roots]
-    await session.blobs.put("life/junk", await vault.pack_whole(*commits))
+        roots.append(whole | {tree: (TREE, repo.write_tree({name: file}))})
+    commits = [repo.write_commit(repo.write_tree(root)) for root in roots]
+    await session.blobs.put("life/junk", await repo.pack_whole(*commits))
     for number, commit in enumerate(commits):
         session.stored = Snapshot(packs=(Pack(blob="life/junk", commit=commit, size=1),))
         await opens_or_is_lost(session, f"m{number}")
@@ -96,7 +96,7 @@ async def test_junk_in_a_blobs_metadata_is_mended_by_the_handler_with_a_whole_co
 
 
 @pytest.mark.parametrize("clean", [False, True], ids=["after a crash", "after a clean turn"])
-async def test_junk_in_a_marker_or_a_vault_is_repaired(session, clean):
+async def test_junk_in_a_marker_or_a_snapshot_repo_is_repaired(session, clean):
     await session.turn("a", FILES)
     chance, private = random.Random(4), session.path("a").parent / ".turnpike"
     kinds = ["key.json", "key.owner", "key.git", *(f"key.git/{name}" for name in ("index", "config", "HEAD", "tmp"))]

@@ -11,7 +11,7 @@ from tests.harness.workspaces import contents, sh
 from tests.unit.test_trees import dig
 from turnpike_core.errors import WorkspaceFailed
 from turnpike_core.runtime.trees import remove
-from turnpike_core.snapshots import diff, export, vault
+from turnpike_core.snapshots import diff, export, repo
 from turnpike_functions.workspaces import oddities
 
 session = workspaces.session
@@ -103,7 +103,7 @@ async def test_special_files_are_named_unless_they_are_ignored(session, monkeypa
 async def test_a_pipe_that_git_waits_on_for_ever_ends_the_save_by_name(session, monkeypatch):
     workspace = await session.open("a")
     os.mkfifo(workspace.path / ".gitignore")
-    monkeypatch.setattr(vault, "_GIT_SECONDS", 0.3)
+    monkeypatch.setattr(repo, "_GIT_SECONDS", 0.3)
     with pytest.raises(WorkspaceFailed, match="did not finish within"):
         await workspace.snapshot()
 

@@ -19,10 +19,10 @@ from turnpike_core.errors import (
     WorkspaceTooLarge,
 )
 from turnpike_core.snapshots import Snapshot, diff
-from turnpike_core.snapshots.vault import Vault
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_functions.checkpoints import Checkpoints
-from turnpike_functions.transcripts import Growth
+from turnpike_functions.transcripts import TranscriptGrowth
 
 session, origin = workspaces.session, workspaces.origin
 
@@ -32,7 +32,7 @@ class Turn:
 
     def __init__(self, session, workspace, acted=True):
         self.session, self.workspace, self.conversation_saved = session, workspace, False
-        self.mirror = SimpleNamespace(growth=lambda *_, **__: Growth(TranscriptChange(replace=True)))
+        self.mirror = SimpleNamespace(growth=lambda *_, **__: TranscriptGrowth(TranscriptChange(replace=True)))
         self.mirror.has, self.mirror.stored = lambda *_: True, lambda _: None
         process = SimpleNamespace(native_id="id", prompt_mark=b"prompt")
         self.checkpoints = Checkpoints(self, None, process, self.mirror, workspace, lambda: acted)
@@ -45,7 +45,7 @@ class Turn:
         (done := asyncio.Event()).set()
         saved = False
         try:
-            await self.checkpoints.keep(done)
+            await self.checkpoints.run(done)
             await self.checkpoints.save(await self.checkpoints.growth_up_to(None))
             saved = True
         finally:
@@ -62,7 +62,7 @@ async def failed_turn(session, monkeypatch, error, script="echo work > app.js", 
     faults = {
         BlobsUnavailable: (session.blobs, "put"),
         StoreFull: (turn, "checkpoint"),
-        DiskFull: (Vault, "write_stream"),
+        DiskFull: (SnapshotRepo, "write_stream"),
         TranscriptTooLarge: (turn.mirror, "growth"),
     }
     with monkeypatch.context() as patch:
@@ -159,13 +159,14 @@ async def test_changed_bytes_are_mended_once_another_handler_has_met_them(sessio
 
 
 async def test_a_file_that_keeps_growing_takes_a_small_multiple_of_its_size_on_each_machine(session, monkeypatch):
-    size, peaks, keep_only = 3_000_000, [], Vault._keep_only
+    size, peaks, keep_only = 3_000_000, [], SnapshotRepo._keep_only
 
     def measure():
         for machine in "ab":
             peaks.append(sum(path.lstat().st_size for path in paths_in(session.root / machine)))
 
-    monkeypatch.setattr(Vault, "_keep_only", lambda *args: measure() or keep_only(*args))  # when the vault is fullest
+    # The snapshot repo is at its fullest just before it is pruned.
+    monkeypatch.setattr(SnapshotRepo, "_keep_only", lambda *args: measure() or keep_only(*args))
     workspace = await session.open("a")
     (workspace.path / "log").write_bytes(os.urandom(size))
     for line in range(13):

@@ -12,7 +12,7 @@ from pathlib import Path
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.format import EMPTY_TREE, FILE
 from turnpike_core.snapshots.git import GitFailed, join_paths, split_paths
-from turnpike_core.snapshots.vault import Vault
+from turnpike_core.snapshots.repo import SnapshotRepo
 
 _MAX_PATHSPECS = 100
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -25,30 +25,30 @@ class Untracked:
     repositories: list[str]  # those among or under them
 
 
-async def ignore_rules(vault: Vault) -> list[str]:
-    has_exclude = await in_thread(vault.exclude.is_file)
-    return ["--exclude-standard", *([f"--exclude-from={vault.exclude}"] if has_exclude else [])]
+async def ignore_rules(repo: SnapshotRepo) -> list[str]:
+    has_exclude = await in_thread(repo.exclude.is_file)
+    return ["--exclude-standard", *([f"--exclude-from={repo.exclude}"] if has_exclude else [])]
 
 
-async def list_others(vault: Vault, *arguments: str) -> tuple[list[str], list[str]]:
+async def list_others(repo: SnapshotRepo, *arguments: str) -> tuple[list[str], list[str]]:
     """Files and directories that are neither in the index nor ignored."""
-    paths = split_paths(await vault.git("ls-files", "-z", "--others", *await ignore_rules(vault), *arguments))
+    paths = split_paths(await repo.git("ls-files", "-z", "--others", *await ignore_rules(repo), *arguments))
     return [path for path in paths if path[-1] != "/"], [path[:-1] for path in paths if path[-1] == "/"]
 
 
-async def ignored_among(vault: Vault, paths: Iterable[str]) -> set[str]:
+async def ignored_among(repo: SnapshotRepo, paths: Iterable[str]) -> set[str]:
     if not (data := join_paths(f"./{path}" for path in paths)):  # "./" keeps a leading colon from being magic
         return set()
-    rules = ("-c", f"core.excludesFile={vault.exclude}") if await in_thread(vault.exclude.is_file) else ()
+    rules = ("-c", f"core.excludesFile={repo.exclude}") if await in_thread(repo.exclude.is_file) else ()
     try:
-        found = await vault.git(*rules, "check-ignore", "-z", "--no-index", "--stdin", stdin=data, literal=False)
+        found = await repo.git(*rules, "check-ignore", "-z", "--no-index", "--stdin", stdin=data, literal=False)
     except GitFailed:  # which is also how git says that there are none
         return set()
     return {path.removeprefix("./") for path in split_paths(found)}
 
 
-async def untracked(vault: Vault) -> Untracked:
-    files, directories = await list_others(vault, "--directory")
+async def untracked(repo: SnapshotRepo) -> Untracked:
+    files, directories = await list_others(repo, "--directory")
     found = Untracked(files, directories, [])
     if not directories:
         return found
@@ -56,7 +56,7 @@ async def untracked(vault: Vault) -> Untracked:
     placeholders: list[str] = []
     try:
         while True:
-            inner, repositories = await list_others(vault, "--", *within)
+            inner, repositories = await list_others(repo, "--", *within)
             if not (new := sorted(set(repositories) - set(found.repositories))):
                 found.files = list({*files, *inner})
                 return found
@@ -64,24 +64,24 @@ async def untracked(vault: Vault) -> Untracked:
             found.repositories += new
             placeholders += (paths := [f"{path}/.turnpike-placeholder" for path in new])
             entries = join_paths(f"{FILE} {EMPTY_TREE}\t{path}" for path in paths)
-            await vault.git("update-index", "-z", "--index-info", stdin=entries)
+            await repo.git("update-index", "-z", "--index-info", stdin=entries)
     finally:
-        await unindex(vault, placeholders)
+        await unindex(repo, placeholders)
 
 
-async def checkout_at(vault: Vault, directory: str) -> Untracked:
+async def checkout_at(repo: SnapshotRepo, directory: str) -> Untracked:
     """All in a directory that its own rules do not ignore, whatever those above it say and whatever the index has."""
-    async with vault.scratch() as index:
-        inner = copy.copy(vault)
-        inner.work_tree, inner.index = vault.work_tree / directory, index
+    async with repo.scratch() as index:
+        inner = copy.copy(repo)
+        inner.work_tree, inner.index = repo.work_tree / directory, index
         found = await untracked(inner)
     lists = (found.files, found.directories, found.repositories)
     return Untracked(*([f"{directory}/{path}" for path in paths] for paths in lists))
 
 
-async def unindex(vault: Vault, paths: Iterable[str]) -> None:
+async def unindex(repo: SnapshotRepo, paths: Iterable[str]) -> None:
     if data := join_paths(paths):
-        await vault.git("update-index", "-z", "--force-remove", "--stdin", stdin=data)
+        await repo.git("update-index", "-z", "--force-remove", "--stdin", stdin=data)
 
 
 def parents(paths: Iterable[str]) -> set[str]:

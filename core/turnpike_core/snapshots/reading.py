@@ -15,8 +15,8 @@ from turnpike_core.runtime.threads import in_thread, opened
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.format import Snapshot
 from turnpike_core.snapshots.git import disk_errors, printable, split_paths
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.restore import read_contents, restore
-from turnpike_core.snapshots.vault import Vault
 
 Status = Literal["added", "modified", "deleted", "type_changed"]
 _STATUS: dict[str, Status] = {"A": "added", "M": "modified", "D": "deleted", "T": "type_changed"}
@@ -49,8 +49,8 @@ async def export(snapshot: Snapshot, blobs: Blobs, directory: Path) -> None:
     with disk_errors():
         await in_thread(_make_empty, directory)
         try:
-            async with _temporary_vault(directory) as vault:
-                await restore(snapshot, blobs, vault)
+            async with _temporary_repo(directory) as repo:
+                await restore(snapshot, blobs, repo)
         except BaseException:
             for child in await in_thread(lambda: list(directory.iterdir())):
                 await in_thread(remove, child)
@@ -67,16 +67,16 @@ async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
     """All that changed since the workspace started, committed or not. Patch and list each keep to `max_bytes`."""
     trees = (f"{snapshot.commit}:start", f"{snapshot.commit}:files")
     with disk_errors():
-        async with _temporary_vault() as vault:
-            await vault.fetch(snapshot, blobs)
-            refused = (await read_contents(vault, snapshot.commit)).refused
-            counts = await vault.git("diff-tree", "-r", "-z", "--raw", "--numstat", *trees)
+        async with _temporary_repo() as repo:
+            await repo.fetch(snapshot, blobs)
+            refused = (await read_contents(repo, snapshot.commit)).refused
+            counts = await repo.git("diff-tree", "-r", "-z", "--raw", "--numstat", *trees)
             files = await in_thread(_changes, split_paths(counts))
-            patch, cut = await _patch(vault, trees, max_bytes)
+            patch, cut = await _patch(repo, trees, max_bytes)
             if not_text := [part for part in patch.split(_NEXT_FILE) if not _is_utf8(part)]:
                 # JSON cannot carry text in another encoding, so those files get binary patches, which are ASCII.
-                await in_thread(_treat_as_binary, vault, not_text)
-                patch, cut = await _patch(vault, trees, max_bytes)
+                await in_thread(_treat_as_binary, repo, not_text)
+                patch, cut = await _patch(repo, trees, max_bytes)
     # `git apply` would reject a whole patch for one of these, so they are only listed.
     files += (FileChange(path=printable(path), status="added", additions=None, deletions=None) for path in refused)
     listed, room = [], max_bytes
@@ -91,13 +91,13 @@ async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
 
 
 @asynccontextmanager
-async def _temporary_vault(work_tree: Path | None = None) -> AsyncIterator[Vault]:
+async def _temporary_repo(work_tree: Path | None = None) -> AsyncIterator[SnapshotRepo]:
     made: list[Path] = []  # so that it is removed even if the wait for it is cancelled
     try:
         await in_thread(lambda: made.append(Path(tempfile.mkdtemp(prefix="turnpike-"))))
-        vault = Vault(made[0] / "vault", work_tree or made[0])
-        await in_thread(vault.prepare)
-        yield vault
+        repo = SnapshotRepo(made[0] / "vault", work_tree or made[0])
+        await in_thread(repo.prepare)
+        yield repo
     finally:
         for path in made:
             await in_thread(remove, path)
@@ -115,10 +115,10 @@ def _changes(fields: list[str]) -> list[FileChange]:
     return changes
 
 
-async def _patch(vault: Vault, trees: tuple[str, str], max_bytes: int) -> tuple[bytes, bool]:
+async def _patch(repo: SnapshotRepo, trees: tuple[str, str], max_bytes: int) -> tuple[bytes, bool]:
     """As many whole files' patches as fit, and whether there were more."""
-    async with vault.scratch() as file:
-        await vault.git_into(file, "diff-tree", "-r", "--patch", "--binary", "--full-index", *trees)
+    async with repo.scratch() as file:
+        await repo.git_into(file, "diff-tree", "-r", "--patch", "--binary", "--full-index", *trees)
         async with opened(file, "rb") as output:
             patch = await in_thread(output.read, max_bytes + len(_NEXT_FILE))
     if len(patch) <= max_bytes:
@@ -126,8 +126,8 @@ async def _patch(vault: Vault, trees: tuple[str, str], max_bytes: int) -> tuple[
     return patch[: patch.rfind(_NEXT_FILE, 0, max_bytes + len(_NEXT_FILE) - 1) + 1], True
 
 
-def _treat_as_binary(vault: Vault, patches: list[bytes]) -> None:
-    with (vault.path / "info" / "attributes").open("ab") as attributes:
+def _treat_as_binary(repo: SnapshotRepo, patches: list[bytes]) -> None:
+    with (repo.path / "info" / "attributes").open("ab") as attributes:
         for patch in patches:
             names = patch.partition(b"\n")[0].removeprefix(b"diff --git ")
             name = names[: len(names) // 2].strip(b'"').removeprefix(b"a/")  # C-quoted, as attributes may be too

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from turnpike_core.snapshots.format import EXECUTABLE, FILE, SYMLINK
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.scrub import without_credentials, without_file_times
-from turnpike_core.snapshots.vault import Vault
 
 # Locks, half-written files, and what git can do without but a credential may be in.
 _LEFT_BEHIND = re.compile(
@@ -86,40 +86,40 @@ def is_object(path: str) -> bool:
 
 
 def store(
-    vault: Vault, dot_gits: list[str], files: dict[str, os.stat_result], known: dict[str, Entry]
+    repo: SnapshotRepo, dot_gits: list[str], files: dict[str, os.stat_result], known: dict[str, Entry]
 ) -> dict[str, Entry]:
-    """Put the surveyed files in the vault, with every object that the stored refs and indexes name."""
+    """Put the surveyed files in the snapshot repo, with every object that the stored refs and indexes name."""
     entries: dict[str, Entry] = {}
 
     def keep(path: str, status: os.stat_result) -> None:
-        entries[path] = store_file(vault, path, status, known.get(path), scrub=True)
+        entries[path] = store_file(repo, path, status, known.get(path), scrub=True)
 
     for path, status in files.items():
         if not is_object(path):
             keep(path, status)
     if any(entry.stamp != stamp(files[path]) for path, entry in entries.items()):
-        files = survey(vault.work_tree, dot_gits).files  # git is at work, and may have written objects since
+        files = survey(repo.work_tree, dot_gits).files  # git is at work, and may have written objects since
     for path, status in files.items():
         if is_object(path) and travels(path, status):
             keep(path, status)
     return entries
 
 
-def store_file(vault: Vault, path: str, status: os.stat_result, known: Entry | None, *, scrub: bool) -> Entry:
+def store_file(repo: SnapshotRepo, path: str, status: os.stat_result, known: Entry | None, *, scrub: bool) -> Entry:
     if known and known.stamp == stamp(status):
         return known
-    file = vault.work_tree / path
+    file = repo.work_tree / path
     if stat.S_ISLNK(status.st_mode):
-        return Entry(SYMLINK, vault.write_object("blob", os.fsencode(file.readlink())), stamp(status))
+        return Entry(SYMLINK, repo.write_object("blob", os.fsencode(file.readlink())), stamp(status))
     with file.open("rb") as source:
         status = os.fstat(source.fileno())
         settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS  # else a later write could go unnoticed
         if scrub and _MAY_HOLD_URLS.search(path):
-            oid = vault.write_object("blob", without_credentials(source.read()))
+            oid = repo.write_object("blob", without_credentials(source.read()))
         elif scrub and file.name == "index":
-            oid = vault.write_object("blob", without_file_times(source.read()))
+            oid = repo.write_object("blob", without_file_times(source.read()))
         else:
-            oid = vault.write_stream("blob", source, status.st_size)
+            oid = repo.write_stream("blob", source, status.st_size)
     return Entry(EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE, oid, stamp(status) if settled else "")
 
 
@@ -151,13 +151,13 @@ def indexes(root: Path, dot_gits: Iterable[str]) -> dict[str, tuple[Path, str]]:
     return found
 
 
-def load_known(vault: Vault) -> dict[str, Entry]:
+def load_known(repo: SnapshotRepo) -> dict[str, Entry]:
     """Nothing, if the list is missing or damaged: the files are then read again."""
     try:
-        return {path: Entry(*entry) for path, entry in json.loads((vault.path / _KNOWN).read_bytes()).items()}
+        return {path: Entry(*entry) for path, entry in json.loads((repo.path / _KNOWN).read_bytes()).items()}
     except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError):
         return {}
 
 
-def save_known(vault: Vault, entries: dict[str, Entry]) -> None:
-    vault.replace(_KNOWN, json.dumps(entries).encode())
+def save_known(repo: SnapshotRepo, entries: dict[str, Entry]) -> None:
+    repo.replace(_KNOWN, json.dumps(entries).encode())

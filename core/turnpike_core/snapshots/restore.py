@@ -16,8 +16,8 @@ from turnpike_core.runtime.trees import make_directory, prune, remove
 from turnpike_core.snapshots import listing, repositories, worktrees
 from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Manifest, Snapshot, checked_path, lost
 from turnpike_core.snapshots.git import GitFailed, split_paths
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.repositories import Entry
-from turnpike_core.snapshots.vault import Vault
 from turnpike_core.values.units import MiB
 
 
@@ -31,32 +31,32 @@ class Contents:
     refused: dict[str, Entry]
 
 
-async def restore(snapshot: Snapshot, blobs: Blobs, vault: Vault) -> None:
-    root = vault.work_tree
-    await in_thread(vault.prepare)
-    await vault.fetch(snapshot, blobs)  # first, so that lost or damaged blobs leave the directory as it is
-    wanted = await read_contents(vault, snapshot.commit)
+async def restore(snapshot: Snapshot, blobs: Blobs, repo: SnapshotRepo) -> None:
+    root = repo.work_tree
+    await in_thread(repo.prepare)
+    await repo.fetch(snapshot, blobs)  # first, so that lost or damaged blobs leave the directory as it is
+    wanted = await read_contents(repo, snapshot.commit)
     was_empty = await in_thread(lambda: not any(root.iterdir()))
     old_worktrees = (await in_thread(worktrees.find, root, {".git", *wanted.dot_gits})).inside
 
-    await in_thread(_forget_modes, vault, wanted.manifest)
-    await vault.git("read-tree", "--reset", f"{snapshot.commit}:files")
-    check_out = partial(vault.git, "checkout-index", "--all", "--force", "--index")
+    await in_thread(_forget_modes, repo, wanted.manifest)
+    await repo.git("read-tree", "--reset", f"{snapshot.commit}:files")
+    check_out = partial(repo.git, "checkout-index", "--all", "--force", "--index")
     if was_empty and wanted.dot_gits == {".git"}:  # the two then touch no path in common
-        await together(check_out(), _restore_repositories(vault, wanted))
+        await together(check_out(), _restore_repositories(repo, wanted))
     else:
         await check_out()
-        await _restore_repositories(vault, wanted)
+        await _restore_repositories(repo, wanted)
     if not was_empty:
-        await _remove_strays(vault, wanted.dot_gits, old_worktrees)
-    await _write_files(vault, wanted.refused)
+        await _remove_strays(repo, wanted.dot_gits, old_worktrees)
+    await _write_files(repo, wanted.refused)
     await in_thread(_apply_manifest, root, wanted.manifest)
 
 
-async def read_contents(vault: Vault, commit: str) -> Contents:
+async def read_contents(repo: SnapshotRepo, commit: str) -> Contents:
     try:
-        manifest = await vault.git("cat-file", "blob", f"{commit}:manifest")
-        listed = await vault.git("ls-tree", "-z", commit, "--", "files", "start", "git/", "refused/")
+        manifest = await repo.git("cat-file", "blob", f"{commit}:manifest")
+        listed = await repo.git("ls-tree", "-z", commit, "--", "files", "start", "git/", "refused/")
         return await in_thread(_parse_contents, manifest, listed)
     except (GitFailed, ValueError) as error:
         raise lost(f"its snapshot is damaged ({error})") from error
@@ -78,32 +78,32 @@ def _dot_git(path: str) -> str:
     return "/".join(parts[: parts.index(".git") + 1])
 
 
-def _forget_modes(vault: Vault, manifest: Manifest) -> None:
+def _forget_modes(repo: SnapshotRepo, manifest: Manifest) -> None:
     """Git sees only the executable bit, so a file that is to lose an unusual mode must be written anew."""
     with suppress(FileNotFoundError, ValueError):
-        before = Manifest.decode((vault.path / "manifest").read_bytes())
-        for path in listing.stat_files(vault.work_tree, before.modes.keys() - manifest.modes.keys()):
-            (vault.work_tree / path).unlink()
-    vault.replace("manifest", manifest.encode())
+        before = Manifest.decode((repo.path / "manifest").read_bytes())
+        for path in listing.stat_files(repo.work_tree, before.modes.keys() - manifest.modes.keys()):
+            (repo.work_tree / path).unlink()
+    repo.replace("manifest", manifest.encode())
 
 
-async def _restore_repositories(vault: Vault, wanted: Contents) -> None:
-    root = vault.work_tree
-    known = await in_thread(_clear_repositories, vault, wanted.git_files, wanted.dot_gits)
-    known |= await _write_files(vault, {path: entry for path, entry in wanted.git_files.items() if path not in known})
+async def _restore_repositories(repo: SnapshotRepo, wanted: Contents) -> None:
+    root = repo.work_tree
+    known = await in_thread(_clear_repositories, repo, wanted.git_files, wanted.dot_gits)
+    known |= await _write_files(repo, {path: entry for path, entry in wanted.git_files.items() if path not in known})
 
     def finish() -> None:
         # A link keeps the object that it came from, so that a move alone makes no new snapshot.
         for path in worktrees.relink(root, {path for path, entry in known.items() if entry.mode != SYMLINK}):
             known[path] = known[path]._replace(stamp=repositories.stamp((root / path).lstat()))
-        repositories.save_known(vault, known)
+        repositories.save_known(repo, known)
 
     await in_thread(finish)
 
 
-def _clear_repositories(vault: Vault, wanted: dict[str, Entry], dot_gits: set[str]) -> dict[str, Entry]:
+def _clear_repositories(repo: SnapshotRepo, wanted: dict[str, Entry], dot_gits: set[str]) -> dict[str, Entry]:
     """Delete all in the wanted repositories that is not known to be right, and return the rest."""
-    root, known, kept = vault.work_tree, repositories.load_known(vault), {}
+    root, known, kept = repo.work_tree, repositories.load_known(repo), {}
     for dot_git in dot_gits:
         make_directory(root, dot_git.rpartition("/")[0])
     for path, status in repositories.survey(root, dot_gits).files.items():
@@ -116,14 +116,14 @@ def _clear_repositories(vault: Vault, wanted: dict[str, Entry], dot_gits: set[st
     return kept
 
 
-async def _write_files(vault: Vault, entries: dict[str, Entry]) -> dict[str, Entry]:
+async def _write_files(repo: SnapshotRepo, entries: dict[str, Entry]) -> dict[str, Entry]:
     """Write files that git's checkout would not, and return their entries with stamps."""
     if not entries:
         return {}
     oids = "".join(f"{entry.oid}\n" for entry in entries.values()).encode()
-    async with vault.scratch() as file:
-        await vault.git_into(file, "cat-file", "--batch=%(objectsize)", "--buffer", stdin=oids)
-        return await in_thread(_unpack, vault.work_tree, entries, file)
+    async with repo.scratch() as file:
+        await repo.git_into(file, "cat-file", "--batch=%(objectsize)", "--buffer", stdin=oids)
+        return await in_thread(_unpack, repo.work_tree, entries, file)
 
 
 def _unpack(root: Path, entries: dict[str, Entry], batch: Path) -> dict[str, Entry]:
@@ -147,9 +147,9 @@ def _unpack(root: Path, entries: dict[str, Entry], batch: Path) -> dict[str, Ent
     return written
 
 
-async def _remove_strays(vault: Vault, dot_gits: set[str], old_worktrees: Collection[str]) -> None:
-    root = vault.work_tree
-    indexed = set(split_paths(await vault.git("ls-files", "-z")))
+async def _remove_strays(repo: SnapshotRepo, dot_gits: set[str], old_worktrees: Collection[str]) -> None:
+    root = repo.work_tree
+    indexed = set(split_paths(await repo.git("ls-files", "-z")))
     directories = await in_thread(listing.parents, indexed)
 
     def clear(found: listing.Untracked, *, also: Collection[str]) -> bool:
@@ -161,7 +161,7 @@ async def _remove_strays(vault: Vault, dot_gits: set[str], old_worktrees: Collec
             prune(root / directory)
         return any(path.endswith(".gitignore") for path in files)
 
-    while await in_thread(clear, await listing.untracked(vault), also=directories):
+    while await in_thread(clear, await listing.untracked(repo), also=directories):
         pass
     # An ignored worktree's files are hidden from that listing. One that the snapshot knows of and does not hold was
     # left out by an older handler, and this may be its only copy.
@@ -169,7 +169,7 @@ async def _remove_strays(vault: Vault, dot_gits: set[str], old_worktrees: Collec
     carried = {worktree for worktree in current if f"{worktree}/.git" in dot_gits}
     for worktree in carried | (set(old_worktrees) - set(current)):
         if await in_thread(listing.stat_files, root, [f"{worktree}/.git"]):
-            while await in_thread(clear, await listing.checkout_at(vault, worktree), also=[worktree]):
+            while await in_thread(clear, await listing.checkout_at(repo, worktree), also=[worktree]):
                 pass
             await in_thread(prune, root / worktree)
 

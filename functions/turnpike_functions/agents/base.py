@@ -8,7 +8,7 @@ from turnpike_core.contract.agent import AnyContract
 from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Outcome, TurnSpec, TurnWarning
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 
 # What an agent is told when it takes up a turn that another handler began.
 CARRY_ON = (
@@ -94,7 +94,7 @@ class Process(Protocol):
         """Make `run` return between two tool calls, unless the agent finishes first."""
 
     async def close(self) -> None:
-        """Release its pipes and files, after its `Watch` has ended it. Never raises, and may be repeated."""
+        """Release its pipes and files, after its `ProcessTree` has ended it. Never raises, and may be repeated."""
 
 
 class Agent(Protocol):
@@ -117,9 +117,9 @@ class Agent(Protocol):
     def forget(self, native_id: str) -> None:
         """Delete all that `home` holds of this conversation, and nothing else."""
 
-    async def start(self, launch: Launch, watch: Watch, scratch: Path) -> Process:
+    async def start(self, launch: Launch, tree: ProcessTree, scratch: Path) -> Process:
         """Start the CLI in a session of its own, without prompting it. Raises `AgentStartFailed` with its reason.
 
         `scratch` is an empty private directory with a short path, which is removed after the process.
-        If this is cancelled, the caller ends the `Watch`.
+        If this is cancelled, the caller ends the `ProcessTree`.
         """

@@ -14,7 +14,7 @@ from typing import Self
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.runtime.children import HANDLER_TAG
 from turnpike_core.runtime.threads import in_thread
-from turnpike_functions.guard.family import TAG, Family
+from turnpike_functions.guard.members import TAG, TreeMembers
 
 
 class Guard:
@@ -46,12 +46,12 @@ class Guard:
         raise TurnpikeError(f"the guard process exited with status {status}")
 
     def cover_children(self) -> None:
-        """Have every process that this one starts from now on end with it, whether or not a `Watch` knows of it."""
+        """Have every process that this one starts from now on end with it, even one that is in no `ProcessTree`."""
         os.environ[HANDLER_TAG] = tag = uuid.uuid4().hex
         self.tell("cover", tag, HANDLER_TAG)
 
-    def watch(self) -> "Watch":
-        return Watch(self)
+    def new_tree(self) -> "ProcessTree":
+        return ProcessTree(self)
 
     def tell(self, order: str, tag: str, value: float | str | None = None) -> None:
         assert self._process.stdin
@@ -59,13 +59,13 @@ class Guard:
             self._process.stdin.write(json.dumps([order, tag, value]).encode() + b"\n")
 
 
-class Watch:
+class ProcessTree:
     """An agent's processes, or those of a clone and its set-up. The guard pauses them; either side kills."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._loop = asyncio.get_running_loop()
-        self._family = Family(uuid.uuid4().hex)
+        self._members = TreeMembers(uuid.uuid4().hex)
         self._used = False
         self._ended = False
         self._deadline: float | None = None
@@ -73,13 +73,13 @@ class Watch:
     def environment(self) -> dict[str, str]:
         """What to add to the environment of a process that is about to start."""
         self._begin()
-        return {TAG: self._family.tag}
+        return {TAG: self._members.tag}
 
     def adopt(self, pid: int) -> None:
         """Name the process that was started, in a session of its own."""
         if not self._used:
             self._begin()
-        self._family.adopt(pid)
+        self._members.adopt(pid)
         self._tell("adopt", pid)
         with suppress(OSError):  # Linux, short of memory, then kills an agent and not the handler
             Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
@@ -102,13 +102,13 @@ class Watch:
         self._tell("park")
 
     async def commands(self) -> list[str]:
-        return await in_thread(self._family.commands) if self._used else []
+        return await in_thread(self._members.commands) if self._used else []
 
     async def end(self) -> None:
         order = "end"  # if this is cancelled, the guard finishes the job
         try:
             if self._used:
-                await in_thread(self._family.kill)
+                await in_thread(self._members.kill)
             order = "forget"
         finally:
             self._tell(order)
@@ -121,4 +121,4 @@ class Watch:
     def _tell(self, order: str, value: float | None = None) -> None:
         # With no process there is nothing to guard, and a late renewal would be remembered for ever.
         if self._used and not self._ended:
-            self._guard.tell(order, self._family.tag, value)
+            self._guard.tell(order, self._members.tag, value)

@@ -17,44 +17,46 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from turnpike_functions.guard.family import Family
+    from turnpike_functions.guard.members import TreeMembers
 else:
-    from family import Family  # its neighbour, without importing the package and asyncio with it
+    from members import TreeMembers  # its neighbour, without importing the package and asyncio with it
 
 
-class Ward:
+class GuardedTrees:
+    """The guard's record of each of the handler's `ProcessTree`s, by tag."""
+
     def __init__(self) -> None:
-        self.families: dict[str, Family] = {}
+        self.members: dict[str, TreeMembers] = {}
         self.deadlines: dict[str, float] = {}
         self.paused: set[str] = set()
 
     def obey(self, order: str, tag: str, value: Any) -> None:
-        family = self.families.setdefault(tag, Family(tag))
+        members = self.members.setdefault(tag, TreeMembers(tag))
         match order:
             case "cover":
-                self.families[tag] = Family(tag, variable=value)
+                self.members[tag] = TreeMembers(tag, variable=value)
             case "adopt":
-                family.adopt(int(value))
+                members.adopt(int(value))
                 if tag in self.paused:  # the deadline passed while it was being started
-                    family.pause()
+                    members.pause()
             case "allow":
                 self.deadlines[tag] = float(value)
                 if self.deadlines[tag] > time.monotonic():
                     self.paused.discard(tag)
-                    family.resume()
+                    members.resume()
             case "park":
                 self.pause(tag)
             case "end" | "forget":
                 if order == "end":
-                    family.kill()
+                    members.kill()
                 self.deadlines.pop(tag, None)
                 self.paused.discard(tag)
-                del self.families[tag]
+                del self.members[tag]
 
     def pause(self, tag: str) -> None:
         self.deadlines.pop(tag, None)
         self.paused.add(tag)
-        self.families[tag].pause()
+        self.members[tag].pause()
 
     def pause_overdue(self) -> None:
         for tag, deadline in list(self.deadlines.items()):
@@ -71,32 +73,32 @@ class Ward:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # a service manager signals every process; only the pipe ends this one
-    ward = Ward()
+    trees = GuardedTrees()
     try:
-        serve(ward)
+        serve(trees)
     finally:
-        for family in ward.families.values():
+        for members in trees.members.values():
             with boundary("pausing an agent"):
-                family.pause()  # all of them first, since a kill waits for the dead
-        for family in ward.families.values():
+                members.pause()  # all of them first, since a kill waits for the dead
+        for members in trees.members.values():
             with boundary("ending an agent"):
-                family.kill()
+                members.kill()
         for directory in sys.argv[1:]:
             with boundary(f"deleting {directory}"):
                 delete(Path(directory))
 
 
-def serve(ward: Ward) -> None:
+def serve(trees: GuardedTrees) -> None:
     unread = b""
     while True:
-        if select.select([0], [], [], ward.seconds_to_next_deadline())[0]:
+        if select.select([0], [], [], trees.seconds_to_next_deadline())[0]:
             if not (data := os.read(0, 1 << 16)):
                 break
             *lines, unread = (unread + data).split(b"\n")
             for line in lines:
                 with boundary("obeying an order"):
-                    ward.obey(*json.loads(line))
-        ward.pause_overdue()
+                    trees.obey(*json.loads(line))
+        trees.pause_overdue()
 
 
 def delete(directory: Path) -> None:

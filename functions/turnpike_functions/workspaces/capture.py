@@ -1,4 +1,4 @@
-"""Turning a workspace, which an agent may be changing, into a commit in its vault."""
+"""Turning a workspace, which an agent may be changing, into a commit in its snapshot repo."""
 
 import os
 import stat
@@ -12,8 +12,8 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots import listing, repositories, worktrees
 from turnpike_core.snapshots.format import FILE, TREE, Manifest, git_refuses
 from turnpike_core.snapshots.git import GitFailed, join_paths, split_paths
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.repositories import Entry, Survey
-from turnpike_core.snapshots.vault import Vault
 from turnpike_functions.workspaces import oddities, sizes
 
 Files = dict[str, os.stat_result]
@@ -22,19 +22,19 @@ _ATTEMPTS = 5
 _USUAL_MODES = (0o644, 0o664, 0o755, 0o775)
 
 
-class Camera:
+class Snapshotter:
     """Remembers what the private index holds, so that a capture costs little more than finding what changed."""
 
-    def __init__(self, vault: Vault, max_bytes: int) -> None:
-        self.vault = vault
+    def __init__(self, repo: SnapshotRepo, max_bytes: int) -> None:
+        self.repo = repo
         self.files_tree = ""
         self.left_behind: dict[str, str] = {}
         """What the last capture found that can never travel, each with the reason."""
         self.left_out: list[str] = []
         """The files and directories whose changes it omitted, to fit the limit."""
-        self._root = vault.work_tree
+        self._root = repo.work_tree
         self._max_bytes = max_bytes
-        self._oddities = oddities.Oddities(vault)
+        self._oddities = oddities.Oddities(repo)
         self._loaded = False
         self._sizes: dict[str, int] = {}
         self._modes: dict[str, int] = {}
@@ -57,7 +57,7 @@ class Camera:
         raise WorkspaceFailed(f"the workspace could not be saved in {_ATTEMPTS} attempts: {cause}") from cause
 
     def forget(self) -> None:
-        """Trust no memory of the vault, which has been replaced."""
+        """Trust no memory of the snapshot repo, which has been replaced."""
         self._loaded = False
 
     async def _capture(self, start_tree: str | None, what_fits: bool) -> str:
@@ -79,30 +79,30 @@ class Camera:
         await together(self._add(present), in_thread(self._store_plainly, dot_gits, git_files, refused))
 
         if (new.directories and present) or gone:
-            _, new.directories = await listing.list_others(self.vault, "--directory")
+            _, new.directories = await listing.list_others(self.repo, "--directory")
         commit = await in_thread(self._commit, start_tree, refused, new.directories, survey.empty_directories)
         self._loaded = not self.left_out
         return commit
 
     async def _load(self) -> None:
-        await in_thread(self.vault.prepare)
-        paths = split_paths(await self.vault.git("ls-files", "-z"))
+        await in_thread(self.repo.prepare)
+        paths = split_paths(await self.repo.git("ls-files", "-z"))
         self._sizes, self._modes, self._directories = dict.fromkeys(paths, 0), {}, {""}
         await in_thread(lambda: self._note(listing.stat_files(self._root, paths)))
-        self._git_files = await in_thread(repositories.load_known, self.vault)
+        self._git_files = await in_thread(repositories.load_known, self.repo)
         self._refused, self._rules, self.files_tree = {}, None, ""
 
     async def _changes(self) -> tuple[set[str], listing.Untracked]:
         """The paths that differ from the index, and what is new among them."""
-        finding = listing.untracked(self.vault)
-        output, new = await together(self.vault.git("diff-files", "-z", "--name-only", "--ignore-submodules"), finding)
+        finding = listing.untracked(self.repo)
+        output, new = await together(self.repo.git("diff-files", "-z", "--name-only", "--ignore-submodules"), finding)
         assert isinstance(output, bytes)
         assert isinstance(new, listing.Untracked)
         stale = split_paths(output)
         changed = {*stale, *new.files}
         if replaced := await in_thread(lambda: [p for p in stale if stat.S_ISDIR(listing.mode_of(self._root, p))]):
             await self._drop(replaced)  # while the index has a file there, git does not list the directory
-            new = await listing.untracked(self.vault)
+            new = await listing.untracked(self.repo)
             changed.update(new.files)
         return changed, new
 
@@ -117,7 +117,7 @@ class Camera:
         while pending:
             if (directory := pending.pop()) not in seen:
                 seen.add(directory)
-                found = await listing.checkout_at(self.vault, directory)
+                found = await listing.checkout_at(self.repo, directory)
                 carried.update(found.files)
                 dot_gits.update(f"{path}/.git" for path in (directory, *found.repositories))
                 pending += (path for path in found.repositories if git_refuses(path.removeprefix(directory)))
@@ -148,15 +148,15 @@ class Camera:
     async def _add(self, files: Files) -> None:
         if files:
             options = ("-z", "--add", "--remove", "--replace", "--stdin")
-            await self.vault.git("update-index", *options, stdin=join_paths(sorted(files)))
+            await self.repo.git("update-index", *options, stdin=join_paths(sorted(files)))
             remaining = await in_thread(listing.stat_files, self._root, files)
             await self._drop([path for path in files if path not in remaining])  # or they would count for ever
         if files or not self.files_tree:
-            self.files_tree = (await self.vault.git("write-tree", "--missing-ok")).decode().strip()
+            self.files_tree = (await self.repo.git("write-tree", "--missing-ok")).decode().strip()
 
     async def _drop(self, paths: list[str]) -> set[str]:
         if paths:
-            await listing.unindex(self.vault, paths)
+            await listing.unindex(self.repo, paths)
             for path in paths:
                 self._sizes.pop(path, None)
                 self._modes.pop(path, None)
@@ -169,8 +169,8 @@ class Camera:
         unchanged, self._rules = rules == self._rules, rules
         if unchanged and not any(path.endswith(".gitignore") for path in changed):
             return set()
-        options = await listing.ignore_rules(self.vault)
-        ignored = await self.vault.git("ls-files", "-z", "--cached", "--ignored", *options)
+        options = await listing.ignore_rules(self.repo)
+        ignored = await self.repo.git("ls-files", "-z", "--cached", "--ignored", *options)
         return await self._drop([path for path in split_paths(ignored) if path not in tracked])
 
     async def _tracked_paths(self, dot_gits: set[str]) -> set[str]:
@@ -179,7 +179,7 @@ class Camera:
             stamp, paths = known.get(dot_git, ("", set()))
             if stamp != now:
                 with suppress(GitFailed):  # an index that we cannot read still travels, as a file
-                    listed = split_paths(await self.vault.git("ls-files", "-z", index=index))
+                    listed = split_paths(await self.repo.git("ls-files", "-z", index=index))
                     prefix = dot_git.removesuffix(".git")
                     paths = {prefix + path for path in listed}
             self._tracked[dot_git] = (now, paths)
@@ -187,38 +187,38 @@ class Camera:
         return sets[0] if len(sets) == 1 else set().union(*sets)
 
     def _store_plainly(self, dot_gits: list[str], git_files: Files, refused: Files) -> None:
-        """Put the files that no index can hold into the vault."""
-        entries = repositories.store(self.vault, dot_gits, git_files, self._git_files)
+        """Put the files that no index can hold into the snapshot repo."""
+        entries = repositories.store(self.repo, dot_gits, git_files, self._git_files)
         if entries != self._git_files:
-            repositories.save_known(self.vault, entries)
+            repositories.save_known(self.repo, entries)
             self._git_files = entries
         self._refused = {
-            path: repositories.store_file(self.vault, path, status, self._refused.get(path), scrub=False)
+            path: repositories.store_file(self.repo, path, status, self._refused.get(path), scrub=False)
             for path, status in refused.items()
         }
 
     def _commit(self, start_tree: str | None, refused: Files, bare: list[str], empty: list[str]) -> str:
-        vault = self.vault
+        repo = self.repo
         empty = sorted(empty + listing.empty_directories(self._root, bare))
         manifest = Manifest(empty, self._modes | _unusual_modes(refused)).encode()
-        vault.replace("manifest", manifest)
+        repo.replace("manifest", manifest)
         root = {
             "files": (TREE, self.files_tree),
             "start": (TREE, start_tree or self.files_tree),
             "git": (TREE, self._flat_tree(self._git_files)),
-            "manifest": (FILE, vault.write_object("blob", manifest)),
+            "manifest": (FILE, repo.write_object("blob", manifest)),
         }
         if self._refused:
             root["refused"] = (TREE, self._flat_tree(self._refused))
-        return vault.write_commit(vault.write_tree(root))
+        return repo.write_commit(repo.write_tree(root))
 
     def _flat_tree(self, entries: Mapping[str, Entry]) -> str:
         named = {quote(os.fsencode(path), safe=""): (entry.mode, entry.oid) for path, entry in entries.items()}
-        return self.vault.write_tree(named)
+        return self.repo.write_tree(named)
 
     def _exclude_stamp(self) -> str:
         try:
-            return repositories.stamp(self.vault.exclude.stat())
+            return repositories.stamp(self.repo.exclude.stat())
         except OSError:
             return ""
 

@@ -12,7 +12,7 @@ from turnpike_core.errors import BlobsUnavailable, WorkspaceLost
 from turnpike_core.runtime.tasks import together
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.format import Pack, Snapshot
-from turnpike_core.snapshots.vault import Vault
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.values.units import MiB
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ Packs = tuple[Pack, ...]
 class Chain:
     """It lasts for one turn."""
 
-    def __init__(self, vault: Vault, blobs: Blobs, blob_prefix: str) -> None:
-        self._vault = vault
+    def __init__(self, repo: SnapshotRepo, blobs: Blobs, blob_prefix: str) -> None:
+        self._repo = repo
         self._blobs = blobs
         self._prefix = f"{blob_prefix.rstrip('/')}/"
         self._checked = False
@@ -34,8 +34,8 @@ class Chain:
 
     async def extend(self, packs: Packs, commit: str) -> Packs:
         """Packs that lead to this commit. If any of those given is lost or damaged, a whole one replaces them all."""
-        if packs:  # before the store is asked, so that the vault stays small during an outage too
-            await self._vault.tidy(commit, packs[0].commit, packs[-1].commit)
+        if packs:  # before the store is asked, so that the snapshot repo stays small during an outage too
+            await self._repo.tidy(commit, packs[0].commit, packs[-1].commit)
         unchanged = bool(packs) and packs[-1].commit == commit
         if packs and not (unchanged and self._checked) and not await self.is_whole(packs):
             packs = ()
@@ -46,10 +46,10 @@ class Chain:
             packs = ()
         elif len(packs) >= MAX_PACKS:
             packs = packs[:1]
-        if not packs or not await in_thread(self._vault.has, packs[-1].commit):
-            return (await self._put(commit, await self._vault.pack_whole(commit)),)
-        async with self._vault.scratch() as file:
-            await self._vault.pack_changes(commit, packs[-1].commit, file)
+        if not packs or not await in_thread(self._repo.has, packs[-1].commit):
+            return (await self._put(commit, await self._repo.pack_whole(commit)),)
+        async with self._repo.scratch() as file:
+            await self._repo.pack_changes(commit, packs[-1].commit, file)
             return (*packs, await self._put(commit, file))
 
     async def is_whole(self, packs: Packs) -> bool:
@@ -65,7 +65,7 @@ class Chain:
 
     async def fetch(self, snapshot: Snapshot) -> None:
         async with self.reporting_damage(snapshot.packs):
-            await self._vault.fetch(snapshot, self._blobs)
+            await self._repo.fetch(snapshot, self._blobs)
 
     @asynccontextmanager
     async def reporting_damage(self, packs: Packs) -> AsyncIterator[None]:

@@ -12,9 +12,9 @@ from turnpike_core.contract.workspace import WorkspaceSource, check_source
 from turnpike_core.errors import InvalidRequest, WorkspaceFailed
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.git import GitFailed, printable
-from turnpike_core.snapshots.vault import Vault
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_functions.disk import file_bytes
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 from turnpike_functions.workspaces.clone_cache import CloneCache, make_empty
 from turnpike_functions.workspaces.lfs import fetch_lfs
 from turnpike_functions.workspaces.own_git import OwnGit, ServerSilent
@@ -38,9 +38,9 @@ class Clones:
         self._settings = settings
         self._cache = CloneCache(settings)
 
-    async def check_out(self, repo: str, ref: str | None, directory: Path, watch: Watch) -> Checkout:
+    async def check_out(self, repo: str, ref: str | None, directory: Path, tree: ProcessTree) -> Checkout:
         """Clone into an empty directory."""
-        cloning = _Cloning(self._settings, self._cache, OwnGit(self._settings, watch), directory)
+        cloning = _Cloning(self._settings, self._cache, OwnGit(self._settings, tree), directory)
         try:
             commit = await cloning.clone(repo, ref, directory)
             await cloning.fill_submodules()
@@ -127,12 +127,12 @@ class _Cloning:
         self.warnings.append(TurnWarning(code="submodule_not_fetched", message=f'submodule "{path}" is empty: {why}'))
 
 
-def lend_packs(vault: Vault) -> None:
-    """Link a fresh clone's packs into its vault, which then need not compress each file again."""
-    vault.prepare()
-    repository = vault.work_tree / ".git"
-    if b"objectformat" not in (repository / "config").read_bytes():  # a vault's hashes are SHA-1
+def lend_packs(snapshot_repo: SnapshotRepo) -> None:
+    """Link a fresh clone's packs into its snapshot repo, which then need not compress each file again."""
+    snapshot_repo.prepare()
+    repository = snapshot_repo.work_tree / ".git"
+    if b"objectformat" not in (repository / "config").read_bytes():  # a snapshot repo's hashes are SHA-1
         for pattern in ("*.pack", "*.idx"):
             for file in (repository / "objects" / "pack").glob(pattern):
                 with suppress(OSError):  # a file system without hard links is only slower
-                    (vault.packs / file.name).hardlink_to(file)
+                    (snapshot_repo.packs / file.name).hardlink_to(file)

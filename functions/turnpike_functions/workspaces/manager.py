@@ -12,10 +12,10 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.snapshots.git import disk_errors
+from turnpike_core.snapshots.repo import BlobMissing, SnapshotRepo
 from turnpike_core.snapshots.restore import restore
-from turnpike_core.snapshots.vault import BlobMissing, Vault
-from turnpike_functions.guard.client import Watch
-from turnpike_functions.workspaces.capture import Camera
+from turnpike_functions.guard.client import ProcessTree
+from turnpike_functions.workspaces.capture import Snapshotter
 from turnpike_functions.workspaces.chain import Chain
 from turnpike_functions.workspaces.clones import Clones, lend_packs
 from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker
@@ -25,7 +25,7 @@ from turnpike_functions.workspaces.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_CAMERAS_KEPT = 16
+_SNAPSHOTTERS_KEPT = 16
 
 
 class Workspaces:
@@ -34,7 +34,7 @@ class Workspaces:
         self._blobs = blobs
         self._places = Places(settings)
         self._clones = Clones(settings)
-        self._cameras: dict[str, tuple[str, Camera]] = {}  # by key: the turn that used it last
+        self._snapshotters: dict[str, tuple[str, Snapshotter]] = {}  # by key: the turn that used it last
 
     async def open(
         self,
@@ -42,7 +42,7 @@ class Workspaces:
         blob_prefix: str,
         source: WorkspaceSource | None,
         stored: Snapshot | None,
-        watch: Watch,
+        tree: ProcessTree,
         *,
         unscoped: bool = False,
         warnings: list[TurnWarning] | None = None,
@@ -57,10 +57,10 @@ class Workspaces:
         with disk_errors():
             place = await in_thread(self._places.take, key, unscoped=unscoped)
             found = await in_thread(_marker_of, place, blob_prefix)
-            vault = Vault(place.vault, place.path)
-            chain = Chain(vault, self._blobs, blob_prefix)
+            snapshot_repo = SnapshotRepo(place.snapshot_repo, place.path)
+            chain = Chain(snapshot_repo, self._blobs, blob_prefix)
             if found and found.unsaved and not _is_usable(found, source, stored):
-                warnings.append(await self._set_aside(place, vault, chain, stored))
+                warnings.append(await self._set_aside(place, snapshot_repo, chain, stored))
                 found.unsaved = found.setup = None
             usable = found is not None and _is_usable(found, source, stored)
             if not usable and not (found and stored):
@@ -72,20 +72,20 @@ class Workspaces:
                 marker.setup, marker.unsaved = found.setup, found.unsaved
             await in_thread(marker.write, place.marker)
 
-            camera = self._camera(key, vault, found.turn if found and usable else None, marker.turn)
-            workspace = Workspace(camera, chain, marker, place, source, stored, warnings)
+            snapshotter = self._snapshotter(key, snapshot_repo, found.turn if found and usable else None, marker.turn)
+            workspace = Workspace(snapshotter, chain, marker, place, source, stored, warnings)
             if stored and not usable:
-                if await self._restore(stored, vault, chain, fresh=found is None):
+                if await self._restore(stored, snapshot_repo, chain, fresh=found is None):
                     marker.setup = None
             elif source.repo and not usable:
-                checkout = await self._clones.check_out(source.repo, source.ref, place.path, watch)
+                checkout = await self._clones.check_out(source.repo, source.ref, place.path, tree)
                 warnings += checkout.warnings
-                await in_thread(lend_packs, vault)
+                await in_thread(lend_packs, snapshot_repo)
                 await workspace.begin_at(checkout.commit)
             if source.setup and source.setup != marker.setup:
                 marker.setup = None  # a command that fails may have undone the last one's work
                 await in_thread(marker.write, place.marker)
-                await run_setup(source.setup, place.path, watch, self._settings.setup_seconds)
+                await run_setup(source.setup, place.path, tree, self._settings.setup_seconds)
                 marker.setup, workspace.unsaved = source.setup, True
                 await in_thread(marker.write, place.marker)
             return workspace
@@ -114,27 +114,29 @@ class Workspaces:
             return await in_thread(self._clones.trim, max_bytes)
 
     async def _vacate(self, key: str, *, keep_unsaved: bool) -> None:
-        self._cameras.pop(key, None)
+        self._snapshotters.pop(key, None)
         with disk_errors():
             await in_thread(self._places.vacate, key, keep_unsaved=keep_unsaved)
 
-    def _camera(self, key: str, vault: Vault, last_turn: str | None, turn: str) -> Camera:
-        """The camera of `last_turn`, which still knows the directory, or else a new one."""
-        used_by, camera = self._cameras.pop(key, ("", None))
-        if camera is None or used_by != last_turn:
-            camera = Camera(vault, self._settings.max_workspace_bytes)
-        self._cameras[key] = (turn, camera)
-        if len(self._cameras) > _CAMERAS_KEPT:
-            del self._cameras[next(iter(self._cameras))]
-        return camera
+    def _snapshotter(self, key: str, snapshot_repo: SnapshotRepo, last_turn: str | None, turn: str) -> Snapshotter:
+        """The snapshotter of `last_turn`, which still knows the directory, or else a new one."""
+        used_by, snapshotter = self._snapshotters.pop(key, ("", None))
+        if snapshotter is None or used_by != last_turn:
+            snapshotter = Snapshotter(snapshot_repo, self._settings.max_workspace_bytes)
+        self._snapshotters[key] = (turn, snapshotter)
+        if len(self._snapshotters) > _SNAPSHOTTERS_KEPT:
+            del self._snapshotters[next(iter(self._snapshotters))]
+        return snapshotter
 
-    async def _set_aside(self, place: Place, vault: Vault, chain: Chain, stored: Snapshot | None) -> TurnWarning:
+    async def _set_aside(
+        self, place: Place, snapshot_repo: SnapshotRepo, chain: Chain, stored: Snapshot | None
+    ) -> TurnWarning:
         """The session has gone on without the unsaved work here, which must be neither mixed in nor destroyed."""
         if stored:  # first, so that an outage leaves the work where it is, for a turn that can tell of its move
-            await in_thread(remove, vault.path)
-            await in_thread(vault.prepare)
+            await in_thread(remove, snapshot_repo.path)
+            await in_thread(snapshot_repo.prepare)
             async with chain.reporting_damage(stored.packs):
-                await vault.fetch(stored, self._blobs)
+                await snapshot_repo.fetch(stored, self._blobs)
         moved = await in_thread(place.set_aside)
         log.warning("unsaved work was moved to %s", moved)
         return TurnWarning(
@@ -143,26 +145,27 @@ class Workspaces:
             f'workspace was moved to "{moved}" on this handler; have the agent take from it what you need',
         )
 
-    async def _restore(self, stored: Snapshot, vault: Vault, chain: Chain, *, fresh: bool) -> bool:
+    async def _restore(self, stored: Snapshot, snapshot_repo: SnapshotRepo, chain: Chain, *, fresh: bool) -> bool:
         """Returns whether the directory had to be emptied.
 
-        What is here may be damaged, as the vault is never flushed to disk and an agent can leave what git cannot
+        What is here may be damaged, as the snapshot repo is never flushed to disk and an agent can leave
+        what git cannot
         replace. So each failure costs one more part of it, the cheapest first.
         """
-        suspects = [] if fresh else [vault.index, vault.path, vault.work_tree]
+        suspects = [] if fresh else [snapshot_repo.index, snapshot_repo.path, snapshot_repo.work_tree]
         async with chain.reporting_damage(stored.packs):
             while True:
                 try:
                     with disk_errors():
-                        await restore(stored, self._blobs, vault)
+                        await restore(stored, self._blobs, snapshot_repo)
                     return not suspects
                 except (BlobsUnavailable, BlobMissing):
                     raise
                 except WorkspaceFailed as error:
-                    if not suspects or (isinstance(error, WorkspaceLost) and suspects == [vault.work_tree]):
+                    if not suspects or (isinstance(error, WorkspaceLost) and suspects == [snapshot_repo.work_tree]):
                         raise
                 await in_thread(remove, suspects.pop(0))
-                await in_thread(vault.work_tree.mkdir, exist_ok=True)
+                await in_thread(snapshot_repo.work_tree.mkdir, exist_ok=True)
 
     def _resolve(self, asked: WorkspaceSource | None, stored: Snapshot | None) -> WorkspaceSource:
         """The session's source: `repo` and `ref` are fixed by its first snapshot, and `setup` may change."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots import listing
-from turnpike_core.snapshots.vault import Vault
+from turnpike_core.snapshots.repo import SnapshotRepo
 
 SPECIAL = "a socket, pipe or device"
 TOO_LONG = "its path is too long"
@@ -30,14 +30,14 @@ class _Directory:
 class Oddities:
     """Remembers each directory, and reads again only those that have changed."""
 
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
+    def __init__(self, repo: SnapshotRepo) -> None:
+        self._repo = repo
         self._seen: dict[str, _Directory] = {}
 
     async def find(self, indexed: set[str], new: listing.Untracked) -> tuple[set[str], dict[str, str]]:
         """Each `.git` that is not ignored, and what cannot travel, with the reason. `indexed` are directories."""
         repositories, unlisted, stuck = await in_thread(self._walk, indexed, new)
-        ignored = await listing.ignored_among(self._vault, [*unlisted, *stuck])
+        ignored = await listing.ignored_among(self._repo, [*unlisted, *stuck])
         dot_gits = {f"{directory}/.git".lstrip("/") for directory in repositories - ignored}
         return dot_gits, {path: reason for path, reason in stuck.items() if path not in ignored}
 
@@ -60,7 +60,7 @@ class Oddities:
 
     def _read(self, path: str) -> _Directory:
         prefix = f"{path}/".lstrip("/")
-        full = f"{self._vault.work_tree}/{prefix}"
+        full = f"{self._repo.work_tree}/{prefix}"
         try:
             status = os.lstat(full[:-1])
             stamp = (status.st_ino, status.st_ctime_ns)

@@ -11,14 +11,14 @@ import psutil
 from turnpike_core.config.settings import Settings
 from turnpike_core.runtime.children import Child, read_tails
 from turnpike_core.snapshots.git import GitFailed, run_git
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 
 _OVERRIDES = {
     "core.hooksPath": os.devnull,
     "core.fsmonitor": "false",
     "gc.autoDetach": "false",  # nothing may outlive the lock
     "maintenance.autoDetach": "false",
-    "fetch.unpackLimit": "1",  # packs can be lent to a vault
+    "fetch.unpackLimit": "1",  # packs can be lent to a snapshot repo
     "http.lowSpeedLimit": "1",  # over HTTP, git itself gives up on a silent server
     "http.lowSpeedTime": "120",
     "submodule.recurse": "false",  # a submodule's URL is checked before it is used
@@ -40,10 +40,10 @@ class ServerSilent(GitFailed):
 
 
 class OwnGit:
-    """Its processes are the watch's by descent, without its tag: an ssh master connection may serve other turns."""
+    """Its processes are the tree's by descent, without its tag: an ssh master connection may serve other turns."""
 
-    def __init__(self, settings: Settings, watch: Watch) -> None:
-        self._settings, self._watch = settings, watch
+    def __init__(self, settings: Settings, tree: ProcessTree) -> None:
+        self._settings, self._tree = settings, tree
 
     async def local(self, directory: Path, *arguments: str | Path) -> str:
         return await self._run(directory, arguments, Child.communicate, _OFFLINE)
@@ -52,7 +52,7 @@ class OwnGit:
         self, directory: Path, *arguments: str | Path, waited: float = 0, on_progress: Callable[[], None] = lambda: None
     ) -> str:
         """Raises `ServerSilent` after `idle_seconds` without progress, of which `waited` have passed already."""
-        silence = _Silence(self._settings.idle_seconds, waited, self._watch, on_progress)
+        silence = _Silence(self._settings.idle_seconds, waited, self._tree, on_progress)
         return await self._run(directory, arguments, silence.follow, {})
 
     async def _run(
@@ -63,7 +63,7 @@ class OwnGit:
         variables: dict[str, str],
     ) -> str:
         def adopt_and_follow(child: Child) -> tuple[bytes, bytes]:
-            self._watch.adopt_from_thread(child.pid)
+            self._tree.adopt_from_thread(child.pid)
             return follow(child)
 
         env = self._environment(directory) | variables
@@ -86,8 +86,8 @@ class OwnGit:
 class _Silence:
     """Follows one git, which makes progress while it prints or moves bytes."""
 
-    def __init__(self, limit: float, waited: float, watch: Watch, on_progress: Callable[[], None]) -> None:
-        self._limit, self._watch, self._on_progress = limit, watch, on_progress
+    def __init__(self, limit: float, waited: float, tree: ProcessTree, on_progress: Callable[[], None]) -> None:
+        self._limit, self._tree, self._on_progress = limit, tree, on_progress
         self._looked_at = time.monotonic()
         self._since = self._looked_at - waited
         self._seen: tuple[int, int] | None = None
@@ -100,7 +100,7 @@ class _Silence:
         if now < min(self._looked_at + self._limit / _LOOKS, self._since + self._limit):
             return
         before, self._seen = self._seen, (printed, _bytes_moved(child.pid))
-        if self._watch.overdue:  # a git that the guard has paused is not waiting for its server
+        if self._tree.overdue:  # a git that the guard has paused is not waiting for its server
             self._since = now
         elif before not in (None, self._seen):  # what it does before the first look is only its start
             self._since = self._looked_at

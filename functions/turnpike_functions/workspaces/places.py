@@ -26,7 +26,7 @@ _COPIES_SET_ASIDE = 3
 @dataclass(frozen=True)
 class Place:
     path: Path
-    vault: Path
+    snapshot_repo: Path
     marker: Path
     aside: Path
     """Holds copies with unsaved work, in which no turn can go on."""
@@ -42,7 +42,7 @@ class Place:
         return self._is_unsaved() or self.aside.exists()
 
     def size(self, *, with_aside: bool = False) -> int:
-        return disk_usage(self.path, self.vault, self.marker, *([self.aside] if with_aside else []))
+        return disk_usage(self.path, self.snapshot_repo, self.marker, *([self.aside] if with_aside else []))
 
     def set_aside(self) -> Path:
         """Move the directory out of the way, leave an empty one, and say where it went."""
@@ -72,7 +72,8 @@ class Place:
         return bool(marker and marker.unsaved)
 
     def _clear(self) -> None:
-        for path in (self.marker, self.vault, self.path):  # the marker first, so that half a copy is never trusted
+        # The marker goes first, so that half a copy is never trusted.
+        for path in (self.marker, self.snapshot_repo, self.path):
             remove(path)
 
 

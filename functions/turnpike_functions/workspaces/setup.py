@@ -8,19 +8,19 @@ from pathlib import Path
 from turnpike_core.errors import WorkspaceSetupFailed
 from turnpike_core.runtime.children import Child, read_tails, run_child
 from turnpike_core.snapshots.scrub import without_credentials
-from turnpike_functions.guard.client import Watch
+from turnpike_functions.guard.client import ProcessTree
 
 _OUTPUT_BYTES = 4000
 
 
-async def run_setup(command: str, directory: Path, watch: Watch, seconds: float) -> None:
+async def run_setup(command: str, directory: Path, tree: ProcessTree, seconds: float) -> None:
     """A build may be silent for long, so `idle_seconds` does not apply to the command."""
 
     def follow(child: Child) -> bytes:
-        watch.adopt_from_thread(child.pid)
+        tree.adopt_from_thread(child.pid)
         return read_tails(child)[0]
 
-    env = os.environ | {"GIT_TERMINAL_PROMPT": "0"} | watch.environment()
+    env = os.environ | {"GIT_TERMINAL_PROMPT": "0"} | tree.environment()
     shell = ("/bin/sh", "-c", "--", command)
     try:
         async with asyncio.timeout(seconds):

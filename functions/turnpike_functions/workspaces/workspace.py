@@ -17,7 +17,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.format import EMPTY_TREE, Pack, Snapshot
 from turnpike_core.snapshots.git import disk_errors, printable
-from turnpike_functions.workspaces.capture import Camera
+from turnpike_functions.workspaces.capture import Snapshotter
 from turnpike_functions.workspaces.chain import Chain
 from turnpike_functions.workspaces.marker import NOTHING, Marker, Unsaved, read_marker
 from turnpike_functions.workspaces.places import Place
@@ -32,7 +32,7 @@ class Workspace:
 
     def __init__(
         self,
-        camera: Camera,
+        snapshotter: Snapshotter,
         chain: Chain,
         marker: Marker,
         place: Place,
@@ -40,14 +40,14 @@ class Workspace:
         stored: Snapshot | None,
         warnings: list[TurnWarning],
     ) -> None:
-        self.path = camera.vault.work_tree
+        self.path = snapshotter.repo.work_tree
         self.unsaved = marker.unsaved is not None or source != (stored.source if stored else WorkspaceSource())
         """Whether there is something to store even if no tool runs."""
         self.not_saved: str | None = None
         """Why this is the only copy of some of the turn's work."""
         self.warnings = warnings
-        self._camera = camera
-        self._vault = camera.vault
+        self._snapshotter = snapshotter
+        self._repo = snapshotter.repo
         self._chain = chain
         self._marker = marker
         self._place = place
@@ -61,8 +61,8 @@ class Workspace:
 
     async def begin_at(self, commit: str | None) -> None:
         """Take the fresh clone as what diffs are made against."""
-        await self._camera.capture(None)
-        self._start_commit, self._start_tree = commit, self._camera.files_tree
+        await self._snapshotter.capture(None)
+        self._start_commit, self._start_tree = commit, self._snapshotter.files_tree
 
     async def check_blobs(self) -> None:
         """See that the stored snapshot is whole, so that even a turn that changes no file mends it."""
@@ -89,7 +89,7 @@ class Workspace:
         except WorkspaceFailed:
             if self._rebuilt:
                 raise
-            await self._rebuild_vault()
+            await self._rebuild_repo()
             packs = await self._packs(what_fits)
         snapshot = Snapshot(
             packs=packs, source=self._source, start_commit=self._start_commit, start_tree=self._start_tree
@@ -108,7 +108,7 @@ class Workspace:
     async def keep_unsaved(self, error: Exception) -> None:
         """The turn's last save has failed. Keep the next turn from undoing its work, as it would a crashed turn's."""
         capture_is_stored = self._stored is not None and self._stored.commit == self._captured
-        left_out = self._camera.left_out if capture_is_stored else []
+        left_out = self._snapshotter.left_out if capture_is_stored else []
         if self.unsaved and (left_out or not capture_is_stored):
             self.not_saved = error.code if isinstance(error, TurnpikeError) else type(error).__name__
             if left_out:
@@ -130,21 +130,21 @@ class Workspace:
 
     async def _packs(self, what_fits: bool) -> tuple[Pack, ...]:
         with disk_errors():
-            self._captured = commit = await self._camera.capture(self._start_tree, what_fits=what_fits)
-            self._warn_of(self._camera.left_behind)
+            self._captured = commit = await self._snapshotter.capture(self._start_tree, what_fits=what_fits)
+            self._warn_of(self._snapshotter.left_behind)
             return await self._chain.extend(self._stored.packs if self._stored else (), commit)
 
-    async def _rebuild_vault(self) -> None:
-        """The vault is a cache that is never flushed to disk, so a failure may mean that it is damaged."""
-        self._camera.forget()
+    async def _rebuild_repo(self) -> None:
+        """The snapshot repo is a cache that is never flushed to disk, so a failure may mean that it is damaged."""
+        self._snapshotter.forget()
         has_only_start = self._stored is None and self._start_tree != EMPTY_TREE
         with disk_errors():
-            await (in_thread(self._vault.reset) if has_only_start else in_thread(remove, self._vault.path))
-            await in_thread(self._vault.prepare)
+            await (in_thread(self._repo.reset) if has_only_start else in_thread(remove, self._repo.path))
+            await in_thread(self._repo.prepare)
             if self._stored:
                 try:
                     await self._chain.fetch(self._stored)
-                    start = await self._vault.git("rev-parse", f"{self._stored.commit}:start")
+                    start = await self._repo.git("rev-parse", f"{self._stored.commit}:start")
                     self._start_tree = start.decode().strip()  # the snapshot's record may be what is damaged
                 except WorkspaceLost:
                     self._forget_start()
@@ -158,7 +158,7 @@ class Workspace:
 
     async def _caught_up(self) -> None:
         """The stored snapshot is now the last capture, which is all of the directory unless it left something out."""
-        self.unsaved = bool(self._camera.left_out)
+        self.unsaved = bool(self._snapshotter.left_out)
         self.not_saved = None
         await self._mark(self._as_unsaved() if self.unsaved else None)
 

@@ -22,7 +22,7 @@ from turnpike_functions.agents.claude.home import Home
 from turnpike_functions.agents.claude.pipe import BUNDLED_CLI, Pipe
 from turnpike_functions.agents.claude.plan import Plan, plan_for
 from turnpike_functions.agents.claude.process import ClaudeProcess
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 
 _LOGIN_VARIABLES = (
     "ANTHROPIC_API_KEY",
@@ -74,18 +74,18 @@ class ClaudeAgent:
     def forget(self, native_id: str) -> None:
         self._home.forget(native_id)
 
-    async def start(self, launch: Launch, watch: Watch, scratch: Path) -> ClaudeProcess:
+    async def start(self, launch: Launch, tree: ProcessTree, scratch: Path) -> ClaudeProcess:
         ready = await in_thread(self._prepare, launch, scratch)
         pipe = Pipe(ready.initialization, self._settings.max_line_bytes)
-        await pipe.spawn(ready.argv, launch.cwd, ready.environment | watch.environment())
-        watch.adopt(pipe.pid)
+        await pipe.spawn(ready.argv, launch.cwd, ready.environment | tree.environment())
+        tree.adopt(pipe.pid)
         process = ClaudeProcess(ready.plan, pipe, ready.native_id, self._home, scratch, ready.warnings)
         try:
             await process.connect()
             if ready.late_settings:
                 await pipe.apply_settings(ready.late_settings)
         except BaseException:  # the caller never gets this process, so it cannot close it
-            await watch.end()
+            await tree.end()
             await process.close()
             raise
         return process

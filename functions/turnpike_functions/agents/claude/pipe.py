@@ -181,7 +181,7 @@ class Pipe(Transport, asyncio.SubprocessProtocol):
         """Input stays open for hooks and further turns."""
 
     async def close(self) -> None:
-        """The guard's `Watch` ends the process, and `release` follows."""
+        """The guard's `ProcessTree` ends the process, and `release` follows."""
 
     async def _ask(self, request: JsonObject, seconds: float) -> JsonObject:
         """The response, or an empty object if there is none in time."""

@@ -22,7 +22,7 @@ from turnpike_functions.agents.codex.litter import Litter
 from turnpike_functions.agents.codex.pipes import Pipes
 from turnpike_functions.agents.codex.process import CodexProcess
 from turnpike_functions.agents.codex.review import Review
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 
 
 class CodexAgent:
@@ -47,10 +47,10 @@ class CodexAgent:
     def forget(self, native_id: str) -> None:
         self._home.forget(native_id)
 
-    async def start(self, launch: Launch, watch: Watch, scratch: Path) -> CodexProcess:
+    async def start(self, launch: Launch, tree: ProcessTree, scratch: Path) -> CodexProcess:
         litter = Litter(self.home)
         try:
-            return await self._start(launch, watch, scratch, litter)
+            return await self._start(launch, tree, scratch, litter)
         except BaseException as error:
             await in_thread(litter.remove, None)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -59,13 +59,13 @@ class CodexAgent:
                 raise AgentStartFailed(f"failed to spawn codex: {error}") from error
             raise
 
-    async def _start(self, launch: Launch, watch: Watch, scratch: Path, litter: Litter) -> CodexProcess:
+    async def _start(self, launch: Launch, tree: ProcessTree, scratch: Path, litter: Litter) -> CodexProcess:
         options, cli, configured = await in_thread(self._resolve, launch)
         if needs_named_price(options.request, launch.spec.live):
-            options = _priced(options, configured.model or await self._default_model.answer(cli, watch, scratch) or "")
-        blank_state = await self._blank_state.answer(cli, watch, scratch) or {}
+            options = _priced(options, configured.model or await self._default_model.answer(cli, tree, scratch) or "")
+        blank_state = await self._blank_state.answer(cli, tree, scratch) or {}
         files, review = await in_thread(self._lay_out, options, scratch, litter, blank_state)
-        tag = watch.environment()
+        tag = tree.environment()
         transport, pipes = await asyncio.get_running_loop().subprocess_exec(
             lambda: Pipes(self._settings.max_line_bytes, review.notices.read_log),
             cli.executable,
@@ -74,7 +74,7 @@ class CodexAgent:
             cwd=launch.cwd,
             start_new_session=True,
         )
-        watch.adopt(transport.get_pid())
+        tree.adopt(transport.get_pid())
         return CodexProcess(launch, pipes, self._home, files.state, litter, review)
 
     def _resolve(self, launch: Launch) -> tuple[Options, Installation, Configured]:

@@ -14,7 +14,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.shapes import as_list, as_object, as_text, parse_object
 from turnpike_functions.agents.codex import state
 from turnpike_functions.agents.codex.install import Installation
-from turnpike_functions.guard import Watch
+from turnpike_functions.guard import ProcessTree
 
 T = TypeVar("T")
 
@@ -31,21 +31,21 @@ class Probe(Generic[T]):
         self._answers: dict[Installation, T] = {}
         self._asking = asyncio.Lock()
 
-    async def answer(self, cli: Installation, watch: Watch, scratch: Path) -> T | None:
+    async def answer(self, cli: Installation, tree: ProcessTree, scratch: Path) -> T | None:
         """None if the CLI gives none. The next turn then asks again, since the cause may pass, as a full disk does."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS), self._asking:
-                if cli not in self._answers and (answer := await self._ask(cli, watch, scratch)) is not None:
+                if cli not in self._answers and (answer := await self._ask(cli, tree, scratch)) is not None:
                     self._answers[cli] = answer
         return self._answers.get(cli)
 
-    async def _ask(self, cli: Installation, watch: Watch, scratch: Path) -> T | None:
+    async def _ask(self, cli: Installation, tree: ProcessTree, scratch: Path) -> T | None:
         home, stdout = await in_thread(_make_home, scratch)
         with stdout:
             process = await asyncio.create_subprocess_exec(
                 cli.executable,
                 *self._words,
-                env={"HOME": str(home), "CODEX_HOME": str(home), "PATH": cli.search_path} | watch.environment(),
+                env={"HOME": str(home), "CODEX_HOME": str(home), "PATH": cli.search_path} | tree.environment(),
                 cwd=home,
                 start_new_session=True,
                 stdin=asyncio.subprocess.DEVNULL,

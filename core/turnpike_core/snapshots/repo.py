@@ -46,7 +46,7 @@ class BlobMissing(WorkspaceLost):
     pass
 
 
-class Vault:
+class SnapshotRepo:
     """Git runs here with no configuration but ours: neither the user's nor the workspace's, hooks included.
 
     The methods that are not coroutines use the disk, so they belong in a thread.
@@ -184,7 +184,7 @@ class Vault:
     async def tidy(self, *keep: str) -> None:
         """Drop all but these commits, once the objects take half as much again as the largest pack.
 
-        So the vault stays near the size of what it must hold, and repacking costs in proportion to what was added.
+        So the repo stays near the size of what it must hold, and repacking costs in proportion to what was added.
         """
         if await in_thread(self._has_outgrown_its_pack):
             await self.pack_whole(*await in_thread(lambda: [commit for commit in keep if self.has(commit)]))

@@ -1,8 +1,8 @@
-"""Finding and signalling all of an agent's processes.
+"""Finding and signalling all the processes of one tree.
 
 They are known by descent, by the agent's session and by a tag in their environment: a daemon that has left its parent
-still has the tag, a command that cleared its environment still has a parent, and an orphaned MCP server, which Codex
-gives no tag, is still in the session.
+still has the tag, a command that cleared its environment still has a parent, and an orphaned MCP server, to which the
+agent may pass no tag, is still in the session.
 """
 
 import os
@@ -22,10 +22,10 @@ else:
 TAG = "III_AGENT_TAG"
 _ROUNDS = 20  # a process may fork between being found and being stopped
 _DYING_SECONDS = 1.0
-_SANDBOXES = ("codex-linux-sandbox", "bwrap", "sandbox-exec")
+_SANDBOX_SUFFIXES = ("-sandbox", "bwrap", "sandbox-exec")
 
 
-class Family:
+class TreeMembers:
     def __init__(self, tag: str, variable: str = TAG) -> None:
         self.tag = tag
         self._variable = variable
@@ -40,7 +40,7 @@ class Family:
             self._session = pid
             self._known = self._known | {_identity(root)}
 
-    def members(self) -> list[Row]:
+    def find(self) -> list[Row]:
         born = self._root.started if self._root else 0
         candidates = [process for process in rows() if process.started >= born and not process.ended]
         self._drop_lapsed_session(candidates)
@@ -59,9 +59,9 @@ class Family:
     def commands(self) -> list[str]:
         """The innermost commands that the agent has running.
 
-        Both CLIs start a command in a session of its own, and keep helpers such as MCP servers in theirs.
+        An agent starts each command in a new session, and keeps helpers such as MCP servers in its own.
         """
-        running = [process for process in self.members() if process.session != self._session]
+        running = [process for process in self.find() if process.session != self._session]
         parents = {process.parent for process in running}
         return sorted(line for process in running if process.pid not in parents and (line := _command_line(process)))
 
@@ -85,7 +85,7 @@ class Family:
     def _stop_all(self) -> list[Row]:
         stopped: dict[tuple[int, float], Row] = {}
         for _ in range(_ROUNDS):
-            if not (new := [process for process in self.members() if _identity(process) not in stopped]):
+            if not (new := [process for process in self.find() if _identity(process) not in stopped]):
                 break
             for process in new:
                 _send(process, signal.SIGSTOP)
@@ -126,6 +126,6 @@ def _command_line(process: Row) -> str:
         words = psutil.Process(process.pid).cmdline()
     except (psutil.Error, OSError):
         return ""
-    while "--" in words and words[0].endswith(_SANDBOXES):
+    while "--" in words and words[0].endswith(_SANDBOX_SUFFIXES):
         words = words[words.index("--") + 1 :]
     return shlex.join(words)[:500].encode(errors="replace").decode()
