@@ -1,10 +1,7 @@
 """Calling Turnpike over the bus, with nothing that another caller could not use."""
 
-import asyncio
-import random
-import time
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -12,12 +9,11 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.engine import Disconnected, EngineError, Link
 from turnpike_core.errors import Overloaded, TurnpikeError
 from turnpike_core.net.urls import without_credentials
+from turnpike_core.runtime.retries import Backoff
 from turnpike_core.values.jsonio import JsonObject
 
 NOT_FOUND = "function_not_found"
 CALL_SECONDS = 30
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2
 
 
 class CallFailed(TurnpikeError):
@@ -37,7 +33,7 @@ async def open_bus(settings: Settings, advice: str = "check III_URL") -> AsyncIt
 
 async def ask(link: Link, function_id: str, payload: JsonObject) -> Any:
     """The function's result. A call that is refused as `overloaded` changed nothing, and is repeated for a while."""
-    give_up, backoff = time.monotonic() + CALL_SECONDS, pauses()
+    backoff = Backoff(0.1, 2, CALL_SECONDS)
     while True:
         try:
             return await link.call(function_id, payload, seconds=CALL_SECONDS, namespace=link.namespace)
@@ -46,14 +42,5 @@ async def ask(link: Link, function_id: str, payload: JsonObject) -> Any:
                 f"{function_id} gave no answer in {CALL_SECONDS} s; `turnpike doctor` may say why"
             ) from None
         except EngineError as error:
-            if error.code != Overloaded.code or time.monotonic() > give_up:
+            if error.code != Overloaded.code or not await backoff.pause():
                 raise
-        await asyncio.sleep(next(backoff))
-
-
-def pauses() -> Iterator[float]:
-    """Seconds between tries. They grow and vary, so that callers who were refused together come back apart."""
-    longest = _FIRST_PAUSE
-    while True:
-        yield random.uniform(longest / 2, longest)
-        longest = min(2 * longest, _LONGEST_PAUSE)

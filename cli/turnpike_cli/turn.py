@@ -6,10 +6,11 @@ import uuid
 from contextlib import suppress
 from typing import Any, Protocol
 
-from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, CallFailed, ask, pauses
+from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, CallFailed, ask
 from turnpike_cli.checks.fleet import why_queued
 from turnpike_core.engine import Call, Disconnected, EngineError, Function, Link
 from turnpike_core.errors import Overloaded, RelayDraining, SessionBusy, StoreUnavailable, UnknownTurn
+from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import race, within
 from turnpike_core.store.fleet import Overview
 from turnpike_core.values.jsonio import JsonObject
@@ -102,7 +103,7 @@ class Turn:
     async def _call(self, request: JsonObject, watcher: Watcher) -> Any:
         """A turn may take any time, so this has no time limit of its own: `_follow` decides when to give up."""
         payload = request | {"session_id": self.session_id, "turn_id": self.turn_id}
-        only_refusals, backoff = True, pauses()
+        only_refusals, backoff = True, Backoff(0.1, 2)
         while True:
             try:
                 return await self._link.call(
@@ -116,7 +117,7 @@ class Turn:
                 if error.code == Overloaded.code and not self._admitted:
                     watcher.waiting("Waiting for room on the relay, which is overloaded")
             self._refused = only_refusals
-            await asyncio.sleep(next(backoff))
+            await backoff.pause()
             if self._refused and self._stopping:
                 raise Withdrawn("stopped before the turn was admitted; nothing ran")
             self._refused = False

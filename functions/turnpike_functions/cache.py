@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoreUnavailable, TurnpikeError
@@ -53,15 +53,15 @@ class Cache:
         self._used, self._urgent = asyncio.Event(), asyncio.Event()
 
     @asynccontextmanager
-    async def using(self, session: SessionKey, life: str) -> AsyncIterator[CacheEntry]:
+    async def using(self, session: SessionKey, incarnation: str) -> AsyncIterator[CacheEntry]:
         async with self._lock(session):
             entry = await in_thread(CacheEntry.read, self._folder / session)
-            if entry.life and entry.life != life:
+            if entry.incarnation and entry.incarnation != incarnation:
                 with boundary(f"deleting the cached session {session}"):
                     await self._forget(session, entry)
                     entry = CacheEntry(entry.path)
-            if entry.life != life or entry.damaged:
-                await in_thread(entry.begin, life)
+            if entry.incarnation != incarnation or entry.damaged:
+                await in_thread(entry.begin, incarnation)
             try:
                 yield entry
             finally:
@@ -77,7 +77,7 @@ class Cache:
         self._used.set()
         self._urgent.set()
 
-    async def run(self) -> Any:
+    async def run(self) -> NoReturn:
         while True:
             self._used.clear()
             self._urgent.clear()
@@ -128,9 +128,9 @@ class Cache:
         idle = []
         for at in range(0, len(entries), 1000):
             some = entries[at : at + 1000]
-            states = await self._store.sessions.lives([entry.session for entry in some])
-            for entry, (life, live) in zip(some, states, strict=True):
-                if entry.is_outlived(life):
+            states = await self._store.sessions.incarnations([entry.session for entry in some])
+            for entry, (incarnation, live) in zip(some, states, strict=True):
+                if entry.is_outlived(incarnation):
                     await self._drop(entry.session, only_if_gone=True)
                 elif not live:
                     idle.append(await self._measure(entry))
@@ -179,8 +179,8 @@ class Cache:
             if not (entry := await in_thread(CacheEntry.read, self._folder / session)).used:
                 return False
             # Asked again: a turn may have begun since, here or on a handler that shares this disk.
-            ((life, live),) = await self._store.sessions.lives([session])
-            if entry.is_outlived(life) or not (live or only_if_gone):
+            ((incarnation, live),) = await self._store.sessions.incarnations([session])
+            if entry.is_outlived(incarnation) or not (live or only_if_gone):
                 with boundary(f"deleting the cached session {session}"):
                     await self._forget(session, entry)
                     return True

@@ -1,4 +1,4 @@
-"""The file that says whose cached files these are: a session's life, then each of its conversations, one a line.
+"""The file that says whose cached files these are: a session's incarnation, then each of its conversations, one a line.
 
 With it, a handler deletes all that is its own in an agent's home, and nothing else.
 """
@@ -18,13 +18,13 @@ from turnpike_core.store.keys import SessionKey
 from turnpike_core.values.units import MiB
 
 SESSION_KEY = re.compile(r".+-[0-9a-f]{32}")
-_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,199}")  # a life or a native id, and safe as part of a file's name
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,199}")  # an incarnation or a native id, and safe as part of a file's name
 
 
 @dataclass
 class CacheEntry:
     path: Path
-    life: str = ""
+    incarnation: str = ""
     """Empty if the file does not say."""
     native_ids: tuple[str, ...] = ()
     used: float = 0
@@ -48,23 +48,23 @@ class CacheEntry:
             pass  # a file that cannot be read is as damaged as one with nothing in it
         if damaged := not all(map(_ID.fullmatch, lines)):
             report(f"reading the cache entry {str(path)!r}", TurnpikeError("it is damaged; its junk is ignored"))
-        life = lines[0] if _ID.fullmatch(lines[0]) else ""
-        return cls(path, life, tuple(filter(_ID.fullmatch, lines[1:])), used, damaged)
+        incarnation = lines[0] if _ID.fullmatch(lines[0]) else ""
+        return cls(path, incarnation, tuple(filter(_ID.fullmatch, lines[1:])), used, damaged)
 
     @property
     def session(self) -> SessionKey:
         return SessionKey(self.path.name)
 
-    def is_outlived(self, life: str | None) -> bool:
-        """Whether its session is gone, given the `life` that the store has under its name."""
-        return life is None or self.life not in ("", life)
+    def is_outlived(self, incarnation: str | None) -> bool:
+        """Whether its session is gone, given the `incarnation` that the store has under its name."""
+        return incarnation is None or self.incarnation not in ("", incarnation)
 
-    def begin(self, life: str) -> None:
+    def begin(self, incarnation: str) -> None:
         """Write the file anew, in place of whatever is there. This blocks."""
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         remove(self.path)
-        self.path.write_text("\n".join((life, *self.native_ids)))
-        self.life, self.damaged = life, False
+        self.path.write_text("\n".join((incarnation, *self.native_ids)))
+        self.incarnation, self.damaged = incarnation, False
 
     def note(self, native_id: str | None) -> None:
         """Add a conversation. The file follows in a moment, off the loop."""

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from turnpike_core.errors import BlobsUnavailable, LeaseLost, TranscriptNotSaved, WorkspaceFailed, WorkspaceTooLarge
 from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import within
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots import Snapshot
@@ -154,13 +155,6 @@ class Checkpoints:
 
 async def despite_blob_outage(attempt: Callable[[], Awaitable[T]]) -> T:
     """Sit out a restart of NATS or a bad minute of S3, which would otherwise cost a turn its work."""
-    give_up, pause = time.monotonic() + _BLOB_SECONDS, 0.25
-    while True:
-        try:
-            return await attempt()
-        except BlobsUnavailable as error:
-            if time.monotonic() > give_up:
-                raise
-            log.warning("waiting for the blob store: %s", error)
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, 5)
+    return await Backoff(0.25, 5, _BLOB_SECONDS).retry(
+        attempt, BlobsUnavailable, lambda error: log.warning("waiting for the blob store: %s", error)
+    )

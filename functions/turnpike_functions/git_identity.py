@@ -11,7 +11,7 @@ import secrets
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import NoReturn, Self
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import WorkspaceFailed
@@ -49,7 +49,7 @@ class GitIdentity:
         os.environ["GIT_CONFIG_SYSTEM"] = str(identity.file)
         return identity
 
-    async def run(self) -> Any:
+    async def run(self) -> NoReturn:
         """The data directory is a cache, which may be full at first and may be emptied later."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)

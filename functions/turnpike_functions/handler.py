@@ -6,11 +6,12 @@ import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import NoReturn
 
 from turnpike_core.broker import Pulled
 from turnpike_core.errors import LeaseLost, StoreUnavailable, TurnpikeError
 from turnpike_core.runtime.boundaries import boundary, report
+from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import Background, Shutdown, forever, race, restarting, supervise, within
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.effects import Effects
@@ -79,7 +80,7 @@ class Handler:
         await self._parts.warm.close()
         await race(self._work.finished(), self._hand_over_in_time())
 
-    async def _hand_over_in_time(self) -> Any:
+    async def _hand_over_in_time(self) -> NoReturn:
         """Turns get half of the drain to finish, then leave off between tool calls, and at last are interrupted."""
         seconds = self._settings.drain_seconds
         await self._shutdown.after(seconds / 2)
@@ -112,7 +113,7 @@ class Handler:
             return False
         return self._slots_taken.total() < self._settings.slots and self._claims != self._settings.exit_after_turns
 
-    async def _pull(self, agent: str) -> Any:
+    async def _pull(self, agent: str) -> NoReturn:
         while True:
             while not self._wants(agent):
                 await self._changed.wait()
@@ -222,8 +223,9 @@ class Handler:
         if not stopped:
             self._beat_now.set()  # its claim may be on its way back to us
 
-    async def _keep_leases(self) -> Any:
+    async def _keep_leases(self) -> NoReturn:
         """One heartbeat renews every lease. Without it the guard pauses the agents when their deadlines pass."""
+        backoff = Backoff(self._settings.lease_seconds / 8, min(0.25, self._settings.lease_seconds / 8))
         while True:
             self._beat_now.clear()
             turns = list(self._turns)
@@ -231,7 +233,7 @@ class Handler:
                 answers = await self._parts.store.leases.renew([turn.lease for turn in turns], self.presence())
             except StoreUnavailable as error:
                 self._note_store(self._parts.store.database.problem(error))
-                await asyncio.sleep(min(0.25, self._settings.lease_seconds / 8))
+                await backoff.pause()
                 continue
             self._note_store(None)
             for turn in turns:

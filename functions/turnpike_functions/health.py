@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from pydantic import ValidationError
 
@@ -50,7 +50,7 @@ class Health:
     def checked(self) -> bool:
         return len(self._own) == len(self._agents)
 
-    async def run(self) -> Any:
+    async def run(self) -> NoReturn:
         while True:
             for agent in self._agents:
                 await self.check(agent, thoroughly=time.monotonic() >= self._next_check[agent])

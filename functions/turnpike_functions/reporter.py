@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections import deque
-from contextlib import suppress
 
 from turnpike_core.broker import Broker
+from turnpike_core.broker.gate import ask_gate
 from turnpike_core.contract.frames import Frame
-from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
-from turnpike_core.errors import OutputTooLarge, StoreFull, StoreUnavailable
+from turnpike_core.contract.gate import Question
+from turnpike_core.errors import OutputTooLarge
 from turnpike_core.store import Store
 from turnpike_core.store.leases import Claim, Lease
 from turnpike_core.telemetry.tracing import Span, Trace
@@ -49,12 +49,7 @@ class Reporter:
 
     async def denial(self, function_id: str, args: JsonObject) -> str | None:
         question = Question(session_id=self._session_id, function_id=function_id, args=args, trace=self._trace.fields())
-        with suppress(StoreUnavailable, StoreFull):
-            if len(data := jsonio.dumps(dict(question))) > self._broker.room:
-                data = jsonio.dumps(dict(Question(parcel=await self._store.turns.leave_parcel(data))))
-            if answer := await self._broker.ask_gate(data, POLICY_SECONDS + 1):
-                return Verdict(**jsonio.loads(answer)).denial
-        return UNREACHABLE
+        return await ask_gate(self._store, self._broker, question)
 
     async def write(self) -> None:
         """Store and announce events until `close`, in batches of whatever has queued up meanwhile.

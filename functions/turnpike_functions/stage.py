@@ -42,7 +42,7 @@ class Stage:
 
     async def set(self, plan: Plan, entry: CacheEntry) -> tuple[Launch, Process, Mirror]:
         """Bring workspace and transcript up to date, and have an agent ready for its prompt."""
-        self.started = await self._parts.warm.take(self._claim.session, self._claim.version)
+        self.started = await self._parts.warm.take(self._claim.session, self._claim.last_lease)
         self.renewed()
         launch = plan.launch(await self._directory(plan))
         warm = self.started
@@ -95,7 +95,7 @@ class Stage:
             return await self._existing(plan.cwd)
         claim, workspaces = self._claim, self._parts.workspaces
         stored = Snapshot.decode(claim.snapshot) if claim.snapshot else None
-        prefix, setup = blob_prefix(claim.session, claim.life), self._parts.guard.new_tree()
+        prefix, setup = blob_prefix(claim.session, claim.incarnation), self._parts.guard.new_tree()
         self._setup = setup
         self.renewed()
         try:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from enum import Enum
-from typing import Any
+from typing import NoReturn
 
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import (
@@ -96,7 +96,9 @@ class Turn:
         async with AsyncExitStack() as stack:
             try:
                 plan = make_plan(self._parts.agents[self._agent].contract, self._claim)
-                entry = await stack.enter_async_context(self._parts.cache.using(self._claim.session, self._claim.life))
+                entry = await stack.enter_async_context(
+                    self._parts.cache.using(self._claim.session, self._claim.incarnation)
+                )
                 stack.callback(self._limit_duration(plan).cancel)
                 self._uses_own_login = self._parts.settings.require_login and not plan.may_bring_login
                 if ready := await self._prepare(plan, entry):
@@ -139,7 +141,7 @@ class Turn:
         if not self._ending:  # then the lease is gone because we have ended it, or the script will tell us
             self.revoked.set()
 
-    async def _until_revoked(self) -> Any:
+    async def _until_revoked(self) -> NoReturn:
         await self.revoked.wait()
         raise LeaseLost(f"the lease of turn {self.lease.turn} was revoked")
 
@@ -238,7 +240,7 @@ class Turn:
         error = DurationExceeded(f"the turn ran for {plan.max_duration_ms} ms, which is its max_duration_ms")
         return loop.call_later((plan.max_duration_ms - self._claim.running_ms) / 1000, self.cut, error)
 
-    async def _limit_disk(self) -> Any:
+    async def _limit_disk(self) -> NoReturn:
         limit, pause = self._parts.settings.max_session_disk_bytes, _DISK_SECONDS
         while True:
             await asyncio.sleep(pause)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.runtime.boundaries import boundary
@@ -38,7 +38,7 @@ class Started:
 @dataclass(frozen=True)
 class _Parked:
     started: Started
-    version: str
+    last_lease: str
     since: float = field(default_factory=time.monotonic)
 
 
@@ -53,16 +53,16 @@ class WarmPool:
     def __len__(self) -> int:
         return len(self._parked)
 
-    def park(self, session: SessionKey, version: str, started: Started) -> None:
-        """`version` is the session's, for as long as no other process has been prompted for it."""
-        self._parked[session] = _Parked(started, version)
+    def park(self, session: SessionKey, last_lease: str, started: Started) -> None:
+        """`last_lease` is the session's, for as long as no other process has been prompted for it."""
+        self._parked[session] = _Parked(started, last_lease)
         while len(self._parked) > self.capacity:
             self._end(next(iter(self._parked)))
 
-    async def take(self, session: SessionKey, version: str | None) -> Started | None:
+    async def take(self, session: SessionKey, last_lease: str | None) -> Started | None:
         """The session's process, if it is up to date. One that is not has ended on return."""
         parked = self._parked.get(session)
-        if parked and parked.version == version:
+        if parked and parked.last_lease == last_lease:
             return self._parked.pop(session).started
         await self.discard(session)
         return None
@@ -80,7 +80,7 @@ class WarmPool:
             self._end(session)
         await self._ending.finished()
 
-    async def run(self) -> Any:
+    async def run(self) -> NoReturn:
         """End each process when it has been kept for `warm_seconds`."""
         while True:
             session, oldest = next(iter(self._parked.items()), (None, None))

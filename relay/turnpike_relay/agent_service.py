@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import create_model
 
@@ -98,7 +98,7 @@ class AgentService:
         finally:
             await self._console.close()
 
-    async def _take_alias(self, ownership: Ownership, run: Function) -> Any:
+    async def _take_alias(self, ownership: Ownership, run: Function) -> NoReturn:
         """Other agent workers register the alias too, so we serve without it for as long as one of them has it."""
         alias = self._contract.run_alias
         if alias and self._parts.settings.start_and_wait:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import NoReturn
 
 from turnpike_core.engine import Disconnected, Link
 from turnpike_core.engine.budget import Budget
@@ -84,13 +84,13 @@ class Delivery:
             if list(self._unsaved.get(session, {}).values()) == saved:
                 self._unsaved.pop(session, None)
 
-    async def _keep_saving(self) -> Any:
+    async def _keep_saving(self) -> NoReturn:
         while True:
             await asyncio.sleep(_SAVE_SECONDS)
             with suppress(StoreUnavailable, Disconnected):
                 await self.save()
 
-    async def _keep_scanning(self) -> Any:
+    async def _keep_scanning(self) -> NoReturn:
         """Finds the events whose news was lost, or came while no relay was delivering."""
         while True:
             self._scan_now.clear()

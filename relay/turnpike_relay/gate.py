@@ -2,10 +2,11 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import NoReturn
 
 from turnpike_core.broker import Broker
-from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
+from turnpike_core.broker.gate import decode_question, encode_verdict, spill_name
+from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Question
 from turnpike_core.engine import Disconnected, EngineError, FrameTooLarge, Link
 from turnpike_core.engine.budget import parsed_bytes
 from turnpike_core.engine.room import Room
@@ -14,14 +15,13 @@ from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.tasks import forever
 from turnpike_core.store import Store
 from turnpike_core.telemetry.tracing import Trace
-from turnpike_core.values import jsonio
 from turnpike_core.values.units import MiB
 
 _QUESTIONS_BYTES = 32 * MiB
-_PARCEL_BYTES = _QUESTIONS_BYTES // 2  # its size is not known until it is read
+_SPILL_BYTES = _QUESTIONS_BYTES // 2  # its size is not known until it is read
 
 
-async def serve_gate(link: Link, store: Store, broker: Broker) -> Any:
+async def serve_gate(link: Link, store: Store, broker: Broker) -> NoReturn:
     room = Room(_QUESTIONS_BYTES)
 
     async def answer(data: bytes) -> bytes:
@@ -31,14 +31,14 @@ async def serve_gate(link: Link, store: Store, broker: Broker) -> Any:
             boundary("answering a question to the approval gate"),
             suppress(EngineError, TimeoutError, Disconnected, FrameTooLarge, StoreUnavailable),
         ):
-            parcel = Question(**jsonio.loads(data)).parcel
+            spill = spill_name(data)
             async with asyncio.timeout(POLICY_SECONDS):
-                share = await room.take(parsed_bytes(data) if parcel is None else _PARCEL_BYTES)
+                share = await room.take(parsed_bytes(data) if spill is None else _SPILL_BYTES)
             with share:
-                if whole := data if parcel is None else await store.turns.collect_parcel(parcel):
+                if whole := data if spill is None else await store.spills.take(spill):
                     share.resize(parsed_bytes(whole))
-                    denial = await _ask_policy(link, Question(**jsonio.loads(whole)))
-        return jsonio.dumps(dict(Verdict(denial=denial)))
+                    denial = await _ask_policy(link, decode_question(whole))
+        return encode_verdict(denial)
 
     stop = await broker.answer_gate(answer)
     try:

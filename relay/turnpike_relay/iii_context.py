@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from typing import Any
+from typing import NoReturn
 from urllib.parse import urlsplit
 
 from turnpike_core.config.settings import Settings
@@ -66,7 +66,7 @@ class IiiContext:
             await within(self._wait_until - now, self._fetched)
         return self._text
 
-    async def keep(self) -> Any:
+    async def keep(self) -> NoReturn:
         while True:
             await self._wanted.wait()
             self._runtime, self._skills = await together(

@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from contextlib import suppress
-from typing import Any
+from typing import NoReturn
 
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
@@ -38,7 +38,7 @@ class Leadership:
         now = time.monotonic()
         return now - self._contact_since >= self._lease and now - self._last_contact < self._lease / 2
 
-    async def keep(self) -> Any:
+    async def keep(self) -> NoReturn:
         await self._broker.hear_leadership(self._nudged.set)
         self._started = self._contact_since = self._last_contact = time.monotonic()
         while True:

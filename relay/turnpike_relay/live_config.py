@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from pydantic import ValidationError
 
@@ -83,7 +83,7 @@ class LiveConfig(Generic[S]):
         while not await self.refresh(link):  # what we have not heard yet may switch the approval gate on
             pass
 
-    async def follow(self, link: Link, function_id: str) -> Any:
+    async def follow(self, link: Link, function_id: str) -> NoReturn:
         """Have the engine call `function_id` on each change."""
         events = ["configuration:updated", "configuration:registered"]
         await link.bind("configuration", function_id, {"configuration_id": self.id, "event_types": events})

@@ -1,16 +1,19 @@
 """Getting our function ids on the engine, without pushing another worker aside."""
 
-import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.engine import EngineError, Function, Link
+from turnpike_core.runtime.retries import Backoff
+from turnpike_core.runtime.tasks import forever
 
 log = logging.getLogger(__name__)
 
 _LIST_SECONDS = 10
+_HANDOVER_SECONDS = 0.3  # For this long, the owner is most likely a relay that is handing over to this one.
 
 
 class Ownership:
@@ -35,7 +38,7 @@ class Ownership:
         `prepare` runs just before they are registered, and `blocked` when the wait begins.
         """
         marked = [replace(f, metadata=f.metadata | {"turnpike": self._settings.prefix}) for f in functions]
-        ids, pause = {function.id for function in functions}, 0.02
+        ids, backoff, began = {function.id for function in functions}, Backoff(0.02, 1), time.monotonic()
         while True:
             owners = {} if self._settings.take_over else await self._other_owners(ids)
             if not owners:
@@ -46,12 +49,11 @@ class Ownership:
             if not owners:
                 self.blocked.pop(group, None)
                 return
-            if pause > 0.2:  # before that, it is most likely the relay that is handing over to us
+            if time.monotonic() - began > _HANDOVER_SECONDS:
                 self._complain(group, owners)
                 if blocked:
                     blocked()
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 1)
+            await backoff.pause()
 
     async def withdraw(self) -> None:
         """Give the ids up, and take no more."""
@@ -61,7 +63,7 @@ class Ownership:
 
     async def _register(self, functions: Sequence[Function]) -> dict[str, str]:
         if self._withdrawn:
-            await asyncio.Event().wait()
+            await forever()
         ids = {function.id for function in functions}
         self._owned |= ids
         if refused := await self._link.register(functions):

@@ -1,11 +1,10 @@
 """The relay's life: stand by, lead, keep a connection to the engine, and drain."""
 
-import asyncio
 import logging
 import uuid
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NoReturn
 
 from turnpike_core.agents import AGENTS
 from turnpike_core.agents.codex import CodexLiveKeys
@@ -21,6 +20,7 @@ from turnpike_core.errors import ConfigError, InvalidRequest, StoreUnavailable
 from turnpike_core.net import web
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.runtime.boundaries import boundary, report
+from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import Shutdown, forever, race, restarting, supervise
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import Overview
@@ -112,7 +112,7 @@ class Relay:
         if leadership.won.is_set():
             await leadership.give_way()
 
-    async def _sweep(self) -> Any:
+    async def _sweep(self) -> None:
         """With or without an engine. It ends the term when another relay leads, unless this one is draining."""
         with suppress(StoreUnavailable):
             await self._live.recall()
@@ -125,6 +125,7 @@ class Relay:
         settings, leadership = self._settings, self._parts.leadership
         unique_name = f"{settings.worker_name or 'turnpike'}-{uuid.uuid4().hex[:8]}"
         name = settings.worker_name or unique_name
+        after_outage, after_fault = Backoff(0.25, 0.25), Backoff(1, 1)
         while not self._shutdown.asked.is_set():
             try:
                 # Asked afresh: a relay that was frozen must not take the ids back from its successor.
@@ -141,10 +142,10 @@ class Relay:
                 if isinstance(error, Disconnected) and problem != self._engine_problem:
                     log.warning(problem)
                     self._engine_problem = problem
-                await asyncio.sleep(0.25)
+                await after_outage.pause()
             except Exception as error:  # it costs the connection, whose callers repeat their calls on the next
                 report("serving on the engine", error)
-                await asyncio.sleep(1)
+                await after_fault.pause()
             finally:
                 self._services, self._ownership = {}, None
 
@@ -169,7 +170,7 @@ class Relay:
             draining=self._drain(link, self._ownership),
         )
 
-    async def _duties(self, link: Link, ownership: Ownership) -> Any:
+    async def _duties(self, link: Link, ownership: Ownership) -> NoReturn:
         await supervise(
             **{agent: service.run(ownership) for agent, service in self._services.items()},
             own_functions=self._serve_own_functions(link, ownership),
@@ -196,7 +197,7 @@ class Relay:
             with suppress(StoreUnavailable):
                 await service.delivery.save()
 
-    async def _serve_own_functions(self, link: Link, ownership: Ownership) -> Any:
+    async def _serve_own_functions(self, link: Link, ownership: Ownership) -> NoReturn:
         async def fleet(call: Call) -> Any:
             await call.ticket.need(LIST_BYTES)
             return (await self._parts.store.fleet.overview(turns=1000)).model_dump()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import NoReturn
 
 from turnpike_core.broker.queue import NATS_FAILURES
 from turnpike_core.contract.live import LiveSettings
@@ -33,7 +33,7 @@ class Sweeper:
         self._store, self._broker = parts.store, parts.broker
         self._findings = Findings([], [], [], [], Effects())
 
-    async def run(self) -> Any:
+    async def run(self) -> NoReturn:
         # Apart, so that a NATS or a blob store that hangs holds up no lease.
         await supervise(
             sweeping=self._repeat("sweeping the turns", self.sweep_turns),
@@ -41,7 +41,7 @@ class Sweeper:
             expiring=self._repeat("removing expired sessions", self._remove_expired),
         )
 
-    async def _repeat(self, work: str, chore: Callable[[], Awaitable[None]]) -> Any:
+    async def _repeat(self, work: str, chore: Callable[[], Awaitable[None]]) -> NoReturn:
         while True:
             with _item(work):
                 await chore()

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import NoReturn
 
 from turnpike_core.engine.budget import Ticket, reading_bytes
 from turnpike_core.errors import RelayDraining, StoreUnavailable, UnknownTurn
@@ -81,7 +81,7 @@ class Waiting:
         self._abandoned = True
         self.ring(self._bells)
 
-    async def poll(self) -> Any:
+    async def poll(self) -> NoReturn:
         while True:
             await within(_POLL_SECONDS, self._nudged)
             self._nudged.clear()

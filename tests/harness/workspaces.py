@@ -38,7 +38,7 @@ def contents(root):
 class Session:
     def __init__(self, root, blobs, guard):
         self.root, self.blobs, self.guard = root, blobs, guard
-        self.life, self.stored, self.settings = "life", None, {"repo_transports": ("http",)}
+        self.incarnation, self.stored, self.settings = "life", None, {"repo_transports": ("http",)}
         self.machines = {}
 
     def path(self, machine):
@@ -48,7 +48,7 @@ class Session:
         if machine not in self.machines:
             self.machines[machine] = Workspaces(Settings(data_dir=self.root / machine, **self.settings), self.blobs)
         asked = WorkspaceSource(**source) if source else None
-        return await self.machines[machine].open("key", self.life, asked, self.stored, self.guard.new_tree())
+        return await self.machines[machine].open("key", self.incarnation, asked, self.stored, self.guard.new_tree())
 
     async def save(self, workspace):
         if snapshot := await workspace.snapshot():

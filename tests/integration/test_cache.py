@@ -52,7 +52,7 @@ class Machine:
         store = SimpleNamespace(sessions=self)
         self.cache = Cache(settings, store, {"claude": self.agent}, self.workspaces, WarmPool(settings))
 
-    async def lives(self, sessions):
+    async def incarnations(self, sessions):
         return [(self.stored.get(session), False) for session in sessions]
 
     async def turn(self, name):

@@ -114,7 +114,7 @@ async def test_a_damaged_cache_is_replaced(session):
 
 async def test_a_session_that_starts_again_inherits_no_file(session):
     await session.turn("a", "echo secret > .gitignore; touch secret")
-    session.life, session.stored = "second-life", None
+    session.incarnation, session.stored = "second-life", None
     assert await session.turn("a", "ls -A; touch f") == ""
     assert await session.machines["a"].size("key") > 0
     await session.machines["a"].forget("key")

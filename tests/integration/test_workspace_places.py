@@ -37,7 +37,7 @@ async def test_a_copy_that_an_older_handler_made_stays_with_its_deployment_at_it
     for directory in (old, old.parent / ".turnpike", tmp_path / "sessions" / "staging"):
         directory.mkdir(parents=True)
     (old / "ignored").touch()
-    Marker(life="key/staging", turn="t", equals=NOTHING).write(old.parent / ".turnpike" / "key.json")
+    Marker(blob_prefix="key/staging", turn="t", equals=NOTHING).write(old.parent / ".turnpike" / "key.json")
     (tmp_path / "sessions" / "staging" / "key").write_text("staging\nconversation")
 
     assert await running(tmp_path, "turnpike") != old

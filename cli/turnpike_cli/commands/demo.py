@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 import click
 from rich.text import Text
@@ -135,7 +135,7 @@ class _Play:
             leaving.signal(signal.SIGINT)  # a second signal: hand over now, not half-way through the drain
             self._add_handler("C")
 
-        async def answer_once_it_has_left() -> Any:
+        async def answer_once_it_has_left() -> NoReturn:
             while leaving.running:
                 await asyncio.sleep(0.02)
             if self._model:
@@ -177,7 +177,7 @@ class _Play:
         self._conversations.add(reply["claude_session_id"])
         return audience.outputs
 
-    async def _a_process_fails(self) -> Any:
+    async def _a_process_fails(self) -> NoReturn:
         """A turn would wait for a handler that could not start."""
         while True:
             await asyncio.sleep(0.1)

@@ -8,7 +8,7 @@ import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 import click
 
@@ -170,6 +170,6 @@ async def _until_settled(turn: Turn, request: JsonObject, display: Display, shut
         raise
 
 
-async def _stop_and_wait(turn: Turn) -> Any:
+async def _stop_and_wait(turn: Turn) -> NoReturn:
     await turn.stop()
     await forever()

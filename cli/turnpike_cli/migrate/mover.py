@@ -68,7 +68,7 @@ class Mover:
         change = (await in_thread(mirror.growth, stock.native_id)).change
         record = self._imported(stock, ours.record, pool, workspaces)
         name = self.agent.contract.name
-        if not self.dry_run and not await self.store.sessions.bring_in(name, record, change, ours.version):
+        if not self.dry_run and not await self.store.sessions.bring_in(name, record, change, ours.last_lease):
             return _BUSY
         if stock.status == "working" and not lost:
             return Verdict("copied", "it was in a turn; if the stock worker still runs, import it again later")
@@ -142,7 +142,7 @@ class Mover:
             return files if Ahead.STOCK in files else Ahead.TURNPIKE
         if stock.native_id == record.native_id:
             return files or _further(stock.updated_at_ms, record.updated_at_ms)
-        if record.native_id is None and ours.version is None:  # no turn of ours has got as far as its prompt
+        if record.native_id is None and ours.last_lease is None:  # no turn of ours has got as far as its prompt
             return Ahead.STOCK
         # Two conversations: one side has forked or begun afresh, and is ahead only if every sign says so.
         turns = _further(stock.turns, record.turns) or Ahead.BOTH

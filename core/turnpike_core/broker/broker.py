@@ -4,7 +4,8 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Self
+from functools import partial
+from typing import NoReturn, Self
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -16,6 +17,7 @@ from turnpike_core.broker.queue import NATS_FAILURES, WorkQueue
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import Background
 from turnpike_core.store.effects import Effects, FeedName, Invocation
 from turnpike_core.store.keys import SessionKey, TurnKey
@@ -56,7 +58,7 @@ class Broker:
 
         await connection.connect(self.client, self._settings, self._security, reconnected=reconnected, closed=closed)
 
-    async def failure(self) -> Any:
+    async def failure(self) -> NoReturn:
         """Raise if NATS closes the connection for good."""
         await self._closed.wait()
         raise TurnpikeError(f"NATS at {self.address} closed the connection: {self.client.last_error}")
@@ -117,14 +119,13 @@ class Broker:
     async def hear_leadership(self, listener: Callable[[], None]) -> None:
         await self._listen("leadership", lambda _: listener())
 
-    async def ask_gate(self, question: bytes, seconds: float) -> bytes | None:
+    async def request_verdict(self, question: bytes, seconds: float) -> bytes | None:
         """The active relay's answer, or None if there is none in time."""
         with suppress(*NATS_FAILURES):
             async with asyncio.timeout(seconds):
-                while True:
-                    with suppress(NoRespondersError):  # one relay may be handing over to another
-                        return (await self.client.request(self._subject("gate"), question, seconds)).data
-                    await asyncio.sleep(0.1)
+                request = partial(self.client.request, self._subject("gate"), question, seconds)
+                # Nobody responds while one relay hands over to another.
+                return (await Backoff(0.05, 0.2).retry(request, NoRespondersError)).data
         return None
 
     async def answer_gate(self, answer: Callable[[bytes], Awaitable[bytes]]) -> Callable[[], Awaitable[None]]:

@@ -4,7 +4,6 @@ nats-server 2.9 lists a stream before the stream has its store, and crashes on a
 comes whenever several processes meet an empty server. A stream listens on its subjects only once it is whole.
 """
 
-import asyncio
 import re
 from contextlib import suppress
 
@@ -12,8 +11,9 @@ from nats.aio.client import Client
 from nats.errors import NoRespondersError
 from nats.js.api import Header, StreamConfig
 
-_MAKING_SECONDS = 0.05
-_LOOKS = 20
+from turnpike_core.runtime.retries import Backoff
+
+_CREATION_SECONDS = 1
 
 
 async def ensure_stream(client: Client, config: StreamConfig, seconds: float) -> None:
@@ -21,11 +21,10 @@ async def ensure_stream(client: Client, config: StreamConfig, seconds: float) ->
     if await _listens(client, config, seconds):
         return
     await client.jetstream(timeout=seconds).add_stream(config)
-    for _ in range(_LOOKS):  # another process may have begun first, and NATS does not wait for that one
-        if await _listens(client, config, seconds):
-            return
-        await asyncio.sleep(_MAKING_SECONDS)
-    raise NoRespondersError
+    backoff = Backoff(0.02, 0.1, _CREATION_SECONDS)
+    while not await _listens(client, config, seconds):  # NATS does not wait for a creation that another process began.
+        if not await backoff.pause():
+            raise NoRespondersError
 
 
 async def _listens(client: Client, config: StreamConfig, seconds: float) -> bool:

@@ -1,6 +1,5 @@
 """The JetStream work queue: one subject and one consumer for each pool and agent."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +15,7 @@ from turnpike_core.broker.jetstream import ensure_stream
 from turnpike_core.broker.messages import JunkMessage
 from turnpike_core.config.settings import Settings
 from turnpike_core.runtime.boundaries import report
+from turnpike_core.runtime.retries import Backoff
 from turnpike_core.store.effects import Invocation
 from turnpike_core.values import jsonio
 
@@ -94,7 +94,7 @@ class WorkQueue:
     async def pulling(self, pool: str, agent: str) -> AsyncIterator[Callable[[], Awaitable[Pulled | None]]]:
         """A function that waits a while for one invocation. Leaving closes the pull, so that none goes astray."""
         pull = await self._js.pull_subscribe_bind(_consumer(pool, agent), self._stream)
-        suspect = True
+        suspect, backoff = True, Backoff(0.25, 0.25)
 
         async def take() -> Pulled | None:
             nonlocal suspect
@@ -107,7 +107,7 @@ class WorkQueue:
                 return None
             except NATS_FAILURES as error:
                 log.debug("cannot pull %s turns: %s", agent, error)
-                await asyncio.sleep(0.25)
+                await backoff.pause()
                 return None
             suspect = False
             try:

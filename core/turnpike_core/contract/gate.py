@@ -13,8 +13,6 @@ class Question(BaseModel, frozen=True):
     function_id: str = ""
     args: JsonObject = {}
     trace: dict[str, str] = {}
-    parcel: str | None = None
-    """In place of the rest: where Redis has the question, which was too large for NATS."""
 
 
 class Verdict(BaseModel, frozen=True):

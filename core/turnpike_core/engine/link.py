@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NoReturn, Protocol, Self
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.engine.budget import Budget
@@ -109,7 +109,7 @@ class Link:
         if self._wire.gone:
             raise self._wire.gone
 
-    async def failure(self) -> Any:
+    async def failure(self) -> NoReturn:
         """Raise `Disconnected` when the connection ends."""
         await self._reader.finished()
         raise self._wire.gone or Disconnected("the connection was closed")

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.runtime.boundaries import report
+from turnpike_core.runtime.retries import Backoff
 
 T = TypeVar("T")
 
@@ -36,15 +37,16 @@ async def race(*contenders: Awaitable[T]) -> T:
     return winner.result()
 
 
-async def supervise(**duties: Coroutine[Any, Any, object]) -> None:
+async def supervise(**duties: Coroutine[Any, Any, T]) -> T:
     """Run a service's tasks, each under its name, until one of them returns or fails."""
-    await race(*(asyncio.create_task(work, name=name) for name, work in duties.items()))
+    return await race(*(asyncio.create_task(work, name=name) for name, work in duties.items()))
 
 
 async def restarting(loop: Callable[[], Awaitable[object]]) -> NoReturn:
     """Keep an endless loop going: a fault that got past its own boundaries is logged, and the loop begins again."""
     task = asyncio.current_task()
     assert task
+    backoff = Backoff(_RESTART_SECONDS, _RESTART_SECONDS)
     while True:
         try:
             await loop()
@@ -52,7 +54,7 @@ async def restarting(loop: Callable[[], Awaitable[object]]) -> NoReturn:
             if task.cancelling():  # without this, the CancelledError came from something that the loop awaited
                 raise
             report(f"the task {task.get_name()}", error)
-        await asyncio.sleep(_RESTART_SECONDS)
+        await backoff.pause()
 
 
 async def together(*work: Awaitable[T]) -> list[T]:
@@ -72,8 +74,10 @@ async def within(seconds: float | None, event: asyncio.Event) -> bool:
     return event.is_set()
 
 
-async def forever() -> Any:
-    await asyncio.Event().wait()
+async def forever() -> NoReturn:
+    """Wait until cancelled."""
+    await asyncio.Future[None]()
+    raise AssertionError("nothing can complete that future")
 
 
 class Background:

@@ -12,6 +12,7 @@ from turnpike_core.store.fleet import Fleet
 from turnpike_core.store.leases import Leases
 from turnpike_core.store.sessions import Sessions
 from turnpike_core.store.sizes import Sizes
+from turnpike_core.store.spills import Spills
 from turnpike_core.store.sweeps import Sweeps
 from turnpike_core.store.transcripts import Transcripts
 from turnpike_core.store.turns import Turns
@@ -27,6 +28,7 @@ class Store:
         self.sessions = Sessions(database, settings)
         self.transcripts = Transcripts(database)
         self.feeds = Feeds(database, settings)
+        self.spills = Spills(database)
         self.sizes = Sizes(database)
         self.fleet = Fleet(database, settings, clock)
 

@@ -3,12 +3,10 @@
 import asyncio
 import hashlib
 import logging
-import math
 import re
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from typing import Any, TypeVar
 
@@ -19,6 +17,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoredDataDamaged, StoreFull, StoreUnavailable
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.runtime.boundaries import report
+from turnpike_core.runtime.retries import Backoff
 from turnpike_core.store.connection import connect
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
@@ -27,7 +26,6 @@ from turnpike_core.values.units import DAY
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FOREVER = math.inf
 SHARED_KEY_SECONDS = int(365 * DAY)
 _PATIENCE = 10.0  # long enough for a restart or a failover, and well inside a caller's 30 s
 _CONNECTIONS = 32
@@ -105,32 +103,35 @@ class Database:
         urgent: bool = False,
         needs_room: bool = False,
     ) -> T:
-        give_up = time.monotonic() + (self.patience if patience is None else patience)
-        pause = 0.0  # the first failure is often just a connection from before a restart
-        while True:
-            try:
-                async with self._urgent_lane if urgent else self._lane:
-                    return await send(self._redis)
-            except (exceptions.ConnectionError, exceptions.TimeoutError, OSError) as error:
-                cause: Exception = error
-            except exceptions.ResponseError as error:
-                if isinstance(error, exceptions.OutOfMemoryError) or (needs_room and "MISCONF" in str(error)):
-                    raise StoreFull(
-                        f"Redis at {self.address} is full ({error}); give it more memory or disk, or delete sessions"
-                    ) from error
-                if "WRONGTYPE" in str(error):
-                    raise StoredDataDamaged(
-                        f"a key in Redis at {self.address} is of the wrong type; only Turnpike may write under "
-                        f"{self._prefix}:*. If one session is affected, delete it"
-                    ) from error
-                if not _will_pass(error):
-                    raise
-                cause = error
-            await self._redis.connection_pool.disconnect(inuse_connections=False)
-            if pause and time.monotonic() + pause > give_up:
-                raise StoreUnavailable(f"Redis at {self.address} is unavailable: {cause}") from cause
-            await asyncio.sleep(pause)
-            pause = min(0.25, pause + 0.05)
+        """Send a command, and repeat it for `patience` seconds while Redis is unavailable."""
+        backoff = Backoff(0.05, 0.25, self.patience if patience is None else patience)
+        lane = self._urgent_lane if urgent else self._lane
+        try:
+            return await self._attempt(send, lane, needs_room)
+        except StoreUnavailable:  # The connection may date from before a restart, so one repeat is made at once.
+            return await backoff.retry(lambda: self._attempt(send, lane, needs_room), StoreUnavailable)
+
+    async def _attempt(self, send: Callable[[Redis], Awaitable[T]], lane: asyncio.Semaphore, needs_room: bool) -> T:
+        try:
+            async with lane:
+                return await send(self._redis)
+        except (exceptions.ConnectionError, exceptions.TimeoutError, OSError) as error:
+            cause: Exception = error
+        except exceptions.ResponseError as error:
+            if isinstance(error, exceptions.OutOfMemoryError) or (needs_room and "MISCONF" in str(error)):
+                raise StoreFull(
+                    f"Redis at {self.address} is full ({error}); give it more memory or disk, or delete sessions"
+                ) from error
+            if "WRONGTYPE" in str(error):
+                raise StoredDataDamaged(
+                    f"a key in Redis at {self.address} is of the wrong type; only Turnpike may write under "
+                    f"{self._prefix}:*. If one session is affected, delete it"
+                ) from error
+            if not _will_pass(error):
+                raise
+            cause = error
+        await self._redis.connection_pool.disconnect(inuse_connections=False)
+        raise StoreUnavailable(f"Redis at {self.address} is unavailable: {cause}") from cause
 
     async def _wait_for_replicas(self, redis: Redis) -> None:
         # WAIT covers the writes of its own connection and all before them, so a write goes in front of it.
@@ -144,15 +145,14 @@ class Database:
     async def reached(self) -> None:
         """Wait for Redis, saying why it cannot be used yet."""
         said = ""
-        while True:
-            try:
-                await self.command(lambda redis: redis.exists(self.key("agents")), patience=0)
-            except StoreUnavailable as error:
-                if (problem := self.problem(error)) != said:
-                    log.warning(said := problem)
-                await asyncio.sleep(0.25)
-            else:
-                return
+
+        def say(error: StoreUnavailable) -> None:
+            nonlocal said
+            if (problem := self.problem(error)) != said:
+                log.warning(said := problem)
+
+        look = partial(self.command, lambda redis: redis.exists(self.key("agents")), patience=0)
+        await Backoff(0.05, 0.25).retry(look, StoreUnavailable, say)
 
     def problem(self, error: StoreUnavailable) -> str:
         return f"waiting for Redis at {self.address}: {error.__cause__}"

@@ -20,7 +20,7 @@ T = TypeVar("T")
 STOPPED = Outcome().aborted()
 
 
-def seed() -> str:
+def new_attempt_id() -> str:
     """Chosen before a script is first sent: it tells a repeat from a new call, and is the script's only randomness."""
     return uuid.uuid4().hex
 

@@ -15,7 +15,7 @@ from turnpike_core.errors import StoredDataDamaged
 from turnpike_core.runtime.boundaries import report
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import FeedName
-from turnpike_core.store.encoding import parse_closing, reading, seed
+from turnpike_core.store.encoding import new_attempt_id, parse_closing, reading
 from turnpike_core.store.keys import SessionKey, agent_of
 from turnpike_core.telemetry.tracing import Trace
 from turnpike_core.values import jsonio
@@ -181,7 +181,7 @@ class Feeds:
         return [SessionKey(session.decode(errors="replace")) for session in found if isinstance(session, bytes)]
 
     async def rotate_epochs(self, sessions: Sequence[SessionKey]) -> None:
-        await self._db.run("rotate_epochs", {"sessions": sessions, "seed": seed()})
+        await self._db.run("rotate_epochs", {"sessions": sessions, "attempt_id": new_attempt_id()})
 
 
 def _event(session: SessionKey, data: bytes) -> JsonObject:

@@ -25,9 +25,9 @@ def agent_of(key: SessionKey | TurnKey) -> str:
     return key.rpartition("-")[0]
 
 
-def blob_prefix(session: SessionKey, life: str) -> str:
-    """`life` tells a session from an earlier one that had the same id."""
-    return f"{session}/{life}"
+def blob_prefix(session: SessionKey, incarnation: str) -> str:
+    """`incarnation` tells a session from an earlier one that had the same id."""
+    return f"{session}/{incarnation}"
 
 
 def is_key(text: object) -> bool:

@@ -1,7 +1,7 @@
 """Turns as handlers meet them. After the claim, every write is checked against the lease."""
 
-import asyncio
 import time
+import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -12,9 +12,10 @@ from turnpike_core.contract.turns import Outcome, Record, TurnSpec, TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import LeaseLost, StoredDataDamaged, StoreFull
 from turnpike_core.runtime.boundaries import report
-from turnpike_core.store.database import FOREVER, Database
+from turnpike_core.runtime.retries import FOREVER, Backoff
+from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
-from turnpike_core.store.encoding import milliseconds, outcome_bytes, parse_record, reading, seed, summary
+from turnpike_core.store.encoding import milliseconds, new_attempt_id, outcome_bytes, parse_record, reading, summary
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import SessionKey, TurnKey, blob_prefix, is_blob_prefix
 from turnpike_core.store.transcripts import Manifest, TranscriptChange, parse_manifest
@@ -26,7 +27,7 @@ from turnpike_core.values.jsonio import JsonObject
 @dataclass
 class Lease:
     turn: TurnKey
-    token: str = field(default_factory=seed)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
     deadline: float = 0
     """By `time.monotonic()`, and never later than the deadline in Redis."""
     batches: int = 0
@@ -65,8 +66,8 @@ class Claim:
     session: SessionKey
     spec: TurnSpec
     record: Record
-    life: str
-    version: str | None
+    incarnation: str
+    last_lease: str | None
     """The lease that last prompted an agent for this session."""
     unscoped: bool
     """Whether it first ran under a release that kept the workspaces of all deployments in one folder."""
@@ -161,7 +162,7 @@ class Leases:
         return bool(reply["answer"] == "ok")
 
     async def append(self, lease: Lease, raw: Sequence[bytes], frames: Sequence[bytes]) -> Effects:
-        args = {"batch": lease.batches + 1, "raw": len(raw), "seed": seed()}
+        args = {"batch": lease.batches + 1, "raw": len(raw), "attempt_id": new_attempt_id()}
         reply = await self._write("append", lease, args, *raw, *frames)
         lease.batches += 1
         return Effects.of(reply)
@@ -174,7 +175,12 @@ class Leases:
     async def settle(self, lease: Lease, outcome: Outcome) -> Effects:
         # Only a success depends on its checkpoints having survived.
         checkpoints = 0 if outcome.is_error else lease.checkpoints
-        args = {"summary": summary(outcome), "batches": lease.batches, "checkpoints": checkpoints, "seed": seed()}
+        args = {
+            "summary": summary(outcome),
+            "batches": lease.batches,
+            "checkpoints": checkpoints,
+            "attempt_id": new_attempt_id(),
+        }
         return Effects.of(await self._write("settle", lease, args, outcome_bytes(outcome), replicated=True))
 
     async def requeue(
@@ -183,7 +189,7 @@ class Leases:
         """`refused_by` is given when the reason is that the model's API refused the login, as `spent` says."""
         carried = {"warnings": jsonio.dumps([dict(warning) for warning in spent.warnings]).decode()}
         carried |= {"refused_by": " ".join(refused_by), "refusal": spent.result[:2000]} if refused_by else {}
-        args = {"summary": summary(spent), "carried": carried, "seed": seed()}
+        args = {"summary": summary(spent), "carried": carried, "attempt_id": new_attempt_id()}
         reply = await self._write("requeue", lease, args, replicated=True)
         return Effects.of(reply) if reply["answer"] == "ok" else reply["answer"]
 
@@ -191,15 +197,10 @@ class Leases:
         self, name: str, lease: Lease, args: JsonObject, *blobs: bytes, replicated: bool = False
     ) -> JsonObject:
         args = args | {"turn": lease.turn, "token": lease.token}
-        give_up = time.monotonic() + self._seconds
-        while True:
-            try:
-                reply, _ = await self._db.run(name, args, *blobs, patience=FOREVER, replicated=replicated)
-                break
-            except StoreFull:  # paid work is worth waiting one lease for room
-                if time.monotonic() > give_up:
-                    raise
-                await asyncio.sleep(0.25)
+        # Work that has been paid for is worth waiting one lease for Redis to have room.
+        reply, _ = await Backoff(0.1, 0.25, self._seconds).retry(
+            lambda: self._db.run(name, args, *blobs, patience=FOREVER, replicated=replicated), StoreFull
+        )
         if reply["answer"] == "lease_lost":
             raise LeaseLost(f"the lease of turn {lease.turn} was revoked")
         if reply["answer"] == "rolled_back":
@@ -216,8 +217,8 @@ def _claim(preview: Preview, reply: JsonObject) -> Claim:
         session=turn["session"],
         spec=TurnSpec.model_validate(preview.spec),
         record=parse_record(reply["record"]),
-        life=session["life"],
-        version=session.get("version"),
+        incarnation=session["life"],
+        last_lease=session.get("version"),
         unscoped="version" in session and "scoped" not in session,
         manifest=parse_manifest(reply["manifest"]),
         snapshot=preview.snapshot,

@@ -9,7 +9,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Record, TurnState
 from turnpike_core.errors import SessionBusy
 from turnpike_core.store.database import Database
-from turnpike_core.store.encoding import milliseconds, parse_record, reading, record_fields, seed
+from turnpike_core.store.encoding import milliseconds, new_attempt_id, parse_record, reading, record_fields
 from turnpike_core.store.keys import FORMAT, SessionKey, agent_of, blob_prefix, session_key
 from turnpike_core.store.transcripts import Manifest, TranscriptChange, parse_manifest
 from turnpike_core.values.jsonio import JsonObject
@@ -32,7 +32,7 @@ class SessionView:
     expired_at_ms: int | None = None
     live: LiveTurn | None = None
     waiting: int = 0
-    version: str | None = None
+    last_lease: str | None = None
     snapshot: str | None = None
     manifest: Manifest = field(default_factory=dict)
 
@@ -66,7 +66,7 @@ class Sessions:
             record=parse_record(found["record"]),
             live=live,
             waiting=found["waiting"],
-            version=found.get("version"),
+            last_lease=found.get("version"),
             snapshot=found.get("snapshot"),
             manifest=parse_manifest(found.get("manifest", {})),
         )
@@ -91,8 +91,8 @@ class Sessions:
         last = await self._db.command(lambda redis: redis.zrange(index, -1, -1, withscores=True))
         return int(last[0][1]) if last else 0
 
-    async def lives(self, sessions: Sequence[SessionKey]) -> list[tuple[str | None, bool]]:
-        """For each session, its `life` (None if it is gone) and whether it has a live turn."""
+    async def incarnations(self, sessions: Sequence[SessionKey]) -> list[tuple[str | None, bool]]:
+        """For each session, its `incarnation` (None if it is gone) and whether it has a live turn."""
 
         async def read(redis: Redis) -> list[list[bytes | None] | Exception]:
             pipeline = redis.pipeline(transaction=False)
@@ -101,19 +101,21 @@ class Sessions:
             return await pipeline.execute(raise_on_error=False)
 
         rows = (row if isinstance(row, list) else [None, None] for row in await self._db.command(read))
-        return [(life.decode(errors="replace") if life else None, bool(live)) for life, live in rows]
+        return [
+            (incarnation.decode(errors="replace") if incarnation else None, bool(live)) for incarnation, live in rows
+        ]
 
-    async def bring_in(self, agent: str, record: Record, transcript: TranscriptChange, version: str | None) -> bool:
-        """Store a session from outside, unless it is live or no longer at `version`."""
+    async def bring_in(self, agent: str, record: Record, transcript: TranscriptChange, last_lease: str | None) -> bool:
+        """Store a session from outside, unless it is live or its `last_lease` has changed."""
         args = transcript.args() | {
             "session": session_key(agent, record.session_id),
             "agent": agent,
             "record": record_fields(record),
-            "version": version,
+            "last_lease": last_lease,
             "keep_session": milliseconds(self._settings.session_retention_seconds),
             "keep_feed": milliseconds(self._settings.feed_retention_seconds),
             "format": FORMAT,
-            "seed": seed(),
+            "attempt_id": new_attempt_id(),
         }
         reply, _ = await self._db.run("import_session", args, *transcript.chunks, replicated=True)
         return bool(reply["answer"] == "ok")

@@ -10,7 +10,7 @@ from turnpike_core.contract.turns import Outcome
 from turnpike_core.store.clock import Clock
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
-from turnpike_core.store.encoding import each_readable, outcome_bytes, seed, summary
+from turnpike_core.store.encoding import each_readable, new_attempt_id, outcome_bytes, summary
 from turnpike_core.store.keys import SessionKey, TurnKey
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
@@ -83,4 +83,4 @@ class Sweeps:
 
 
 def _still_overdue(turn: Overdue) -> JsonObject:
-    return {"turn": turn.key, "token": turn.token, "overdue": turn.state, "seed": seed()}
+    return {"turn": turn.key, "token": turn.token, "overdue": turn.state, "attempt_id": new_attempt_id()}

@@ -4,7 +4,8 @@ import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from turnpike_core.store.database import FOREVER, Database
+from turnpike_core.runtime.retries import FOREVER
+from turnpike_core.store.database import Database
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.values.jsonio import JsonObject
 

@@ -11,7 +11,15 @@ from turnpike_core.contract.turns import Closing, TurnSpec, TurnState
 from turnpike_core.errors import QueueFull, SessionExpired, TurnConflict, UnknownPool, UnknownTurn
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
-from turnpike_core.store.encoding import STOPPED, milliseconds, outcome_bytes, parse_closing, reading, seed, summary
+from turnpike_core.store.encoding import (
+    STOPPED,
+    milliseconds,
+    new_attempt_id,
+    outcome_bytes,
+    parse_closing,
+    reading,
+    summary,
+)
 from turnpike_core.store.keys import FORMAT, SessionKey, TurnKey, session_key, turn_key
 from turnpike_core.telemetry.tracing import NO_TRACE, Trace
 from turnpike_core.values import jsonio
@@ -95,7 +103,7 @@ class Turns:
             "max_queued": settings.max_queued,
             "stopped": summary(STOPPED),
             "format": FORMAT,
-            "seed": seed(),
+            "attempt_id": new_attempt_id(),
         }
         # The request is not dumped with the rest, which would copy it.
         spec = jsonio.dumps(
@@ -160,22 +168,12 @@ class Turns:
             "session": session_key(agent, session_id),
             "turn": None if turn_id is None else turn_key(agent, turn_id),
             "stopped": summary(STOPPED),
-            "seed": seed(),
+            "attempt_id": new_attempt_id(),
         }
         reply, _ = await self._db.run("stop", args, outcome_bytes(STOPPED), replicated=True)
         if reply.get("unknown"):
             raise UnknownTurn(f"session {quoted(session_id)} has no turn {quoted(turn_id or '')}")
         return reply["stopped"], Effects.of(reply)
-
-    async def leave_parcel(self, data: bytes) -> str:
-        """Keep, for a moment, a message that is too large for NATS."""
-        name = seed()
-        await self._db.command(lambda redis: redis.set(self._db.key("parcel", name), data, ex=30), needs_room=True)
-        return name
-
-    async def collect_parcel(self, name: str) -> bytes | None:
-        data = await self._db.command(lambda redis: redis.getdel(self._db.key("parcel", name)))
-        return data if isinstance(data, bytes) else None
 
 
 def expired(session_id: str, at_ms: int) -> SessionExpired:

@@ -67,7 +67,7 @@ class Workspaces:
                 await in_thread(place.start_afresh)
                 found = None
             # From here until a clean release the marker vouches for nothing, however this turn ends.
-            marker = Marker(life=blob_prefix, turn=secrets.token_hex(8))
+            marker = Marker(blob_prefix=blob_prefix, turn=secrets.token_hex(8))
             if found:
                 marker.setup, marker.unsaved = found.setup, found.unsaved
             await in_thread(marker.write, place.marker)
@@ -188,10 +188,12 @@ class Workspaces:
         return kept if asked.setup is None else kept.model_copy(update={"setup": asked.setup or None})
 
 
-def _marker_of(place: Place, life: str) -> Marker | None:
+def _marker_of(place: Place, prefix: str) -> Marker | None:
     """None unless the place holds a copy of this very session."""
     found = read_marker(place.marker)
-    return found if found and found.life == life and place.path.is_dir() and not place.path.is_symlink() else None
+    return (
+        found if found and found.blob_prefix == prefix and place.path.is_dir() and not place.path.is_symlink() else None
+    )
 
 
 def _is_usable(found: Marker, source: WorkspaceSource, stored: Snapshot | None) -> bool:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.snapshots.format import ObjectId
@@ -25,8 +25,8 @@ class Unsaved(BaseModel):
     start_tree: ObjectId
 
 
-class Marker(BaseModel):
-    life: str
+class Marker(BaseModel, validate_by_name=True, serialize_by_alias=True):
+    blob_prefix: str = Field(validation_alias="life", serialization_alias="life")
     """The session's blob prefix: a session that is deleted and started again has another."""
     turn: str
     """A token of the last `open`. Only its holder may write here."""

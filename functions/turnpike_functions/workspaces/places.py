@@ -114,12 +114,12 @@ class Places:
         with suppress(OSError):
             if str(place.owner.readlink()) != self._prefix:
                 return True
-        # Older handlers name no owner, but each deployment's cache entry begins with its session's life.
+        # Older handlers name no owner, but each deployment's cache entry begins with its session's incarnation.
         if not (marker := read_marker(place.marker)):
             return False
-        life = marker.life.rpartition("/")[2].encode(errors="replace")
+        incarnation = marker.blob_prefix.rpartition("/")[2].encode(errors="replace")
         for entry in self._cache_entries.glob(f"*/{key}"):
             with suppress(OSError):
-                if entry.parent.name != self._prefix and entry.read_bytes().partition(b"\n")[0] == life:
+                if entry.parent.name != self._prefix and entry.read_bytes().partition(b"\n")[0] == incarnation:
                     return True
         return False

@@ -3,7 +3,7 @@
 local FEEDS = { 'raw', 'agent' }
 
 local function new_epoch(s, feed)
-  local hex = redis.sha1hex(table.concat({ args.seed, s, feed }, ':'))
+  local hex = redis.sha1hex(table.concat({ args.attempt_id, s, feed }, ':'))
   local epoch = table.concat({ hex:sub(1, 8), hex:sub(9, 12), '4' .. hex:sub(14, 16), '8' .. hex:sub(18, 20),
     hex:sub(21, 32) }, '-')
   call('HSET', key('feed', s), feed, epoch)

@@ -269,7 +269,7 @@ local function add_session(s, agent, session_id)
   local index = key('sessions', agent)
   local serial = (call('ZRANGE', index, -1, -1, 'WITHSCORES')[2] or 0) + 1
   call('DEL', key('session', s))
-  call('HSET', key('session', s), 'session_id', session_id, 'life', args.seed, 'format', args.format,
+  call('HSET', key('session', s), 'session_id', session_id, 'life', args.attempt_id, 'format', args.format,
     'pool', 'default', 'turns', 0, 'cost_usd', 0)
   write_shared('ZADD', index, serial, s)
   write_shared('SADD', key('agents'), agent)

@@ -5,10 +5,10 @@
 local s = args.session
 local name = key('session', s)
 local session = fields(name, { 'life', 'version' })
-if session.version == args.seed then
+if session.version == args.attempt_id then
   return reply({ answer = 'ok' })
 end
-if live_turn(s) or session.version ~= args.version then
+if live_turn(s) or session.version ~= args.last_lease then
   return reply({ answer = 'changed' })
 end
 if not session.life then
@@ -18,7 +18,7 @@ end
 for field, value in pairs(args.record) do
   call('HSET', name, field, value)
 end
-call('HSET', name, 'version', args.seed)
+call('HSET', name, 'version', args.attempt_id)
 write_transcript(s, args.keep_session + GRACE)
 keep_session({ session = s, state = 'settled', keep_session = args.keep_session, keep_feed = args.keep_feed })
 return reply({ answer = 'ok' })

@@ -9,7 +9,7 @@ local MAX_FALSE_STARTS = 20
 
 local turn = load_turn(args.turn)
 local name = key('turn', args.turn)
-if call('HGET', name, 'requeued_by') == args.seed then
+if call('HGET', name, 'requeued_by') == args.attempt_id then
   return reply({ answer = 'ok' })
 end
 if not may_end(turn) then
@@ -44,6 +44,6 @@ else
 end
 leave_pool(turn)
 call('HDEL', name, 'token', 'handler', 'handler_name')
-call('HSET', name, 'requeued_by', args.seed, 'released', 1)
+call('HSET', name, 'requeued_by', args.attempt_id, 'released', 1)
 queue(turn)
 return reply({ answer = 'ok' })

@@ -4,7 +4,7 @@
 --use feeds turns
 
 local turn = load_turn(args.turn)
-if turn.state == 'settled' and call('HGET', key('turn', turn.key), 'settled_by') == args.seed then
+if turn.state == 'settled' and call('HGET', key('turn', turn.key), 'settled_by') == args.attempt_id then
   return reply({ answer = 'ok' })
 end
 if not may_end(turn) then
@@ -20,6 +20,6 @@ if not args.overdue then
 elseif turn.state == 'running' then
   count(turn, 1, 'lost')
 end
-call('HSET', key('turn', turn.key), 'settled_by', args.seed)
+call('HSET', key('turn', turn.key), 'settled_by', args.attempt_id)
 settle(turn, args.summary, ARGV[3])
 return reply({ answer = 'ok' })

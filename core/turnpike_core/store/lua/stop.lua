@@ -5,7 +5,7 @@
 
 local session = key('session', args.session)
 local last = fields(session, { 'stopped_by', 'stopped_count' })
-if last.stopped_by == args.seed then
+if last.stopped_by == args.attempt_id then
   return reply({ stopped = whole(last.stopped_count) or 1 })
 end
 
@@ -24,6 +24,6 @@ for _, t in ipairs(chosen) do
   stop(load_turn(t), args.stopped, ARGV[3])
 end
 if #chosen > 0 then
-  call('HSET', session, 'stopped_by', args.seed, 'stopped_count', #chosen)
+  call('HSET', session, 'stopped_by', args.attempt_id, 'stopped_count', #chosen)
 end
 return reply({ stopped = #chosen })
