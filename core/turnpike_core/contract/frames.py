@@ -8,7 +8,7 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from turnpike_core.contract.turns import Closing, Usage
+from turnpike_core.contract.turns import Closing, StopReason, Usage
 
 
 class Text(TypedDict):
@@ -26,7 +26,7 @@ class FunctionCall(TypedDict):
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: list[Text | FunctionCall]
-    stop_reason: str
+    stop_reason: StopReason
     error_message: NotRequired[str | None]
     usage: Usage | None
     model: str

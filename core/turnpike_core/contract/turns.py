@@ -1,7 +1,7 @@
 """A turn as it is stored: what was asked, and how it ended."""
 
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Literal, NewType, Self, TypedDict, Unpack
 
 from pydantic import BaseModel, Field
 
@@ -12,6 +12,9 @@ from turnpike_core.values.jsonio import JsonObject
 TurnState = Literal["waiting", "queued", "running", "settled"]
 Usage = dict[str, int]
 """Counts of tokens, by kind."""
+AgentStopReason = NewType("AgentStopReason", str)
+"""An agent's own name for why it stopped, which reaches callers as it is."""
+StopReason = Literal["end", "aborted", "error"] | AgentStopReason
 
 _MAX_WARNINGS = 100
 _WARNING_CHARACTERS = 2000
@@ -43,9 +46,25 @@ class TurnSpec(BaseModel, frozen=True, hide_input_in_errors=True):
     """What the relay had to leave out of the request."""
 
 
+class OutcomeChanges(TypedDict, total=False):
+    result: str
+    stop_reason: StopReason
+    is_error: bool
+    error_code: str | None
+    num_turns: int
+    cost_usd: float
+    usage: Usage | None
+    tokens: Usage | None
+    ended_commands: list[str]
+    warnings: list[TurnWarning]
+    extra: JsonObject
+
+
 class Outcome(BaseModel, frozen=True):
+    """How a turn ended, and what it spent."""
+
     result: str = ""
-    stop_reason: str = "end"
+    stop_reason: StopReason = "end"
     is_error: bool = False
     error_code: str | None = None
     num_turns: int = 0
@@ -62,20 +81,22 @@ class Outcome(BaseModel, frozen=True):
     extra: JsonObject = {}
     """Further fields of the reply, such as `structured_output`."""
 
+    def replace(self, **changes: Unpack[OutcomeChanges]) -> Self:
+        """A copy with these fields changed. Unlike `model_copy`, this lets mypy check their names and types."""
+        return self.model_copy(update=changes)
+
     def warned(self, warnings: Iterable[TurnWarning]) -> Self:
         """The same outcome with these warnings too. Each is given once, and their number and length are bounded."""
         cut = (TurnWarning(code=w.code, message=w.message[:_WARNING_CHARACTERS]) for w in (*self.warnings, *warnings))
-        return self.model_copy(update={"warnings": list(dict.fromkeys(cut))[:_MAX_WARNINGS]})
+        return self.replace(warnings=list(dict.fromkeys(cut))[:_MAX_WARNINGS])
 
     def aborted(self) -> Self:
         """The same spending, for a turn that was stopped."""
-        return self.model_copy(update={"result": "", "stop_reason": "aborted", "is_error": False, "error_code": None})
+        return self.replace(result="", stop_reason="aborted", is_error=False, error_code=None)
 
     def failed(self, error: TurnpikeError) -> Self:
         """The same spending, for a turn that failed."""
-        return self.model_copy(
-            update={"result": str(error), "stop_reason": "error", "is_error": True, "error_code": error.code}
-        )
+        return self.replace(result=str(error), stop_reason="error", is_error=True, error_code=error.code)
 
 
 class Record(BaseModel, frozen=True):
