@@ -1,5 +1,5 @@
 # Copy this to config.yaml, and keep the keys that you change. The values that are set here are the defaults.
-# docs/configuration.md explains the file, and docs/settings.md lists every setting.
+# docs/configuration.md explains the file, and lists every setting.
 
 # Settings of this process. A variable or a flag outranks them.
 engine_url: ws://127.0.0.1:49134

@@ -1,4 +1,4 @@
-# Turnpike on one machine, with an engine, NATS and Redis. See docs/compose.md.
+# Turnpike on one machine, with an engine, NATS and Redis. See docs/deployment.md.
 #
 #   printf 'REDIS_PASSWORD=%s\nNATS_PASSWORD=%s\n' $(openssl rand -hex 24) $(openssl rand -hex 24) >> .env
 #   docker compose up --build --detach --scale handler=3

@@ -1,4 +1,4 @@
-"""`make bench`, or `make bench ARGS="noop events"` for some groups. It prints the table in docs/performance.md."""
+"""`make bench`, or `make bench ARGS="noop events"` for some groups. docs/performance.md has these figures."""
 
 import asyncio
 import os

@@ -21,7 +21,7 @@ class Figure:
         return statistics.median(self.samples)
 
     def row(self) -> str:
-        """As a row of the table in docs/performance.md."""
+        """As a row of a Markdown table."""
         target = ""
         if self.at_most is not None:
             target = f"≤ {self.at_most:.3g}: {'met' if self.median <= self.at_most else '**missed**'}"

@@ -1,4 +1,4 @@
-# See docs/kubernetes.md.
+# See docs/deployment.md.
 
 image:
   repository: ""  # required: where you pushed the image of infra/Dockerfile

@@ -3,5 +3,5 @@
 
 codex:
   defaults:
-    # This sandbox cannot start in a container as Docker confines it by default. docs/compose.md has the two ways out.
+    # This sandbox cannot start in a container as Docker confines it by default. docs/codex.md has the two ways out.
     sandbox_mode: workspace-write

@@ -126,7 +126,7 @@ async def test_a_request_that_can_never_fit_is_not_told_to_try_again():
 
 
 def test_each_function_waits_in_the_lane_that_the_docs_give_it():
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
     rows = re.findall(r"^\| (`.+?`) \| (\d+)\D.*?(\d+) s \|$", page, re.MULTILINE)
     documented = {verb: (int(width), int(wait)) for verbs, width, wait in rows for verb in re.findall("`(.+?)`", verbs)}
     parts, link, *others = (mock.MagicMock() for _ in range(6))

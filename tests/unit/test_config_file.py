@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import load
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import ConfigError
@@ -208,8 +209,12 @@ def test_the_example_states_every_default_and_its_samples_are_valid():
 
 
 def test_the_manual_has_every_key():
-    manual = (EXAMPLE.parent / "docs/configuration.md").read_text()
-    keys = list(LiveSettings.model_fields)
-    for agent in map(load().agent, ("claude", "codex")):
-        keys += [*type(agent).model_fields, *(f"defaults.{key}" for key in type(agent.defaults).model_fields)]
-    assert [key for key in keys if f"`{key}`" not in manual] == []
+    def missing(keys, *agents):
+        manual = "".join((EXAMPLE.parent / f"docs/{page}.md").read_text() for page in ("configuration", *agents))
+        return [key for key in keys if f"`{key}`" not in manual]
+
+    assert missing(LiveSettings.model_fields, *AGENTS) == []
+    for name in AGENTS:
+        agent = load().agent(name)
+        keys = [*type(agent).model_fields, *(f"defaults.{key}" for key in type(agent.defaults).model_fields)]
+        assert missing(keys, name) == []

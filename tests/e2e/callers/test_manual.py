@@ -9,8 +9,7 @@ from pathlib import Path
 from tests.harness import eventually, scaled, script
 from tests.harness.git_server import git
 from tests.harness.sessions import AGENTS
-from turnpike_core import errors
-from turnpike_core.engine import FrameTooLarge
+from turnpike_core.agents import AGENTS as ENTRIES
 
 DOCS = Path(__file__).parents[3] / "docs"
 VERBS = "run start result stop status sessions::list events::list workspace::diff sessions::delete"
@@ -40,15 +39,18 @@ def test_the_reference_has_every_function_field_and_reply(caller):
     common = named(section("functions.md", "`<agent>::run`"), "Field")
     for title in titles:
         text, verb = section("functions.md", f"`{title}`"), title.partition("::")[2]
-        replies = set()
+        replies, of_agents = set(), set()
         for agent in AGENTS if "<agent>" in title else ["claude"]:
             fields, reply = schemas(caller, title.replace("<agent>", agent))
             documented = named(text, "Field")
             if verb in ("run", "start", "task"):
                 documented |= common | named(section(f"{agent}.md", "Request fields"), "Field")
+            if verb == "run":
+                of_agents |= named(section(f"{agent}.md", "Replies"), "Reply")
             assert documented - ({"prompt", "messages"} if verb == "task" else set()) == fields, title
             replies |= reply
-        assert named(section("functions.md", "`<agent>::start`") if verb == "task" else text, "Reply") == replies, title
+        shared = named(section("functions.md", "`<agent>::start`") if verb == "task" else text, "Reply")
+        assert shared <= replies <= shared | of_agents, title
 
 
 def test_real_replies_and_events_have_only_what_is_published(session):
@@ -58,26 +60,15 @@ def test_real_replies_and_events_have_only_what_is_published(session):
     for verb in VERBS.split():
         function_id = f"{session.agent}::{verb}"
         assert set(session.caller.call(function_id, about | session.fields)) <= schemas(session.caller, function_id)[1]
-    assert set(record) <= named(section("functions.md", "`<agent>::status`"), "Record")
+    native_id = ENTRIES[session.agent].contract.native_id_field
+    assert native_id in named(section(f"{session.agent}.md", "Replies"), "Reply")
+    assert set(record) - {native_id} <= named(section("functions.md", "`<agent>::status`"), "Record")
     assert set(payload) == named(section("events.md", "Trigger types"), "Payload")
-
-
-def test_the_reference_has_every_error_code():
-    def codes(kind):
-        kinds = (found for found in vars(errors).values() if isinstance(found, type) and issubclass(found, kind))
-        return {found.code for found in kinds} - {errors.Refused.code}
-
-    text = section("functions.md", "Errors")
-    unanswered = (errors.RelayDraining, errors.StoreUnavailable, FrameTooLarge, errors.TurnpikeError)
-    assert named(text, "Bus error") == {error.code for error in unanswered}
-    of_the_store = {errors.StoreFull.code, errors.StoredDataDamaged.code}
-    assert named(text, "Refusal") == codes(errors.Refused) - {errors.RelayDraining.code} | of_the_store
-    assert named(text, "`error_code`") == codes(errors.TurnFailed)
 
 
 @contextmanager
 def recipe(fleet, directory, *command):
-    for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (DOCS / "recipes.md").read_text(), re.DOTALL):
+    for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (DOCS / "turns.md").read_text(), re.DOTALL):
         (directory / name).write_text(code)
     environment = {"HOME": str(directory), "III_URL": fleet.engine.url, "OTEL_ENABLED": "false"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -25,7 +25,7 @@ def test_each_alert_fires_for_its_fault_and_not_otherwise():
 
 @pytest.mark.tools
 def test_the_documented_queries_are_valid(tmp_path):
-    queries = examples(page("observability.md") + page("runbook.md"), "promql")
+    queries = examples(page("runbook.md"), "promql")
     rules = [{"record": f"example_{number}", "expr": query} for number, query in enumerate(queries)]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "examples", "rules": rules}]}))
     assert "2 rules found" in run(tool("promtool"), "check", "rules", tmp_path / "rules.yaml")

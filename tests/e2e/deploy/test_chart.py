@@ -1,4 +1,4 @@
-"""The Helm chart, rendered with the values that docs/kubernetes.md shows."""
+"""The Helm chart, rendered with the values that docs/deployment.md shows."""
 
 import copy
 import json
@@ -23,7 +23,7 @@ RELAY, DEFAULT, RUST = "turnpike-relay", "turnpike-pool-default", "turnpike-pool
 
 
 def helm(*arguments, fails=False):
-    (values,) = examples(page("kubernetes.md"), "yaml")
+    (values,) = examples(page("deployment.md", "Kubernetes"), "yaml")
     return run(tool("helm"), *arguments, "--values=-", input=values, fails=fails)
 
 

@@ -82,7 +82,7 @@ def test_only_handlers_get_the_agents_keys():
 
 def test_the_documented_overrides_are_valid(tmp_path):
     paths = [tmp_path / "toolchain.yml", tmp_path / "sandbox.yml"]
-    for path, example in zip(paths, examples(page("compose.md"), "yaml"), strict=True):
+    for path, example in zip(paths, examples(page("deployment.md", "The image"), "yaml"), strict=True):
         path.write_text(example)
     handler = compose(*paths)["handler"]
     assert handler["build"]["context"] == str(ROOT / "toolchain")

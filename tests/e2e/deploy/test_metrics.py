@@ -92,7 +92,7 @@ def check_names(*scrapes):
     """The manual lists what is served, and the alert rules name nothing else."""
     names = {name for scrape in scrapes for name in scrape.names if name.startswith("turnpike_")}
     served = {re.sub(r"_(bucket|count|sum)$", "", name) for name in names}
-    assert served == set(re.findall(r"^\| `(turnpike_\w+)`", page("observability.md"), re.MULTILINE))
+    assert served == set(re.findall(r"^\| `(turnpike_\w+)`", page("runbook.md", "Metrics"), re.MULTILINE))
     assert set(re.findall(r"turnpike_\w+", (ROOT / "infra" / "chart" / "alerts.yaml").read_text())) <= served
 
 
