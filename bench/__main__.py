@@ -8,6 +8,7 @@ import click
 
 from bench import agent_turns, events, growth, overhead, scale, snapshots
 from bench.figures import Figure
+from turnpike_core.runtime.cancellation import keep_cancellations
 
 GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
     "agent": agent_turns.agent_turns,
@@ -32,6 +33,7 @@ def main(groups: tuple[str, ...]) -> None:
     for name in [name for name in os.environ if name.startswith(("TURNPIKE_", "III_", "OTEL_"))]:
         del os.environ[name]  # a developer's own deployment is not what is measured
     click.echo("| Measure | Median (range) | Target | |\n|---|---|---|---|")
+    keep_cancellations()
     asyncio.run(measure())
 
 

@@ -14,6 +14,7 @@ from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
 from turnpike_core.config import config_file
 from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Outcome
+from turnpike_core.runtime.cancellation import keep_cancellations
 from turnpike_functions.agents.base import Ending, Launch, Listener
 from turnpike_functions.guard import ProcessTree
 from turnpike_functions.service import serve
@@ -68,4 +69,5 @@ class NoopAgent:
 
 
 if __name__ == "__main__":
+    keep_cancellations()
     run_service(partial(serve, agents_for=lambda settings: {"claude": NoopAgent()}), config_file.load())

@@ -8,12 +8,14 @@ from tests.harness import Fleet, scaled
 from tests.harness.fleet import FLEETS
 from tests.harness.inprocess import Deployment
 from turnpike_core.runtime import boundaries
+from turnpike_core.runtime.cancellation import keep_cancellations
 from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.model import ScriptedModel
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    keep_cancellations()
     config.addinivalue_line("markers", "fleet(bus, redis_config, nats_config): how the `fleet` fixture is built")
     config.addinivalue_line("filterwarnings", "ignore:register_trigger is deprecated:DeprecationWarning")
     if config.option.timeout is None:

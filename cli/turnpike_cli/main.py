@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from turnpike_core.errors import ConfigError, TurnpikeError
+from turnpike_core.runtime.cancellation import keep_cancellations
 from turnpike_core.values.text import printable
 
 # name: "module:attribute" under `turnpike_cli.commands`
@@ -97,4 +98,5 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="iii-turnpike")
 def main() -> None:
-    """Claude Code and Codex turns for the iii bus, on any number of machines."""
+    """Coding agents' turns for the iii bus, on any number of machines."""
+    keep_cancellations()

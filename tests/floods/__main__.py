@@ -11,6 +11,7 @@ from pathlib import Path
 from tests.floods import kinds
 from tests.floods.rig import MAX_RSS_MB, measure
 from tests.harness import Fleet
+from turnpike_core.runtime.cancellation import keep_cancellations
 
 FLOODS = {
     name: flood
@@ -39,4 +40,5 @@ parser.add_argument("names", nargs="*", metavar="FLOOD", help=", ".join(FLOODS))
 names = parser.parse_args().names or list(FLOODS)
 if unknown := [name for name in names if name not in FLOODS]:
     parser.error(f"there is no flood named {unknown[0]}; see --help")
+keep_cancellations()
 sys.exit(sum(not survives(name) for name in names))

@@ -1,6 +1,8 @@
 """A drain, a revoked lease and a change of leader all end their work by cancelling it."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -31,3 +33,25 @@ async def test_a_task_that_keeps_a_server_busy_ends_whenever_it_is_cancelled(ser
             stop.set()
             await asyncio.wait([task], timeout=scaled(10))
             assert task.cancelled(), f"it outlived a cancellation after {steps} steps of the loop"
+
+
+CANCELLED_AS_THE_ANSWER_COMES = """
+import asyncio
+from turnpike_cli.main import main
+
+async def cancel_as_the_answer_comes():
+    answer = asyncio.get_running_loop().create_future()
+    waiting = asyncio.create_task(asyncio.wait_for(answer, 60))
+    await asyncio.sleep(0)
+    answer.set_result(None)
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    assert waiting.cancelled()
+
+main(["relay", "--help"], standalone_mode=False)
+asyncio.run(cancel_as_the_answer_comes())
+"""
+
+
+def test_every_command_starts_with_a_wait_for_that_keeps_cancellations():
+    subprocess.run([sys.executable, "-c", CANCELLED_AS_THE_ANSWER_COMES], check=True, timeout=scaled(60))

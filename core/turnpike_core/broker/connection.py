@@ -12,7 +12,6 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
 from turnpike_core.net.tls import tls_context
 from turnpike_core.net.urls import split_strictly, without_credentials
-from turnpike_core.runtime.cancellation import keep_cancellations
 from turnpike_core.values.units import MiB
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,6 @@ async def connect(
     closed: Callable[[], Awaitable[None]],
 ) -> None:
     """Return once connected, saying meanwhile what is in the way."""
-    keep_cancellations()
     where, said = ",".join(addresses(settings)), set[str]()
 
     async def failed(error: Exception) -> None:

@@ -15,7 +15,7 @@ _standard_wait_for = asyncio.wait_for
 
 
 def keep_cancellations() -> None:
-    """Give Python 3.11 the `wait_for` of later versions."""
+    """Give Python 3.11 the `wait_for` of later versions. Each entry point calls this before it connects."""
     if sys.version_info < (3, 12):
         asyncio.wait_for = _wait_for  # type: ignore[assignment]
 

@@ -11,13 +11,11 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
 from turnpike_core.net.tls import tls_context
 from turnpike_core.net.urls import split_strictly
-from turnpike_core.runtime.cancellation import keep_cancellations
 
 SENTINEL_PORT = 26379
 
 
 def connect(settings: Settings) -> Redis:
-    keep_cancellations()
     url = settings.redis_url.get_secret_value()
     # No retries here: whether a script may be repeated, and for how long, is its caller's decision.
     options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 10, "socket_connect_timeout": 2}
