@@ -10,6 +10,7 @@ from rich.text import Text
 
 from turnpike_cli import frames
 from turnpike_cli.terminal import dollars, duration, err, line, out
+from turnpike_core.agents import AGENTS
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import printable
 
@@ -22,7 +23,8 @@ class Display:
     Elsewhere the agent's words go to stdout and all else to stderr, unless `together`.
     """
 
-    def __init__(self, *, margin: str = "", together: bool = False, silent: bool = False) -> None:
+    def __init__(self, agent: str, *, margin: str = "", together: bool = False, silent: bool = False) -> None:
+        self._contract = AGENTS[agent].contract
         self.animated = not silent and out.is_terminal and err.is_terminal and not out.is_dumb_terminal
         self.stopping = False
         self._work = out if together or self.animated else err
@@ -55,12 +57,11 @@ class Display:
 
     def raw(self, seq: int, line: JsonObject) -> None:
         # `_draft` is replaced and never changed, since `Live` reads it from a thread.
-        match line:
-            case {"event": {"delta": {"type": "text_delta", "text": str(text)}}} if seq >= self._draft_from:
-                self._draft = self._draft | {seq: text}
-            case {"type": "assistant" | "result"}:
-                self._draft_from = max(self._draft_from, seq)
-                self._draft = {at: text for at, text in self._draft.items() if at > seq}
+        if self._contract.ends_draft(line):
+            self._draft_from = max(self._draft_from, seq)
+            self._draft = {at: text for at, text in self._draft.items() if at > seq}
+        elif seq >= self._draft_from and (text := self._contract.draft_text(line)):
+            self._draft = self._draft | {seq: text}
 
     def running(self, handler: str) -> None:
         self._doing = f"Running on handler {handler}"

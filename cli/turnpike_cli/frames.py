@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from turnpike_cli.terminal import counted, line, say
+from turnpike_core.agents import AGENTS
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects, as_text
 from turnpike_core.values.text import printable
@@ -62,7 +63,7 @@ def _prose(text: str, to: Console, margin: str, style: str = "") -> None:
 def _work(frame: JsonObject) -> list[Text]:
     match frame.get("type"):
         case "function_execution_start":
-            tool = as_text(frame.get("function_id")).removeprefix("claude-code::").removeprefix("codex::")
+            tool = _tool_name(as_text(frame.get("function_id")))
             return [Text.assemble(("● ", "cyan"), line(tool, "bold"), " ", line(_gist(frame.get("args"))))]
         case "function_execution_end":
             lines = result_text(frame).rstrip().splitlines() or ["(no output)"]
@@ -71,6 +72,12 @@ def _work(frame: JsonObject) -> list[Text]:
             style = "red" if frame.get("is_error") else "dim"
             return [line(f"  {' ' if at else '└'} {text[:_LONGEST]}", style) for at, text in enumerate(lines)]
     return []
+
+
+def _tool_name(function_id: str) -> str:
+    """An agent's built-in tools have its worker's name as a prefix, which tells the reader nothing."""
+    worker, _, tool = function_id.partition("::")
+    return tool if any(entry.contract.worker == worker for entry in AGENTS.values()) else function_id
 
 
 def _gist(args: object) -> str:

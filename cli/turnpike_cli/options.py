@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import click
-from pydantic import AliasChoices
 
 from turnpike_cli import beacon
 from turnpike_core.agents import AGENTS
 from turnpike_core.config import config_file
 from turnpike_core.config.config_file import Configuration
-from turnpike_core.config.settings import Settings
+from turnpike_core.config.settings import Settings, variable
 from turnpike_core.errors import ConfigError
 
 # What a command needs to reach the servers.
@@ -23,15 +22,10 @@ ENGINE = ("engine_url", "namespace", "token")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 agent_option = click.option(
-    "--agent", type=click.Choice(list(AGENTS)), help="The session's agent; needed only if both have such a session."
+    "--agent", type=click.Choice(list(AGENTS)), help="The session's agent; needed only if several have such a session."
 )
 
 _STOCK_FLAGS = {"engine_url": ("--url",)}
-
-
-def variable(name: str) -> str:
-    alias = Settings.model_fields[name].validation_alias
-    return str(alias.choices[0] if isinstance(alias, AliasChoices) else alias or f"TURNPIKE_{name.upper()}")
 
 
 def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -20,7 +20,7 @@ from typing import Self, TypeVar
 import psutil
 
 from turnpike_dev.bus import BusOptions
-from turnpike_dev.environment import SYSTEM_PATH, agent_environment
+from turnpike_dev.environment import SYSTEM_PATH
 from turnpike_dev.processes import Process, StartFailed, reserved_port
 from turnpike_dev.servers import BusServer, NatsServer, RedisServer
 from turnpike_dev.services import ScriptedHandler, Service
@@ -93,8 +93,7 @@ class LocalFleet:
         self, name: str, model_url: str, settings: Values | None = None, env: Variables | None = None
     ) -> ScriptedHandler:
         directory = self.directory / name
-        environment = {**agent_environment(directory / "home", model_url), **(env or {})}
-        return self.add(ScriptedHandler("handler", directory, self.reserve_port(), environment, self._with(settings)))
+        return self.add(ScriptedHandler(directory, self.reserve_port(), model_url, env or {}, self._with(settings)))
 
     def wait_ready(self) -> None:
         """Wait for all that was added since the last wait."""

@@ -3,17 +3,19 @@
 import asyncio
 import os
 import signal
+import uuid
 from contextlib import suppress
 
-from turnpike_cli.caller import CallFailed, ask, open_bus
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
-from turnpike_core.engine import Disconnected, EngineError
+from turnpike_core.engine import Disconnected, EngineError, Link
 from turnpike_dev.environment import SYSTEM_PATH
 from turnpike_dev.processes import StartFailed
 from turnpike_dev.servers import find_program
 from turnpike_dev.services import Service
 from turnpike_functions.agents import make_agents
+
+_ANSWER_SECONDS = 30
 
 
 def interrupt_on_signals() -> None:
@@ -63,8 +65,8 @@ async def is_serving(relay: Service, settings: Settings) -> bool:
     """A relay that stands by is ready too, as one is until the lease of a killed predecessor has run out."""
     if not relay.is_ready():
         return False
-    with suppress(Disconnected, EngineError, CallFailed):
-        async with open_bus(settings) as link:
-            await ask(link, "turnpike::fleet", {})
+    with suppress(Disconnected, EngineError, TimeoutError):
+        async with Link.open(settings, f"turnpike-cli-{uuid.uuid4().hex[:8]}") as link:
+            await link.call("turnpike::fleet", {}, seconds=_ANSWER_SECONDS, namespace=link.namespace)
             return relay.is_ready()
     return False

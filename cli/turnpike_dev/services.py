@@ -9,9 +9,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
-from turnpike_cli.options import variable
-from turnpike_core.config.settings import Settings
+from turnpike_core.config.settings import Settings, variable
 from turnpike_core.errors import ConfigError
+from turnpike_dev.environment import agent_environment
 from turnpike_dev.processes import Process
 
 Role = Literal["relay", "handler"]
@@ -57,18 +57,18 @@ class Service(Process):
 
 
 class ScriptedHandler(Service):
-    """A handler whose agents have a home of their own, so that it shares no file with the user or another handler."""
+    """A handler whose agents ask the scripted model, from a home that it shares with no user and no other handler."""
 
-    @property
-    def home(self) -> Path:
-        return self.directory / "home"
+    def __init__(
+        self, directory: Path, port: int, model_url: str, environment: Mapping[str, str], settings: Mapping[str, object]
+    ) -> None:
+        self.home = directory / "home"
+        self._model_url = model_url
+        scripted = agent_environment(self.home, model_url)
+        super().__init__("handler", directory, port, {**scripted, **environment}, settings)
 
     def destroy_disk(self) -> None:
-        """Delete its caches, workspaces and transcripts. What stays is what a new machine is set up with."""
-        kept = {path: path.read_bytes() for path in self.home.glob(".codex/config.toml")}
+        """Delete the handler's caches, workspaces and transcripts, and set its home up as on a new machine."""
         for directory in (self.data_dir, self.home):
             shutil.rmtree(directory, ignore_errors=True)
-        for name in (".claude", ".codex", "tmp"):
-            (self.home / name).mkdir(parents=True, exist_ok=True)
-        for path, content in kept.items():
-            path.write_bytes(content)
+        agent_environment(self.home, self._model_url)

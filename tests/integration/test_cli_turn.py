@@ -72,7 +72,7 @@ async def one_turn(relay):
 async def test_overloaded_calls_are_repeated_with_the_same_turn_id(relay, one_turn, capsys):
     relay.troubles |= {"status": ["overloaded"] * 2, "run": ["overloaded"] * 2}
     await one_turn.prepare()
-    assert await one_turn.run({"prompt": "hi"}, Display()) == REPLY
+    assert await one_turn.run({"prompt": "hi"}, Display("claude")) == REPLY
     assert [call["turn_id"] for call in relay.calls["run"]] == [one_turn.turn_id] * 3
     assert capsys.readouterr().err.count("overloaded") == 1
 
@@ -81,7 +81,7 @@ async def test_a_relay_that_stays_overloaded_is_given_up_on(relay, one_turn, mon
     monkeypatch.setattr(turn, "_OUTAGE_SECONDS", scaled(0.7))
     relay.troubles["run"] = ["overloaded"] * 100
     with pytest.raises(CallFailed, match=r"gave up .* the relay has no room"):
-        await one_turn.run({}, Display())
+        await one_turn.run({}, Display("claude"))
 
     monkeypatch.setattr(caller, "CALL_SECONDS", scaled(0.5))
     relay.troubles["status"] = ["overloaded"] * 100
@@ -91,7 +91,7 @@ async def test_a_relay_that_stays_overloaded_is_given_up_on(relay, one_turn, mon
 
 async def test_a_turn_that_is_stopped_while_it_is_refused_is_not_sent_again(relay, one_turn):
     relay.troubles["run"] = ["overloaded"] * 100
-    running = asyncio.create_task(one_turn.run({}, Display()))
+    running = asyncio.create_task(one_turn.run({}, Display("claude")))
     await until(lambda: relay.calls["run"])
     stopping = asyncio.create_task(one_turn.stop())
     with pytest.raises(Withdrawn):
@@ -102,7 +102,7 @@ async def test_a_turn_that_is_stopped_while_it_is_refused_is_not_sent_again(rela
 async def test_the_stored_outcome_stands_in_for_a_reply_that_never_comes(relay, one_turn, monkeypatch):
     monkeypatch.setattr(turn, "_REPLY_SECONDS", 0)
     relay.troubles["run"] = ["unanswered"]
-    assert await one_turn.run({}, Display()) == REPLY
+    assert await one_turn.run({}, Display("claude")) == REPLY
     assert len(relay.calls["run"]) == 1
 
 
@@ -111,7 +111,7 @@ async def test_a_silent_relay_is_given_up_on(relay, one_turn, monkeypatch, troub
     monkeypatch.setattr(turn, "_OUTAGE_SECONDS", 0.8)
     relay.troubles |= troubles
     with pytest.raises(CallFailed, match=r"does not answer\. The turn may go on"):
-        await one_turn.run({}, Display())
+        await one_turn.run({}, Display("claude"))
 
 
 async def test_an_engine_that_stops_answering_is_given_up_on(bus, one_turn, monkeypatch):
@@ -122,7 +122,7 @@ async def test_an_engine_that_stops_answering_is_given_up_on(bus, one_turn, monk
         with pytest.raises(CallFailed, match="claude::status gave no answer"):
             await one_turn.prepare()
         with pytest.raises(CallFailed, match=r"the engine gave no answer .* nothing ran"):
-            await one_turn.run({}, Display())
+            await one_turn.run({}, Display("claude"))
     finally:
         bus.thaw()
 

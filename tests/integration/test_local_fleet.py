@@ -12,7 +12,6 @@ from websockets.sync.client import connect
 from tests.harness import Collector, InvocationError, eventually
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
-from turnpike_dev.environment import agent_environment
 from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.processes import Process, StartFailed, reserved_port
 from turnpike_dev.servers import find_program
@@ -153,7 +152,7 @@ def test_settings_reach_a_service_as_given(monkeypatch):
 
 
 def test_a_destroyed_disk_keeps_only_the_machines_set_up(tmp_path):
-    handler = ScriptedHandler("handler", tmp_path, 1, agent_environment(tmp_path / "home", "http://127.0.0.1:1"), {})
+    handler = ScriptedHandler(tmp_path, 1, "http://127.0.0.1:1", {}, {})
     fresh = set(tmp_path.rglob("*"))
     for directory in (handler.data_dir / "workspaces", handler.home / ".claude" / "projects"):
         directory.mkdir(parents=True)

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 from pydantic import ByteSize, SecretStr
 
-from turnpike_cli.options import variable
 from turnpike_core import errors
-from turnpike_core.config.settings import Settings
+from turnpike_core.config.settings import Settings, variable
 from turnpike_core.engine import FrameTooLarge
 from turnpike_core.values.units import DAY
 

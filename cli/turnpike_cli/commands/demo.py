@@ -194,7 +194,7 @@ class _Play:
 
 class _Audience(Display):
     def __init__(self, after_first_tool: Callable[[], None]) -> None:
-        super().__init__(margin=_MARGIN, together=True)
+        super().__init__("claude", margin=_MARGIN, together=True)
         self.outputs: list[str] = []
         self._after_first_tool = after_first_tool
 

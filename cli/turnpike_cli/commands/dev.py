@@ -31,6 +31,7 @@ from turnpike_core.errors import TurnpikeError
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.values.text import quoted
 from turnpike_dev import launch
+from turnpike_dev.environment import scripted_seeds
 from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.model import ScriptedModel
 from turnpike_dev.processes import Process
@@ -45,8 +46,7 @@ _DEFAULTS = {"lease_seconds": 5, "drain_seconds": 8}
 _NOT_PASSED_ON = re.compile(
     r"(redis|nats|tls|blob|s3|http|exit)_.*|(agent_)?engine_url|name|pool|data_dir|workspace_root|log_format"
 )
-# What could lead a scripted run to another CLI, or to a real model.
-_NOT_WHEN_SCRIPTED = {"claude_executable", "codex_executable", "base_url", "options", "codex_config"}
+_EXECUTABLES = {entry.executable_setting for entry in AGENTS.values()}
 _LEVEL_STYLES = {"warning": "yellow", "error": "red", "critical": "red"}
 
 
@@ -55,7 +55,7 @@ _LEVEL_STYLES = {"warning": "yellow", "error": "red", "critical": "red"}
 @click.option("--scripted", is_flag=True, help="Use a scripted model and a clean home: no key, and nothing is spent.")
 @click.option("--join", is_flag=True, help="With --scripted: join the engine at III_URL all the same.")
 def dev(configuration: Configuration, scripted: bool, join: bool) -> None:
-    """Run Redis, NATS, a relay and two handlers on loopback, with your own Claude and Codex logins.
+    """Run Redis, NATS, a relay and two handlers on loopback, with your own logins to the agents.
 
     It joins the engine at III_URL if one answers, and else starts a stand-in bus there. The other commands find it by
     themselves. Sessions are kept for its next run. Ctrl-C stops all of it.
@@ -127,15 +127,15 @@ def free_local_port(address: str) -> int | None:
 
 def _start_services(fleet: LocalFleet, configuration: Configuration, model: ScriptedModel | None) -> list[Service]:
     """The relay, and then the handlers."""
-    settings, left_out = configuration.settings, _NOT_WHEN_SCRIPTED if model else set()
+    settings, left_out = configuration.settings, _EXECUTABLES if model else set()
     given = {name for name in settings.model_fields_set - left_out if not _NOT_PASSED_ON.fullmatch(name)}
     fleet.settings |= {name: _portable(name, getattr(settings, name)) for name in given}
 
-    seeds = configuration.live.model_dump(mode="json", exclude_unset=True, exclude=left_out)
+    seeds = configuration.live.model_dump(mode="json", exclude_unset=True)
     for name, section in configuration.agents.items():
-        seeds[name] = section.model_dump(mode="json", exclude_unset=True, exclude=left_out)
+        seeds[name] = section.model_dump(mode="json", exclude_unset=True)
     path = fleet.directory / "config.yaml"
-    path.write_text(yaml.safe_dump(seeds))
+    path.write_text(yaml.safe_dump(scripted_seeds(seeds) if model else seeds))
     variables = {"TURNPIKE_CONFIG": str(path)}
 
     services = [fleet.add_relay(env=variables)]
@@ -151,7 +151,7 @@ def _portable(name: str, value: Any) -> object:
     """A setting's value for a child, which has another working directory."""
     if name == "repo_paths":
         return [Path(path).expanduser().absolute() for path in value]
-    if name.endswith("_executable") and os.sep in (value or ""):
+    if name in _EXECUTABLES and os.sep in (value or ""):
         return Path(value).expanduser().absolute()
     return value.get_secret_value() if isinstance(value, SecretStr) else value
 

@@ -25,6 +25,8 @@ from turnpike_core.values.text import quoted
 from turnpike_core.values.units import Name
 from turnpike_functions.agents import make_agents
 
+_HOMES = f"The agents' homes: {', '.join(entry.home_variable for entry in AGENTS.values())}."
+
 _sessions = click.argument("sessions", metavar="[SESSION]...", nargs=-1)
 _agent = click.option("--agent", type=click.Choice(list(AGENTS)), help="Only this agent's sessions.")
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
@@ -43,7 +45,7 @@ def _pool_name(context: click.Context, parameter: click.Parameter, name: str | N
         raise click.BadParameter("a pool's name has up to 40 lower-case letters, digits, - and _") from None
 
 
-@click.command("import")
+@click.command("import", epilog=_HOMES)
 @with_settings((*SERVERS, *ENGINE))
 @_sessions
 @_agent
@@ -69,8 +71,8 @@ def import_(
 ) -> None:
     """Bring in a stock worker's sessions: all of them, or those named.
 
-    Run it as the stock worker's user, or point CLAUDE_CONFIG_DIR and CODEX_HOME at its transcripts. It can be
-    repeated, and never overwrites a session that has gone further. Exits with 1 if a session needs attention.
+    Run it as the stock worker's user, or point the variables below at that user's agent homes. It can be repeated,
+    and never overwrites a session that has gone further. Exits with 1 if a session needs attention.
     """
     settings = located(configuration.settings)[0]
 
@@ -89,7 +91,7 @@ def import_(
     _report(asyncio.run(run()), dry_run, as_json)
 
 
-@click.command()
+@click.command(epilog=_HOMES)
 @with_settings((*SERVERS, *ENGINE))
 @_sessions
 @_agent
@@ -100,8 +102,8 @@ def export(
 ) -> None:
     """Hand sessions back to a stock worker: all of them, or those named.
 
-    Records go to the engine's state, and transcripts to this user's agent homes, or to CLAUDE_CONFIG_DIR and
-    CODEX_HOME. Turnpike keeps its copies. It can be repeated, and never overwrites a session that has gone further.
+    Records go to the engine's state, and transcripts to this user's agent homes, or to those that the variables below
+    name. Turnpike keeps its copies. It can be repeated, and never overwrites a session that has gone further.
     Exits with 1 if a session needs attention.
     """
     settings = located(configuration.settings)[0]

@@ -20,8 +20,7 @@ from turnpike_cli.main import INTERRUPTED
 from turnpike_cli.options import ENGINE, json_option, with_settings
 from turnpike_cli.terminal import err, note, print_json
 from turnpike_cli.turn import Turn, Withdrawn
-from turnpike_core.agents import AGENTS
-from turnpike_core.agents.claude.models import PermissionMode
+from turnpike_core.agents import AGENTS, DEFAULT_AGENT
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.engine import Disconnected
@@ -45,18 +44,25 @@ def _fields(context: click.Context, parameter: click.Parameter, pairs: tuple[str
     return fields
 
 
+def _permission_modes() -> list[str]:
+    """The values of `permission_mode`, an optional `Literal`, in the agents' requests that have the field."""
+    fields = (entry.contract.request_model.model_fields.get("permission_mode") for entry in AGENTS.values())
+    literals = (get_args(field.annotation)[0] for field in fields if field)
+    return list(dict.fromkeys(mode for literal in literals for mode in get_args(literal)))
+
+
 @click.command()
 @with_settings(ENGINE)
 @click.argument("prompt")
 @click.option("-s", "--session", metavar="ID", help="Continue this session, or begin it under this id.")
-@click.option("--agent", type=click.Choice(list(AGENTS)), default="claude", help="[default: claude]")
+@click.option("--agent", type=click.Choice(list(AGENTS)), default=DEFAULT_AGENT, show_default=True)
 @click.option("--model", metavar="MODEL", help="The model to use.")
 @click.option("--cwd", metavar="DIR", help="Work in this directory of the handler's.")
 @click.option("--workspace", is_flag=True, help="Work in a new, empty workspace, also under `turnpike dev`.")
 @click.option("--repo", metavar="URL", help="Work in a workspace that starts from this git repository.")
 @click.option("--ref", metavar="REF", help="The branch, tag or commit of --repo.")
 @click.option("--pool", metavar="POOL", help="The pool of handlers to run in.")
-@click.option("--permission-mode", type=click.Choice(get_args(PermissionMode)), help="What Claude may do unasked.")
+@click.option("--permission-mode", type=click.Choice(_permission_modes()), help="What the agent may do unasked.")
 @click.option(
     "--set", "more", metavar="FIELD=VALUE", multiple=True, callback=_fields, help="Any other field, as JSON or text."
 )
@@ -75,7 +81,7 @@ def run(
 ) -> None:
     """Run one turn, and show it as it happens. Ctrl-C stops the turn.
 
-    It calls claude::run or codex::run over the bus, as any caller would. A PROMPT of - is read from stdin. Under
+    It calls <agent>::run over the bus, as any caller would. A PROMPT of - is read from stdin. Under
     `turnpike dev` a new session works in the current directory.
 
     The agent's words go to stdout and all else to stderr; with --json, stdout has only the reply. Exits with 1 if the
@@ -85,11 +91,12 @@ def run(
         raise click.UsageError("--ref needs --repo")
     if fields["cwd"] and (workspace or repo):
         raise click.UsageError("give --cwd or a workspace, not both")
+    contract = AGENTS[agent].contract
     # The relay ignores fields that it does not know, and a typing error would go unnoticed.
-    if unknown := more.keys() - (AGENTS[agent].contract.request_model.model_fields.keys() - {"session_id", "turn_id"}):
+    if unknown := more.keys() - (contract.request_model.model_fields.keys() - {"session_id", "turn_id"}):
         raise click.UsageError(f"--set cannot give {agent}::run a field {quoted(min(unknown))}")
-    if fields["permission_mode"] and "permission_mode" not in AGENTS[agent].contract.request_model.model_fields:
-        note(f"--permission-mode does not limit {AGENTS[agent].contract.title}; use --set sandbox_mode=...")
+    if fields["permission_mode"] and contract.permission_field != "permission_mode":
+        note(f"--permission-mode does not limit {contract.title}; use --set {contract.permission_field}=...")
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     if not prompt.strip():
@@ -123,9 +130,9 @@ async def _run(
             note("The model is scripted, as `turnpike dev --scripted` asked.")
         shutdown = _on_signals()
         try:
-            with Display(silent=as_json) as display:
-                if display.animated and agent == "claude" and isinstance(options := request.get("options", {}), dict):
-                    request["options"] = {"includePartialMessages": True, **options}
+            with Display(agent, silent=as_json) as display:
+                if display.animated:
+                    request = AGENTS[agent].contract.with_drafts(request)
                 reply = await _until_settled(turn, request, display, shutdown)
         except Withdrawn:
             note("Stopped before the turn was admitted; nothing ran.")
@@ -139,7 +146,7 @@ async def _run(
     else:
         display.end(reply, turn.cost_before)
         if not session:
-            which = "" if agent == "claude" else f" --agent {agent}"
+            which = "" if agent == DEFAULT_AGENT else f" --agent {agent}"
             note(f'Continue with: turnpike run{which} -s {turn.session_id} "..."')
     if reply["stop_reason"] == "aborted":
         return INTERRUPTED if shutdown.asked.is_set() else 1

@@ -78,7 +78,7 @@ def read_file(path: Path) -> dict[str, list[object]]:
         raise InvalidRequest(f"{path} is not JSON: {error}") from None
     records = saved.get("sessions") if isinstance(saved, dict) else saved
     if not isinstance(records, list):
-        raise InvalidRequest(f"{path} holds no list of records; save the reply of claude::sessions::list there")
+        raise InvalidRequest(f"{path} holds no list of records; save the reply of <agent>::sessions::list there")
     agents = {entry.contract.native_id_field: name for name, entry in AGENTS.items()}
     by_agent: dict[str, list[object]] = {name: [] for name in AGENTS}
     for number, record in enumerate(records, 1):

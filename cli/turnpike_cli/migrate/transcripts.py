@@ -13,9 +13,6 @@ from turnpike_core.values.shapes import parse_object
 from turnpike_functions.agents.base import Agent
 from turnpike_functions.transcripts import begins_with, download, local_path
 
-# The types of the lines that a model reads. The CLIs also keep books in these files, even after a turn has ended.
-_MESSAGES = ("user", "assistant", "response_item")
-
 
 class Ahead(Flag):
     """Who has something that the other lacks."""
@@ -42,7 +39,7 @@ async def compare(agent: Agent, stored: Transcripts, session: SessionKey, native
             with tempfile.TemporaryDirectory() as folder:
                 copy = Path(folder, path.name)
                 await download(stored.chunks(session, name, manifest[name].chunks), copy, manifest[name])
-                ahead |= await in_thread(_compare_lines, path, copy)
+                ahead |= await in_thread(_compare_lines, path, copy, agent.contract.history_message_types)
     return ahead
 
 
@@ -63,18 +60,18 @@ def is_equal(path: Path, stored: StoredFile) -> bool:
 def directory_of(agent: Agent, native_id: str) -> str:
     """The directory in which the conversation began, or nothing."""
     for name in agent.transcript_files(native_id)[:1]:
-        for entry in filter(None, map(parse_object, _whole_lines(agent.home / name))):
-            payload = entry.get("payload")
-            if isinstance(cwd := (payload if isinstance(payload, dict) else entry).get("cwd"), str):
+        for line in filter(None, map(parse_object, _whole_lines(agent.home / name))):
+            if cwd := agent.contract.history_cwd(line):
                 return cwd
     return ""
 
 
-def _compare_lines(stock: Path, turnpike: Path) -> Ahead:
+def _compare_lines(stock: Path, turnpike: Path, message_types: tuple[str, ...]) -> Ahead:
+    """Only messages count, since a CLI adds other lines even after a turn has ended."""
     pairs, ahead = zip_longest(_whole_lines(stock), _whole_lines(turnpike), fillvalue=b""), Ahead.NEITHER
     for pair in dropwhile(lambda pair: pair[0] == pair[1], pairs):
         for side, line in zip((Ahead.STOCK, Ahead.TURNPIKE), pair, strict=True):
-            if line and side not in ahead and (parse_object(line) or {}).get("type") in _MESSAGES:
+            if line and side not in ahead and (parse_object(line) or {}).get("type") in message_types:
                 ahead |= side
     return ahead
 

@@ -10,3 +10,6 @@ _FOLDERS = (
 )
 
 AGENTS: dict[str, AgentEntry] = {name: import_module(f"{__name__}.{name}").ENTRY for name in _FOLDERS}
+
+DEFAULT_AGENT = _FOLDERS[0]
+"""The agent that `turnpike run` calls unless told otherwise."""

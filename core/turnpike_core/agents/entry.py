@@ -1,4 +1,4 @@
-"""What every process knows of an agent, whether or not it serves it."""
+"""What every process knows of an agent, whether or not the process serves that agent."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class ScriptedModel:
-    """A model on loopback that follows a script, and the empty home in which a CLI is to be run against it."""
+class ScriptedRun:
+    """What an agent's CLI needs to run against the scripted model on loopback."""
 
-    url: str
-    key: str
+    model_url: str
+    api_key: str
     home: Path
+    """The agent's home, which exists and holds no login."""
     retries: int = 0
+    """How often the CLI may repeat a failed request to the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,24 +31,28 @@ class AgentEntry:
     """The settings are built from the entries, so an entry's module imports neither the settings nor its contract."""
 
     name: str
-    """The name of its folders, and the noun of its function ids."""
+    """The name of the agent's folders, and the noun of its function ids."""
     served_by_default: bool = False
+    """Whether the default of the setting `agents` includes the agent."""
     executable_help: str
     """The description of the setting `<name>_executable`."""
     live_keys: type[Section] | None = None
-    """The keys that it adds to the live settings."""
+    """The keys that the agent adds to the live settings. Its own code reads them with `LiveSettings.of`."""
     home_variable: str
-    """The environment variable that moves its home, where its history files lie."""
+    """The environment variable that moves the agent's home, where its history files lie."""
     default_home: str
-    """Its home otherwise, relative to the user's."""
-    scripted_environment: Callable[[ScriptedModel], dict[str, str]]
-    """Writes its configuration under the empty home, and returns the variables that lead it to that model alone."""
-    unscripted_keys: frozenset[str] = frozenset()
-    """Its configuration keys and live keys that could lead it to another model. A scripted run refuses them."""
+    """The agent's home when that variable is unset, relative to the user's home."""
+    scripted_environment: Callable[[ScriptedRun], dict[str, str]]
+    """Writes the CLI's configuration in its home, and returns the variables that lead it to the scripted model."""
+    scripted_keys: tuple[str, ...] = ()
+    """The agent's own configuration keys and live keys, as dotted paths, that `dev --scripted` passes on.
+
+    List only keys that cannot lead to another CLI, another home or a real model. All others are left out.
+    """
 
     @cached_property
     def contract(self) -> "AnyContract":
-        """Its requests, configuration and capabilities, imported on first use."""
+        """The agent's requests, configuration and capabilities, imported on first use."""
         return cast("AnyContract", import_module(f"{__package__}.{self.name}.contract").CONTRACT)
 
     @property
@@ -60,5 +66,6 @@ class AgentEntry:
         return [key for key, field in fields.items() if field.annotation == JsonObject]
 
     def home(self, environment: Mapping[str, str]) -> Path:
+        """The agent's home for a CLI that is started with this environment."""
         user_home = Path(environment.get("HOME") or Path.home())
         return Path(environment.get(self.home_variable) or user_home / self.default_home).expanduser().absolute()

@@ -227,3 +227,9 @@ class Settings(_WithExecutables):
     @property
     def workspaces_dir(self) -> Path:
         return (self.workspace_root or self.data_dir / "workspaces").expanduser().absolute()
+
+
+def variable(name: str) -> str:
+    """The environment variable of a setting."""
+    alias = Settings.model_fields[name].validation_alias
+    return str(alias.choices[0] if isinstance(alias, AliasChoices) else alias or f"TURNPIKE_{name.upper()}")

@@ -56,6 +56,10 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     """The stock worker's name, which is also its configuration id: `claude-code`."""
     native_id_field: ClassVar[str]
     """What records and replies call the agent's own conversation id."""
+    permission_field: ClassVar[str]
+    """The request field that limits what the agent may do unasked."""
+    history_message_types: ClassVar[tuple[str, ...]]
+    """The `type` of each line in a history file that the model reads. The other lines are the CLI's bookkeeping."""
     reports_cost: ClassVar[bool] = False
     has_tasks: ClassVar[bool] = False
     """Whether it offers `<name>::task`."""
@@ -108,6 +112,22 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     @abstractmethod
     def closing_frames(self, closing: Closing, frames: Sequence[Frame]) -> tuple[TurnEnd, AgentEnd]:
         """`turn_end` and `agent_end`, from the turn's earlier frames. The same input gives the same frames."""
+
+    def history_cwd(self, line: JsonObject) -> str:
+        """The working directory that a line of a history file names, or empty."""
+        return as_text(line.get("cwd"))
+
+    def with_drafts(self, request: JsonObject) -> JsonObject:
+        """The request, changed so that the agent's raw lines show each message while the model writes it."""
+        return request
+
+    def draft_text(self, line: JsonObject) -> str:
+        """The text that a raw line adds to the message that the model is writing."""
+        return ""
+
+    def ends_draft(self, line: JsonObject) -> bool:
+        """Whether a raw line says that the model has finished the message."""
+        return False
 
     @property
     def record_scope(self) -> str:

@@ -11,7 +11,7 @@ from tests.harness.litter import AWKWARD_TREE, MANY_FILES
 from tests.harness.sessions import ABORTED, AGENTS, ending, unique
 from tests.harness.watched import failure, succeeded
 from turnpike_core.runtime.trees import remove
-from turnpike_dev import fleet as local_fleet
+from turnpike_dev import services
 
 pytestmark = pytest.mark.xdist_group("children-and-litter")
 
@@ -45,12 +45,12 @@ def test_a_silent_ssh_server_ends_its_turns_by_name_and_no_git_outlives_a_killed
 def test_both_agents_and_a_setup_can_commit_on_a_new_machine_and_a_setup_that_never_ends_can_be_ended(
     site, tmp_path, monkeypatch
 ):
-    scripted = local_fleet.agent_environment
+    scripted = services.agent_environment
 
     def anonymous(*arguments):
         return {name: value for name, value in scripted(*arguments).items() if name not in IDENTITY}
 
-    monkeypatch.setattr(local_fleet, "agent_environment", anonymous)
+    monkeypatch.setattr(services, "agent_environment", anonymous)
     settings = {"agents": "claude,codex", "git_name": "Our Bot", "git_email": "bot@example.invalid"}
     site.add_handler(pool=(pool := unique("pool")), env=CREDENTIALS_ENV, **settings)
     commit = "git commit -q --allow-empty -m Work"

@@ -9,8 +9,7 @@ from pathlib import Path
 import yaml
 
 from turnpike_cli.main import COMMANDS
-from turnpike_cli.options import variable
-from turnpike_core.config.settings import Settings
+from turnpike_core.config.settings import Settings, variable
 
 ROOT = Path(__file__).parents[3]
 SKILL = (ROOT / "skills/SKILL.md").read_text()

@@ -2,7 +2,7 @@
 
 import os
 
-from turnpike_core.agents.entry import AgentEntry, ScriptedModel
+from turnpike_core.agents.entry import AgentEntry, ScriptedRun
 from turnpike_core.contract.base import Section
 from turnpike_core.values.jsonio import JsonObject
 
@@ -12,12 +12,12 @@ class ClaudeLiveKeys(Section):
     """Default `options` for Claude; a request's own keys win."""
 
 
-def _scripted_environment(model: ScriptedModel) -> dict[str, str]:
+def _scripted_environment(run: ScriptedRun) -> dict[str, str]:
     variables = {
-        "ANTHROPIC_BASE_URL": model.url,
-        "ANTHROPIC_API_KEY": model.key,
+        "ANTHROPIC_BASE_URL": run.model_url,
+        "ANTHROPIC_API_KEY": run.api_key,
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        "CLAUDE_CODE_MAX_RETRIES": str(model.retries),
+        "CLAUDE_CODE_MAX_RETRIES": str(run.retries),
     }
     # Without IS_SANDBOX, Claude Code refuses `bypassPermissions` to root.
     return variables | {"IS_SANDBOX": "1"} if os.geteuid() == 0 else variables
@@ -31,5 +31,14 @@ ENTRY = AgentEntry(
     home_variable="CLAUDE_CONFIG_DIR",
     default_home=".claude",
     scripted_environment=_scripted_environment,
-    unscripted_keys=frozenset({"claude_executable", "options"}),
+    scripted_keys=(
+        "approval_gate",
+        "defaults.model",
+        "defaults.permission_mode",
+        "defaults.max_turns",
+        "defaults.cwd",
+        "defaults.append_system_prompt",
+        "defaults.allowed_tools",
+        "defaults.disallowed_tools",
+    ),
 )

@@ -11,6 +11,7 @@ from turnpike_core.contract.frames import AgentEnd, Frame, TurnEnd
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Closing, Record
 from turnpike_core.errors import InvalidRequest
+from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_text
 
 
@@ -19,6 +20,8 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
     title = "Claude Code"
     worker = "claude-code"
     native_id_field = "claude_session_id"
+    permission_field = "permission_mode"
+    history_message_types = ("user", "assistant")
     reports_cost = True
     has_tasks = True
     closing_repeats_frames = True
@@ -58,6 +61,20 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
 
     def closing_frames(self, closing: Closing, frames: Sequence[Frame]) -> tuple[TurnEnd, AgentEnd]:
         return closing_frames(closing, frames)
+
+    def with_drafts(self, request: JsonObject) -> JsonObject:
+        if not isinstance(options := request.get("options", {}), dict):
+            return request
+        return request | {"options": {"includePartialMessages": True, **options}}
+
+    def draft_text(self, line: JsonObject) -> str:
+        match line:
+            case {"event": {"delta": {"type": "text_delta", "text": str(text)}}}:
+                return text
+        return ""
+
+    def ends_draft(self, line: JsonObject) -> bool:
+        return line.get("type") in ("assistant", "result")
 
 
 def _stuck(requested: str | None, recorded: str | None, configured: str) -> str:

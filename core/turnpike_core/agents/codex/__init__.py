@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeFloat
 
-from turnpike_core.agents.entry import AgentEntry, ScriptedModel
+from turnpike_core.agents.entry import AgentEntry, ScriptedRun
 from turnpike_core.contract.base import Section
 from turnpike_core.values.jsonio import JsonObject
 
@@ -22,16 +22,16 @@ class CodexLiveKeys(Section):
     """Prices by model, or `*` for any. Codex reports no cost, so `max_session_cost_usd` needs them."""
 
 
-def _scripted_environment(model: ScriptedModel) -> dict[str, str]:
-    import tomlkit
+def _scripted_environment(run: ScriptedRun) -> dict[str, str]:
+    import tomlkit  # Every process imports this module, and few of them need TOML.
 
     provider = {
         "name": "scripted",
-        "base_url": f"{model.url}/v1",
+        "base_url": f"{run.model_url}/v1",
         "env_key": "OPENAI_API_KEY",
         "wire_api": "responses",
-        "request_max_retries": model.retries,
-        "stream_max_retries": model.retries,
+        "request_max_retries": run.retries,
+        "stream_max_retries": run.retries,
     }
     config = {
         # The pinned Codex knows this model, so it offers `exec_command` and prints no warning.
@@ -42,8 +42,8 @@ def _scripted_environment(model: ScriptedModel) -> dict[str, str]:
         "features": {"plugins": False},
         "model_providers": {"scripted": provider},
     }
-    (model.home / "config.toml").write_text(tomlkit.dumps(config))
-    return {"OPENAI_API_KEY": model.key}
+    (run.home / "config.toml").write_text(tomlkit.dumps(config))
+    return {"OPENAI_API_KEY": run.api_key}
 
 
 ENTRY = AgentEntry(
@@ -54,5 +54,13 @@ ENTRY = AgentEntry(
     home_variable="CODEX_HOME",
     default_home=".codex",
     scripted_environment=_scripted_environment,
-    unscripted_keys=frozenset({"codex_executable", "base_url", "codex_config"}),
+    scripted_keys=(
+        "codex_prices",
+        "defaults.model",
+        "defaults.sandbox_mode",
+        "defaults.approval_policy",
+        "defaults.reasoning_effort",
+        "defaults.cwd",
+        "defaults.skip_git_repo_check",
+    ),
 )

@@ -18,6 +18,7 @@ from turnpike_core.contract.requests import Argument, RunRequest
 from turnpike_core.contract.turns import Closing, Record, Usage
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_text
 from turnpike_core.values.text import quoted
 
 IMAGE_TYPES = {"image/png": "png", "image/jpeg": "jpg", "image/gif": "gif", "image/webp": "webp"}
@@ -101,6 +102,8 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
     title = "Codex"
     worker = "codex"
     native_id_field = "codex_thread_id"
+    permission_field = "sandbox_mode"
+    history_message_types = ("response_item",)
     stopped_reply: ClassVar[JsonObject] = {"reason": None}
     config_change_reply: ClassVar[JsonObject | None] = {"ok": True}
     how_to_send_files = "send images in `images`"
@@ -151,6 +154,9 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
         result, record = Text(type="text", text=closing.outcome.result), closing.record
         message = as_last(assistant_message(result, record.model or "", closing.at_ms, record.usage), closing)
         return TurnEnd(type="turn_end", message=message, function_results=[]), AgentEnd(type="agent_end", messages=[])
+
+    def history_cwd(self, line: JsonObject) -> str:
+        return as_text(as_object(line.get("payload")).get("cwd"))
 
 
 CONTRACT = CodexContract()
