@@ -1,4 +1,4 @@
-"""What a handler keeps on disk between a session's turns, and when that goes: deleted, expired, or least used."""
+"""The files that a handler keeps between a session's turns, and their eviction."""
 
 import asyncio
 import logging
@@ -28,11 +28,11 @@ __all__ = ["Cache", "CacheEntry"]
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 60
-_UNSAVED_SECONDS = DAY  # for so long the only copy of some work yields to a full disk, and to no other limit
-_LEAST_BYTES = 64 * KiB  # what a session is taken to weigh at least, so that their number is bounded too
+_UNSAVED_SECONDS = DAY  # For this long, the only copy of unsaved work is evicted only when the disk is full.
+_LEAST_BYTES = 64 * KiB  # Each session counts as at least this size, which bounds the number of sessions too.
 
 
-class _Idle(NamedTuple):
+class _IdleSession(NamedTuple):
     session: SessionKey
     used: float
     size: int
@@ -40,6 +40,8 @@ class _Idle(NamedTuple):
 
 
 class Cache:
+    """Deletes a session's local files once it is gone from the store, or to make room, least recently used first."""
+
     def __init__(
         self, settings: Settings, store: Store, agents: Mapping[str, Agent], workspaces: Workspaces, warm: WarmPool
     ) -> None:
@@ -48,17 +50,18 @@ class Cache:
         self._max_bytes, self._min_free = settings.max_cache_bytes, settings.min_free_bytes
         self._disks = [self._folder, settings.workspaces_dir, *(agents[name].home for name in settings.agents)]
         self._locks = weakref.WeakValueDictionary[SessionKey, asyncio.Lock]()
-        self._measured: dict[SessionKey, _Idle] = {}
+        self._measured: dict[SessionKey, _IdleSession] = {}
         self._removed: set[SessionKey] = set()
         self._used, self._urgent = asyncio.Event(), asyncio.Event()
 
     @asynccontextmanager
     async def using(self, session: SessionKey, incarnation: str) -> AsyncIterator[CacheEntry]:
+        """Hold a session's entry for a turn, which protects the session's files from eviction."""
         async with self._lock(session):
             entry = await in_thread(CacheEntry.read, self._folder / session)
             if entry.incarnation and entry.incarnation != incarnation:
                 with boundary(f"deleting the cached session {session}"):
-                    await self._forget(session, entry)
+                    await self._delete(session, entry)
                     entry = CacheEntry(entry.path)
             if entry.incarnation != incarnation or entry.damaged:
                 await in_thread(entry.begin, incarnation)
@@ -89,13 +92,14 @@ class Cache:
             pause = max(2, 20 * (time.monotonic() - started))
             if not await self._disk_is_full():
                 await within(_IDLE_SECONDS, self._used)
-            await within(pause, self._urgent)  # after the use, so that its turn has settled and is counted
+            # The pause lets the turn that used the cache settle, so that its session counts as idle.
+            await within(pause, self._urgent)
 
     async def tidy(self) -> None:
-        """Delete what is gone from the store, then the least recently used until the rest fit."""
+        """Delete the sessions that are gone from the store, then the least recently used until the rest fit."""
         removed, self._removed = self._removed, set()
         for session in removed:
-            await self._drop(session, only_if_gone=True)
+            await self._try_delete(session, only_if_gone=True)
         idle = await self._idle_sessions()
         since = time.time() - _UNSAVED_SECONDS
         spared = [found for found in idle if found.unsaved and found.used > since]
@@ -111,18 +115,18 @@ class Cache:
         await self._evict([found for found in fitting if found.unsaved], excess)
         await self._evict(spared, 0)
 
-    async def _evict(self, sessions: list[_Idle], excess: int) -> int:
-        """Delete them in order, while the cache has an excess of bytes or the disk is full. Returns the excess."""
+    async def _evict(self, sessions: list[_IdleSession], excess: int) -> int:
+        """Delete sessions in order while the cache is over its limit or the disk is full. Returns the excess left."""
         for found in sessions:
             if excess <= 0 and not await self._disk_is_full():
                 break
-            if await self._drop(found.session, only_if_gone=False) and found.unsaved:
+            if await self._try_delete(found.session, only_if_gone=False) and found.unsaved:
                 log.warning("deleted session %s for lack of room, with work that was not saved", found.session)
             excess -= found.size
         return excess
 
-    async def _idle_sessions(self) -> list[_Idle]:
-        """Those with no live turn, the least recently used first. Those that are gone are deleted on the way."""
+    async def _idle_sessions(self) -> list[_IdleSession]:
+        """The sessions with no live turn, least recently used first. Any that the store has lost are deleted."""
         entries = await in_thread(self._by_last_use)
         self._measured = {entry.session: found for entry in entries if (found := self._measured.get(entry.session))}
         idle = []
@@ -130,8 +134,8 @@ class Cache:
             some = entries[at : at + 1000]
             states = await self._store.sessions.incarnations([entry.session for entry in some])
             for entry, (incarnation, live) in zip(some, states, strict=True):
-                if entry.is_outlived(incarnation):
-                    await self._drop(entry.session, only_if_gone=True)
+                if entry.is_stale(incarnation):
+                    await self._try_delete(entry.session, only_if_gone=True)
                 elif not live:
                     idle.append(await self._measure(entry))
         return idle
@@ -140,7 +144,7 @@ class Cache:
         entries = []
         for path in self._folder.glob("*"):
             with boundary(f"reading the cache entry {str(path)!r}"):
-                if not self._is_ours(path.name):  # it may be a newer release's
+                if not self._is_ours(path.name):  # The entry may belong to a newer release.
                     raise TurnpikeError("it is not a session of an agent that this handler knows, so it is left alone")
                 if (entry := CacheEntry.read(path)).used:
                     entries.append(entry)
@@ -159,8 +163,8 @@ class Cache:
             return await self._workspaces.trim_clones(max_bytes)
         return 0
 
-    async def _measure(self, entry: CacheEntry) -> _Idle:
-        """A session is measured once after each use."""
+    async def _measure(self, entry: CacheEntry) -> _IdleSession:
+        """Measure a session's files. The result is reused until the session is used again."""
         session = entry.session
         if session not in self._measured or self._measured[session].used != entry.used:
             size, unsaved = 0, False
@@ -168,26 +172,26 @@ class Cache:
                 unsaved = await self._workspaces.holds_unsaved(session)
                 size += await self._workspaces.size(session, with_aside=True)
                 size += await in_thread(_transcript_size, self._agents[agent_of(session)], entry)
-            self._measured[session] = _Idle(session, entry.used, max(size, _LEAST_BYTES), unsaved)
+            self._measured[session] = _IdleSession(session, entry.used, max(size, _LEAST_BYTES), unsaved)
         return self._measured[session]
 
-    async def _drop(self, session: SessionKey, *, only_if_gone: bool) -> bool:
-        """Whether it was deleted."""
+    async def _try_delete(self, session: SessionKey, *, only_if_gone: bool) -> bool:
+        """Delete a session's files unless they are in use, and return whether they were deleted."""
         if (lock := self._lock(session)).locked():
             return False
         async with lock:
             if not (entry := await in_thread(CacheEntry.read, self._folder / session)).used:
                 return False
-            # Asked again: a turn may have begun since, here or on a handler that shares this disk.
+            # Ask the store again, since a turn may have begun here or on a handler that shares this disk.
             ((incarnation, live),) = await self._store.sessions.incarnations([session])
-            if entry.is_outlived(incarnation) or not (live or only_if_gone):
+            if entry.is_stale(incarnation) or not (live or only_if_gone):
                 with boundary(f"deleting the cached session {session}"):
-                    await self._forget(session, entry)
+                    await self._delete(session, entry)
                     return True
         return False
 
-    async def _forget(self, session: SessionKey, entry: CacheEntry) -> None:
-        """The entry goes last, so that whatever could not be deleted is tried again."""
+    async def _delete(self, session: SessionKey, entry: CacheEntry) -> None:
+        """Delete a session's files. Its entry goes last, so that a failed deletion is tried again."""
         await self._warm.discard(session)
         agent = self._agents[agent_of(session)]
         await together(in_thread(_forget_transcripts, agent, entry), self._workspaces.delete(session))

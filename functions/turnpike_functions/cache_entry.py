@@ -1,6 +1,6 @@
-"""The file that says whose cached files these are: a session's incarnation, then each of its conversations, one a line.
+"""The cache's record of one session: a file with its incarnation and then its conversations' ids, one on each line.
 
-With it, a handler deletes all that is its own in an agent's home, and nothing else.
+The record lets a handler delete its own files from an agent's home, and nothing else.
 """
 
 import os
@@ -18,7 +18,8 @@ from turnpike_core.store.keys import SessionKey
 from turnpike_core.values.units import MiB
 
 SESSION_KEY = re.compile(r".+-[0-9a-f]{32}")
-_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,199}")  # an incarnation or a native id, and safe as part of a file's name
+# An incarnation or a native id matches this, which makes it safe in a file's name.
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,199}")
 
 
 @dataclass
@@ -28,14 +29,14 @@ class CacheEntry:
     """Empty if the file does not say."""
     native_ids: tuple[str, ...] = ()
     used: float = 0
-    """When its last turn ended; 0 if there is no file."""
+    """When the session's last turn ended, or 0 if there is no file."""
     damaged: bool = False
     _unwritten: set[str] = field(default_factory=set)
     _writes: Background = field(default_factory=Background)
 
     @classmethod
     def read(cls, path: Path) -> "CacheEntry":
-        """As much as can be made out. This blocks, and never raises."""
+        """Read whatever is intact in the file. This blocks, and never raises."""
         used, lines = 1.0, [""]
         try:
             used = max(used, (status := path.lstat()).st_mtime)
@@ -45,7 +46,7 @@ class CacheEntry:
         except (FileNotFoundError, NotADirectoryError):
             return cls(path)
         except OSError:
-            pass  # a file that cannot be read is as damaged as one with nothing in it
+            pass  # An unreadable file counts as damaged, like an empty one.
         if damaged := not all(map(_ID.fullmatch, lines)):
             report(f"reading the cache entry {str(path)!r}", TurnpikeError("it is damaged; its junk is ignored"))
         incarnation = lines[0] if _ID.fullmatch(lines[0]) else ""
@@ -55,8 +56,8 @@ class CacheEntry:
     def session(self) -> SessionKey:
         return SessionKey(self.path.name)
 
-    def is_outlived(self, incarnation: str | None) -> bool:
-        """Whether its session is gone, given the `incarnation` that the store has under its name."""
+    def is_stale(self, incarnation: str | None) -> bool:
+        """Whether the session was deleted or started again, given the incarnation that the store now has."""
         return incarnation is None or self.incarnation not in ("", incarnation)
 
     def begin(self, incarnation: str) -> None:
@@ -67,14 +68,14 @@ class CacheEntry:
         self.incarnation, self.damaged = incarnation, False
 
     def note(self, native_id: str | None) -> None:
-        """Add a conversation. The file follows in a moment, off the loop."""
+        """Add a conversation. The file is updated in the background."""
         if native_id and native_id not in self.native_ids and _ID.fullmatch(native_id):
             self.native_ids += (native_id,)
             self._unwritten.add(native_id)
             self._writes.start(f"writing the cache entry {str(self.path)!r}", in_thread(self._append, native_id))
 
     async def close(self) -> None:
-        """Mark it as used now, and write what a full disk may have kept out."""
+        """Mark the entry as used now, and retry any write that a full disk refused."""
         await self._writes.finished()
         with boundary(f"writing the cache entry {str(self.path)!r}"):
             await in_thread(self._catch_up)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def disk_usage(*paths: Path) -> int:
-    """The bytes that these take on disk, each hard-linked file once. What is missing or unreadable counts for nothing.
+    """The bytes that these paths take on disk. A hard-linked file counts once, and an unreadable one not at all.
 
     This blocks. `du` copes with any depth and with files that come and go, and needs neither our memory nor the GIL.
     """
@@ -18,16 +18,3 @@ def disk_usage(*paths: Path) -> int:
     if done.returncode < 0 or not done.stdout:
         raise OSError(f'du ended with status {done.returncode} while it measured "{present[0]}"')
     return int(done.stdout.splitlines()[-1].split()[0]) * 1024
-
-
-def file_bytes(directory: Path) -> int:
-    """The lengths of the files under a directory, which is how `max_workspace_bytes` counts. This blocks."""
-    total, pending = 0, [str(directory)]
-    while pending:
-        with os.scandir(pending.pop()) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
-                else:
-                    total += entry.stat(follow_symlinks=False).st_size
-    return total

@@ -1,7 +1,8 @@
-"""An author for the commits of agents and set-up commands, where git knows of no other.
+"""A fallback author for the commits of agents and set-up commands.
 
-It must rank below every other source. For the address, `EMAIL` does. For the name no variable does, so git is given a
-system configuration that sets the name and then includes the real one.
+The fallback must rank below every other identity that git knows. For the address, the variable `EMAIL` ranks that low.
+The name has no such variable, so git gets a system configuration that sets the name and then includes the real system
+configuration.
 """
 
 import asyncio
@@ -31,17 +32,18 @@ class GitIdentity:
 
     @classmethod
     async def offer(cls, settings: Settings) -> Self:
-        """Put it in the environment that every child inherits."""
+        """Put the fallback in this process's environment, which every child inherits."""
         if not os.environ.get("EMAIL") and not await _ask_git("config", "user.email"):
             os.environ["EMAIL"] = settings.git_email
         if await _ask_git("config", "user.name"):
             return cls()
         text = f"[user]\nname = {_quoted(settings.git_name)}\n"
         if os.environ.get("GIT_CONFIG_NOSYSTEM", "").lower() in ("", "0", "false", "no", "off"):
-            if not (system := await _ask_git("config", "--system", "--edit")):  # the "editor" prints the file's path
+            if not (system := await _ask_git("config", "--system", "--edit")):  # The "editor" prints the file's path.
                 return cls()
             text += f"[include]\npath = {_quoted(system)}\n"
-        # Not among the temporary files, where a sandboxed agent could change what git runs outside its sandbox.
+        # The file is not in a temporary directory, where a sandboxed agent could edit it to make git run commands
+        # outside the sandbox.
         name = hashlib.sha256(data := os.fsencode(text)).hexdigest()[:16]
         identity = cls(settings.data_dir.expanduser().absolute() / f"gitconfig-{name}", data)
         await identity._write()
@@ -50,7 +52,7 @@ class GitIdentity:
         return identity
 
     async def run(self) -> NoReturn:
-        """The data directory is a cache, which may be full at first and may be emptied later."""
+        """Write the file whenever it is missing: the data directory may be full at first, or emptied later."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             await self._write()
@@ -62,7 +64,7 @@ class GitIdentity:
 
 
 async def _ask_git(*arguments: str) -> str:
-    """Empty if git has no answer, or is not installed."""
+    """Git's output, or an empty string if git fails or is not installed."""
     with suppress(WorkspaceFailed, TimeoutError):
         async with asyncio.timeout(_GIT_SECONDS):
             output = await run_git(*arguments, cwd=Path("/"), env=os.environ | {"GIT_EDITOR": "printf %s"})
@@ -77,7 +79,7 @@ def _quoted(value: str) -> str:
 def _write_if_missing(file: Path, data: bytes) -> None:
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_suffix(f".{secrets.token_hex(4)}")  # other handlers may be reading or writing it
+        draft = file.with_suffix(f".{secrets.token_hex(4)}")  # Other handlers may be reading or writing the file.
         try:
             draft.write_bytes(data)
             draft.replace(file)

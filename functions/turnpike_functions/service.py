@@ -90,23 +90,23 @@ async def _out_of_time(settings: Settings, shutdown: Shutdown) -> None:
 
 
 def _routes(parts: Parts, handler: Handler) -> dict[str, web.Route]:
-    async def readiness(query: dict[str, str]) -> web.Page:
+    async def readiness(query: dict[str, str]) -> web.Response:
         presence = handler.presence()
         checked = parts.health.checked
         problems = [handler.store_problem, parts.broker.problem, "draining" if presence.draining else None]
         problems += (
             [] if presence.agents and checked else [f"{agent}: {why}" for agent, why in presence.problems.items()]
         )
-        return web.readiness_page(problem for problem in problems if problem)
+        return web.readiness_response(problem for problem in problems if problem)
 
-    async def metrics(query: dict[str, str]) -> web.Page:
+    async def metrics(query: dict[str, str]) -> web.Response:
         presence = handler.presence()
         usable = GaugeMetricFamily(
             "turnpike_handler_agent_usable", "Whether it takes this agent's turns", labels=["agent"]
         )
         for agent in parts.settings.agents:
             usable.add_metric([agent], agent in presence.agents)
-        return web.metrics_page(
+        return web.metrics_response(
             [
                 GaugeMetricFamily("turnpike_handler_slots", "This handler's slots", presence.slots),
                 GaugeMetricFamily("turnpike_handler_running", "The turns that it is running", presence.running),

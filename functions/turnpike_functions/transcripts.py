@@ -1,4 +1,16 @@
-"""Transcripts on disk: making the local files equal the stored ones, and finding what they have gained since."""
+"""A conversation's files on disk: restoring them from the store, and finding what they have gained since.
+
+An agent only lists its files, in `Agent.transcript_files`. A file's name decides how it is stored:
+
+- A `.jsonl` file is an append-only log. Only its new, complete lines are stored, so the agent may be writing it
+  meanwhile. A log that is replaced, shortened or changed near its stored end is stored again from its start; an edit in
+  place further back goes unnoticed.
+- Any other file is stored whole each time it changes. It is read without a lock, so the agent should replace it in one
+  step, by a rename. A database that is written in place could be stored torn.
+
+Only logs are searched for the marks by which a turn tells that a message is stored, so an agent's messages must be in a
+`.jsonl` file.
+"""
 
 import errno
 import os
@@ -22,7 +34,7 @@ from turnpike_functions.agents.base import Agent
 _CHUNK_BYTES = 4 * MiB
 _TAIL_BYTES = 1024
 _NO_SUCH_NAME = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EEXIST)
-_AFRESH = "send new_conversation: true to go on without it"
+_REMEDY = "send new_conversation: true to go on without it"
 
 
 async def restore(
@@ -30,23 +42,23 @@ async def restore(
 ) -> None:
     """Make the conversation's files under the agent's home equal the stored ones."""
     if not manifest:
-        raise TranscriptLost(f"the transcript of conversation {native_id} is no longer in Redis; {_AFRESH}")
+        raise TranscriptLost(f"the transcript of conversation {native_id} is no longer in Redis; {_REMEDY}")
     try:
-        for name in await in_thread(_keep_what_agrees, agent, native_id, manifest):
+        for name in await in_thread(_reconcile, agent, native_id, manifest):
             stored = manifest[name]
             await download(transcripts.chunks(session, name, stored.chunks), local_path(agent, name), stored)
     except OSError as error:
         if error.errno not in _NO_SUCH_NAME:
             raise
         raise TranscriptLost(
-            f"the stored transcript names a file that cannot be made ({error.strerror}); {_AFRESH}"
+            f"the stored transcript names a file that cannot be made ({error.strerror}); {_REMEDY}"
         ) from None
 
 
 def local_path(agent: Agent, name: str) -> Path:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
-        raise TranscriptLost(f"the stored transcript names a file outside the agent's home; {_AFRESH}")
+        raise TranscriptLost(f"the stored transcript names a file outside the agent's home; {_REMEDY}")
     return agent.home / name
 
 
@@ -67,7 +79,7 @@ async def download(chunks: AsyncIterator[list[bytes]], path: Path, stored: Store
         async for some in chunks:
             found = await in_thread(_unpack, some, partial, found)
         if (found.size, found.crc) != (stored.size, stored.crc):
-            raise TranscriptLost(f"the stored transcript file {quoted(path.name)} is incomplete; {_AFRESH}")
+            raise TranscriptLost(f"the stored transcript file {quoted(path.name)} is incomplete; {_REMEDY}")
         await in_thread(partial.replace, path)
     except BaseException as error:
         await in_thread(partial.unlink, missing_ok=True)
@@ -77,7 +89,7 @@ async def download(chunks: AsyncIterator[list[bytes]], path: Path, stored: Store
 
 
 def _damaged(name: str) -> TranscriptLost:
-    return TranscriptLost(f"the stored transcript file {quoted(name)} is damaged; {_AFRESH}")
+    return TranscriptLost(f"the stored transcript file {quoted(name)} is damaged; {_REMEDY}")
 
 
 def _create(path: Path) -> None:
@@ -97,8 +109,8 @@ def _unpack(chunks: list[bytes], path: Path, so_far: StoredFile) -> StoredFile:
     return StoredFile(size, crc)
 
 
-def _keep_what_agrees(agent: Agent, native_id: str, manifest: Manifest) -> list[str]:
-    """Remove what is here and out of date, such as the end of a lost turn. Returns the files to download."""
+def _reconcile(agent: Agent, native_id: str, manifest: Manifest) -> list[str]:
+    """Remove local data that the store lacks, such as the end of a lost turn. Returns the files to download."""
     paths = {name: local_path(agent, name) for name in manifest}
     for name, stored in manifest.items():
         if stored == DAMAGED:
@@ -115,7 +127,7 @@ def _keep_what_agrees(agent: Agent, native_id: str, manifest: Manifest) -> list[
 
 
 def _outdated(names: list[str], manifest: Manifest) -> Iterator[str]:
-    """The local files that the stored conversation has done without, or has moved.
+    """The local files that the stored conversation has dropped or moved.
 
     Older releases did not store every folder. A file in a folder that is not stored may be the only copy, so it stays.
     """
@@ -128,55 +140,59 @@ def _outdated(names: list[str], manifest: Manifest) -> Iterator[str]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Seen:
+class _LastRead:
     """How a file looked when it was last read: enough to tell that it is unchanged, or has only grown."""
 
     stamp: tuple[int, int, int]
     tail: bytes
 
     def continues_in(self, file: BinaryIO, size: int) -> bool:
-        """Whether `file` is the same one, and still ends as it did at `size`."""
+        """Whether `file` is the file that was read, and its bytes just before `size` are unchanged."""
         return os.fstat(file.fileno()).st_ino == self.stamp[0] and _tail(file, size) == self.tail
 
 
 @dataclass
 class TranscriptGrowth:
+    """What a conversation's files have gained since they were last stored. It is false if there is nothing."""
+
     change: TranscriptChange
-    seen: dict[str, _Seen] = field(default_factory=dict)
+    last_read: dict[str, _LastRead] = field(default_factory=dict)
     size: int = 0
-    """Of all the conversation's files, once the change is stored."""
+    """The bytes in all the conversation's files, once the change is stored."""
 
     def __bool__(self) -> bool:
         return bool(self.change.files or self.change.dropped or self.change.replace)
 
 
 class Mirror:
-    """Follows a conversation's files from their stored state: whole lines of `.jsonl` files, and other files whole.
+    """Tracks which bytes of a conversation's files are stored: `.jsonl` logs by whole lines, and other files whole.
 
-    It follows files that are rewritten, moved or deleted too. Its methods read the disk, so they belong in a thread.
+    Call `growth`, store its change, and then call `stored`. The mirror also follows files that are moved or deleted.
+    The constructor, `begin_turn`, `growth` and `has` read the disk, so call them in a thread.
     """
 
     def __init__(self, agent: Agent, native_id: str | None, manifest: Manifest, max_bytes: int) -> None:
         self._agent, self._native_id, self._max_bytes = agent, native_id, max_bytes
         self._manifest = dict(manifest)
-        self._seen: dict[str, _Seen] = {}
-        self._turn_began = self._manifest
+        self._last_read: dict[str, _LastRead] = {}
+        self._manifest_at_turn_start = self._manifest
         for name, stored in manifest.items():
             with (agent.home / name).open("rb") as file:
-                self._seen[name] = _Seen(_stamp(os.fstat(file.fileno())), _tail(file, stored.size))
+                self._last_read[name] = _LastRead(_stamp(os.fstat(file.fileno())), _tail(file, stored.size))
 
     def begin_turn(self) -> bool:
-        """For another turn of the same process. False if the files have been taken away meanwhile."""
-        self._turn_began = self._manifest
+        """Start another turn of the same process. Returns False if a stored file has since shrunk or gone."""
+        self._manifest_at_turn_start = self._manifest
         try:
             return all((self._agent.home / name).stat().st_size >= f.size for name, f in self._manifest.items())
         except OSError:
             return False
 
     def growth(self, native_id: str | None, *, whole: bool = False, final: bool = False) -> TranscriptGrowth:
-        """What is not stored yet; with `whole`, everything. A new conversation replaces the old once it has a file.
+        """Read what is not stored yet, or with `whole`, everything.
 
-        `final` says that it will get none in this turn, and is to replace the old one all the same.
+        A new conversation replaces the stored one only once it has a file. With `final`, which marks the turn's last
+        call, it replaces the stored one even if it has no file.
         """
         native_id = native_id or self._native_id
         names = self._agent.transcript_files(native_id) if native_id else []
@@ -187,50 +203,52 @@ class Mirror:
         if not growth.change.replace:
             unlisted = self._manifest.keys() - set(names)
             growth.change.dropped = sorted(name for name in unlisted if not (self._agent.home / name).exists())
-        growth.size = sum(stored.size for stored in self._after(growth).values())
+        growth.size = sum(stored.size for stored in self._manifest_after(growth).values())
         for name in names:
             with suppress(FileNotFoundError):
                 self._read(name, growth)
-        # While the agent is moving its files, a listing may have them in neither place. Then they are dropped later.
-        if growth.change.dropped and not self._has_all(native_id, names, growth):
+        # A listing made while the agent moves a file may miss it in both places, so only a stable one counts.
+        if growth.change.dropped and not self._listing_is_stable(native_id, names, growth):
             growth.change.dropped = []
         return growth
 
     def has(self, mark: bytes, growth: TranscriptGrowth) -> bool:
-        """Whether `mark` is among the bytes that this turn has added, once `growth` is stored."""
-        for name, stored in self._after(growth).items():
-            start = self._turn_began.get(name, StoredFile()).size
+        """Whether `mark` is in the lines that this turn has added to a `.jsonl` file, once `growth` is stored."""
+        for name, stored in self._manifest_after(growth).items():
+            start = self._manifest_at_turn_start.get(name, StoredFile()).size
             if name.endswith(".jsonl") and stored.size > start:
                 with suppress(FileNotFoundError), (self._agent.home / name).open("rb") as file:
-                    if _holds(file, mark, start, stored.size):
+                    if _contains(file, mark, start, stored.size):
                         return True
         return False
 
     def stored(self, growth: TranscriptGrowth) -> None:
-        self._manifest = self._after(growth)
-        self._seen = {name: seen for name, seen in (self._seen | growth.seen).items() if name in self._manifest}
+        """Record that the store has accepted `growth`."""
+        self._manifest = self._manifest_after(growth)
+        reads = self._last_read | growth.last_read
+        self._last_read = {name: read for name, read in reads.items() if name in self._manifest}
         if growth.change.replace:
             self._native_id = growth.change.native_id
 
-    def _after(self, growth: TranscriptGrowth) -> Manifest:
+    def _manifest_after(self, growth: TranscriptGrowth) -> Manifest:
         change, dropped = growth.change, set(growth.change.dropped)
         kept = {} if change.replace else {name: f for name, f in self._manifest.items() if name not in dropped}
         return kept | change.files
 
-    def _has_all(self, native_id: str | None, names: list[str], growth: TranscriptGrowth) -> bool:
+    def _listing_is_stable(self, native_id: str | None, names: list[str], growth: TranscriptGrowth) -> bool:
         unmoved = native_id is not None and self._agent.transcript_files(native_id) == names
-        return unmoved and self._after(growth).keys() >= set(names)
+        return unmoved and self._manifest_after(growth).keys() >= set(names)
 
     def _read(self, name: str, growth: TranscriptGrowth) -> None:
         path, change = self._agent.home / name, growth.change
-        stored, seen = (None, None) if change.replace else (self._manifest.get(name), self._seen.get(name))
-        if seen and seen.stamp == _stamp(path.stat()):
+        stored, last_read = (None, None) if change.replace else (self._manifest.get(name), self._last_read.get(name))
+        if last_read and last_read.stamp == _stamp(path.stat()):
             return
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
-            by_line = name.endswith(".jsonl")
-            end = _end_of_last_line(file, status.st_size) if by_line else status.st_size
-            grew = by_line and stored and seen and end >= stored.size and seen.continues_in(file, stored.size)
+            is_log = name.endswith(".jsonl")
+            end = _end_of_last_line(file, status.st_size) if is_log else status.st_size
+            grew = is_log and stored and last_read and end >= stored.size and last_read.continues_in(file, stored.size)
             base = stored if grew and stored else StoredFile()
             growth.size += end - (stored.size if stored else 0)
             self._check_size(growth.size)
@@ -238,7 +256,7 @@ class Mirror:
             for piece in _pieces(file, base.size, end):
                 chunks.append(zstandard.compress(piece))
                 size, crc = size + len(piece), zlib.crc32(piece, crc)
-            growth.seen[name] = _Seen(_stamp(status), _tail(file, size))
+            growth.last_read[name] = _LastRead(_stamp(status), _tail(file, size))
         if not stored or (size, crc) != (stored.size, stored.crc):
             change.files[name] = StoredFile(size, crc, base.chunks + len(chunks))
             change.first_chunks[name] = base.chunks
@@ -248,7 +266,7 @@ class Mirror:
         if total > self._max_bytes:
             raise TranscriptTooLarge(
                 f"the session's transcript has grown to {total} bytes, and max_transcript_bytes is {self._max_bytes}; "
-                f"raise the limit, or {_AFRESH}"
+                f"raise the limit, or {_REMEDY}"
             )
 
 
@@ -266,14 +284,14 @@ def _pieces(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:
         yield piece
 
 
-def _holds(file: BinaryIO, mark: bytes, start: int, end: int) -> bool:
-    """The file is read and not mapped, since a map would end the handler with SIGBUS if the agent truncated it."""
+def _contains(file: BinaryIO, mark: bytes, start: int, end: int) -> bool:
+    """Search a range of the file. It is read and not mapped, because truncating a mapped file raises SIGBUS."""
     offsets = reversed(range(start, end, _CHUNK_BYTES))
     return any(mark in os.pread(file.fileno(), min(_CHUNK_BYTES + len(mark), end - at), at) for at in offsets)
 
 
 def _end_of_last_line(file: BinaryIO, size: int) -> int:
-    """A line that is still being written, or was torn by a full disk, is left out."""
+    """The offset after the last newline, which omits a line that is being written or was torn by a full disk."""
     while size:
         start = max(0, size - 65536)
         if (newline := os.pread(file.fileno(), size - start, start).rfind(b"\n")) >= 0:

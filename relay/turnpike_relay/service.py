@@ -265,17 +265,17 @@ class Relay:
             return []
         return [self._ownership.blocked.get(agent, f"registering {agent}::*") for agent in missing]
 
-    async def readiness(self, query: dict[str, str]) -> web.Page:
-        return web.readiness_page(self._problems())
+    async def readiness(self, query: dict[str, str]) -> web.Response:
+        return web.readiness_response(self._problems())
 
-    async def load(self, query: dict[str, str]) -> web.Page:
+    async def load(self, query: dict[str, str]) -> web.Response:
         overview, pool = await self._parts.store.fleet.overview(patience=0), query.get("pool")
         known = ["default", *(found.name for found in overview.pools), *self._live.value.pools]
         if pool is not None and pool not in known:
-            return web.json_page({"error": str(unknown_pool(pool, known))}, HTTPStatus.NOT_FOUND)
-        return web.json_page(metrics.load(overview, pool))
+            return web.json_response({"error": str(unknown_pool(pool, known))}, HTTPStatus.NOT_FOUND)
+        return web.json_response(metrics.load(overview, pool))
 
-    async def metrics(self, query: dict[str, str]) -> web.Page:
+    async def metrics(self, query: dict[str, str]) -> web.Response:
         parts = self._parts
         active = parts.leadership.won.is_set()
         serving = any(service.serving.is_set() for service in self._services.values())
@@ -285,4 +285,4 @@ class Relay:
             with suppress(StoreUnavailable):
                 overview = await parts.store.fleet.overview(patience=0)
                 found += metrics.fleet_metrics(overview, await parts.store.fleet.counts())
-        return web.metrics_page(found)
+        return web.metrics_response(found)

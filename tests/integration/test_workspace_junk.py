@@ -12,7 +12,7 @@ from tests.harness.workspaces import contents, sh
 from turnpike_core.errors import WorkspaceLost
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots import Snapshot, diff
-from turnpike_core.snapshots.format import EMPTY_TREE, FILE, TREE, Manifest, Pack
+from turnpike_core.snapshots.format import EMPTY_TREE, FILE, TREE, Pack, SnapshotManifest
 from turnpike_core.snapshots.repo import SnapshotRepo
 
 session = workspaces.session
@@ -67,8 +67,8 @@ async def test_a_wrong_start_in_the_record_is_put_right_by_the_next_save(session
 async def test_junk_in_a_manifest_or_among_a_snapshots_trees(session, tmp_path):
     chance, repo = random.Random(2), SnapshotRepo(tmp_path / "vault", tmp_path)
     repo.prepare()
-    good = Manifest(["empty"], {"key": 0o600}).encode()
-    manifests = [junk(chance, good) for _ in range(12)] + [Manifest(["../escaped"]).encode()]
+    good = SnapshotManifest(["empty"], {"key": 0o600}).encode()
+    manifests = [junk(chance, good) for _ in range(12)] + [SnapshotManifest(["../escaped"]).encode()]
     file = (FILE, repo.write_object("blob", good))
     whole = dict.fromkeys(("files", "start", "git"), (TREE, EMPTY_TREE)) | {"manifest": file}
     roots = [whole | {"manifest": (FILE, repo.write_object("blob", data))} for data in manifests]

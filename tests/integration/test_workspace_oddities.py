@@ -12,7 +12,7 @@ from tests.unit.test_trees import dig
 from turnpike_core.errors import WorkspaceFailed
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots import diff, export, repo
-from turnpike_functions.workspaces import oddities
+from turnpike_functions.workspaces import scanner
 
 session = workspaces.session
 
@@ -93,7 +93,7 @@ async def test_any_mix_of_names_that_git_treats_specially_arrives(session, seed)
 
 
 async def test_special_files_are_named_unless_they_are_ignored(session, monkeypatch):
-    monkeypatch.setattr(oddities, "_SETTLED_NS", 0)  # so that directories are remembered between the turns
+    monkeypatch.setattr(scanner, "_SETTLED_NS", 0)  # so that directories are remembered between the turns
     script = "echo '*.fifo' > .gitignore; mkdir -p new/inner; touch new/f; mkfifo pipe new/inner/pipe quiet.fifo"
     message = (await warnings_of(session, "a", script))["files_left_behind"]
     assert message.endswith('"new/inner/pipe" (a socket, pipe or device), "pipe" (a socket, pipe or device)')

@@ -18,10 +18,10 @@ class Blobs(Protocol):
     async def put(self, name: str, file: Path) -> None: ...
 
     async def get(self, name: str, file: Path) -> bool:
-        """Write the blob to `file`. False if the store does not have all of it."""
+        """Write the blob to `file`. Returns False if the store lacks the blob or any part of it."""
 
     async def exists(self, name: str, size: int | None = None) -> bool:
-        """Whether the store has every part of the blob, and `size` bytes if that is given. None of it is read."""
+        """Whether the store has the whole blob, of `size` bytes if that is given. The blob is not downloaded."""
 
     async def delete(self, name: str) -> None: ...
 

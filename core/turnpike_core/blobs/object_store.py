@@ -27,14 +27,14 @@ from turnpike_core.runtime.threads import in_thread, opened
 from turnpike_core.values.units import KiB
 
 _CHUNK = 256 * KiB
-_BATCH = 16  # chunks that are read or written in one trip to a thread
-_HEADROOM = 4 * KiB  # the server counts headers against max_payload
+_BATCH = 16  # So many chunks are read or written in one call to a thread.
+_HEADROOM = 4 * KiB  # The server counts headers against max_payload.
 _TIMEOUT = 10
-_ABSENT = (10037, 10059)  # JetStream's codes for no such message, and no such stream
+_ABSENT = (10037, 10059)  # These are JetStream's codes for "no such message" and "no such stream".
 
 
 class _Info(BaseModel):
-    """What we read of an object's metadata."""
+    """The fields that Turnpike reads from an object's metadata."""
 
     nuid: str = Field(pattern=r"^[\w=-]+(\.[\w=-]+)*$", max_length=2048)
     size: int
@@ -100,10 +100,10 @@ class NatsBlobs:
         under = self._chunks(f"{_tokens(prefix.rstrip('/'))}.>")
         for subject in await self._chunk_counts(under):
             tokens = subject.removeprefix(self._chunks("")).split(".")[:-1]
-            with suppress(ValueError):  # a subject that spells no name has no metadata
+            with suppress(ValueError):  # A subject that encodes no name has no metadata.
                 name = "/".join(urlsafe_b64decode(token[1:]).decode() for token in tokens)
                 await self._api("PURGE", filter=self._meta(name))
-        await self._api("PURGE", filter=under)  # last, so that an interrupted call can be repeated
+        await self._api("PURGE", filter=under)  # The chunks go last, so that an interrupted call can be repeated.
 
     async def _upload(self, name: str, nuid: str, file: Path) -> None:
         chunk_size = min(_CHUNK, self._client.max_payload - _HEADROOM)
@@ -124,7 +124,7 @@ class NatsBlobs:
         await self._publish(self._meta(name), json.dumps(info).encode(), {"Nats-Rollup": "sub"})
 
     async def _info(self, name: str) -> _Info | None:
-        """None if the blob's metadata is missing or damaged."""
+        """The blob's metadata, or None if it is missing or damaged."""
         if meta := await self._api("MSG.GET", last_by_subj=self._meta(name)):
             with suppress(ValidationError):
                 return _Info.model_validate_json(b64decode(meta["message"].get("data", "")))
@@ -135,9 +135,13 @@ class NatsBlobs:
         return info.get("state", {}).get("subjects") or {}
 
     async def _next_chunk(self, subject: str, after: int) -> tuple[int, bytes] | None:
-        """Any replica may answer, which spares base64. One that is behind finds nothing, so then the leader decides."""
+        """The next chunk after a stream position, with its own position.
+
+        A direct get avoids base64, but any replica may answer it. A lagging replica finds nothing, so the leader is
+        asked before the chunk counts as missing.
+        """
         request = {"seq": after + 1, "next_by_subj": subject}
-        async with self._asking():
+        async with self._requesting():
             with suppress(nats.errors.NoRespondersError):
                 direct = f"$JS.API.DIRECT.GET.{self._stream}"
                 message = await self._client.request(direct, json.dumps(request).encode(), _TIMEOUT)
@@ -147,7 +151,7 @@ class NatsBlobs:
         return (stored["seq"], b64decode(stored.get("data", ""))) if stored else None
 
     async def _publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
-        async with self._asking():
+        async with self._requesting():
             try:
                 reply = await self._client.request(subject, data, _TIMEOUT, headers=headers)
             except nats.errors.NoRespondersError:
@@ -157,8 +161,8 @@ class NatsBlobs:
             raise self._unavailable(error.get("description"))
 
     async def _api(self, action: str, /, **request: object) -> dict[str, Any]:
-        """A JetStream call on the bucket's stream; empty if the stream or the message is not there."""
-        async with self._asking():
+        """Call JetStream's API for the bucket's stream. The reply is empty if the stream or message is absent."""
+        async with self._requesting():
             await ensure_stream(self._client, self._config, _TIMEOUT)
             subject = f"$JS.API.STREAM.{action}.{self._stream}"
             message = await self._client.request(subject, json.dumps(request).encode(), _TIMEOUT)
@@ -170,8 +174,11 @@ class NatsBlobs:
         raise self._unavailable(error.get("description"))
 
     @asynccontextmanager
-    async def _asking(self) -> AsyncIterator[None]:
-        """The client's own timeout starts once a request is sent, and sending waits for ever on a full socket."""
+    async def _requesting(self) -> AsyncIterator[None]:
+        """Bound a request, and turn its failures into `BlobsUnavailable`.
+
+        The client's own timeout starts only once a request is sent, and sending waits for ever on a full socket.
+        """
         try:
             async with asyncio.timeout(3 * _TIMEOUT):
                 yield
@@ -191,7 +198,7 @@ class NatsBlobs:
 
 
 def _tokens(name: str) -> str:
-    """One subject token for each part of a name: never empty, never a wildcard."""
+    """Encode each part of a name as one subject token, which is never empty and never a wildcard."""
     return ".".join("_" + urlsafe_b64encode(part.encode()).decode() for part in name.split("/"))
 
 

@@ -36,7 +36,7 @@ class S3Blobs:
         await self._call(lambda s3: s3.upload_file(str(file), self._bucket, self._root + name))
 
     async def get(self, name: str, file: Path) -> bool:
-        # Opened here, so that a download that outlives its cancellation stops, and leaves no file behind.
+        # The file is opened outside the download's thread, so that a cancellation closes it and the download stops.
         async with opened(file, "wb") as target:
 
             def download(s3: "S3Client") -> None:
@@ -69,7 +69,7 @@ class S3Blobs:
         await self._call(delete)
 
     async def _call(self, action: Callable[["S3Client"], object]) -> bool:
-        """Run a blocking call; False if its key is not there."""
+        """Run a blocking call in a thread. Returns False if S3 has no such key."""
 
         def call() -> bool:
             from boto3.exceptions import Boto3Error

@@ -24,25 +24,25 @@ _CLIENT_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Page:
+class Response:
     text: str
     status: HTTPStatus = HTTPStatus.OK
     content_type: str = "text/plain; charset=utf-8"
 
 
-Route = Callable[[dict[str, str]], Awaitable[Page]]
+Route = Callable[[dict[str, str]], Awaitable[Response]]
 
 
-def json_page(value: object, status: HTTPStatus = HTTPStatus.OK) -> Page:
-    return Page(jsonio.dumps(value).decode() + "\n", status, "application/json")
+def json_response(value: object, status: HTTPStatus = HTTPStatus.OK) -> Response:
+    return Response(jsonio.dumps(value).decode() + "\n", status, "application/json")
 
 
-def readiness_page(problems: Iterable[str]) -> Page:
+def readiness_response(problems: Iterable[str]) -> Response:
     text = "".join(f"{problem}\n" for problem in problems)
-    return Page(text, HTTPStatus.SERVICE_UNAVAILABLE) if text else Page("ready\n")
+    return Response(text, HTTPStatus.SERVICE_UNAVAILABLE) if text else Response("ready\n")
 
 
-def metrics_page(metrics: list[Metric]) -> Page:
+def metrics_response(metrics: list[Metric]) -> Response:
     tasks = GaugeMetricFamily("turnpike_asyncio_tasks", "The tasks in this process", len(asyncio.all_tasks()))
 
     class Gathered(Collector):
@@ -52,7 +52,7 @@ def metrics_page(metrics: list[Metric]) -> Page:
     registry = CollectorRegistry()
     registry.register(Gathered())
     ProcessCollector(registry=registry)
-    return Page(generate_latest(registry).decode(), content_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(generate_latest(registry).decode(), content_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 @asynccontextmanager
@@ -64,7 +64,7 @@ async def serving(settings: Settings, routes: Mapping[str, Route]) -> AsyncItera
     clients = Background()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        clients.start("answering an HTTP request", _converse(reader, writer, routes))
+        clients.start("answering an HTTP request", _answer(reader, writer, routes))
 
     try:
         server = await asyncio.start_server(accept, settings.http_host, settings.http_port)
@@ -77,39 +77,40 @@ async def serving(settings: Settings, routes: Mapping[str, Route]) -> AsyncItera
         await clients.cancel()
 
 
-async def _converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, routes: Mapping[str, Route]) -> None:
+async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, routes: Mapping[str, Route]) -> None:
     http = h11.Connection(h11.SERVER)
-    with closing(writer), suppress(OSError):  # which a timeout is too
+    with closing(writer), suppress(OSError):  # `TimeoutError` is an `OSError` too.
         async with asyncio.timeout(_CLIENT_SECONDS):
             try:
                 while (request := http.next_event()) is h11.NEED_DATA:
                     http.receive_data(await reader.read(4096))
             except h11.RemoteProtocolError:
-                page, method = Page("not an HTTP request\n", HTTPStatus.BAD_REQUEST), b"GET"
+                response, method = Response("not an HTTP request\n", HTTPStatus.BAD_REQUEST), b"GET"
             else:
                 if not isinstance(request, h11.Request):
-                    return  # a TCP probe
-                page, method = await _page(request, routes), request.method
-            body = page.text.encode()
-            headers = [("Content-Type", page.content_type), ("Content-Length", str(len(body))), ("Connection", "close")]
-            writer.write(http.send(h11.Response(status_code=page.status, reason=page.status.phrase, headers=headers)))
+                    return  # The client closed without a request, as a TCP probe does.
+                response, method = await _route(request, routes), request.method
+            body, kind = response.text.encode(), response.content_type
+            headers = [("Content-Type", kind), ("Content-Length", str(len(body))), ("Connection", "close")]
+            head = h11.Response(status_code=response.status, reason=response.status.phrase, headers=headers)
+            writer.write(http.send(head))
             if method != b"HEAD":
                 writer.write(body)
             await writer.drain()
 
 
-async def _page(request: h11.Request, routes: Mapping[str, Route]) -> Page:
+async def _route(request: h11.Request, routes: Mapping[str, Route]) -> Response:
     path, _, query = request.target.decode(errors="replace").partition("?")
     if request.method not in (b"GET", b"HEAD"):
-        return Page("only GET and HEAD are served\n", HTTPStatus.METHOD_NOT_ALLOWED)
+        return Response("only GET and HEAD are served\n", HTTPStatus.METHOD_NOT_ALLOWED)
     if path == "/healthz":
-        return Page("alive\n")
+        return Response("alive\n")
     if path not in routes:
-        return Page(f"not found; try /healthz, {', '.join(routes)}\n", HTTPStatus.NOT_FOUND)
+        return Response(f"not found; try /healthz, {', '.join(routes)}\n", HTTPStatus.NOT_FOUND)
     try:
         return await routes[path](dict(parse_qsl(query)))
     except StoreUnavailable as error:
-        return Page(f"{error}\n", HTTPStatus.SERVICE_UNAVAILABLE)
+        return Response(f"{error}\n", HTTPStatus.SERVICE_UNAVAILABLE)
     except Exception:
         log.exception("%s failed", path)
-        return Page("this page failed; the log has the details\n", HTTPStatus.INTERNAL_SERVER_ERROR)
+        return Response("this page failed; the log has the details\n", HTTPStatus.INTERNAL_SERVER_ERROR)

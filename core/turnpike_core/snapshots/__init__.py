@@ -1,4 +1,4 @@
-"""Snapshots of a workspace: their format, and how they are taken, restored and compared."""
+"""Snapshots of a workspace: their format, and how they are stored, restored and compared."""
 
 from turnpike_core.snapshots.format import Snapshot
 from turnpike_core.snapshots.reading import Diff, FileChange, diff, export

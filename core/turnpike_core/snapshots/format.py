@@ -1,12 +1,12 @@
 """What a snapshot is.
 
-It is a git commit with no parent, in a private repository, whose tree holds:
+A snapshot is a git commit with no parent, built in a `SnapshotRepo`, whose tree holds:
 
     files/     the workspace's files
     start/     those files as they were cloned, for diffs
     git/       the files of every `.git` in the workspace, each named by its quoted path
     refused/   files that git allows in no tree, such as `.Git/x`, named likewise; only if there are any
-    manifest   what a git tree cannot say
+    manifest   what a git tree cannot record: empty directories and unusual modes
 
 The workspace's repositories travel as plain files and are never interpreted. So whatever git keeps there arrives:
 stashes, reflogs, a rebase in progress, shallow history, submodules.
@@ -28,9 +28,9 @@ ObjectId = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 TREE, FILE, EXECUTABLE, SYMLINK = "40000", "100644", "100755", "120000"
 
-_GITS_OWN = re.compile(r"(^|/)\.git(/|$)", re.IGNORECASE | re.ASCII)
+_DOT_GIT = re.compile(r"(^|/)\.git(/|$)", re.IGNORECASE | re.ASCII)
 _MODULES = re.compile(r"(^|/)\.gitmodules(/|$)", re.IGNORECASE | re.ASCII)
-_UNSEEN_BY_MACOS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+_IGNORED_BY_MACOS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
 def lost(cause: str, kind: type[WorkspaceLost] = WorkspaceLost) -> WorkspaceLost:
@@ -41,13 +41,13 @@ def lost(cause: str, kind: type[WorkspaceLost] = WorkspaceLost) -> WorkspaceLost
 
 
 def git_refuses(path: str, *, symlink: bool = False) -> bool:
-    """Whether git keeps this path out of an index, lest some file system take it for one of git's own."""
-    path = _UNSEEN_BY_MACOS.sub("", path)
-    return bool(_GITS_OWN.search(path) or (symlink and _MODULES.search(path)))
+    """Whether git refuses to index this path, because some file system would read it as `.git` or `.gitmodules`."""
+    path = _IGNORED_BY_MACOS.sub("", path)
+    return bool(_DOT_GIT.search(path) or (symlink and _MODULES.search(path)))
 
 
 def checked_path(path: object) -> str:
-    """A stored path, which must name something inside the workspace. Raises `ValueError`."""
+    """Return a stored path, or raise `ValueError` if it does not name something inside the workspace."""
     if not isinstance(path, str) or b"\0" in os.fsencode(path) or {"", ".", ".."} & set(path.split("/")):
         raise ValueError(f"{path!r:.200} is no path inside a workspace")
     return path
@@ -88,8 +88,11 @@ class Snapshot(BaseModel):
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """Not a pydantic model, since a path need not be valid Unicode. Older handlers fail on any further field."""
+class SnapshotManifest:
+    """What a git tree cannot record. Add no field, because older handlers fail on one that they do not know.
+
+    This is not a pydantic model, because a path need not be valid Unicode.
+    """
 
     empty_directories: list[str] = field(default_factory=list)
     modes: dict[str, int] = field(default_factory=dict)  # only unusual ones, such as a key's 0600

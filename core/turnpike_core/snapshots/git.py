@@ -1,4 +1,4 @@
-"""Running git, and naming its failures."""
+"""Running git, and turning its failures and the disk's into Turnpike's errors."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ from typing import IO
 
 from turnpike_core.errors import DiskFull, WorkspaceFailed
 from turnpike_core.runtime.children import Child, run_child
-from turnpike_core.snapshots.scrub import without_credentials
+from turnpike_core.snapshots.scrub import scrub_credentials
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _PROGRESS = re.compile(rb"^(?:remote: )?[A-Z][\w ]+: +\d.*(?:\r|, done\. *$)\n?", re.M)
@@ -29,7 +29,10 @@ async def run_git(
     stdout: IO[bytes] | None = None,
     follow: Callable[[Child], tuple[bytes, bytes]] | None = None,
 ) -> bytes:
-    """`follow` waits for git in a thread and returns its output and errors, for a caller that watches it meanwhile."""
+    """Run git and return its output, or raise `GitFailed` or `DiskFull`.
+
+    A caller that monitors git passes `follow`, which waits for git in a thread and returns its stdout and stderr.
+    """
     try:
         status, (output, errors) = await run_child(
             ["git", *arguments],
@@ -43,7 +46,7 @@ async def run_git(
         raise WorkspaceFailed(f'"{error.filename}" was not found; workspaces need git and their directory') from error
     if status == 0:
         return output or b""
-    said = _PROGRESS.sub(b"", without_credentials(errors)[-16_000:])
+    said = _PROGRESS.sub(b"", scrub_credentials(errors)[-16_000:])
     cause = said.decode(errors="replace").strip()[-2000:] or f"status {status}"
     if "Out of diskspace" in cause or any(os.strerror(number) in cause for number in _FULL):
         raise _disk_full(cause)
@@ -58,13 +61,14 @@ def join_paths(paths: Iterable[str]) -> bytes:
     return os.fsencode("".join(f"{path}\0" for path in paths))
 
 
-def printable(path: str) -> str:
+def printable_path(path: str) -> str:
+    """The path with escapes in place of any bytes that are not UTF-8."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
 @contextmanager
 def disk_errors() -> Iterator[None]:
-    """Give the file system's failures their names."""
+    """Turn an `OSError` into `DiskFull` or `WorkspaceFailed`."""
     try:
         yield
     except OSError as error:

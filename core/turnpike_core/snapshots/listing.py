@@ -1,4 +1,4 @@
-"""Finding the files that the private index lacks, also inside nested repositories."""
+"""Finding the files that the snapshot repo's index lacks, also inside nested repositories."""
 
 import copy
 import errno
@@ -21,8 +21,8 @@ _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 @dataclass
 class Untracked:
     files: list[str]
-    directories: list[str]  # the outermost ones in which the index has nothing
-    repositories: list[str]  # those among or under them
+    directories: list[str]  # These are the outermost directories in which the index has nothing.
+    repositories: list[str]  # These are the nested repositories in or under `directories`.
 
 
 async def ignore_rules(repo: SnapshotRepo) -> list[str]:
@@ -37,12 +37,13 @@ async def list_others(repo: SnapshotRepo, *arguments: str) -> tuple[list[str], l
 
 
 async def ignored_among(repo: SnapshotRepo, paths: Iterable[str]) -> set[str]:
-    if not (data := join_paths(f"./{path}" for path in paths)):  # "./" keeps a leading colon from being magic
+    # The "./" keeps git from reading a leading colon as pathspec magic.
+    if not (data := join_paths(f"./{path}" for path in paths)):
         return set()
     rules = ("-c", f"core.excludesFile={repo.exclude}") if await in_thread(repo.exclude.is_file) else ()
     try:
         found = await repo.git(*rules, "check-ignore", "-z", "--no-index", "--stdin", stdin=data, literal=False)
-    except GitFailed:  # which is also how git says that there are none
+    except GitFailed:  # Git also fails when none of the paths is ignored.
         return set()
     return {path.removeprefix("./") for path in split_paths(found)}
 
@@ -70,7 +71,7 @@ async def untracked(repo: SnapshotRepo) -> Untracked:
 
 
 async def checkout_at(repo: SnapshotRepo, directory: str) -> Untracked:
-    """All in a directory that its own rules do not ignore, whatever those above it say and whatever the index has."""
+    """List a directory as a checkout of its own: the index and the ignore rules above it do not apply."""
     async with repo.scratch() as index:
         inner = copy.copy(repo)
         inner.work_tree, inner.index = repo.work_tree / directory, index
@@ -100,9 +101,9 @@ def dot_gits(root: Path, directories: Iterable[str]) -> list[str]:
 
 
 def stat_files(root: Path, paths: Collection[str]) -> dict[str, os.stat_result]:
-    """Those of the paths that are files or symlinks now, and lie neither beyond a symlink nor beyond PATH_MAX."""
+    """The status of each path that is now a file or a symlink, unless it lies beyond a symlink or PATH_MAX."""
     direct, found = {""}, {}
-    for directory in sorted(parents(paths) - {""}):  # each comes after its parent
+    for directory in sorted(parents(paths) - {""}):  # Sorting puts each directory after its parent.
         if directory.rpartition("/")[0] in direct and stat.S_ISDIR(mode_of(root, directory)):
             direct.add(directory)
     for path in paths:
@@ -113,7 +114,7 @@ def stat_files(root: Path, paths: Collection[str]) -> dict[str, os.stat_result]:
 
 
 def mode_of(root: Path, path: str) -> int:
-    """Zero if nothing is there."""
+    """The path's `st_mode`, or zero if nothing is there."""
     return status.st_mode if (status := _lstat(root, path)) else 0
 
 
@@ -127,7 +128,7 @@ def _lstat(root: Path, path: str) -> os.stat_result | None:
 
 
 def empty_directories(root: Path, directories: Iterable[str]) -> list[str]:
-    """The empty ones among these, and under those that hold nothing but directories."""
+    """The empty directories among these, and under any of them that holds only directories."""
     found, pending = [], list(directories)
     while pending:
         directory = pending.pop()

@@ -1,4 +1,4 @@
-"""Getting the work out of a snapshot, with nothing but its blobs."""
+"""Exporting a snapshot and listing its changes. Both need only its blobs, and no handler."""
 
 import re
 import tempfile
@@ -14,14 +14,14 @@ from turnpike_core.errors import InvalidRequest
 from turnpike_core.runtime.threads import in_thread, opened
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.format import Snapshot
-from turnpike_core.snapshots.git import disk_errors, printable, split_paths
+from turnpike_core.snapshots.git import disk_errors, printable_path, split_paths
 from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.restore import read_contents, restore
 
 Status = Literal["added", "modified", "deleted", "type_changed"]
 _STATUS: dict[str, Status] = {"A": "added", "M": "modified", "D": "deleted", "T": "type_changed"}
 _NEXT_FILE = b"\ndiff --git "
-_ROW_BYTES = 80  # of a FileChange as JSON, beside its path
+_ROW_BYTES = 80  # This is the size of a `FileChange` as JSON, without its path.
 
 
 class FileChange(BaseModel):
@@ -64,7 +64,7 @@ def _make_empty(directory: Path) -> None:
 
 
 async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
-    """All that changed since the workspace started, committed or not. Patch and list each keep to `max_bytes`."""
+    """Every change since the workspace started, committed or not. The patch and the list each fit `max_bytes`."""
     trees = (f"{snapshot.commit}:start", f"{snapshot.commit}:files")
     with disk_errors():
         async with _temporary_repo() as repo:
@@ -77,8 +77,8 @@ async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
                 # JSON cannot carry text in another encoding, so those files get binary patches, which are ASCII.
                 await in_thread(_treat_as_binary, repo, not_text)
                 patch, cut = await _patch(repo, trees, max_bytes)
-    # `git apply` would reject a whole patch for one of these, so they are only listed.
-    files += (FileChange(path=printable(path), status="added", additions=None, deletions=None) for path in refused)
+    # `git apply` would reject the whole patch for one refused path, so such files are only listed.
+    files += (FileChange(path=printable_path(path), status="added", additions=None, deletions=None) for path in refused)
     listed, room = [], max_bytes
     for change in files:
         if (room := room - len(change.path.encode()) - _ROW_BYTES) >= 0:
@@ -92,7 +92,8 @@ async def diff(snapshot: Snapshot, blobs: Blobs, *, max_bytes: int) -> Diff:
 
 @asynccontextmanager
 async def _temporary_repo(work_tree: Path | None = None) -> AsyncIterator[SnapshotRepo]:
-    made: list[Path] = []  # so that it is removed even if the wait for it is cancelled
+    # The thread records the directory here, so that it is removed even if this task is cancelled meanwhile.
+    made: list[Path] = []
     try:
         await in_thread(lambda: made.append(Path(tempfile.mkdtemp(prefix="turnpike-"))))
         repo = SnapshotRepo(made[0] / "vault", work_tree or made[0])
@@ -110,13 +111,13 @@ def _changes(fields: list[str]) -> list[FileChange]:
         added, deleted, path = counts.split("\t", 2)
         additions, deletions = (None, None) if added == "-" else (int(added), int(deleted))
         changes.append(
-            FileChange(path=printable(path), status=_STATUS[raw[-1]], additions=additions, deletions=deletions)
+            FileChange(path=printable_path(path), status=_STATUS[raw[-1]], additions=additions, deletions=deletions)
         )
     return changes
 
 
 async def _patch(repo: SnapshotRepo, trees: tuple[str, str], max_bytes: int) -> tuple[bytes, bool]:
-    """As many whole files' patches as fit, and whether there were more."""
+    """The patches of as many whole files as fit in `max_bytes`, and whether any were left out."""
     async with repo.scratch() as file:
         await repo.git_into(file, "diff-tree", "-r", "--patch", "--binary", "--full-index", *trees)
         async with opened(file, "rb") as output:
@@ -130,7 +131,8 @@ def _treat_as_binary(repo: SnapshotRepo, patches: list[bytes]) -> None:
     with (repo.path / "info" / "attributes").open("ab") as attributes:
         for patch in patches:
             names = patch.partition(b"\n")[0].removeprefix(b"diff --git ")
-            name = names[: len(names) // 2].strip(b'"').removeprefix(b"a/")  # C-quoted, as attributes may be too
+            # The name stays C-quoted, which an attributes file accepts.
+            name = names[: len(names) // 2].strip(b'"').removeprefix(b"a/")
             attributes.write(b'"/' + re.sub(rb"[*?\[]|\\\\", b"?", name) + b'" -diff\n')
 
 

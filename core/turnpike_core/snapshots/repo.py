@@ -37,19 +37,20 @@ useSparse = false
 version = 4
 skipHash = true
 """
-# These outrank every .gitattributes, so no file is converted on its way in or out.
+# These attributes outrank every .gitattributes, so git converts no file on its way in or out.
 _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding !diff\n"
-_GIT_SECONDS = 900  # git waits for ever on a pipe that is named .gitignore
+_GIT_SECONDS = 900  # Without a timeout, git would wait for ever on a pipe that is named .gitignore.
 
 
 class BlobMissing(WorkspaceLost):
-    pass
+    """The blob store lacks a pack, so repairing the local copy cannot help."""
 
 
 class SnapshotRepo:
-    """Git runs here with no configuration but ours: neither the user's nor the workspace's, hooks included.
+    """A git directory outside the workspace, whose work tree is the workspace.
 
-    The methods that are not coroutines use the disk, so they belong in a thread.
+    Git runs here without the user's or the workspace's configuration and hooks. The methods that are not coroutines use
+    the disk, so call them in a thread.
     """
 
     def __init__(self, path: Path, work_tree: Path) -> None:
@@ -60,7 +61,7 @@ class SnapshotRepo:
         self.packs = path / "objects" / "pack"
 
     def prepare(self) -> None:
-        """Create it, or clear away what a killed git left."""
+        """Create the repo if it is missing, and remove the lock that a killed git may have left."""
         (self.path / "index.lock").unlink(missing_ok=True)
         if (self.path / "HEAD").exists():
             return
@@ -72,7 +73,7 @@ class SnapshotRepo:
         self.replace("HEAD", b"ref: refs/heads/none\n")
 
     def reset(self) -> None:
-        """Start again with nothing but the objects."""
+        """Delete everything but the objects. Call `prepare` afterwards."""
         for child in self.path.iterdir() if self.path.is_dir() else [self.path]:
             if child.name != "objects":
                 remove(child)
@@ -90,7 +91,7 @@ class SnapshotRepo:
             "GIT_DIR": str(self.path),
             "GIT_WORK_TREE": str(self.work_tree),
             "GIT_INDEX_FILE": str(index or self.index),
-            "GIT_CONFIG_NOSYSTEM": "1",  # with no HOME there is no global one either
+            "GIT_CONFIG_NOSYSTEM": "1",  # HOME is unset, so git finds no global configuration either.
             "GIT_ATTR_NOSYSTEM": "1",
             "GIT_LITERAL_PATHSPECS": str(int(literal)),
         }
@@ -124,7 +125,7 @@ class SnapshotRepo:
         return self.write_stream(kind, io.BytesIO(data), len(data))
 
     def write_stream(self, kind: str, source: IO[bytes], size: int) -> str:
-        """Store a loose object, which is too little work to start a process for. Packing compresses it later."""
+        """Store a loose object without starting git. It stays uncompressed until it is packed."""
         chunk = f"{kind} {size}\0".encode()
         digest, deflate = hashlib.sha1(), zlib.compressobj(0)
         with self._draft() as file:
@@ -149,7 +150,7 @@ class SnapshotRepo:
         return self.write_object("tree", b"".join(lines))
 
     def write_commit(self, tree: str) -> str:
-        """With no time and no parent, equal contents give equal commits."""
+        """Store a commit with no time and no parent, so that equal contents give equal commits."""
         who = "Turnpike <> 0 +0000"
         commit = self.write_object("commit", f"tree {tree}\nauthor {who}\ncommitter {who}\n\nSnapshot\n".encode())
         self._note_complete(commit)
@@ -165,7 +166,8 @@ class SnapshotRepo:
         here = await in_thread(lambda: [at + 1 for at, pack in enumerate(packs) if self.has(pack.commit)])
         for pack in packs[max(here, default=0) :]:
             await self._download(pack, blobs)
-            await self.tidy(pack.commit, packs[0].commit)  # an increment arrives with a copy of each file it changes
+            # Git completes a thin pack with a copy of each file that it changes, so the repo grows quickly.
+            await self.repack_if_grown(pack.commit, packs[0].commit)
 
     async def pack_changes(self, commit: str, since: str, file: Path) -> None:
         # --shallow lets `since` serve as a base for deltas although it is no ancestor.
@@ -181,10 +183,11 @@ class SnapshotRepo:
         await in_thread(self._keep_only, commits, pack)
         return pack
 
-    async def tidy(self, *keep: str) -> None:
-        """Drop all but these commits, once the objects take half as much again as the largest pack.
+    async def repack_if_grown(self, *keep: str) -> None:
+        """Repack to only these commits, once the objects take 1.5 times the space of the largest pack.
 
-        So the repo stays near the size of what it must hold, and repacking costs in proportion to what was added.
+        The threshold keeps the repo near the size of what it must hold, and the cost of repacking in proportion to what
+        was added.
         """
         if await in_thread(self._has_outgrown_its_pack):
             await self.pack_whole(*await in_thread(lambda: [commit for commit in keep if self.has(commit)]))

@@ -1,4 +1,4 @@
-"""Carrying the contents of each `.git` as plain files."""
+"""Storing the contents of each `.git` in a workspace as plain files."""
 
 import errno
 import json
@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from turnpike_core.snapshots.format import EXECUTABLE, FILE, SYMLINK
 from turnpike_core.snapshots.repo import SnapshotRepo
-from turnpike_core.snapshots.scrub import without_credentials, without_file_times
+from turnpike_core.snapshots.scrub import scrub_credentials, scrub_file_times
 
-# Locks, half-written files, and what git can do without but a credential may be in.
+# Snapshots omit locks, half-written files, and files that git does not need and that may hold a credential.
 _LEFT_BEHIND = re.compile(
     r"(\.lock|/gc\.pid|/gc\.log|/FETCH_HEAD|/objects/(\w+/)?(tmp_|\.tmp-).*|\.git/[^/]*credentials?)$"
 )
@@ -28,21 +28,25 @@ _CLOCK_TICK_NS = 20_000_000
 _KNOWN = "git-files.json"
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
+    """A file that is stored outside git's index, as a tree lists it."""
+
     mode: str
     oid: str
-    stamp: str  # of the file when it had these contents; empty if it cannot be trusted
+    stamp: str  # The stamp is from when the file had these contents, and is empty if it cannot be trusted.
 
 
 @dataclass
 class Survey:
+    """What `survey` found in the `.git` directories."""
+
     files: dict[str, os.stat_result] = field(default_factory=dict)
     empty_directories: list[str] = field(default_factory=list)
     too_long: list[str] = field(default_factory=list)
 
 
 def survey(root: Path, dot_gits: Iterable[str]) -> Survey:
-    """Raises `FileNotFoundError` if a repack has made the survey incomplete."""
+    """List everything in these `.git` directories. Raises `FileNotFoundError` if a repack has spoilt the list."""
     found, pending = Survey(), list(dot_gits)
     while pending:
         path = pending.pop()
@@ -65,7 +69,7 @@ def survey(root: Path, dot_gits: Iterable[str]) -> Survey:
 
 
 def _in_safe_order(names: list[str]) -> list[str]:
-    """The order in which a directory's entries can be listed while git is at work, with nothing missed.
+    """Order a directory's entries so that the survey misses nothing while git is running.
 
     Git writes objects before the refs that name them, and packs refs and objects before it deletes the loose ones.
     """
@@ -74,10 +78,12 @@ def _in_safe_order(names: list[str]) -> list[str]:
 
 
 def travels(path: str, status: os.stat_result) -> bool:
+    """Whether a file in a `.git` belongs in a snapshot."""
     return stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK) and not _LEFT_BEHIND.search(path)
 
 
 def stamp(status: os.stat_result) -> str:
+    """A value that changes whenever the file does, and costs no read."""
     return f"{status.st_ino} {status.st_mode} {status.st_size} {status.st_mtime_ns}"
 
 
@@ -86,45 +92,52 @@ def is_object(path: str) -> bool:
 
 
 def store(
-    repo: SnapshotRepo, dot_gits: list[str], files: dict[str, os.stat_result], known: dict[str, Entry]
-) -> dict[str, Entry]:
+    repo: SnapshotRepo, dot_gits: list[str], files: dict[str, os.stat_result], known: dict[str, TreeEntry]
+) -> dict[str, TreeEntry]:
     """Put the surveyed files in the snapshot repo, with every object that the stored refs and indexes name."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, TreeEntry] = {}
 
-    def keep(path: str, status: os.stat_result) -> None:
+    def add(path: str, status: os.stat_result) -> None:
         entries[path] = store_file(repo, path, status, known.get(path), scrub=True)
 
     for path, status in files.items():
         if not is_object(path):
-            keep(path, status)
+            add(path, status)
     if any(entry.stamp != stamp(files[path]) for path, entry in entries.items()):
-        files = survey(repo.work_tree, dot_gits).files  # git is at work, and may have written objects since
+        # Git is running, and may have written objects since the first survey.
+        files = survey(repo.work_tree, dot_gits).files
     for path, status in files.items():
         if is_object(path) and travels(path, status):
-            keep(path, status)
+            add(path, status)
     return entries
 
 
-def store_file(repo: SnapshotRepo, path: str, status: os.stat_result, known: Entry | None, *, scrub: bool) -> Entry:
+def store_file(
+    repo: SnapshotRepo, path: str, status: os.stat_result, known: TreeEntry | None, *, scrub: bool
+) -> TreeEntry:
     if known and known.stamp == stamp(status):
         return known
     file = repo.work_tree / path
     if stat.S_ISLNK(status.st_mode):
-        return Entry(SYMLINK, repo.write_object("blob", os.fsencode(file.readlink())), stamp(status))
+        return TreeEntry(SYMLINK, repo.write_object("blob", os.fsencode(file.readlink())), stamp(status))
     with file.open("rb") as source:
         status = os.fstat(source.fileno())
-        settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS  # else a later write could go unnoticed
+        # A second write in the same clock tick would not change the stamp.
+        settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS
         if scrub and _MAY_HOLD_URLS.search(path):
-            oid = repo.write_object("blob", without_credentials(source.read()))
+            oid = repo.write_object("blob", scrub_credentials(source.read()))
         elif scrub and file.name == "index":
-            oid = repo.write_object("blob", without_file_times(source.read()))
+            oid = repo.write_object("blob", scrub_file_times(source.read()))
         else:
             oid = repo.write_stream("blob", source, status.st_size)
-    return Entry(EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE, oid, stamp(status) if settled else "")
+    return TreeEntry(EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE, oid, stamp(status) if settled else "")
 
 
 def git_directory(root: Path, dot_git: str) -> Path | None:
-    """Where a repository is kept, if in the workspace. The `.git` of a submodule or a worktree is a file that says."""
+    """The directory that a `.git` stands for, or None if it lies outside the workspace.
+
+    The `.git` of a submodule or a worktree is a file that names this directory.
+    """
     path = root / dot_git
     if os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for a name that is too long)
         path = path.parent / first_line(path).removeprefix("gitdir:").strip()
@@ -133,7 +146,7 @@ def git_directory(root: Path, dot_git: str) -> Path | None:
 
 
 def first_line(file: Path) -> str:
-    """Empty for anything but a file that can be read."""
+    """The file's first line, or an empty string if it is not a readable file."""
     with suppress(OSError):
         if file.is_file():
             with file.open("rb") as source:
@@ -151,13 +164,13 @@ def indexes(root: Path, dot_gits: Iterable[str]) -> dict[str, tuple[Path, str]]:
     return found
 
 
-def load_known(repo: SnapshotRepo) -> dict[str, Entry]:
-    """Nothing, if the list is missing or damaged: the files are then read again."""
+def load_known(repo: SnapshotRepo) -> dict[str, TreeEntry]:
+    """The entries that `save_known` wrote. If that list is missing or damaged, every file is read again."""
     try:
-        return {path: Entry(*entry) for path, entry in json.loads((repo.path / _KNOWN).read_bytes()).items()}
+        return {path: TreeEntry(*entry) for path, entry in json.loads((repo.path / _KNOWN).read_bytes()).items()}
     except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError):
         return {}
 
 
-def save_known(repo: SnapshotRepo, entries: dict[str, Entry]) -> None:
+def save_known(repo: SnapshotRepo, entries: dict[str, TreeEntry]) -> None:
     repo.replace(_KNOWN, json.dumps(entries).encode())

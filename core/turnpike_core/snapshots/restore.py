@@ -14,10 +14,10 @@ from turnpike_core.runtime.tasks import together
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import make_directory, prune, remove
 from turnpike_core.snapshots import listing, repositories, worktrees
-from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Manifest, Snapshot, checked_path, lost
+from turnpike_core.snapshots.format import EXECUTABLE, SYMLINK, Snapshot, SnapshotManifest, checked_path, lost
 from turnpike_core.snapshots.git import GitFailed, split_paths
 from turnpike_core.snapshots.repo import SnapshotRepo
-from turnpike_core.snapshots.repositories import Entry
+from turnpike_core.snapshots.repositories import TreeEntry
 from turnpike_core.values.units import MiB
 
 
@@ -25,16 +25,16 @@ from turnpike_core.values.units import MiB
 class Contents:
     """What a snapshot holds beside the tree of ordinary files."""
 
-    manifest: Manifest
-    git_files: dict[str, Entry]
+    manifest: SnapshotManifest
+    git_files: dict[str, TreeEntry]
     dot_gits: set[str]
-    refused: dict[str, Entry]
+    refused: dict[str, TreeEntry]
 
 
 async def restore(snapshot: Snapshot, blobs: Blobs, repo: SnapshotRepo) -> None:
     root = repo.work_tree
     await in_thread(repo.prepare)
-    await repo.fetch(snapshot, blobs)  # first, so that lost or damaged blobs leave the directory as it is
+    await repo.fetch(snapshot, blobs)  # Fetch first, so that lost or damaged blobs leave the directory untouched.
     wanted = await read_contents(repo, snapshot.commit)
     was_empty = await in_thread(lambda: not any(root.iterdir()))
     old_worktrees = (await in_thread(worktrees.find, root, {".git", *wanted.dot_gits})).inside
@@ -42,7 +42,7 @@ async def restore(snapshot: Snapshot, blobs: Blobs, repo: SnapshotRepo) -> None:
     await in_thread(_forget_modes, repo, wanted.manifest)
     await repo.git("read-tree", "--reset", f"{snapshot.commit}:files")
     check_out = partial(repo.git, "checkout-index", "--all", "--force", "--index")
-    if was_empty and wanted.dot_gits == {".git"}:  # the two then touch no path in common
+    if was_empty and wanted.dot_gits == {".git"}:  # The two steps then share no path.
         await together(check_out(), _restore_repositories(repo, wanted))
     else:
         await check_out()
@@ -63,14 +63,14 @@ async def read_contents(repo: SnapshotRepo, commit: str) -> Contents:
 
 
 def _parse_contents(manifest: bytes, listed: bytes) -> Contents:
-    trees: dict[str, dict[str, Entry]] = {"git": {}, "refused": {}}
+    trees: dict[str, dict[str, TreeEntry]] = {"git": {}, "refused": {}}
     rows = {name: (mode, kind, oid) for mode, kind, oid, name in (line.split() for line in split_paths(listed))}
     if any(name not in rows or rows.pop(name)[1] != "tree" for name in ("files", "start")):
         raise ValueError("a tree is missing")
     for name, (mode, _, oid) in rows.items():
         tree, quoted = name.split("/")
-        trees[tree][checked_path(os.fsdecode(unquote_to_bytes(quoted)))] = Entry(mode, oid, "")
-    return Contents(Manifest.decode(manifest), trees["git"], set(map(_dot_git, trees["git"])), trees["refused"])
+        trees[tree][checked_path(os.fsdecode(unquote_to_bytes(quoted)))] = TreeEntry(mode, oid, "")
+    return Contents(SnapshotManifest.decode(manifest), trees["git"], set(map(_dot_git, trees["git"])), trees["refused"])
 
 
 def _dot_git(path: str) -> str:
@@ -78,10 +78,10 @@ def _dot_git(path: str) -> str:
     return "/".join(parts[: parts.index(".git") + 1])
 
 
-def _forget_modes(repo: SnapshotRepo, manifest: Manifest) -> None:
+def _forget_modes(repo: SnapshotRepo, manifest: SnapshotManifest) -> None:
     """Git sees only the executable bit, so a file that is to lose an unusual mode must be written anew."""
     with suppress(FileNotFoundError, ValueError):
-        before = Manifest.decode((repo.path / "manifest").read_bytes())
+        before = SnapshotManifest.decode((repo.path / "manifest").read_bytes())
         for path in listing.stat_files(repo.work_tree, before.modes.keys() - manifest.modes.keys()):
             (repo.work_tree / path).unlink()
     repo.replace("manifest", manifest.encode())
@@ -93,7 +93,7 @@ async def _restore_repositories(repo: SnapshotRepo, wanted: Contents) -> None:
     known |= await _write_files(repo, {path: entry for path, entry in wanted.git_files.items() if path not in known})
 
     def finish() -> None:
-        # A link keeps the object that it came from, so that a move alone makes no new snapshot.
+        # A rewritten link keeps its stored object, so that a move alone causes no new snapshot.
         for path in worktrees.relink(root, {path for path, entry in known.items() if entry.mode != SYMLINK}):
             known[path] = known[path]._replace(stamp=repositories.stamp((root / path).lstat()))
         repositories.save_known(repo, known)
@@ -101,8 +101,8 @@ async def _restore_repositories(repo: SnapshotRepo, wanted: Contents) -> None:
     await in_thread(finish)
 
 
-def _clear_repositories(repo: SnapshotRepo, wanted: dict[str, Entry], dot_gits: set[str]) -> dict[str, Entry]:
-    """Delete all in the wanted repositories that is not known to be right, and return the rest."""
+def _clear_repositories(repo: SnapshotRepo, wanted: dict[str, TreeEntry], dot_gits: set[str]) -> dict[str, TreeEntry]:
+    """Delete each file of these repositories that is not known to match the snapshot, and return the rest."""
     root, known, kept = repo.work_tree, repositories.load_known(repo), {}
     for dot_git in dot_gits:
         make_directory(root, dot_git.rpartition("/")[0])
@@ -112,11 +112,11 @@ def _clear_repositories(repo: SnapshotRepo, wanted: dict[str, Entry], dot_gits: 
         else:
             (root / path).unlink()
     for dot_git in dot_gits:
-        prune(root / dot_git)  # an empty `rebase-merge` would still mean a rebase
+        prune(root / dot_git)  # Git would take even an empty `rebase-merge` for a rebase in progress.
     return kept
 
 
-async def _write_files(repo: SnapshotRepo, entries: dict[str, Entry]) -> dict[str, Entry]:
+async def _write_files(repo: SnapshotRepo, entries: dict[str, TreeEntry]) -> dict[str, TreeEntry]:
     """Write files that git's checkout would not, and return their entries with stamps."""
     if not entries:
         return {}
@@ -126,7 +126,7 @@ async def _write_files(repo: SnapshotRepo, entries: dict[str, Entry]) -> dict[st
         return await in_thread(_unpack, repo.work_tree, entries, file)
 
 
-def _unpack(root: Path, entries: dict[str, Entry], batch: Path) -> dict[str, Entry]:
+def _unpack(root: Path, entries: dict[str, TreeEntry], batch: Path) -> dict[str, TreeEntry]:
     written = {}
     with batch.open("rb") as contents:
         for path, entry in entries.items():
@@ -142,18 +142,19 @@ def _unpack(root: Path, entries: dict[str, Entry], batch: Path) -> dict[str, Ent
                 with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as target:
                     while chunk := contents.read(min(size, MiB)):
                         size -= target.write(chunk)
-            contents.read(1)  # the newline after each object
+            contents.read(1)  # A newline follows each object.
             written[path] = entry._replace(stamp=repositories.stamp(file.lstat()))
     return written
 
 
 async def _remove_strays(repo: SnapshotRepo, dot_gits: set[str], old_worktrees: Collection[str]) -> None:
+    """Delete the files and repositories that the snapshot does not hold, unless they are ignored."""
     root = repo.work_tree
     indexed = set(split_paths(await repo.git("ls-files", "-z")))
     directories = await in_thread(listing.parents, indexed)
 
     def clear(found: listing.Untracked, *, also: Collection[str]) -> bool:
-        """Whether to look again, as a stray .gitignore may have hidden other strays."""
+        """Returns whether to list again, because a deleted .gitignore may have hidden other files."""
         files = listing.stat_files(root, set(found.files) - indexed)
         for path in (*files, *set(listing.dot_gits(root, {*also, *found.repositories})) - dot_gits):
             remove(root / path)
@@ -163,8 +164,8 @@ async def _remove_strays(repo: SnapshotRepo, dot_gits: set[str], old_worktrees: 
 
     while await in_thread(clear, await listing.untracked(repo), also=directories):
         pass
-    # An ignored worktree's files are hidden from that listing. One that the snapshot knows of and does not hold was
-    # left out by an older handler, and this may be its only copy.
+    # An ignored worktree's files are hidden from that listing. A worktree that the snapshot lists but does not
+    # hold is left alone: an older handler omitted it, so this may be its only copy.
     current = (await in_thread(worktrees.find, root, dot_gits)).inside
     carried = {worktree for worktree in current if f"{worktree}/.git" in dot_gits}
     for worktree in carried | (set(old_worktrees) - set(current)):
@@ -174,7 +175,7 @@ async def _remove_strays(repo: SnapshotRepo, dot_gits: set[str], old_worktrees: 
             await in_thread(prune, root / worktree)
 
 
-def _apply_manifest(root: Path, manifest: Manifest) -> None:
+def _apply_manifest(root: Path, manifest: SnapshotManifest) -> None:
     for directory in manifest.empty_directories:
         make_directory(root, directory)
     for path, status in listing.stat_files(root, manifest.modes).items():

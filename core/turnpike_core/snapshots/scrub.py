@@ -1,4 +1,4 @@
-"""What is taken out of a repository's own files before they are stored."""
+"""Removing credentials and machine-specific data from the files in `.git` before they are stored."""
 
 import hashlib
 import re
@@ -10,14 +10,15 @@ _SECRET_SETTING = re.compile(rb"^[ \t]*(?:extraheader[ \t]*=|helper[ \t]*=.*pass
 _HEADER, _ENTRY, _CHECKSUM = 12, 62, 20
 
 
-def without_credentials(text: bytes) -> bytes:
+def scrub_credentials(text: bytes) -> bytes:
     return _SECRET_SETTING.sub(b"", _PASSWORD.sub(rb"\1@", _USER.sub(rb"\1", text)))
 
 
-def without_file_times(index: bytes) -> bytes:
+def scrub_file_times(index: bytes) -> bytes:
     """A git index as `git read-tree` would leave it: what is staged, without this machine's times and inodes.
 
-    Those are most of its bytes, and all change on the first `git status` after a move. Rarer formats stay as they are.
+    Times and inodes are most of an index's bytes, and the first `git status` on another handler changes them all. An
+    index in a rarer format is returned unchanged.
     """
     data = bytearray(index[:-_CHECKSUM])
     intact = index[-_CHECKSUM:] in (hashlib.sha1(data).digest(), bytes(_CHECKSUM))
@@ -28,7 +29,7 @@ def without_file_times(index: bytes) -> bytes:
         for _ in range(int.from_bytes(data[8:_HEADER])):
             data[at : at + 24] = times
             data[at + 28 : at + 40] = owner_and_size
-            name = at + _ENTRY + (2 if data[at + 60] & 0x40 else 0)  # after the extended flags, if any
+            name = at + _ENTRY + (2 if data[at + 60] & 0x40 else 0)  # The name follows any extended flags.
             at += (data.index(0, name) - at + 8) & ~7
     except (IndexError, ValueError):
         return index

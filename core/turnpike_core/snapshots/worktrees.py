@@ -1,7 +1,7 @@
 """The linked worktrees of a workspace's repositories.
 
-Git ties each to its repository by two absolute paths: `<worktree>/.git` names `<repository>/worktrees/<name>`, and the
-file `gitdir` in there names it back.
+Git links a worktree and its repository by two absolute paths: `<worktree>/.git` names `<repository>/worktrees/<name>`,
+and the file `gitdir` in that directory names `<worktree>/.git`.
 """
 
 import os
@@ -41,7 +41,7 @@ def _linked_to(repository: Path | None) -> list[Path]:
 
 
 def relink(root: Path, git_files: Collection[str]) -> list[str]:
-    """Point the two ends of each link at each other, where they were written under another root. Returns the files."""
+    """Rewrite both ends of each link that was made under another root, and return the rewritten files."""
     root = root.resolve()
     rewritten: list[str] = []
     for link in (path for path in git_files if path.rpartition("/")[2] == ".git"):

@@ -18,12 +18,12 @@ _process: dict[str, str] = {}
 
 
 def name_process(role: str, name: str) -> None:
-    """Add this to every line, also those from libraries' own threads."""
+    """Add the process's role and name to every line, also to those from libraries' own threads."""
     _process[role] = name
 
 
 def about(**ids: str) -> None:
-    """Add ids to all that the current task, and those that it starts, log from here on."""
+    """Add ids to every later line of the current task, and of the tasks that it starts."""
     _about.set((_about.get() or {}) | {name: value[:200] for name, value in ids.items()})
 
 
@@ -42,7 +42,7 @@ def _ids() -> dict[str, str]:
 
 
 def _traceback(error: BaseException) -> str:
-    """With each validation error in our own words, since pydantic's quote the input."""
+    """Format a traceback. Validation errors are reworded, because pydantic's messages quote the input."""
     text = "".join(traceback.format_exception(error)).rstrip()
     pending, seen = [error], set()
     while pending:

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans that continue the caller's trace. Without a collector, its context is only passed along."""
+"""OpenTelemetry spans that continue the caller's trace. With no collector, the trace context is only passed on."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.version import VERSION
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-_MAX_BAGGAGE = 8192  # the W3C's limit
+_MAX_BAGGAGE = 8192  # This is the W3C's limit.
 _W3C = TraceContextTextMapPropagator()
 _tracer: otel.Tracer | None = None
 
@@ -39,7 +39,7 @@ NO_TRACE = Trace()
 
 
 class Span:
-    """`trace` is the context for its children. Attributes are ids and figures, never a prompt or a result."""
+    """A span, whose children take `trace` as their parent. Attributes hold ids and figures, never users' text."""
 
     def __init__(self, name: str, parent: Trace, **attributes: str | float) -> None:
         self.trace = parent
@@ -67,7 +67,10 @@ class Span:
 
 
 def _traceparent(span: otel.SpanContext) -> str | None:
-    """With no flag but "sampled": the engine drops a context that also has the W3C's newer flag for a random id."""
+    """The span's `traceparent`, with no flag but "sampled".
+
+    The engine drops a context that also has the W3C's newer flag for a random id.
+    """
     return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags.sampled:02x}" if span.is_valid else None
 
 
@@ -77,7 +80,7 @@ def exporting(settings: Settings, service: str) -> Iterator[None]:
     if not settings.otlp_endpoint:
         yield
         return
-    # Imported here: together they weigh more than the rest of an idle handler's own code.
+    # The SDK is imported only when it is needed, because it takes more memory than an idle handler's own code.
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import SpanLimits, TracerProvider

@@ -20,15 +20,15 @@ _LONG_INTEGER = b":" + b"0" * 19
 def dumps(value: object) -> bytes:
     try:
         data = orjson.dumps(value)
-    except orjson.JSONEncodeError:  # a lone surrogate, an integer over 64 bits, or deep nesting
+    except orjson.JSONEncodeError:  # orjson refuses lone surrogates, integers over 64 bits and deep nesting.
         return json.dumps(value, separators=(",", ":")).encode()
     # orjson's result keeps a buffer of several KB, however short it is, and thousands of them may be waiting.
     return bytes(memoryview(data)) if len(data) < 16_384 else data
 
 
 def loads(data: bytes | str) -> Any:
-    """Raises `ValueError` for whatever cannot be read."""
-    if not _may_have_a_long_integer(data):  # which orjson would read as a float
+    """Parse JSON, or raise `ValueError`."""
+    if not _may_have_a_long_integer(data):  # orjson would read a long integer as a float.
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -45,9 +45,9 @@ def _may_have_a_long_integer(data: bytes | str) -> bool:
 
 
 def count_values(data: bytes) -> int:
-    """The values and keys in JSON text, without parsing it. An empty object or array counts as two.
+    """Count the values and keys in JSON text without parsing it. An empty object or array counts as two.
 
-    Each takes about 100 bytes once parsed, so this, and not the text's length, says what parsing would cost.
+    Each takes about 100 bytes once parsed, so this count predicts the cost of parsing better than the text's length.
     """
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -5,7 +5,7 @@ from turnpike_core.values.jsonio import JsonObject
 
 
 def parse_object(data: bytes) -> JsonObject | None:
-    """None for anything but the text of an object."""
+    """The JSON object that `data` holds, or None if it holds anything else."""
     try:
         value = jsonio.loads(data)
     except ValueError:

@@ -10,11 +10,11 @@ from turnpike_core.errors import WorkspaceFailed
 from turnpike_core.runtime.tasks import together
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots import listing, repositories, worktrees
-from turnpike_core.snapshots.format import FILE, TREE, Manifest, git_refuses
+from turnpike_core.snapshots.format import FILE, TREE, SnapshotManifest, git_refuses
 from turnpike_core.snapshots.git import GitFailed, join_paths, split_paths
 from turnpike_core.snapshots.repo import SnapshotRepo
-from turnpike_core.snapshots.repositories import Entry, Survey
-from turnpike_functions.workspaces import oddities, sizes
+from turnpike_core.snapshots.repositories import Survey, TreeEntry
+from turnpike_functions.workspaces import scanner, size_limit
 
 Files = dict[str, os.stat_result]
 
@@ -23,7 +23,7 @@ _USUAL_MODES = (0o644, 0o664, 0o755, 0o775)
 
 
 class Snapshotter:
-    """Remembers what the private index holds, so that a capture costs little more than finding what changed."""
+    """Captures one workspace. It remembers what the index holds, so a capture costs little more than its changes."""
 
     def __init__(self, repo: SnapshotRepo, max_bytes: int) -> None:
         self.repo = repo
@@ -31,39 +31,40 @@ class Snapshotter:
         self.left_behind: dict[str, str] = {}
         """What the last capture found that can never travel, each with the reason."""
         self.left_out: list[str] = []
-        """The files and directories whose changes it omitted, to fit the limit."""
+        """The files and directories whose changes the last capture omitted to fit the limit."""
         self._root = repo.work_tree
         self._max_bytes = max_bytes
-        self._oddities = oddities.Oddities(repo)
+        self._scanner = scanner.DirectoryScanner(repo)
         self._loaded = False
         self._sizes: dict[str, int] = {}
         self._modes: dict[str, int] = {}
         self._directories: set[str] = set()
-        self._git_files: dict[str, Entry] = {}
-        self._refused: dict[str, Entry] = {}
-        self._tracked: dict[str, tuple[str, set[str]]] = {}  # by `.git`: its index's stamp, and the paths in it
+        self._git_files: dict[str, TreeEntry] = {}
+        self._refused: dict[str, TreeEntry] = {}
+        # For each `.git`, this holds the stamp of its index and the paths in that index.
+        self._tracked: dict[str, tuple[str, set[str]]] = {}
         self._rules: object = None
 
     async def capture(self, start_tree: str | None, *, what_fits: bool = False) -> str:
-        """The commit for the workspace as it is. With no `start_tree`, this is the start.
+        """Commit the workspace as it is now. With no `start_tree`, this state becomes the base of later diffs.
 
-        Over the limit it raises `WorkspaceTooLarge`, unless `what_fits` lets it omit the heaviest changes.
+        A workspace over its limit raises `WorkspaceTooLarge`, unless `what_fits` allows omitting the largest changes.
         """
         for _ in range(_ATTEMPTS):
             try:
                 return await self._capture(start_tree, what_fits)
             except (GitFailed, FileNotFoundError, NotADirectoryError, IsADirectoryError, EOFError) as error:
-                cause = error  # most often, a file went away between being listed and being read
+                cause = error  # Most often, a file went away between being listed and being read.
         raise WorkspaceFailed(f"the workspace could not be saved in {_ATTEMPTS} attempts: {cause}") from cause
 
-    def forget(self) -> None:
-        """Trust no memory of the snapshot repo, which has been replaced."""
+    def invalidate(self) -> None:
+        """Drop what is remembered of the snapshot repo, which has been replaced."""
         self._loaded = False
 
     async def _capture(self, start_tree: str | None, what_fits: bool) -> str:
         if not self._loaded:
             await self._load()
-        self._loaded = False  # until memory and the index agree again
+        self._loaded = False  # If this capture fails midway, the next one must reload the index.
         changed, new = await self._changes()
         dot_gits, carried = await self._repositories(new)
         changed -= await self._drop_ignored(changed, carried)
@@ -72,11 +73,11 @@ class Snapshotter:
         present, survey = await in_thread(
             lambda: (listing.stat_files(self._root, changed), repositories.survey(self._root, dot_gits))
         )
-        self.left_behind |= dict.fromkeys(survey.too_long, oddities.TOO_LONG)
-        git_files, refused = await in_thread(_set_apart, survey, present)
+        self.left_behind |= dict.fromkeys(survey.too_long, scanner.TOO_LONG)
+        git_files, refused = await in_thread(_split_off_unindexable, survey, present)
         gone = await self._drop([path for path in changed - present.keys() if path in self._sizes])
-        await in_thread(self._fit, present, git_files | refused, what_fits)
-        await together(self._add(present), in_thread(self._store_plainly, dot_gits, git_files, refused))
+        await in_thread(self._enforce_limit, present, git_files | refused, what_fits)
+        await together(self._add(present), in_thread(self._store_unindexable, dot_gits, git_files, refused))
 
         if (new.directories and present) or gone:
             _, new.directories = await listing.list_others(self.repo, "--directory")
@@ -101,16 +102,19 @@ class Snapshotter:
         stale = split_paths(output)
         changed = {*stale, *new.files}
         if replaced := await in_thread(lambda: [p for p in stale if stat.S_ISDIR(listing.mode_of(self._root, p))]):
-            await self._drop(replaced)  # while the index has a file there, git does not list the directory
+            await self._drop(replaced)  # Git does not list a directory while the index has a file at its path.
             new = await listing.untracked(self.repo)
             changed.update(new.files)
         return changed, new
 
     async def _repositories(self, new: listing.Untracked) -> tuple[list[str], set[str]]:
-        """Every `.git`, and the files that travel for their sake even if ignored. It also notes what cannot travel."""
-        dot_gits, self.left_behind = await self._oddities.find(self._directories, new)
+        """Find every `.git`, and the files that travel even if ignored because a repository or worktree has them.
+
+        This also sets `left_behind`.
+        """
+        dot_gits, self.left_behind = await self._scanner.find(self._directories, new)
         linked = await in_thread(worktrees.find, self._root, dot_gits)
-        self.left_behind |= dict.fromkeys(linked.outside, oddities.OUTSIDE)
+        self.left_behind |= dict.fromkeys(linked.outside, scanner.OUTSIDE)
         carried: set[str] = set()
         # The outer listing misses a worktree that is ignored, and a repository whose path the index cannot hold.
         pending, seen = [*linked.inside, *filter(git_refuses, new.repositories)], set()
@@ -124,14 +128,14 @@ class Snapshotter:
         tracked = await self._tracked_paths(dot_gits)
         return sorted(dot_gits), tracked | carried if carried else tracked
 
-    def _fit(self, present: Files, others: Files, what_fits: bool) -> None:
-        """Hold the workspace to its limit, by taking changes out of `present` if that is allowed."""
+    def _enforce_limit(self, present: Files, others: Files, what_fits: bool) -> None:
+        """Raise if the workspace is over its limit, or with `what_fits`, take changes out of `present`."""
         changes = _sizes(present)
         everything, self.left_out = self._sizes | changes | _sizes(others), []
         if (excess := sum(everything.values()) - self._max_bytes) > 0:
-            heaviest = sizes.heaviest(changes, self._directories, excess, self._max_bytes) if what_fits else None
+            heaviest = size_limit.heaviest(changes, self._directories, excess, self._max_bytes) if what_fits else None
             if not heaviest:
-                raise sizes.too_large(everything, self._max_bytes)
+                raise size_limit.too_large(everything, self._max_bytes)
             self.left_out = list(heaviest)
             for paths in heaviest.values():
                 for path in paths:
@@ -150,7 +154,8 @@ class Snapshotter:
             options = ("-z", "--add", "--remove", "--replace", "--stdin")
             await self.repo.git("update-index", *options, stdin=join_paths(sorted(files)))
             remaining = await in_thread(listing.stat_files, self._root, files)
-            await self._drop([path for path in files if path not in remaining])  # or they would count for ever
+            # A file that vanished meanwhile would otherwise count against the limit for ever.
+            await self._drop([path for path in files if path not in remaining])
         if files or not self.files_tree:
             self.files_tree = (await self.repo.git("write-tree", "--missing-ok")).decode().strip()
 
@@ -164,7 +169,7 @@ class Snapshotter:
         return set(paths)
 
     async def _drop_ignored(self, changed: set[str], tracked: set[str]) -> set[str]:
-        """Let go of files that were saved before a rule ignored them, as when `npm install` comes first."""
+        """Unindex files that were saved before a rule ignored them, as when `npm install` precedes .gitignore."""
         rules = (await in_thread(self._exclude_stamp), tracked)
         unchanged, self._rules = rules == self._rules, rules
         if unchanged and not any(path.endswith(".gitignore") for path in changed):
@@ -178,7 +183,7 @@ class Snapshotter:
         for dot_git, (index, now) in (await in_thread(repositories.indexes, self._root, dot_gits)).items():
             stamp, paths = known.get(dot_git, ("", set()))
             if stamp != now:
-                with suppress(GitFailed):  # an index that we cannot read still travels, as a file
+                with suppress(GitFailed):  # An index that git cannot read still travels as a file.
                     listed = split_paths(await self.repo.git("ls-files", "-z", index=index))
                     prefix = dot_git.removesuffix(".git")
                     paths = {prefix + path for path in listed}
@@ -186,7 +191,7 @@ class Snapshotter:
         sets = [paths for _, paths in self._tracked.values()]
         return sets[0] if len(sets) == 1 else set().union(*sets)
 
-    def _store_plainly(self, dot_gits: list[str], git_files: Files, refused: Files) -> None:
+    def _store_unindexable(self, dot_gits: list[str], git_files: Files, refused: Files) -> None:
         """Put the files that no index can hold into the snapshot repo."""
         entries = repositories.store(self.repo, dot_gits, git_files, self._git_files)
         if entries != self._git_files:
@@ -200,7 +205,7 @@ class Snapshotter:
     def _commit(self, start_tree: str | None, refused: Files, bare: list[str], empty: list[str]) -> str:
         repo = self.repo
         empty = sorted(empty + listing.empty_directories(self._root, bare))
-        manifest = Manifest(empty, self._modes | _unusual_modes(refused)).encode()
+        manifest = SnapshotManifest(empty, self._modes | _unusual_modes(refused)).encode()
         repo.replace("manifest", manifest)
         root = {
             "files": (TREE, self.files_tree),
@@ -212,7 +217,7 @@ class Snapshotter:
             root["refused"] = (TREE, self._flat_tree(self._refused))
         return repo.write_commit(repo.write_tree(root))
 
-    def _flat_tree(self, entries: Mapping[str, Entry]) -> str:
+    def _flat_tree(self, entries: Mapping[str, TreeEntry]) -> str:
         named = {quote(os.fsencode(path), safe=""): (entry.mode, entry.oid) for path, entry in entries.items()}
         return self.repo.write_tree(named)
 
@@ -223,7 +228,7 @@ class Snapshotter:
             return ""
 
 
-def _set_apart(survey: Survey, present: Files) -> tuple[Files, Files]:
+def _split_off_unindexable(survey: Survey, present: Files) -> tuple[Files, Files]:
     """The repositories' files that travel, and the files that git refuses, which are taken out of `present`."""
     refused = [path for path, status in present.items() if git_refuses(path, symlink=stat.S_ISLNK(status.st_mode))]
     git_files = {path: status for path, status in survey.files.items() if repositories.travels(path, status)}

@@ -22,8 +22,8 @@ MAX_PACKS = 16
 Packs = tuple[Pack, ...]
 
 
-class Chain:
-    """It lasts for one turn."""
+class PackChain:
+    """A whole pack and its increments, as one turn sees them. What it learns of their health lasts for that turn."""
 
     def __init__(self, repo: SnapshotRepo, blobs: Blobs, blob_prefix: str) -> None:
         self._repo = repo
@@ -33,15 +33,16 @@ class Chain:
         self._damaged: Packs = ()
 
     async def extend(self, packs: Packs, commit: str) -> Packs:
-        """Packs that lead to this commit. If any of those given is lost or damaged, a whole one replaces them all."""
-        if packs:  # before the store is asked, so that the snapshot repo stays small during an outage too
-            await self._repo.tidy(commit, packs[0].commit, packs[-1].commit)
+        """Upload `commit` and return the chain that ends in it. A chain with a lost or damaged pack is replaced."""
+        if packs:  # Repack before asking the blob store, so that the repo stays small during an outage too.
+            await self._repo.repack_if_grown(commit, packs[0].commit, packs[-1].commit)
         unchanged = bool(packs) and packs[-1].commit == commit
         if packs and not (unchanged and self._checked) and not await self.is_whole(packs):
             packs = ()
         elif unchanged:
             return packs
-        # A whole pack is paid for only when the increments have outgrown it; until then they are merged into one.
+        # A new whole pack is uploaded only once the increments outgrow the old one. Until then, a long chain's
+        # increments are merged into one.
         if packs and sum(pack.size for pack in packs[1:]) > max(packs[0].size, MiB):
             packs = ()
         elif len(packs) >= MAX_PACKS:
@@ -55,7 +56,7 @@ class Chain:
     async def is_whole(self, packs: Packs) -> bool:
         if packs == self._damaged:
             return False
-        # Once all were seen, the oldest tells whether the store has since been wiped.
+        # Once every pack has been checked, checking the oldest shows whether the store has since been wiped.
         asked = packs[:1] if self._checked else packs
         reported, *found = await together(
             self._is_reported(packs[0]), *(self._blobs.exists(pack.blob, pack.size) for pack in asked)
@@ -69,7 +70,10 @@ class Chain:
 
     @asynccontextmanager
     async def reporting_damage(self, packs: Packs) -> AsyncIterator[None]:
-        """Only a reader sees that bytes have changed, so it leaves word for a handler that has a whole copy."""
+        """If the block cannot read these packs, store a report, so that a handler with a whole copy replaces them.
+
+        Only a download reveals corrupt bytes, and a handler that has a whole copy downloads nothing.
+        """
         try:
             yield
         except WorkspaceLost:
@@ -100,10 +104,10 @@ class Chain:
         return Pack(blob=name, commit=commit, size=(await in_thread(file.stat)).st_size)
 
     def _is_ours(self, name: str) -> bool:
-        """A damaged snapshot may name another session's blob."""
+        """Whether the blob is this session's. A damaged snapshot may name another session's blob."""
         return name.startswith(self._prefix)
 
 
 def _report_on(first: Pack) -> str:
-    """The name of an empty blob, which says that the chain that begins with this pack could not be read."""
+    """The name of the empty blob that marks the chain beginning with this pack as unreadable."""
     return f"{first.blob}.damaged"

@@ -1,4 +1,4 @@
-"""The clone cache: a bare copy of each repository, shared by the handlers of a machine."""
+"""The clone cache: a bare clone of each repository, shared by the handlers of a machine."""
 
 import asyncio
 import fcntl
@@ -20,7 +20,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.git import GitFailed
 from turnpike_functions.disk import disk_usage
-from turnpike_functions.workspaces.own_git import OwnGit, ServerSilent
+from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent
 
 log = logging.getLogger(__name__)
 
@@ -30,28 +30,30 @@ _LOCK_POLL_SECONDS = 0.05
 class CloneCache:
     def __init__(self, settings: Settings) -> None:
         self._root = settings.data_dir.expanduser().absolute() / "clones"
-        self._patience = settings.idle_seconds / 10
+        self._max_wait = settings.idle_seconds / 10
 
-    async def clone(self, git: OwnGit, repo: str, ref: str | None, directory: Path) -> tuple[str | None, str | None]:
+    async def clone(
+        self, git: HandlerGit, repo: str, ref: str | None, directory: Path
+    ) -> tuple[str | None, str | None]:
         """Clone into an empty directory with no checkout. Returns the branch that `ref` names, and its commit."""
-        async with self._holding(git, repo) as copy:
+        async with self._locked_clone(git, repo) as bare:
             try:
-                return await copy.clone(ref, directory)
+                return await bare.clone(ref, directory)
             except GitFailed as error:
-                if isinstance(error, ServerSilent) or not await copy.is_damaged():
+                if isinstance(error, ServerSilent) or not await bare.is_damaged():
                     raise
-            log.warning("the cached clone %s is damaged, and is fetched anew", copy.path)
-            await in_thread(copy.clear)
+            log.warning("the cached clone %s is damaged, and is fetched anew", bare.path)
+            await in_thread(bare.clear)
             await in_thread(make_empty, directory)
-            return await copy.clone(ref, directory)
+            return await bare.clone(ref, directory)
 
-    def distrust(self, repo: str) -> None:
-        """Have the next clone start afresh. This blocks."""
+    def invalidate(self, repo: str) -> None:
+        """Make the next clone of `repo` discard the cached one. This blocks."""
         with suppress(OSError):
             (self._path(repo) / "usable").unlink()
 
     def trim(self, max_bytes: int) -> int:
-        """Delete the least recently used until the rest fit, and return their size. This blocks."""
+        """Delete the least recently used clones until the rest fit, and return their size. This blocks."""
         used = {}
         for path in self._root.glob("*.git"):
             with boundary(f"measuring the cached clone {str(path)!r}"), suppress(FileNotFoundError):
@@ -60,9 +62,9 @@ class CloneCache:
         for path, (_, size) in sorted(used.items(), key=lambda item: item[1]):
             if total <= max_bytes:
                 break
-            with boundary(f"deleting the cached clone {str(path)!r}"), closing(_Lock(path)) as lock:
+            with boundary(f"deleting the cached clone {str(path)!r}"), closing(_FileLock(path)) as lock:
                 if lock.acquire():
-                    total -= size  # also if it stays, or it would push every other out
+                    total -= size  # A clone that cannot be deleted is subtracted too, or it would push out every other.
                     _discard(path)
         return total
 
@@ -70,46 +72,46 @@ class CloneCache:
         return self._root / f"{hashlib.sha256(repo.encode()).hexdigest()[:32]}.git"
 
     @asynccontextmanager
-    async def _holding(self, git: OwnGit, repo: str) -> AsyncIterator["_Copy"]:
-        """The cached copy; or one for this turn alone, if that is junk or its holder is getting nowhere."""
-        with closing(copy := _Copy(git, repo, self._path(repo))):
+    async def _locked_clone(self, git: HandlerGit, repo: str) -> AsyncIterator["_BareClone"]:
+        """Lock the cached clone. If it cannot be opened, or its holder has stalled, use a temporary one."""
+        with closing(bare := _BareClone(git, repo, self._path(repo))):
             held = False
-            with boundary(f"opening the cached clone {copy.path}"):
-                held = await copy.take(self._patience)
+            with boundary(f"opening the cached clone {bare.path}"):
+                held = await bare.take(self._max_wait)
             if held:
-                yield copy
+                yield bare
                 return
-        with closing(own := _Copy(git, repo, self._root / f"{secrets.token_hex(16)}.git")):
+        with closing(temporary := _BareClone(git, repo, self._root / f"{secrets.token_hex(16)}.git")):
             try:
-                await own.take(self._patience)
-                own.waited = copy.waited
-                yield own
+                await temporary.take(self._max_wait)
+                temporary.waited = bare.waited
+                yield temporary
             finally:
-                with boundary(f"deleting the clone {own.path}"):
-                    await in_thread(own.delete)
+                with boundary(f"deleting the clone {temporary.path}"):
+                    await in_thread(temporary.delete)
 
 
-class _Copy:
-    """One bare repository, while a turn has it."""
+class _BareClone:
+    """One bare clone and its lock, for the use of one turn."""
 
-    def __init__(self, git: OwnGit, repo: str, path: Path) -> None:
-        self.path, self.lock = path, _Lock(path)
+    def __init__(self, git: HandlerGit, repo: str, path: Path) -> None:
+        self.path, self.lock = path, _FileLock(path)
         self.waited = 0.0
-        """How long the server had been silent for the lock's holder, which counts against the next command too."""
+        """How long the lock's last holder went without progress. It counts against this turn's timeout too."""
         self._git, self._repo = git, repo
         self._cached = self._fetched = False
 
-    async def take(self, patience: float) -> bool:
+    async def take(self, max_wait: float) -> bool:
         """Wait for the lock for as long as its holder makes progress."""
         seen, since = None, time.monotonic()
         while not await in_thread(self.lock.acquire):
             if seen != self.lock.touched_at:
                 seen, since = self.lock.touched_at, time.monotonic()
             self.waited = time.monotonic() - since
-            if self.waited > patience:
+            if self.waited > max_wait:
                 return False
             await asyncio.sleep(_LOCK_POLL_SECONDS)
-        await in_thread(self._tidy)
+        await in_thread(self._recover)
         return True
 
     def close(self) -> None:
@@ -132,7 +134,7 @@ class _Copy:
         return found
 
     async def is_damaged(self) -> bool:
-        """Whether a failure of `clone` was this copy's fault, and not the server's or the ref's."""
+        """Whether `clone` failed because this cached clone is damaged, and not because of the server or the ref."""
         if not self._cached or self._fetched:
             return self._cached
         try:
@@ -148,7 +150,8 @@ class _Copy:
             listed = await self._remote("ls-remote", "--symref", "--", self._repo, "HEAD")
             if default := re.match(r"ref: (refs/heads/\S+)", listed):
                 await self._local("symbolic-ref", "HEAD", default[1])
-            with suppress(GitFailed):  # apart from the fetch, since it may be silent for long
+            # gc runs apart from the fetch, since its long silences would look like a silent server.
+            with suppress(GitFailed):
                 await self._local("gc", "--auto", "--quiet")
         else:
             await self._remote("clone", "--progress", "--bare", "--no-local", "--template=", "--", self._repo, ".")
@@ -161,7 +164,7 @@ class _Copy:
             return branch, commit
         if name != ref or (commit := await self._commit(name)):  # HEAD may have no commit yet
             return None, commit
-        await self._fetch("--", self._repo, name)  # on no branch, as a pull request's head may be
+        await self._fetch("--", self._repo, name)  # The ref is on no branch, as a pull request's head may be.
         return None, await self._local("rev-parse", "--verify", "FETCH_HEAD^{commit}")
 
     async def _commit(self, ref: str) -> str | None:
@@ -185,9 +188,10 @@ class _Copy:
         (self.path / "usable").touch()
         os.utime(self.path)
 
-    def _tidy(self) -> None:
+    def _recover(self) -> None:
         """Clear away what an interrupted clone or fetch left."""
-        with suppress(OSError, RecursionError):  # then it holds what git never put there
+        # A clone that fails here holds files that git never wrote, and is cleared below.
+        with suppress(OSError, RecursionError):
             if (self.path / "usable").is_file() and not self.path.is_symlink():
                 for file in (*self.path.rglob("*.lock"), *self.path.glob("objects/pack/tmp_*")):
                     file.unlink()
@@ -196,11 +200,11 @@ class _Copy:
             self.clear()
 
 
-class _Lock:
-    """It holds among the handlers of a machine and ends with its process. Its holder touches it to show progress."""
+class _FileLock:
+    """A lock among a machine's handlers, which ends with its process. Its holder touches it to show progress."""
 
-    def __init__(self, copy: Path) -> None:
-        self.path = copy.with_suffix(".lock")
+    def __init__(self, bare: Path) -> None:
+        self.path = bare.with_suffix(".lock")
         self.touched_at = 0
         self._file: IO[str] | None = None
 
@@ -231,7 +235,7 @@ def make_empty(directory: Path) -> None:
         remove(child)
 
 
-def _discard(copy: Path) -> None:
-    if copy.is_dir() and not copy.is_symlink():
-        remove(copy / "usable")  # first, so that half a copy is never trusted
-    remove(copy)
+def _discard(bare: Path) -> None:
+    if bare.is_dir() and not bare.is_symlink():
+        remove(bare / "usable")  # This file goes first, so that a half-deleted clone is never trusted.
+    remove(bare)

@@ -11,18 +11,18 @@ from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource, check_source
 from turnpike_core.errors import InvalidRequest, WorkspaceFailed
 from turnpike_core.runtime.threads import in_thread
-from turnpike_core.snapshots.git import GitFailed, printable
+from turnpike_core.snapshots.git import GitFailed, printable_path
 from turnpike_core.snapshots.repo import SnapshotRepo
-from turnpike_functions.disk import file_bytes
 from turnpike_functions.guard import ProcessTree
 from turnpike_functions.workspaces.clone_cache import CloneCache, make_empty
+from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent
 from turnpike_functions.workspaces.lfs import fetch_lfs
-from turnpike_functions.workspaces.own_git import OwnGit, ServerSilent
+from turnpike_functions.workspaces.size_limit import file_bytes
 from turnpike_functions.workspaces.submodules import Submodule, submodules_of
 
-__all__ = ["Checkout", "Clones", "lend_packs"]
+__all__ = ["Checkout", "Clones", "link_packs"]
 
-_MAX_SUBMODULES = 1000  # a few small repositories that name each other can multiply without end
+_MAX_SUBMODULES = 1000  # A few small repositories that name each other can multiply without end.
 _SERVER = re.compile(r"[^/]*//[^/]*|[^/:]*:|")
 
 
@@ -40,7 +40,7 @@ class Clones:
 
     async def check_out(self, repo: str, ref: str | None, directory: Path, tree: ProcessTree) -> Checkout:
         """Clone into an empty directory."""
-        cloning = _Cloning(self._settings, self._cache, OwnGit(self._settings, tree), directory)
+        cloning = _Cloning(self._settings, self._cache, HandlerGit(self._settings, tree), directory)
         try:
             commit = await cloning.clone(repo, ref, directory)
             await cloning.fill_submodules()
@@ -57,9 +57,9 @@ class Clones:
 
 
 class _Cloning:
-    """One workspace's start. Only its own repository must be had; any other part that is missing is a warning."""
+    """The cloning of one workspace. Its main repository is required; a missing submodule or LFS file is a warning."""
 
-    def __init__(self, settings: Settings, cache: CloneCache, git: OwnGit, workspace: Path) -> None:
+    def __init__(self, settings: Settings, cache: CloneCache, git: HandlerGit, workspace: Path) -> None:
         self.warnings: list[TurnWarning] = []
         self._settings, self._cache, self._git, self._workspace = settings, cache, git, workspace
         self._repositories = [workspace]
@@ -76,7 +76,8 @@ class _Cloning:
             elif commit:
                 await git.local(directory, "checkout", "-qf", "--detach", commit)
         except GitFailed:
-            await in_thread(self._cache.distrust, repo)  # only a checkout reads the cached files' contents
+            # Only a checkout reads the cached files' contents, so the cache may be what is damaged.
+            await in_thread(self._cache.invalidate, repo)
             raise
         return commit
 
@@ -103,7 +104,7 @@ class _Cloning:
             self.warnings += await fetch_lfs(self._git, self._settings, self._workspace, directory)
 
     async def _fill(self, submodule: Submodule) -> bool:
-        """False if the repository asks for it to be left empty."""
+        """Clone a submodule. Returns False if the repository asks for it to be left empty."""
         if (url := await submodule.register(self._git)) is None:
             return False
         await in_thread(check_source, WorkspaceSource(repo=url), self._settings)
@@ -123,16 +124,16 @@ class _Cloning:
         return True
 
     def _left_empty(self, submodule: Submodule, why: str) -> None:
-        path = printable(str(submodule.directory.relative_to(self._workspace)))
+        path = printable_path(str(submodule.directory.relative_to(self._workspace)))
         self.warnings.append(TurnWarning(code="submodule_not_fetched", message=f'submodule "{path}" is empty: {why}'))
 
 
-def lend_packs(snapshot_repo: SnapshotRepo) -> None:
+def link_packs(snapshot_repo: SnapshotRepo) -> None:
     """Link a fresh clone's packs into its snapshot repo, which then need not compress each file again."""
     snapshot_repo.prepare()
     repository = snapshot_repo.work_tree / ".git"
-    if b"objectformat" not in (repository / "config").read_bytes():  # a snapshot repo's hashes are SHA-1
+    if b"objectformat" not in (repository / "config").read_bytes():  # A snapshot repo reads only SHA-1 packs.
         for pattern in ("*.pack", "*.idx"):
             for file in (repository / "objects" / "pack").glob(pattern):
-                with suppress(OSError):  # a file system without hard links is only slower
+                with suppress(OSError):  # Without hard links, the first capture is only slower.
                     (snapshot_repo.packs / file.name).hardlink_to(file)

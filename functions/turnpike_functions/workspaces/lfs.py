@@ -12,9 +12,9 @@ from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource, check_source
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.runtime.threads import in_thread
-from turnpike_core.snapshots.git import GitFailed, printable
-from turnpike_functions.disk import file_bytes
-from turnpike_functions.workspaces.own_git import OwnGit
+from turnpike_core.snapshots.git import GitFailed, printable_path
+from turnpike_functions.workspaces.handler_git import HandlerGit
+from turnpike_functions.workspaces.size_limit import file_bytes
 
 _POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(?:.*\n)*?size (\d{1,20})\s*")
 _POINTER_BYTES = 1024
@@ -22,33 +22,37 @@ _POINTER_BYTES = 1024
 _ENDPOINT = re.compile(r"^Endpoint(?: \(.*?\))?=(.*) \(auth=.*\)(?:\n  SSH=(.*))?$", re.M)
 
 
-async def fetch_lfs(git: OwnGit, settings: Settings, workspace: Path, directory: Path) -> list[TurnWarning]:
-    """For the repository at `directory`, which is the workspace or one of its submodules."""
+async def fetch_lfs(git: HandlerGit, settings: Settings, workspace: Path, directory: Path) -> list[TurnWarning]:
+    """Fetch the LFS files of the repository at `directory`, which is the workspace or one of its submodules."""
     tracked = (await git.local(directory, "ls-files", "-z", "--", ":(attr:filter=lfs)")).split("\0")[:-1]
     if not tracked or not (pointers := await in_thread(_pointers, directory, tracked)):
         return []
     try:
-        if not (why := await _obstacle(git, settings, workspace, directory, sum(pointers.values()))):
-            if not await _smudge_filter(git, directory):  # without one, git takes each file for changed
+        if not (why := await _reason_to_skip(git, settings, workspace, directory, sum(pointers.values()))):
+            # Without a filter, git would report each fetched file as changed.
+            if not await _smudge_filter(git, directory):
                 await git.local(directory, "lfs", "install", "--local", "--skip-repo")
             await git.remote(directory, "lfs", "pull", "origin")
     except GitFailed as error:
         why = f"{error}; run `git lfs pull` to try again"
     if not (left := await in_thread(_pointers, directory, pointers)):
         return []
-    example = printable(str((directory / min(left)).relative_to(workspace)))
+    example = printable_path(str((directory / min(left)).relative_to(workspace)))
     why = why or "git-lfs is configured to leave them out"
     message = f'{len(left)} of the Git LFS files, such as "{example}", are only pointers: {why}'
     return [TurnWarning(code="lfs_not_fetched", message=message)]
 
 
-async def _obstacle(git: OwnGit, settings: Settings, workspace: Path, directory: Path, size: int) -> str | None:
+async def _reason_to_skip(
+    git: HandlerGit, settings: Settings, workspace: Path, directory: Path, size: int
+) -> str | None:
     if not await in_thread(shutil.which, "git-lfs"):
         return "git-lfs is not installed; install it on the handlers"
     skipped = os.environ.get("GIT_LFS_SKIP_SMUDGE", "").lower() in ("1", "true", "on", "yes")
     if skipped or "--skip" in await _smudge_filter(git, directory):
         return "the handler's git is set to skip them; run `git lfs pull` for those that are needed"
-    if await in_thread(file_bytes, workspace) + 2 * size > settings.max_workspace_bytes:  # `.git` keeps a copy
+    # `.git` keeps a second copy of each file.
+    if await in_thread(file_bytes, workspace) + 2 * size > settings.max_workspace_bytes:
         return "with them the workspace would be too large; raise TURNPIKE_MAX_WORKSPACE_BYTES"
     if await git.local(directory, "ls-files", "--", ":(icase).lfsconfig"):
         if not (endpoints := _ENDPOINT.findall(await git.local(directory, "lfs", "env"))):
@@ -61,12 +65,12 @@ async def _obstacle(git: OwnGit, settings: Settings, workspace: Path, directory:
     return None
 
 
-async def _smudge_filter(git: OwnGit, directory: Path) -> str:
+async def _smudge_filter(git: HandlerGit, directory: Path) -> str:
     return await git.local(directory, "config", "--default=", "--get", "filter.lfs.smudge")
 
 
 def _pointers(directory: Path, paths: Iterable[str]) -> dict[str, int]:
-    """Those of the files that are pointers, each with the size of what it stands for."""
+    """The files that are LFS pointers, each with the size of the file that it stands for."""
     found = {}
     for path in paths:
         with suppress(OSError):

@@ -16,8 +16,8 @@ from turnpike_core.snapshots.repo import BlobMissing, SnapshotRepo
 from turnpike_core.snapshots.restore import restore
 from turnpike_functions.guard.client import ProcessTree
 from turnpike_functions.workspaces.capture import Snapshotter
-from turnpike_functions.workspaces.chain import Chain
-from turnpike_functions.workspaces.clones import Clones, lend_packs
+from turnpike_functions.workspaces.chain import PackChain
+from turnpike_functions.workspaces.clones import Clones, link_packs
 from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker
 from turnpike_functions.workspaces.places import Place, Places
 from turnpike_functions.workspaces.setup import run_setup
@@ -29,12 +29,15 @@ _SNAPSHOTTERS_KEPT = 16
 
 
 class Workspaces:
+    """The workspaces on this machine, each under its session's key."""
+
     def __init__(self, settings: Settings, blobs: Blobs) -> None:
         self._settings = settings
         self._blobs = blobs
         self._places = Places(settings)
         self._clones = Clones(settings)
-        self._snapshotters: dict[str, tuple[str, Snapshotter]] = {}  # by key: the turn that used it last
+        # For each key, this holds the last turn's token and its snapshotter.
+        self._snapshotters: dict[str, tuple[str, Snapshotter]] = {}
 
     async def open(
         self,
@@ -47,10 +50,10 @@ class Workspaces:
         unscoped: bool = False,
         warnings: list[TurnWarning] | None = None,
     ) -> Workspace:
-        """Make the session's directory equal `stored`, or start it from `source`, and set it up.
+        """Make the session's directory equal `stored`, or start it from `source`, and run its set-up command.
 
-        A directory that adds unsaved work to `stored` is left as it is. The workspace adds to `warnings`, so the
-        caller has them even if this fails.
+        A directory that holds unsaved work on top of `stored` is left as it is. Warnings are appended to `warnings`, so
+        that the caller has them even if this fails.
         """
         warnings = [] if warnings is None else warnings
         source = await in_thread(self._resolve, source, stored)
@@ -58,7 +61,7 @@ class Workspaces:
             place = await in_thread(self._places.take, key, unscoped=unscoped)
             found = await in_thread(_marker_of, place, blob_prefix)
             snapshot_repo = SnapshotRepo(place.snapshot_repo, place.path)
-            chain = Chain(snapshot_repo, self._blobs, blob_prefix)
+            chain = PackChain(snapshot_repo, self._blobs, blob_prefix)
             if found and found.unsaved and not _is_usable(found, source, stored):
                 warnings.append(await self._set_aside(place, snapshot_repo, chain, stored))
                 found.unsaved = found.setup = None
@@ -66,7 +69,7 @@ class Workspaces:
             if not usable and not (found and stored):
                 await in_thread(place.start_afresh)
                 found = None
-            # From here until a clean release the marker vouches for nothing, however this turn ends.
+            # The new marker names no commit until a clean release, so a turn that crashes is followed by a restore.
             marker = Marker(blob_prefix=blob_prefix, turn=secrets.token_hex(8))
             if found:
                 marker.setup, marker.unsaved = found.setup, found.unsaved
@@ -80,10 +83,10 @@ class Workspaces:
             elif source.repo and not usable:
                 checkout = await self._clones.check_out(source.repo, source.ref, place.path, tree)
                 warnings += checkout.warnings
-                await in_thread(lend_packs, snapshot_repo)
+                await in_thread(link_packs, snapshot_repo)
                 await workspace.begin_at(checkout.commit)
             if source.setup and source.setup != marker.setup:
-                marker.setup = None  # a command that fails may have undone the last one's work
+                marker.setup = None  # A set-up command that fails may have undone the previous one's work.
                 await in_thread(marker.write, place.marker)
                 await run_setup(source.setup, place.path, tree, self._settings.setup_seconds)
                 marker.setup, workspace.unsaved = source.setup, True
@@ -92,14 +95,14 @@ class Workspaces:
 
     async def forget(self, key: str) -> None:
         """Free the disk that a workspace takes on this machine, except for the only copy of any unsaved work."""
-        await self._vacate(key, keep_unsaved=True)
+        await self._delete(key, keep_unsaved=True)
 
     async def delete(self, key: str) -> None:
         """Delete all that this machine has of a workspace."""
-        await self._vacate(key, keep_unsaved=False)
+        await self._delete(key, keep_unsaved=False)
 
     async def size(self, key: str, *, with_aside: bool = False) -> int:
-        """Copies that were set aside count against the cache, and not against a running turn."""
+        """The workspace's bytes on disk. The cache also counts copies that were set aside; a turn does not."""
         with disk_errors():
             return await in_thread(lambda: sum(place.size(with_aside=with_aside) for place in self._places.ours(key)))
 
@@ -113,13 +116,13 @@ class Workspaces:
         with disk_errors():
             return await in_thread(self._clones.trim, max_bytes)
 
-    async def _vacate(self, key: str, *, keep_unsaved: bool) -> None:
+    async def _delete(self, key: str, *, keep_unsaved: bool) -> None:
         self._snapshotters.pop(key, None)
         with disk_errors():
-            await in_thread(self._places.vacate, key, keep_unsaved=keep_unsaved)
+            await in_thread(self._places.delete, key, keep_unsaved=keep_unsaved)
 
     def _snapshotter(self, key: str, snapshot_repo: SnapshotRepo, last_turn: str | None, turn: str) -> Snapshotter:
-        """The snapshotter of `last_turn`, which still knows the directory, or else a new one."""
+        """Reuse the snapshotter of `last_turn`, whose memory of the directory is current, or make a new one."""
         used_by, snapshotter = self._snapshotters.pop(key, ("", None))
         if snapshotter is None or used_by != last_turn:
             snapshotter = Snapshotter(snapshot_repo, self._settings.max_workspace_bytes)
@@ -129,10 +132,10 @@ class Workspaces:
         return snapshotter
 
     async def _set_aside(
-        self, place: Place, snapshot_repo: SnapshotRepo, chain: Chain, stored: Snapshot | None
+        self, place: Place, snapshot_repo: SnapshotRepo, chain: PackChain, stored: Snapshot | None
     ) -> TurnWarning:
-        """The session has gone on without the unsaved work here, which must be neither mixed in nor destroyed."""
-        if stored:  # first, so that an outage leaves the work where it is, for a turn that can tell of its move
+        """Move away unsaved work that the session has gone on without, so that it is neither merged nor lost."""
+        if stored:  # Fetch first. An outage then leaves the work in place, for a later turn that can report the move.
             await in_thread(remove, snapshot_repo.path)
             await in_thread(snapshot_repo.prepare)
             async with chain.reporting_damage(stored.packs):
@@ -145,12 +148,11 @@ class Workspaces:
             f'workspace was moved to "{moved}" on this handler; have the agent take from it what you need',
         )
 
-    async def _restore(self, stored: Snapshot, snapshot_repo: SnapshotRepo, chain: Chain, *, fresh: bool) -> bool:
-        """Returns whether the directory had to be emptied.
+    async def _restore(self, stored: Snapshot, snapshot_repo: SnapshotRepo, chain: PackChain, *, fresh: bool) -> bool:
+        """Restore the snapshot, and return whether the directory was new or had to be emptied.
 
-        What is here may be damaged, as the snapshot repo is never flushed to disk and an agent can leave
-        what git cannot
-        replace. So each failure costs one more part of it, the cheapest first.
+        The local copy may be damaged: the snapshot repo is never flushed to disk, and an agent can leave files that git
+        cannot replace. So each failure deletes one more part of the copy, the cheapest to rebuild first.
         """
         suspects = [] if fresh else [snapshot_repo.index, snapshot_repo.path, snapshot_repo.work_tree]
         async with chain.reporting_damage(stored.packs):
@@ -172,7 +174,8 @@ class Workspaces:
         if stored is None:
             try:
                 if asked:
-                    check_source(asked, self._settings)  # again, since paths and limits are this machine's
+                    # The relay has checked the source, but this machine's paths and limits may differ.
+                    check_source(asked, self._settings)
             except InvalidRequest as error:
                 raise WorkspaceFailed(str(error)) from error
             return asked or WorkspaceSource()
@@ -189,11 +192,11 @@ class Workspaces:
 
 
 def _marker_of(place: Place, prefix: str) -> Marker | None:
-    """None unless the place holds a copy of this very session."""
+    """The place's marker, or None unless the place holds a copy of this incarnation of the session."""
     found = read_marker(place.marker)
-    return (
-        found if found and found.blob_prefix == prefix and place.path.is_dir() and not place.path.is_symlink() else None
-    )
+    if found and found.blob_prefix == prefix and place.path.is_dir() and not place.path.is_symlink():
+        return found
+    return None
 
 
 def _is_usable(found: Marker, source: WorkspaceSource, stored: Snapshot | None) -> bool:
@@ -201,4 +204,4 @@ def _is_usable(found: Marker, source: WorkspaceSource, stored: Snapshot | None) 
     wanted = stored.commit if stored else NOTHING
     if work := found.unsaved:
         return work.on_top_of == wanted and (work.source.repo, work.source.ref) == (source.repo, source.ref)
-    return found.vouches_for(wanted) and (stored is not None or source.repo is None)
+    return found.proves_equal_to(wanted) and (stored is not None or source.repo is None)

@@ -1,4 +1,4 @@
-"""What is known about the local copy of a workspace. It is on disk, since handlers may share a machine."""
+"""The marker, which records the state of a workspace's local copy. It is on disk, as handlers may share a machine."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from turnpike_core.snapshots.format import ObjectId
 
 NOTHING = "nothing"
 
-_SPARE_BYTES = 4096  # so that a full disk still has room for the note that a save failed
+_SPARE_BYTES = 4096  # The file is padded, so that a full disk still has room to record that a save failed.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _BOOT = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
 
@@ -29,21 +29,22 @@ class Marker(BaseModel, validate_by_name=True, serialize_by_alias=True):
     blob_prefix: str = Field(validation_alias="life", serialization_alias="life")
     """The session's blob prefix: a session that is deleted and started again has another."""
     turn: str
-    """A token of the last `open`. Only its holder may write here."""
+    """A token for the last `Workspaces.open`. Only the turn that holds it may save the workspace or mark it."""
     equals: str | None = None
     """The commit that the directory is known to equal, or NOTHING for a workspace that is still empty."""
     unsaved: Unsaved | None = None
-    """Set while the directory is the only copy of some work. Unlike what a crash leaves, that is never undone."""
+    """Set while the directory is the only copy of some work. The next turn keeps such work, but not a crash's."""
     setup: str | None = None
     """The set-up command that succeeded here."""
     boot: str = _BOOT
-    """A machine that lost power may have kept the marker and not the files."""
+    """The boot that wrote the marker, since a machine that lost power may have kept it and lost the files."""
 
-    def vouches_for(self, commit: str) -> bool:
+    def proves_equal_to(self, commit: str) -> bool:
         return self.equals == commit and self.boot == _BOOT
 
     def write(self, file: Path) -> None:
-        # In place, as a rename over a file makes ext4 flush it. A torn marker is unreadable, which is safe.
+        # The file is written in place, because a rename over it makes ext4 flush. A torn marker is unreadable, which is
+        # safe.
         data = self.model_dump_json().encode()
         descriptor = os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
         try:

@@ -1,8 +1,10 @@
 """Where a session's copy of its workspace lies on this machine, which other deployments may share.
 
-There are two places. The plain one is named by the session alone: the default deployment uses it, and so do sessions
-that began before paths were scoped, as their conversations hold that path. It belongs to whichever deployment takes it
-first. The scoped one has the deployment's prefix in its name. Everything here uses the disk, so it belongs in a thread.
+A session has two possible places. The plain place is named by the session alone, and belongs to whichever deployment
+takes it first. The default deployment uses it, and so do sessions that began before paths were scoped, because their
+conversations mention that path. The scoped place has the deployment's prefix in its name.
+
+Everything here uses the disk, so call it in a thread.
 """
 
 import logging
@@ -25,17 +27,19 @@ _COPIES_SET_ASIDE = 3
 
 @dataclass(frozen=True)
 class Place:
+    """The paths of one copy of a workspace, and of the handler's records about it."""
+
     path: Path
     snapshot_repo: Path
     marker: Path
     aside: Path
-    """Holds copies with unsaved work, in which no turn can go on."""
+    """The directory for copies with unsaved work that no turn can continue."""
     owner: Path
-    """A symlink to the prefix of the deployment that has taken the place, as one is made and filled in one step."""
+    """A symlink to the owning deployment's prefix. Unlike a file, a symlink is created and filled atomically."""
 
     @classmethod
     def named(cls, root: Path, name: str) -> "Place":
-        # What is known of a workspace lies beside it, so that handlers which share the one share the other.
+        # The records lie beside the workspace, so that handlers which share the workspace share them too.
         return cls(root / name, *(root / ".turnpike" / f"{name}.{end}" for end in ("git", "json", "unsaved", "owner")))
 
     def holds_unsaved(self) -> bool:
@@ -45,10 +49,10 @@ class Place:
         return disk_usage(self.path, self.snapshot_repo, self.marker, *([self.aside] if with_aside else []))
 
     def set_aside(self) -> Path:
-        """Move the directory out of the way, leave an empty one, and say where it went."""
+        """Move the directory into `aside`, leave an empty one in its place, and return the new path."""
         self.aside.mkdir(exist_ok=True)
         moved = self.path.rename(self.aside / str(time.time_ns()))
-        remove(self.marker)  # or the empty directory would pass for the unsaved work
+        remove(self.marker)  # The marker would otherwise present the empty directory as the unsaved work.
         self.path.mkdir()
         for old in sorted(set(self.aside.iterdir()) - {moved})[: 1 - _COPIES_SET_ASIDE]:
             log.warning("deleting %s, the oldest of a session's copies with unsaved work", old)
@@ -59,13 +63,13 @@ class Place:
         self._clear()
         self.path.mkdir()
 
-    def vacate(self, *, keep_unsaved: bool) -> None:
+    def delete(self, *, keep_unsaved: bool) -> None:
         if keep_unsaved and self._is_unsaved():
             return
         self._clear()
         if not (keep_unsaved and self.aside.exists()):
             remove(self.aside)
-            remove(self.owner)  # last, so that no other deployment moves in meanwhile
+            remove(self.owner)  # The owner goes last, so that no other deployment takes the place meanwhile.
 
     def _is_unsaved(self) -> bool:
         marker = read_marker(self.marker)
@@ -86,31 +90,31 @@ class Places:
         plain, scoped = self._both(key)
         plain.marker.parent.mkdir(parents=True, exist_ok=True)
         wants_plain = (unscoped or self._prefix == _DEFAULT_PREFIX) and not os.path.lexists(scoped.path)
-        return plain if wants_plain and self._claim(plain, key) else scoped
+        return plain if wants_plain and self._take_ownership(plain, key) else scoped
 
     def ours(self, key: str) -> list[Place]:
         plain, scoped = self._both(key)
-        return [scoped] if self._is_anothers(plain, key) else [plain, scoped]
+        return [scoped] if self._has_other_owner(plain, key) else [plain, scoped]
 
-    def vacate(self, key: str, *, keep_unsaved: bool) -> None:
+    def delete(self, key: str, *, keep_unsaved: bool) -> None:
         plain, scoped = self._both(key)
-        if any(map(os.path.lexists, vars(plain).values())) and self._claim(plain, key):
-            plain.vacate(keep_unsaved=keep_unsaved)
-        scoped.vacate(keep_unsaved=keep_unsaved)
+        if any(map(os.path.lexists, vars(plain).values())) and self._take_ownership(plain, key):
+            plain.delete(keep_unsaved=keep_unsaved)
+        scoped.delete(keep_unsaved=keep_unsaved)
 
     def _both(self, key: str) -> tuple[Place, Place]:
         if not key or key.startswith(".") or "/" in key:
             raise ValueError(f"{key!r} is not a workspace key")
         return Place.named(self._root, key), Place.named(self._root, f"{self._prefix}.{key}")
 
-    def _claim(self, place: Place, key: str) -> bool:
-        if self._is_anothers(place, key):
+    def _take_ownership(self, place: Place, key: str) -> bool:
+        if self._has_other_owner(place, key):
             return False
         with suppress(FileExistsError, FileNotFoundError):
             place.owner.symlink_to(self._prefix)
-        return not self._is_anothers(place, key)
+        return not self._has_other_owner(place, key)
 
-    def _is_anothers(self, place: Place, key: str) -> bool:
+    def _has_other_owner(self, place: Place, key: str) -> bool:
         with suppress(OSError):
             if str(place.owner.readlink()) != self._prefix:
                 return True

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from turnpike_core.errors import WorkspaceSetupFailed
 from turnpike_core.runtime.children import Child, read_tails, run_child
-from turnpike_core.snapshots.scrub import without_credentials
+from turnpike_core.snapshots.scrub import scrub_credentials
 from turnpike_functions.guard.client import ProcessTree
 
 _OUTPUT_BYTES = 4000
@@ -30,6 +30,6 @@ async def run_setup(command: str, directory: Path, tree: ProcessTree, seconds: f
             f"workspace.setup was still running after {seconds:g} s (setup_seconds); send a command that ends by itself"
         ) from None
     if status != 0:
-        tail = without_credentials(output)[-_OUTPUT_BYTES:].decode(errors="replace").strip()
+        tail = scrub_credentials(output)[-_OUTPUT_BYTES:].decode(errors="replace").strip()
         how = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
         raise WorkspaceSetupFailed(f"workspace.setup {how}, and runs again with the next turn. Its output: {tail}")

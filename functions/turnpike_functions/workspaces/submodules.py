@@ -6,7 +6,7 @@ from pathlib import Path
 
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots.git import GitFailed
-from turnpike_functions.workspaces.own_git import OwnGit
+from turnpike_functions.workspaces.handler_git import HandlerGit
 
 _GITLINK = "160000"
 
@@ -14,7 +14,7 @@ _GITLINK = "160000"
 @dataclass(frozen=True)
 class Submodule:
     parent: Path
-    """The repository that it is a submodule of."""
+    """The repository that contains the submodule."""
     path: str
     commit: str
     name: str | None
@@ -24,8 +24,8 @@ class Submodule:
     def directory(self) -> Path:
         return self.parent / self.path
 
-    async def register(self, git: OwnGit) -> str | None:
-        """Its URL, which git resolves if it is relative. None if the repository asks for it to be left empty."""
+    async def register(self, git: HandlerGit) -> str | None:
+        """Register the submodule and return its resolved URL, or None if the repository wants it left empty."""
         if self.name is None:
             raise GitFailed(".gitmodules does not list it")
         await git.local(self.parent, "submodule", "--quiet", "init", "--", f":(literal){self.path}")
@@ -35,11 +35,11 @@ class Submodule:
             raise GitFailed("other files are in its place")
         return await self._setting(git, "url")
 
-    async def absorb(self, git: OwnGit) -> None:
-        """Move its `.git` into its parent's, where git itself would have put it."""
+    async def absorb(self, git: HandlerGit) -> None:
+        """Move the submodule's `.git` into its parent's, where git itself would have put it."""
         await git.local(self.parent, "submodule", "--quiet", "absorbgitdirs", "--", f":(literal){self.path}")
 
-    async def _setting(self, git: OwnGit, key: str) -> str:
+    async def _setting(self, git: HandlerGit, key: str) -> str:
         return await git.local(self.parent, "config", "--default=", "--get", f"submodule.{self.name}.{key}")
 
     def _is_vacant(self) -> bool:
@@ -47,7 +47,7 @@ class Submodule:
         return direct and self.directory.is_dir() and not any(self.directory.iterdir())
 
 
-async def submodules_of(git: OwnGit, directory: Path) -> list[Submodule]:
+async def submodules_of(git: HandlerGit, directory: Path) -> list[Submodule]:
     links = await in_thread(_gitlinks, await git.local(directory, "ls-files", "-z", "--stage"))
     names = await _names(git, directory) if links else {}
     return [Submodule(directory, path, commit, names.get(path)) for path, commit in links.items()]
@@ -58,8 +58,8 @@ def _gitlinks(index: str) -> dict[str, str]:
     return {path: fields.split()[1] for fields, path in entries}
 
 
-async def _names(git: OwnGit, directory: Path) -> dict[str, str]:
-    """By path."""
+async def _names(git: HandlerGit, directory: Path) -> dict[str, str]:
+    """The name of each submodule, by its path."""
     listed = ""
     with suppress(GitFailed):  # `.gitmodules` is missing, or cannot be parsed
         options = ("-z", "--no-includes", "--blob=HEAD:.gitmodules", "--get-regexp")

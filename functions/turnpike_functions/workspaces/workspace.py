@@ -16,9 +16,9 @@ from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.format import EMPTY_TREE, Pack, Snapshot
-from turnpike_core.snapshots.git import disk_errors, printable
+from turnpike_core.snapshots.git import disk_errors, printable_path
 from turnpike_functions.workspaces.capture import Snapshotter
-from turnpike_functions.workspaces.chain import Chain
+from turnpike_functions.workspaces.chain import PackChain
 from turnpike_functions.workspaces.marker import NOTHING, Marker, Unsaved, read_marker
 from turnpike_functions.workspaces.places import Place
 
@@ -28,12 +28,12 @@ _NAME_CHARACTERS = 100
 
 
 class Workspace:
-    """Its calls must not overlap."""
+    """A workspace that a turn has opened. Calls to its methods must not overlap."""
 
     def __init__(
         self,
         snapshotter: Snapshotter,
-        chain: Chain,
+        chain: PackChain,
         marker: Marker,
         place: Place,
         source: WorkspaceSource,
@@ -44,7 +44,7 @@ class Workspace:
         self.unsaved = marker.unsaved is not None or source != (stored.source if stored else WorkspaceSource())
         """Whether there is something to store even if no tool runs."""
         self.not_saved: str | None = None
-        """Why this is the only copy of some of the turn's work."""
+        """Why the turn's last save failed, if that left this directory as the only copy of some work."""
         self.warnings = warnings
         self._snapshotter = snapshotter
         self._repo = snapshotter.repo
@@ -60,22 +60,22 @@ class Workspace:
         self._rebuilt = False
 
     async def begin_at(self, commit: str | None) -> None:
-        """Take the fresh clone as what diffs are made against."""
+        """Record the fresh clone as the base of later diffs."""
         await self._snapshotter.capture(None)
         self._start_commit, self._start_tree = commit, self._snapshotter.files_tree
 
     async def check_blobs(self) -> None:
-        """See that the stored snapshot is whole, so that even a turn that changes no file mends it."""
+        """Check the stored snapshot's packs, so that even a turn that changes no file replaces lost ones."""
         if self._stored and not await self._chain.is_whole(self._stored.packs):
             self.unsaved = True
 
     async def snapshot(self, *, what_fits: bool = False) -> Snapshot | None:
-        """Upload what changed since the stored snapshot. None if nothing did.
+        """Upload what changed since the stored snapshot, and return the new snapshot, or None if nothing changed.
 
-        With `what_fits`, a workspace that is over its limit leaves out its heaviest changes.
+        With `what_fits`, a workspace that is over its limit leaves out its largest changes.
         """
         must_store = self.unsaved
-        self.unsaved, self._captured = True, None  # for all we know, if this fails
+        self.unsaved, self._captured = True, None  # If this call fails, assume that work is unsaved.
         with disk_errors():
             if not await in_thread(self._is_ours):
                 raise LeaseLost(f'another turn has taken over the workspace "{self.path}"')
@@ -96,34 +96,34 @@ class Workspace:
         )
         if snapshot != self._stored:
             return snapshot
-        await self._caught_up()
+        await self._note_capture_stored()
         return None
 
     async def stored(self, snapshot: Snapshot) -> None:
         """Build on this snapshot from now on: the store has accepted it."""
         before, self._stored = self._stored, snapshot
-        await self._caught_up()
+        await self._note_capture_stored()
         await self._chain.delete_superseded(before.packs if before else (), snapshot.packs)
 
     async def keep_unsaved(self, error: Exception) -> None:
-        """The turn's last save has failed. Keep the next turn from undoing its work, as it would a crashed turn's."""
+        """Record that the turn's last save failed, so that the next turn keeps the work and does not restore."""
         capture_is_stored = self._stored is not None and self._stored.commit == self._captured
         left_out = self._snapshotter.left_out if capture_is_stored else []
         if self.unsaved and (left_out or not capture_is_stored):
             self.not_saved = error.code if isinstance(error, TurnpikeError) else type(error).__name__
             if left_out:
-                self.not_saved += f", which left out {_some([_quoted(path) for path in left_out])}"
+                self.not_saved += f", which left out {_first_few([_quoted(path) for path in left_out])}"
             await self._mark(self._as_unsaved())
 
     def set_aside_if_over(self, max_bytes: int) -> Path | None:
-        """Move unsaved work away, in a thread, if it takes so much disk that every later turn would be ended for it."""
+        """Move unsaved work aside if it is so large that every later turn would be ended for it. This blocks."""
         with boundary(f'setting "{self.path}" aside'):
             if self._place.size() > max_bytes and self._is_ours():
                 return self._place.set_aside()
         return None
 
     def release(self, clean: bool) -> None:
-        """End the turn, in a thread. `clean` says that the directory equals the stored snapshot."""
+        """End the turn. `clean` says that the directory equals the stored snapshot. This blocks."""
         if clean and not self.unsaved:
             self._marker.equals = self._stored.commit if self._stored else NOTHING
             self._write_marker()
@@ -135,8 +135,8 @@ class Workspace:
             return await self._chain.extend(self._stored.packs if self._stored else (), commit)
 
     async def _rebuild_repo(self) -> None:
-        """The snapshot repo is a cache that is never flushed to disk, so a failure may mean that it is damaged."""
-        self._snapshotter.forget()
+        """Rebuild the snapshot repo after a failure. It is never flushed to disk, so it may be what is damaged."""
+        self._snapshotter.invalidate()
         has_only_start = self._stored is None and self._start_tree != EMPTY_TREE
         with disk_errors():
             await (in_thread(self._repo.reset) if has_only_start else in_thread(remove, self._repo.path))
@@ -145,7 +145,8 @@ class Workspace:
                 try:
                     await self._chain.fetch(self._stored)
                     start = await self._repo.git("rev-parse", f"{self._stored.commit}:start")
-                    self._start_tree = start.decode().strip()  # the snapshot's record may be what is damaged
+                    # The start tree in the snapshot's record may be what is damaged.
+                    self._start_tree = start.decode().strip()
                 except WorkspaceLost:
                     self._forget_start()
         self._rebuilt = True
@@ -156,8 +157,8 @@ class Workspace:
             message = "the workspace's files are whole, but the record of how it started is lost, so workspace::diff "
             self.warnings.append(TurnWarning(code="diff_base_lost", message=message + "lists them all; use git diff"))
 
-    async def _caught_up(self) -> None:
-        """The stored snapshot is now the last capture, which is all of the directory unless it left something out."""
+    async def _note_capture_stored(self) -> None:
+        """Record that the last capture is stored. Work stays unsaved only if that capture left something out."""
         self.unsaved = bool(self._snapshotter.left_out)
         self.not_saved = None
         await self._mark(self._as_unsaved() if self.unsaved else None)
@@ -176,7 +177,7 @@ class Workspace:
             await in_thread(self._write_marker)
 
     def _write_marker(self) -> None:
-        with boundary(f'writing the marker of "{self.path}"'):  # without it, the next turn restores
+        with boundary(f'writing the marker of "{self.path}"'):  # If this fails, the next turn restores the workspace.
             if self._is_ours():
                 self._marker.write(self._place.marker)
 
@@ -185,18 +186,18 @@ class Workspace:
         return found is not None and found.turn == self._marker.turn
 
     def _warn_of(self, left_behind: dict[str, str]) -> None:
-        """Only the last capture counts, as what an earlier one found may be gone."""
+        """Replace the warning about files left behind, since those of an earlier capture may be gone."""
         self.warnings[:] = [warning for warning in self.warnings if warning.code != _LEFT_BEHIND]
         if left_behind:
-            named = _some([f"{_quoted(path)} ({why})" for path, why in sorted(left_behind.items())])
+            named = _first_few([f"{_quoted(path)} ({why})" for path, why in sorted(left_behind.items())])
             message = f"these cannot travel, so other handlers lack them; move them, or ignore them: {named}"
             self.warnings.append(TurnWarning(code=_LEFT_BEHIND, message=message))
 
 
 def _quoted(path: str) -> str:
-    name = printable(path)
+    name = printable_path(path)
     return f'"{name[:_NAME_CHARACTERS]}..."' if len(name) > _NAME_CHARACTERS else f'"{name}"'
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

@@ -1,18 +1,33 @@
-"""What is said of a workspace that is over its limit, and which of its changes are left out so that the rest fit."""
+"""`max_workspace_bytes`: measuring against it, reporting an excess, and choosing which changes to leave out."""
 
 import heapq
+import os
 from collections import defaultdict
 from collections.abc import Container, Mapping
+from pathlib import Path
 
 from pydantic import ByteSize
 
 from turnpike_core.errors import WorkspaceTooLarge
-from turnpike_core.snapshots.git import printable
+from turnpike_core.snapshots.git import printable_path
+
+
+def file_bytes(directory: Path) -> int:
+    """The lengths of the files under a directory, which is how `max_workspace_bytes` counts. This blocks."""
+    total, pending = 0, [str(directory)]
+    while pending:
+        with os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                else:
+                    total += entry.stat(follow_symlinks=False).st_size
+    return total
 
 
 def too_large(sizes: Mapping[str, int], limit: int) -> WorkspaceTooLarge:
     largest = heapq.nlargest(5, sizes.items(), key=lambda item: item[1])
-    listed = ", ".join(f'"{printable(path)}" ({ByteSize(size).human_readable()})' for path, size in largest)
+    listed = ", ".join(f'"{printable_path(path)}" ({ByteSize(size).human_readable()})' for path, size in largest)
     return WorkspaceTooLarge(
         f"the workspace holds {ByteSize(sum(sizes.values())).human_readable()}, over its limit of "
         f"{ByteSize(limit).human_readable()}, so not all of its latest changes were saved. Its largest files "
@@ -23,9 +38,9 @@ def too_large(sizes: Mapping[str, int], limit: int) -> WorkspaceTooLarge:
 def heaviest(
     changes: Mapping[str, int], old_directories: Container[str], excess: int, limit: int
 ) -> dict[str, list[str]] | None:
-    """The fewest groups of changed files that weigh `excess`, by name. None if all of them together weigh less.
+    """The fewest groups of changed files that add up to `excess` bytes, by name. None if all of them add up to less.
 
-    A large file is a group of its own. Others go by directory, as half of a `node_modules` is of no use to anybody.
+    A large file is a group of its own. Other files are grouped by directory, since half of a `node_modules` is useless.
     """
     groups = defaultdict[str, list[str]](list)
     for path, size in changes.items():
@@ -40,7 +55,7 @@ def heaviest(
 
 
 def _group_of(path: str, old_directories: Container[str]) -> str:
-    """The outermost new directory above a file, or else its own, or at the top the file itself."""
+    """The outermost new directory above a file, or else the file's directory. A top-level file is its own group."""
     group = path.rpartition("/")[0] or path
     while (parent := group.rpartition("/")[0]) and parent not in old_directories:
         group = parent

@@ -1,4 +1,4 @@
-"""Git with the handler's own configuration and credentials. It never prompts, runs no hook, and never waits in vain."""
+"""Git with the handler's configuration and credentials. It never prompts, runs no hook, and times out on silence."""
 
 import os
 import time
@@ -16,31 +16,34 @@ from turnpike_functions.guard import ProcessTree
 _OVERRIDES = {
     "core.hooksPath": os.devnull,
     "core.fsmonitor": "false",
-    "gc.autoDetach": "false",  # nothing may outlive the lock
+    "gc.autoDetach": "false",  # No git may outlive the lock on the cached clone.
     "maintenance.autoDetach": "false",
-    "fetch.unpackLimit": "1",  # packs can be lent to a snapshot repo
-    "http.lowSpeedLimit": "1",  # over HTTP, git itself gives up on a silent server
+    "fetch.unpackLimit": "1",  # Packs, unlike loose objects, are linked into the snapshot repo.
+    "http.lowSpeedLimit": "1",  # Over HTTP, git itself gives up on a silent server.
     "http.lowSpeedTime": "120",
-    "submodule.recurse": "false",  # a submodule's URL is checked before it is used
+    "submodule.recurse": "false",  # A submodule's URL must be checked before it is used.
 }
 _VARIABLES = {
     "GIT_TERMINAL_PROMPT": "0",
     "GCM_INTERACTIVE": "never",
-    "GIT_LFS_SKIP_SMUDGE": "1",  # the LFS server's URL is checked before it is used
+    "GIT_LFS_SKIP_SMUDGE": "1",  # The LFS server's URL must be checked before it is used.
     "GIT_LFS_FORCE_PROGRESS": "1",
 }
 # As a checkout's filter, git-lfs connects to the ssh server in `.lfsconfig` even when it is to fetch nothing.
 _OFFLINE = {"GIT_SSH_COMMAND": "false"}
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
-_LOOKS = 40  # in each `idle_seconds`
+_CHECKS_PER_TIMEOUT = 40  # The timeout is `idle_seconds`.
 
 
 class ServerSilent(GitFailed):
     pass
 
 
-class OwnGit:
-    """Its processes are the tree's by descent, without its tag: an ssh master connection may serve other turns."""
+class HandlerGit:
+    """Runs git in a `ProcessTree`.
+
+    Git does not get the tree's tag, so that an ssh master connection, which may serve other turns, outlives the tree.
+    """
 
     def __init__(self, settings: Settings, tree: ProcessTree) -> None:
         self._settings, self._tree = settings, tree
@@ -52,8 +55,8 @@ class OwnGit:
         self, directory: Path, *arguments: str | Path, waited: float = 0, on_progress: Callable[[], None] = lambda: None
     ) -> str:
         """Raises `ServerSilent` after `idle_seconds` without progress, of which `waited` have passed already."""
-        silence = _Silence(self._settings.idle_seconds, waited, self._tree, on_progress)
-        return await self._run(directory, arguments, silence.follow, {})
+        monitor = _ProgressMonitor(self._settings.idle_seconds, waited, self._tree, on_progress)
+        return await self._run(directory, arguments, monitor.follow, {})
 
     async def _run(
         self,
@@ -83,37 +86,38 @@ class OwnGit:
         }
 
 
-class _Silence:
-    """Follows one git, which makes progress while it prints or moves bytes."""
+class _ProgressMonitor:
+    """Times out one git that has stopped making progress, which means printing or moving bytes."""
 
     def __init__(self, limit: float, waited: float, tree: ProcessTree, on_progress: Callable[[], None]) -> None:
         self._limit, self._tree, self._on_progress = limit, tree, on_progress
-        self._looked_at = time.monotonic()
-        self._since = self._looked_at - waited
+        self._checked_at = time.monotonic()
+        self._since = self._checked_at - waited
         self._seen: tuple[int, int] | None = None
 
     def follow(self, child: Child) -> tuple[bytes, bytes]:
-        return read_tails(child, lambda printed: self._look(child, printed))
+        return read_tails(child, lambda printed: self._check(child, printed))
 
-    def _look(self, child: Child, printed: int) -> None:
+    def _check(self, child: Child, printed: int) -> None:
         now = time.monotonic()
-        if now < min(self._looked_at + self._limit / _LOOKS, self._since + self._limit):
+        if now < min(self._checked_at + self._limit / _CHECKS_PER_TIMEOUT, self._since + self._limit):
             return
         before, self._seen = self._seen, (printed, _bytes_moved(child.pid))
-        if self._tree.overdue:  # a git that the guard has paused is not waiting for its server
+        if self._tree.overdue:  # A git that the guard has paused is not waiting for its server.
             self._since = now
-        elif before not in (None, self._seen):  # what it does before the first look is only its start
-            self._since = self._looked_at
+        elif before not in (None, self._seen):  # What git does before the first check is start-up, and not progress.
+            self._since = self._checked_at
             self._on_progress()
-        self._looked_at = now
+        self._checked_at = now
         if now - self._since >= self._limit:
             raise ServerSilent(f"git's server was silent for {self._limit:g} s (idle_seconds)")
 
 
 def _bytes_moved(pid: int) -> int:
-    """What git's own processes have read and written, where the system tells. ssh is left out for its keep-alives.
+    """The bytes that git's processes have read and written, if the system reports them.
 
-    Git prints progress only for each 64 KiB of a pack, and none while it lists refs.
+    Git prints progress only for each 64 KiB of a pack, and none while it lists refs. ssh is not counted, because its
+    keep-alives would look like progress.
     """
     total = 0
     with suppress(psutil.Error, OSError):

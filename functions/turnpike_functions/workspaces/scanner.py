@@ -1,4 +1,4 @@
-"""Finding what git's listings pass over in silence: each `.git`, special files, and paths that cannot be opened."""
+"""Finding what git's listings omit: each `.git`, special files, and paths that cannot be opened."""
 
 import errno
 import os
@@ -15,7 +15,8 @@ UNREADABLE = "a directory that cannot be read"
 OUTSIDE = "a worktree outside the workspace"
 
 _PATH_MAX = os.pathconf("/", "PC_PATH_MAX")
-_SETTLED_NS = 2_000_000_000  # the coarsest clock of any file system; until then a further change could go unnoticed
+# File times tick as slowly as every 2 s, so a directory that changed more recently is not remembered.
+_SETTLED_NS = 2_000_000_000
 
 
 @dataclass(slots=True)
@@ -24,10 +25,10 @@ class _Directory:
     has_git: bool = False
     has_files: bool = False
     children: list[str] = field(default_factory=list)
-    stuck: dict[str, str] = field(default_factory=dict)
+    left_behind: dict[str, str] = field(default_factory=dict)
 
 
-class Oddities:
+class DirectoryScanner:
     """Remembers each directory, and reads again only those that have changed."""
 
     def __init__(self, repo: SnapshotRepo) -> None:
@@ -35,14 +36,17 @@ class Oddities:
         self._seen: dict[str, _Directory] = {}
 
     async def find(self, indexed: set[str], new: listing.Untracked) -> tuple[set[str], dict[str, str]]:
-        """Each `.git` that is not ignored, and what cannot travel, with the reason. `indexed` are directories."""
-        repositories, unlisted, stuck = await in_thread(self._walk, indexed, new)
-        ignored = await listing.ignored_among(self._repo, [*unlisted, *stuck])
+        """Each `.git` that is not ignored, and each path that cannot travel with the reason.
+
+        `indexed` holds the directories in which the index has files.
+        """
+        repositories, unlisted, left_behind = await in_thread(self._walk, indexed, new)
+        ignored = await listing.ignored_among(self._repo, [*unlisted, *left_behind])
         dot_gits = {f"{directory}/.git".lstrip("/") for directory in repositories - ignored}
-        return dot_gits, {path: reason for path, reason in stuck.items() if path not in ignored}
+        return dot_gits, {path: reason for path, reason in left_behind.items() if path not in ignored}
 
     def _walk(self, indexed: set[str], new: listing.Untracked) -> tuple[set[str], set[str], dict[str, str]]:
-        """Look through the directories in which git has listed files, and through the new ones, which may have none."""
+        """Scan the directories in which git has listed files, and the new directories, which may have none."""
         listed = indexed | listing.parents([*new.files, *(f"{path}/" for path in new.repositories)])
         outermost, seen, pending = set(new.directories), {}, [("", False)]
         while pending:
@@ -55,8 +59,8 @@ class Oddities:
                     pending.append((child, go_on or child in outermost))
         self._seen = seen
         repositories = {path for path, directory in seen.items() if directory.has_git}
-        stuck = {path: reason for directory in seen.values() for path, reason in directory.stuck.items()}
-        return repositories, repositories - listed, stuck
+        left_behind = {path: reason for directory in seen.values() for path, reason in directory.left_behind.items()}
+        return repositories, repositories - listed, left_behind
 
     def _read(self, path: str) -> _Directory:
         prefix = f"{path}/".lstrip("/")
@@ -70,11 +74,11 @@ class Oddities:
             with os.scandir(full[:-1]) as scan:
                 entries = list(scan)
         except OSError as error:
-            return _Directory(stuck={path: UNREADABLE} if error.errno == errno.EACCES else {})
+            return _Directory(left_behind={path: UNREADABLE} if error.errno == errno.EACCES else {})
         room = _PATH_MAX - len(os.fsencode(full))
         for entry in entries:
             if room < 256 and len(os.fsencode(entry.name)) >= room:
-                found.stuck[prefix + entry.name] = TOO_LONG
+                found.left_behind[prefix + entry.name] = TOO_LONG
             elif entry.name == ".git":
                 found.has_git = True
             elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
@@ -82,5 +86,5 @@ class Oddities:
             elif entry.is_dir(follow_symlinks=False):
                 found.children.append(prefix + entry.name)
             else:
-                found.stuck[prefix + entry.name] = SPECIAL
+                found.left_behind[prefix + entry.name] = SPECIAL
         return found
