@@ -83,6 +83,7 @@ def test_a_partial_file_merges_over_the_defaults():
         pytest.param(CLEAN.encode("utf-8-sig"), id="byte-order mark"),
         pytest.param(CLEAN.replace("\n", "\r\n"), id="CRLF"),
         pytest.param(CLEAN.replace("\n", "\r\n").encode("utf-16"), id="UTF-16, as PowerShell writes"),
+        pytest.param(("\ufeff" + CLEAN).encode("utf-16-be"), id="UTF-16, big-endian"),
         pytest.param("# ours\n---\n" + CLEAN.replace("7\n", "7  # per machine\n\n") + "# end", id="comments"),
         pytest.param(CLEAN + "routes:\nname:\n", id="keys without values"),
     ],
@@ -111,7 +112,6 @@ def test_a_file_with_nothing_in_it_reads_like_none(nothing):
         ("slots: 2\npool: a\nslots: 3\n", "line 1: slots: set again on line 3"),
         ("slots: 2\ncodex: [unclosed\n", "line 3: not valid YAML"),
         ("claude:\n\tapproval_gate: true\n", "line 2: not valid YAML"),
-        ("slots: 2\nname: a\0\n", "line 2: not valid YAML"),
         ("slots: 2\nname: Grüße\n".encode("latin-1"), "line 2: this is not UTF-8"),
         (
             "slots:\xa02\npool: a\n",
@@ -122,6 +122,21 @@ def test_a_file_with_nothing_in_it_reads_like_none(nothing):
 )
 def test_a_broken_file_is_refused_with_its_key_and_line(content, said):
     with pytest.raises(ConfigError, match=re.escape(f"config.yaml, {said}")):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("slots: 2\nname: ä\x1b\n", "character 17 is the control character U+001B"),
+        ("slots: 2\n".encode("utf-16-le"), "U+0000; remove it, or save the file as UTF-8"),
+        ("slots: 2\n".encode("utf-16")[:-1], "this is not UTF-16"),
+        ("slots: " + "[" * 5000, "recursion"),
+    ],
+    ids=["escape", "UTF-16 without a byte-order mark", "cut short", "endless nesting"],
+)
+def test_a_file_that_cannot_be_parsed_at_all_is_refused_with_the_cause(content, said):
+    with pytest.raises(ConfigError, match=f"^config.yaml.*{re.escape(said)}"):
         read(content)
 
 
