@@ -1,6 +1,6 @@
 """A stand-in for the iii engine (0.23), as strict as the engine is, with its data in memory.
 
-In a process of its own it is `python -m turnpike_dev.bus`; in this one:
+`python -m turnpike_dev.bus` runs the bus as a process of its own. To run it in the current event loop:
 
     async with StandInBus(BusOptions(streams=False)) as bus:
         connect(bus.url)

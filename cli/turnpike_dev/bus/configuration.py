@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_dev.bus.frames import MAYBE_FLAG, CallFailed, Shape, present
+from turnpike_dev.bus.frames import MAYBE_FLAG, ErrorReply, Shape, present
 from turnpike_dev.bus.router import Router
 from turnpike_dev.bus.workers import Builtin
 
@@ -50,13 +50,13 @@ class _Configurations:
     def get(self, data: JsonObject) -> JsonObject:
         entry = self._entries.get(data["id"])
         if entry is None:
-            raise CallFailed("NOT_FOUND", f"configuration '{data['id']}' not found")
+            raise ErrorReply("NOT_FOUND", f"configuration '{data['id']}' not found")
         value = entry["value"]
         if not data.get("raw"):
             try:
                 value = _expand(value)
             except KeyError as unset:
-                raise CallFailed("EXPAND_FAILED", f"configuration '{data['id']}' needs the variable {unset}") from None
+                raise ErrorReply("EXPAND_FAILED", f"configuration '{data['id']}' needs the variable {unset}") from None
             _validate(value, entry["schema"])
         return {"id": data["id"], "value": value}
 
@@ -64,7 +64,7 @@ class _Configurations:
         _check_id(data["id"])
         entry = self._entries.get(data["id"])
         if entry is None:
-            raise CallFailed("NOT_REGISTERED", f"configuration '{data['id']}' is not registered")
+            raise ErrorReply("NOT_REGISTERED", f"configuration '{data['id']}' is not registered")
         _check_new_value(data["value"], entry["schema"])
         self._store(entry | {"value": data["value"]})
         return {"old_value": entry["value"], "new_value": data["value"]}
@@ -90,24 +90,24 @@ class _Configurations:
 
 def _check_id(config_id: str) -> None:
     if not _ID.fullmatch(config_id):
-        raise CallFailed("INVALID_ID", f"the configuration id '{config_id}' does not match {_ID.pattern}")
+        raise ErrorReply("INVALID_ID", f"the configuration id '{config_id}' does not match {_ID.pattern}")
 
 
 def _check_new_value(value: Any, schema: Any) -> None:
     try:
         expanded = _expand(value)
     except KeyError:
-        return  # it is stored unchecked, and fails when it is read
+        return  # As on the engine, a value with an unset variable is stored unchecked, and fails when it is read.
     _validate(expanded, schema)
 
 
 def _validate(value: Any, schema: Any) -> None:
-    import jsonschema  # slow to import, and every fleet waits for its bus to start
+    import jsonschema  # This import is slow, and at the top it would delay the start of every local fleet.
 
     try:
         jsonschema.validate(value, schema if schema is not None else {})
     except (jsonschema.ValidationError, jsonschema.SchemaError) as error:
-        raise CallFailed("SCHEMA_INVALID", f"schema validation failed: {error.message}") from None
+        raise ErrorReply("SCHEMA_INVALID", f"schema validation failed: {error.message}") from None
 
 
 def _expand_if_possible(value: Any) -> Any:
@@ -135,7 +135,7 @@ def _look_up(placeholder: re.Match[str]) -> str:
 
 
 def _as_yaml(text: str) -> Any:
-    """A placeholder that stands alone may give a number or a flag."""
+    """A placeholder that stands alone may give a number or a boolean."""
     import yaml
 
     try:

@@ -13,7 +13,7 @@ MAX_FRAME_BYTES = 16 << 20
 # The engine's parser gives up on entering the 128th container, the frame itself included.
 MAX_NESTING = 127
 
-# A field's name to the types that it may have. It may be missing if they include `NoneType`; `object` is any value.
+# A shape maps each field to its allowed types. A field that allows `NoneType` may be missing; `object` is any value.
 Shape = Mapping[str, type | tuple[type, ...]]
 MAYBE_TEXT = (str, type(None))
 MAYBE_FLAG = (bool, type(None))
@@ -58,8 +58,8 @@ class Undecodable(Exception):
     pass
 
 
-class CallFailed(Exception):
-    """What one of the engine's own functions answers with, in place of a result."""
+class ErrorReply(Exception):
+    """The error with which one of the engine's own functions answers, in place of a result."""
 
     def __init__(self, code: str, message: str) -> None:
         self.body = {"code": code, "message": message}
@@ -67,7 +67,7 @@ class CallFailed(Exception):
 
 def decode(raw: bytes) -> JsonObject:
     try:
-        frame: JsonObject = orjson.loads(raw)  # like the engine's parser, it refuses NaN and lone surrogates
+        frame: JsonObject = orjson.loads(raw)  # Like the engine's parser, orjson refuses NaN and lone surrogates.
     except orjson.JSONDecodeError as error:
         raise Undecodable(str(error)) from None
     if raw.count(b"{") + raw.count(b"[") > MAX_NESTING and nests_deeper_than(frame, MAX_NESTING):

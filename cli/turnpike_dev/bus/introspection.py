@@ -3,7 +3,7 @@
 from functools import partial
 
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_dev.bus.frames import DEFAULT_NAMESPACE, MAYBE_FLAG, MAYBE_TEXT, CallFailed, present
+from turnpike_dev.bus.frames import DEFAULT_NAMESPACE, MAYBE_FLAG, MAYBE_TEXT, ErrorReply, present
 from turnpike_dev.bus.router import Router
 from turnpike_dev.bus.workers import Builtin, Key, Registration
 
@@ -51,12 +51,12 @@ def _list_functions(router: Router, query: JsonObject) -> JsonObject:
 def _describe_function(router: Router, query: JsonObject) -> JsonObject:
     function_id = query.get("function_id")
     if function_id is None:
-        raise CallFailed("INVALID_ARGUMENTS", "missing field `function_id`")
+        raise ErrorReply("INVALID_ARGUMENTS", "missing field `function_id`")
     keys = [key for key in router.functions if key[1] == function_id and query.get("namespace") in (None, key[0])]
     if (DEFAULT_NAMESPACE, function_id) in keys:
         keys = [(DEFAULT_NAMESPACE, function_id)]
     if len(keys) != 1:
-        raise CallFailed("NOT_FOUND", f"Function '{function_id}' is {'ambiguous' if keys else 'not registered'}.")
+        raise ErrorReply("NOT_FOUND", f"Function '{function_id}' is {'ambiguous' if keys else 'not registered'}.")
     function = router.functions[keys[0]]
     bindings = [
         present(binding.frame, "id", "trigger_type", "config")
@@ -79,7 +79,7 @@ def _list_workers(router: Router, query: JsonObject) -> JsonObject:
             "active_invocations": sum(invocation.target is worker for invocation in router.invocations.values()),
         }
         for worker in router.workers.values()
-        if worker.announcement.get("pid") is not None  # the engine lists no others
+        if worker.announcement.get("pid") is not None  # The engine lists only workers that announced a pid.
     ]
     return {"workers": workers}
 
@@ -88,7 +88,7 @@ def _describe_trigger_type(router: Router, query: JsonObject) -> JsonObject:
     key = (query.get("namespace") or DEFAULT_NAMESPACE, query["id"])
     trigger_type = router.triggers.types.get(key)
     if trigger_type is None:
-        raise CallFailed("NOT_FOUND", f"Trigger type '{key[1]}' is not registered in namespace '{key[0]}'.")
+        raise ErrorReply("NOT_FOUND", f"Trigger type '{key[1]}' is not registered in namespace '{key[0]}'.")
     frame = trigger_type.frame
     return {
         **present(frame, "id", "description"),

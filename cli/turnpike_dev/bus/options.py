@@ -14,9 +14,9 @@ class BusOptions:
     ensure: bool = False
     """Serve `configuration::ensure`, as from 0.24.1."""
     reorder: bool = False
-    """Let every other call be overtaken, which on an engine happens now and then."""
+    """Delay every second call so that the next overtakes it, as happens now and then on an engine."""
     features: tuple[str, ...] = ()
-    """Announced in the handshake, as from 0.25. With `observe.v2`, trigger frames are ignored, as from 0.26."""
+    """The features that the handshake announces, as from 0.25. `observe.v2` ignores trigger frames, as from 0.26."""
 
     def arguments(self) -> list[str]:
         """These options on the command line."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_dev.bus.frames import DEFAULT_NAMESPACE, MAYBE_TEXT, CallFailed, Undecodable, check, present
+from turnpike_dev.bus.frames import DEFAULT_NAMESPACE, MAYBE_TEXT, ErrorReply, Undecodable, check, present
 from turnpike_dev.bus.options import BusOptions
 from turnpike_dev.bus.triggers import Triggers
 from turnpike_dev.bus.workers import Builtin, Key, Registration, Worker, new_id
@@ -23,9 +23,9 @@ _REGISTRATIONS = {
 }
 
 
-class Invocation(NamedTuple):
+class PendingCall(NamedTuple):
     caller: Worker | None
-    """Nobody, for a void call."""
+    """The worker that waits for the result, or None for a void call."""
     target: Worker
     function_id: str
 
@@ -35,7 +35,7 @@ class Router:
         self.workers: dict[str, Worker] = {}
         self.functions: dict[Key, Registration] = {}
         self.triggers = Triggers()
-        self.invocations: dict[str, Invocation] = {}
+        self.invocations: dict[str, PendingCall] = {}
         self._options = options
         self._builtins: dict[str, Builtin] = {}
         self._overtaken = itertools.cycle((True, False))
@@ -70,7 +70,7 @@ class Router:
         if self._options.last_wins:
             worker.namespace = DEFAULT_NAMESPACE
         else:
-            asyncio.get_running_loop().call_later(_ANNOUNCE_SECONDS, self._settle, worker, DEFAULT_NAMESPACE)
+            asyncio.get_running_loop().call_later(_ANNOUNCE_SECONDS, self._assign_namespace, worker, DEFAULT_NAMESPACE)
 
     def leave(self, worker: Worker) -> None:
         if not self.workers.pop(worker.id, None):
@@ -90,7 +90,7 @@ class Router:
             handler(worker, frame)
 
     def fire(self, trigger_type: str, event: JsonObject, wants: Callable[[JsonObject], bool]) -> None:
-        """Call the functions that are bound to one of the engine's own trigger types, if their config `wants` it."""
+        """Call the functions that are bound to one of the engine's own trigger types, where `wants(config)` holds."""
         for binding in list(self.triggers.bound_to((DEFAULT_NAMESPACE, trigger_type))):
             config = binding.frame["config"]
             if isinstance(config, dict) and wants(config):
@@ -119,11 +119,11 @@ class Router:
             if target is None:
                 _answer(caller, frame, result=self._run_builtin(function_id, frame["data"]))
                 return
-        except CallFailed as failure:
+        except ErrorReply as failure:
             _answer(caller, frame, error=failure.body)
             return
         invocation_id = frame["invocation_id"] if caller else new_id()
-        self.invocations[invocation_id] = Invocation(caller, target, function_id)
+        self.invocations[invocation_id] = PendingCall(caller, target, function_id)
         call = {"type": "invokefunction", "invocation_id": invocation_id, "function_id": function_id}
         target.send(call | {"data": frame["data"]} | present(frame, "traceparent", "baggage", "metadata"))
 
@@ -131,14 +131,14 @@ class Router:
         namespace = _namespace(namespace)
         if function := self.functions.get((namespace, function_id)):
             return function
-        raise CallFailed("function_not_found", f"Function {function_id} not found in namespace {namespace}.")
+        raise ErrorReply("function_not_found", f"Function {function_id} not found in namespace {namespace}.")
 
     def _run_builtin(self, function_id: str, data: JsonObject) -> object:
         builtin = self._builtins[function_id]
         try:
             check(data, builtin.shape)
         except Undecodable as error:
-            raise CallFailed("deserialization_error", f"Bad input for {function_id}: {error}") from None
+            raise ErrorReply("deserialization_error", f"Bad input for {function_id}: {error}") from None
         return builtin.run(data)
 
     def _result(self, worker: Worker, frame: JsonObject) -> None:
@@ -172,10 +172,10 @@ class Router:
                 self._evict(worker)
                 return {"success": False}
         worker.announcement = data
-        self._settle(worker, namespace)
+        self._assign_namespace(worker, namespace)
         return {"success": True}
 
-    def _settle(self, worker: Worker, namespace: str) -> None:
+    def _assign_namespace(self, worker: Worker, namespace: str) -> None:
         if worker.namespace is None:
             worker.namespace = namespace
             held, worker.held = worker.held, []
@@ -194,7 +194,7 @@ class Router:
 
 def _namespace(given: str | None) -> str:
     if given is not None and not given.strip():
-        raise CallFailed("INVALID_NAMESPACE", "namespace is empty: give it a name, or omit the field")
+        raise ErrorReply("INVALID_NAMESPACE", "namespace is empty: give it a name, or omit the field")
     return given or DEFAULT_NAMESPACE
 
 

@@ -14,7 +14,7 @@ from turnpike_dev.bus.options import BusOptions
 from turnpike_dev.bus.router import Router
 from turnpike_dev.bus.workers import Worker
 
-# How the log says that the bus is ready, and that a frame was lost.
+# `BusServer` searches the log for these texts, to learn that the bus is ready and which frames it dropped.
 LISTENING = "The stand-in bus is listening"
 DROPPED = "Dropped a frame"
 
@@ -26,7 +26,7 @@ class StandInBus:
         options = options or BusOptions()
         self.port = port
         self.dropped: list[str] = []
-        """Why each frame was dropped. The sender is not told, just as by the engine."""
+        """Why each frame was dropped. Like the engine, the bus does not tell the sender."""
         self._router = Router(options)
         introspection.install(self._router)
         configuration.install(self._router, ensure=options.ensure)
@@ -40,7 +40,7 @@ class StandInBus:
         return f"ws://127.0.0.1:{self.port}"
 
     async def __aenter__(self) -> Self:
-        # The engine never pings, so a frozen worker keeps what it registered.
+        # The engine never pings, so a worker that hangs keeps its registrations.
         self._server = await serve(
             self._accept,
             "127.0.0.1",

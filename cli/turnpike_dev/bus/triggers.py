@@ -1,4 +1,4 @@
-"""Trigger types and their bindings. A binding outlives its provider, parked until there is another."""
+"""Trigger types and their bindings. A binding outlives its provider, and waits until another one registers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,23 +9,23 @@ from turnpike_dev.bus.workers import Key, Registration, Worker
 
 
 @dataclass
-class Binding:
+class TriggerBinding:
     binder: Worker
     frame: JsonObject
     provider: Key | None = None
-    """Nothing while the binding is parked."""
+    """The trigger type that serves the binding, or None while the binding waits for one."""
 
 
 class Triggers:
     def __init__(self) -> None:
         self.types: dict[Key, Registration] = {}
-        self.bindings: dict[str, Binding] = {}
+        self.bindings: dict[str, TriggerBinding] = {}
 
-    def bound_to(self, key: Key) -> Iterator[Binding]:
+    def bound_to(self, key: Key) -> Iterator[TriggerBinding]:
         return (binding for binding in self.bindings.values() if binding.provider == key)
 
     def provide(self, worker: Worker | None, frame: JsonObject) -> None:
-        """The last provider wins, on every version, and the one before it is not told."""
+        """On every version of the engine the last provider wins, and the previous provider is not told."""
         key = (frame.get("namespace") or (worker and worker.namespace) or DEFAULT_NAMESPACE, frame["id"])
         self.types[key] = Registration(worker, frame)
         for binding in self.bindings.values():
@@ -35,7 +35,7 @@ class Triggers:
                 self._offer(binding)
 
     def bind(self, worker: Worker, frame: JsonObject) -> None:
-        binding = self.bindings[frame["id"]] = Binding(worker, frame)
+        binding = self.bindings[frame["id"]] = TriggerBinding(worker, frame)
         self._offer(binding)
 
     def unbind(self, worker: Worker, frame: JsonObject) -> None:
@@ -43,7 +43,7 @@ class Triggers:
             self._withdraw(binding)
 
     def acknowledge(self, worker: Worker, frame: JsonObject) -> None:
-        """Only a refusal reaches the binder."""
+        """Handle a provider's answer to a binding. Only a refusal is passed on to the worker that asked to bind."""
         binding = self.bindings.get(frame["id"])
         if binding and frame.get("error") and self._provider(binding) is worker:
             binding.provider = None
@@ -57,16 +57,16 @@ class Triggers:
             for binding in self.bound_to(key):
                 self._offer(binding)
 
-    def _resolve(self, binding: Binding) -> Key | None:
+    def _resolve(self, binding: TriggerBinding) -> Key | None:
         pinned = binding.frame.get("trigger_namespace")
         namespaces = [pinned] if pinned else [binding.binder.namespace, DEFAULT_NAMESPACE]
         keys = ((namespace, binding.frame["trigger_type"]) for namespace in namespaces if namespace)
         return next((key for key in keys if key in self.types), None)
 
-    def _provider(self, binding: Binding) -> Worker | None:
+    def _provider(self, binding: TriggerBinding) -> Worker | None:
         return self.types[binding.provider].owner if binding.provider else None
 
-    def _offer(self, binding: Binding) -> None:
+    def _offer(self, binding: TriggerBinding) -> None:
         binding.provider = self._resolve(binding)
         if provider := self._provider(binding):
             frame = present(binding.frame, "type", "id", "trigger_type", "function_id", "metadata", "namespace")
@@ -74,6 +74,6 @@ class Triggers:
                 del frame["namespace"]
             provider.send(frame | {"config": binding.frame["config"]})
 
-    def _withdraw(self, binding: Binding) -> None:
+    def _withdraw(self, binding: TriggerBinding) -> None:
         if provider := self._provider(binding):
             provider.send({"type": "unregistertrigger", **present(binding.frame, "id", "trigger_type")})

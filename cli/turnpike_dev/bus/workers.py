@@ -11,7 +11,7 @@ from websockets.asyncio.server import ServerConnection, broadcast
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_dev.bus.frames import Shape
 
-# A namespace, and an id within it.
+# A key is a namespace and an id within that namespace.
 Key = tuple[str, str]
 
 
@@ -27,7 +27,7 @@ class Worker:
     connected_at_ms: int = field(default_factory=lambda: int(time.time() * 1000))
     announcement: JsonObject = field(default_factory=dict)
     namespace: str | None = None
-    """Unknown until the worker announces itself or its time to do so runs out."""
+    """The namespace is None until the worker announces itself, or its time to do so runs out."""
     held: list[JsonObject] = field(default_factory=list)
     """Registrations that wait for the namespace."""
 
@@ -42,7 +42,7 @@ class Worker:
 
 @dataclass(frozen=True)
 class Registration:
-    """A function or a trigger type. Those of the engine itself have no owner."""
+    """A function or a trigger type. The engine's own registrations have no owner."""
 
     owner: Worker | None
     frame: JsonObject

@@ -6,24 +6,24 @@ import uuid
 from collections.abc import Iterator
 
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_dev.model.scripts import Entry, Position
+from turnpike_dev.model.scripts import HistoryItem, Position
 
 _USAGE = {"input_tokens": 100, "output_tokens": 10}
 
 
-def history(body: JsonObject) -> Iterator[Entry]:
+def history(body: JsonObject) -> Iterator[HistoryItem]:
     for message in body["messages"]:
         content = message["content"]
         for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
             match message["role"], block["type"]:
                 case "user", "text":
-                    yield Entry("prompt", block["text"])
+                    yield HistoryItem("prompt", block["text"])
                 case "user", "tool_result":
-                    yield Entry("result", block["tool_use_id"])
+                    yield HistoryItem("result", block["tool_use_id"])
                 case "assistant", "text":
-                    yield Entry("text", block["text"])
+                    yield HistoryItem("text", block["text"])
                 case "assistant", "tool_use":
-                    yield Entry("call", block["id"])
+                    yield HistoryItem("call", block["id"])
 
 
 def answer(body: JsonObject, position: Position) -> JsonObject:

@@ -6,23 +6,23 @@ import uuid
 from collections.abc import Iterator
 
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_dev.model.scripts import Call, Entry, Position
+from turnpike_dev.model.scripts import HistoryItem, Position, ScriptedCall
 
 _USAGE = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}
-# These take text in place of JSON. A script gives it as `input.text`.
+# These tools take text in place of JSON. A script gives the text as `input.text`.
 _FREEFORM_TOOLS = ("apply_patch", "exec")
 
 
-def history(body: JsonObject) -> Iterator[Entry]:
+def history(body: JsonObject) -> Iterator[HistoryItem]:
     for item in body["input"]:
         if item.get("type") in ("function_call", "custom_tool_call", "tool_search_call"):
-            yield Entry("call", item["call_id"])
+            yield HistoryItem("call", item["call_id"])
         elif item.get("type") in ("function_call_output", "custom_tool_call_output", "tool_search_output"):
-            yield Entry("result", item["call_id"])
+            yield HistoryItem("result", item["call_id"])
         elif item.get("role") in ("user", "assistant"):
             content = item["content"]
             text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-            yield Entry("prompt" if item["role"] == "user" else "text", text)
+            yield HistoryItem("prompt" if item["role"] == "user" else "text", text)
 
 
 def events(position: Position) -> Iterator[JsonObject]:
@@ -49,10 +49,10 @@ def events(position: Position) -> Iterator[JsonObject]:
     yield {"type": "response.completed", "response": {"id": f"resp_{key}", "usage": _USAGE}}
 
 
-def _function_call(call: Call, position: Position) -> JsonObject:
+def _function_call(call: ScriptedCall, position: Position) -> JsonObject:
     name, arguments = call.tool, call.input
     if call.shell is not None:
-        # Codex hands an unfinished command back to the model after `yield_time_ms`; this is the most it allows.
+        # Codex hands an unfinished command back to the model after `yield_time_ms`; 30 s is Codex's maximum.
         name, arguments = "exec_command", {"cmd": call.shell, "login": False, "yield_time_ms": 30_000} | call.input
     ids = {"id": position.call_id("fc"), "call_id": position.call_id("call")}
     if name == "tool_search":

@@ -13,10 +13,10 @@ from turnpike_core.values.jsonio import JsonObject
 
 MARKER = "SCRIPT "
 
-# What Turnpike and the CLIs say in the user's name. None of it is a new prompt.
+# Turnpike and the CLIs inject these texts as user messages. None of them is a new prompt.
 _REMINDER = re.compile(r"<system-reminder>.*?</system-reminder>", re.DOTALL)
-_FILLER_ANYWHERE = ("Your work was paused to move it to another machine", "<task-notification>")
-_FILLER_STARTS = (
+_INJECTED_ANYWHERE = ("Your work was paused to move it to another machine", "<task-notification>")
+_INJECTED_STARTS = (
     "[Request interrupted",
     "Continue from where you left off",
     "Tool loaded.",
@@ -29,11 +29,11 @@ _FILLER_STARTS = (
     "<user_instructions>",
     "# AGENTS.md instructions",
 )
-_FILLER_ANSWER = "No response requested."
+_INJECTED_ANSWER = "No response requested."
 _STEP_IN_ID = re.compile(r"_step(\d+)$")
 
 
-class Call(BaseModel):
+class ScriptedCall(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     tool: str | None = None
@@ -42,20 +42,20 @@ class Call(BaseModel):
     shell: str | None = None
 
 
-class Step(Call):
+class Step(ScriptedCall):
     text: str | None = None
     repeat: int = 1
     chunks: int = 1
     delay: float = 0
     thinking: str | None = None
-    tools: tuple[Call, ...] = ()
+    tools: tuple[ScriptedCall, ...] = ()
     error: int | None = None
     times: int | None = None
     retry_after: float | None = None
     hold: str | None = None
 
     @property
-    def calls(self) -> tuple[Call, ...]:
+    def calls(self) -> tuple[ScriptedCall, ...]:
         return self.tools if self.tool is None and self.shell is None else (self, *self.tools)
 
     @property
@@ -64,8 +64,8 @@ class Step(Call):
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One piece of a conversation, in neither API's spelling. A call's or a result's `value` is the call's id."""
+class HistoryItem:
+    """One piece of a conversation, whichever API carried it. A call's or a result's `value` is the call's id."""
 
     kind: Literal["prompt", "text", "call", "result"]
     value: str
@@ -89,8 +89,8 @@ def script(*steps: dict[str, Any]) -> str:
     return MARKER + json.dumps(steps)
 
 
-def locate(history: Sequence[Entry]) -> Position:
-    prompts = [at for at, entry in enumerate(history) if entry.kind == "prompt" and not _is_filler(entry.value)]
+def locate(history: Sequence[HistoryItem]) -> Position:
+    prompts = [at for at, item in enumerate(history) if item.kind == "prompt" and not _is_injected(item.value)]
     prompt = history[prompts[-1]].value if prompts else ""
     steps = _steps_in(prompt)
     index = _steps_done(steps, history[prompts[-1] :]) if steps else 0
@@ -100,14 +100,14 @@ def locate(history: Sequence[Entry]) -> Position:
     return Position(prompt, index, step)
 
 
-def unanswered_calls(history: Sequence[Entry]) -> list[str]:
-    answered = {entry.value for entry in history if entry.kind == "result"}
-    return [entry.value for entry in history if entry.kind == "call" and entry.value not in answered]
+def unanswered_calls(history: Sequence[HistoryItem]) -> list[str]:
+    answered = {item.value for item in history if item.kind == "result"}
+    return [item.value for item in history if item.kind == "call" and item.value not in answered]
 
 
-def _is_filler(text: str) -> bool:
+def _is_injected(text: str) -> bool:
     text = _REMINDER.sub("", text).strip()
-    return not text or text.startswith(_FILLER_STARTS) or any(words in text for words in _FILLER_ANYWHERE)
+    return not text or text.startswith(_INJECTED_STARTS) or any(words in text for words in _INJECTED_ANYWHERE)
 
 
 def _steps_in(prompt: str) -> list[Step]:
@@ -119,12 +119,12 @@ def _steps_in(prompt: str) -> list[Step]:
     return [Step.model_validate(step) for step in steps]
 
 
-def _steps_done(steps: Sequence[Step], history: Sequence[Entry]) -> int:
+def _steps_done(steps: Sequence[Step], history: Sequence[HistoryItem]) -> int:
     done = 0
-    for entry in history:
-        if entry.kind == "call" and (made_by := _STEP_IN_ID.search(entry.value)):
+    for item in history:
+        if item.kind == "call" and (made_by := _STEP_IN_ID.search(item.value)):
             done = int(made_by[1]) + 1
-        elif entry.kind == "text" and done < len(steps) and _completes(steps[done], entry.value):
+        elif item.kind == "text" and done < len(steps) and _completes(steps[done], item.value):
             done += 1
     return done
 
@@ -136,10 +136,10 @@ def _completes(step: Step, text: str) -> bool:
     return text.startswith("reply ") if step.text is None else text.strip() == "".join(step.deltas).strip()
 
 
-def _count_answers(history: Sequence[Entry]) -> int:
+def _count_answers(history: Sequence[HistoryItem]) -> int:
     answers, answering = 0, False
-    for entry in history:
-        from_model = entry.kind == "call" or (entry.kind == "text" and entry.value != _FILLER_ANSWER)
+    for item in history:
+        from_model = item.kind == "call" or (item.kind == "text" and item.value != _INJECTED_ANSWER)
         answers += from_model and not answering
         answering = from_model
     return answers

@@ -14,7 +14,7 @@ from typing import Self
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_dev.model import anthropic, openai
-from turnpike_dev.model.scripts import Entry, Position, locate, unanswered_calls
+from turnpike_dev.model.scripts import HistoryItem, Position, locate, unanswered_calls
 
 _POLL_SECONDS = 0.05
 _ERROR_TYPES = {
@@ -49,8 +49,8 @@ class ScriptedModel:
         self._changed = threading.Condition()
         self._holds: dict[str, _Hold] = {}
         self._failures: Counter[tuple[str, int]] = Counter()
-        self._refusals: list[_Refusal] = []
-        self._server = _Server(port, self)
+        self._error_rules: list[_ErrorRule] = []
+        self._server = _ModelServer(port, self)
         self.url = f"http://127.0.0.1:{self._server.server_address[1]}"
 
     def __enter__(self) -> Self:
@@ -63,7 +63,7 @@ class ScriptedModel:
         self._server.server_close()
 
     def held(self, name: str) -> int:
-        """How many requests wait at this hold. One whose agent has hung up no longer counts."""
+        """How many requests wait at this hold. A request whose agent has disconnected no longer counts."""
         with self._changed:
             return self._hold(name).waiting
 
@@ -75,7 +75,7 @@ class ScriptedModel:
 
     def refuse(self, when: Callable[[ModelRequest], bool], status: int, **error: object) -> None:
         """Answer each such request with an error, whatever its script. `error` replaces fields such as `message`."""
-        self._refusals.append(_Refusal(when, status, error))
+        self._error_rules.append(_ErrorRule(when, status, error))
 
     def reset(self) -> None:
         """Answer whatever is held, then forget all requests, releases, refusals and served errors."""
@@ -84,7 +84,7 @@ class ScriptedModel:
                 self.release(name)
             self._holds.clear()
             self._failures.clear()
-            self._refusals.clear()
+            self._error_rules.clear()
             self.requests.clear()
 
     def _hold(self, name: str) -> "_Hold":
@@ -110,7 +110,7 @@ class ScriptedModel:
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class _ErrorRule:
     when: Callable[[ModelRequest], bool]
     status: int
     error: JsonObject
@@ -122,18 +122,18 @@ class _Hold:
     released: bool = False
 
 
-class _Server(socketserver.ThreadingTCPServer):
+class _ModelServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 256
 
     def __init__(self, port: int, model: ScriptedModel) -> None:
-        super().__init__(("127.0.0.1", port), _Exchange)
+        super().__init__(("127.0.0.1", port), _RequestHandler)
         self.model = model
 
 
-class _Exchange(BaseHTTPRequestHandler):
-    server: _Server
+class _RequestHandler(BaseHTTPRequestHandler):
+    server: _ModelServer
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -141,7 +141,7 @@ class _Exchange(BaseHTTPRequestHandler):
         pass
 
     def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):  # the agent was interrupted or killed
+        with contextlib.suppress(ConnectionError):  # The agent was interrupted or killed.
             super().handle()
 
     def do_GET(self) -> None:
@@ -169,14 +169,14 @@ class _Exchange(BaseHTTPRequestHandler):
         else:
             self.do_GET()
 
-    def _admit(self, path: str, body: JsonObject, history: list[Entry]) -> Position | None:
+    def _admit(self, path: str, body: JsonObject, history: list[HistoryItem]) -> Position | None:
         """The step to serve, once any hold is open; or nothing, if the request was answered with an error."""
         model = self.server.model
         request = ModelRequest(body, path, {k.lower(): v for k, v in self.headers.items()})
         if model._record:
             model.requests.append(request)
-        if refusal := next((refusal for refusal in model._refusals if refusal.when(request)), None):
-            self._refuse(refusal.status, f"scripted error {refusal.status}", fields=refusal.error)
+        if rule := next((rule for rule in model._error_rules if rule.when(request)), None):
+            self._refuse(rule.status, f"scripted error {rule.status}", fields=rule.error)
             return None
         if calls := unanswered_calls(history):
             self._refuse(400, f"tool calls were found without their results: {', '.join(calls)}")
