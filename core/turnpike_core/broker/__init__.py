@@ -1,4 +1,4 @@
-"""NATS: moves work and news. Nothing is lost with a message, since Redis is the truth and timers read it."""
+"""NATS moves work and news. A lost message only costs time, since Redis is the truth and timers read it."""
 
 from turnpike_core.broker.broker import Broker
 from turnpike_core.broker.news import News

@@ -24,7 +24,8 @@ from turnpike_core.store.keys import SessionKey, TurnKey
 
 log = logging.getLogger(__name__)
 
-_HEADROOM = 2048  # for what a message holds besides its events; overstepping `max_payload` closes the connection
+# A message holds more than its events, and NATS closes the connection over one that exceeds `max_payload`.
+_HEADROOM = 2048
 
 
 class Broker:
@@ -73,7 +74,7 @@ class Broker:
         return self.client.max_payload - _HEADROOM
 
     async def announce(self, effects: Effects, events: Mapping[FeedName, Sequence[bytes]] | None = None) -> None:
-        """Tell those concerned what a script did. It does not wait for them, and never fails."""
+        """Publish what a script did. This waits for no listener, and never fails."""
         for invocation in effects.invocations:
             self._background.start("dispatching a turn", self._dispatch(invocation))
         for stop in effects.stops:
@@ -84,7 +85,7 @@ class Broker:
 
     async def _dispatch(self, invocation: Invocation) -> None:
         if not self.client.is_connected:
-            return  # the sweeper publishes it when NATS is back
+            return  # The sweeper publishes the turn when NATS is back.
         if invocation.handler and (seconds := self._settings.affinity_seconds):
             with boundary("offering a turn"), suppress(*NATS_FAILURES):
                 subject = self._subject(f"handlers.{messages.token(invocation.handler)}.offer")
@@ -129,7 +130,7 @@ class Broker:
         return None
 
     async def answer_gate(self, answer: Callable[[bytes], Awaitable[bytes]]) -> Callable[[], Awaitable[None]]:
-        """Returns the function that stops answering. No queue group: a frozen relay would keep its share."""
+        """Returns the function that stops answering. In a queue group, a frozen relay would still get questions."""
         return await self._answer("gate", answer)
 
     async def _tell(self, subject: str, data: bytes) -> None:

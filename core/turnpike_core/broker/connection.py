@@ -29,7 +29,7 @@ async def connect(
     reconnected: Callable[[], Awaitable[None]],
     closed: Callable[[], Awaitable[None]],
 ) -> None:
-    """Return once connected, saying meanwhile what is in the way."""
+    """Return once connected. Each cause of a failure to connect is logged once."""
     where, said = ",".join(addresses(settings)), set[str]()
 
     async def failed(error: Exception) -> None:
@@ -49,8 +49,8 @@ async def connect(
             name="turnpike",
             max_reconnect_attempts=-1,
             reconnect_time_wait=0.25,  # type: ignore[arg-type]
-            ping_interval=5,  # the default takes minutes to notice a silent link
-            pending_size=64 * MiB,  # beyond it a publish waits for the server, and cannot be cancelled
+            ping_interval=5,  # The default takes minutes to notice a silent link.
+            pending_size=64 * MiB,  # Beyond this a publish waits for the server, and cannot be cancelled.
             error_cb=failed,
             reconnected_cb=back,
             closed_cb=closed,
@@ -61,13 +61,13 @@ async def connect(
 
 
 def security(settings: Settings) -> dict[str, Any]:
-    """The options of `connect` that say who we are and whom we trust."""
+    """The options of `connect` for authentication and TLS."""
     options: dict[str, Any] = {}
     for url in settings.nats_url.get_secret_value().split(","):
         try:
             parts = split_strictly(url.strip())
             usable = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and len(parts.path) < 2
-        except ValueError:  # its message may quote the password
+        except ValueError:  # The error's message may quote the password.
             usable = False
         if not usable:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""Having a JetStream stream that is safe to ask about.
+"""Creating a JetStream stream, and waiting until it is safe to query.
 
 nats-server 2.9 lists a stream before the stream has its store, and crashes on a call that needs the store. That moment
 comes whenever several processes meet an empty server. A stream listens on its subjects only once it is whole.
@@ -17,7 +17,7 @@ _CREATION_SECONDS = 1
 
 
 async def ensure_stream(client: Client, config: StreamConfig, seconds: float) -> None:
-    """Create it if NATS does not have it, or no longer does. Raises the client's errors."""
+    """Create the stream if NATS does not have it, or no longer does. Raises the client's errors."""
     if await _listens(client, config, seconds):
         return
     await client.jetstream(timeout=seconds).add_stream(config)
@@ -28,7 +28,7 @@ async def ensure_stream(client: Client, config: StreamConfig, seconds: float) ->
 
 
 async def _listens(client: Client, config: StreamConfig, seconds: float) -> bool:
-    """Found out with a message that it must refuse."""
+    """Probe the stream with a message that names another stream: it answers with a refusal, and stores nothing."""
     assert config.subjects
     subject = re.sub(r"[*>]", "-", config.subjects[0])
     with suppress(NoRespondersError):

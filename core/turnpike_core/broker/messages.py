@@ -23,7 +23,7 @@ def reading() -> Iterator[None]:
 
 
 def key(found: object) -> str:
-    """The key of a session or a turn, which handlers make paths from."""
+    """Check the key of a session or a turn, since handlers make paths from it."""
     with reading():
         text = found.decode() if isinstance(found, bytes) else found
         if not is_key(text):
@@ -37,7 +37,7 @@ def invocation(data: bytes) -> TurnKey:
 
 
 def token(name: str) -> str:
-    """A name from Redis as one token of a subject. NATS ends the connection over a subject that it cannot parse."""
+    """Check that a name from Redis is one token. NATS ends the connection over a subject that it cannot parse."""
     if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
         raise StoredDataDamaged(f"{quoted(name)} is not the name of a pool, an agent or a handler")
     return name

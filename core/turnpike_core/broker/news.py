@@ -11,7 +11,7 @@ from turnpike_core.store.effects import FEEDS, Effects, FeedName, Growth
 from turnpike_core.store.keys import SessionKey, TurnKey
 from turnpike_core.values import jsonio
 
-# Fits the smallest `max_payload` worth running with. Larger events travel as their position alone.
+# This fits the smallest `max_payload` worth running with. Larger events travel as their position alone.
 INLINE_BYTES = 48_000
 _ITEMS_AT_ONCE = 100
 

@@ -29,7 +29,7 @@ _API_SECONDS = 3
 
 
 class Pulled:
-    """One invocation in a handler's hands. An answer that is lost only makes it come again."""
+    """One invocation in a handler's hands. Delivery is at-least-once, so a lost ack only makes it come again."""
 
     def __init__(self, message: Msg) -> None:
         """Raises `JunkMessage`."""
@@ -54,7 +54,7 @@ class WorkQueue:
         self._replicas = settings.nats_replicas
 
     async def publish(self, invocation: Invocation) -> None:
-        # No message id: JetStream would take a requeued turn for a duplicate.
+        # The message has no id, since JetStream would take a requeued turn for a duplicate.
         subject = self._subject(invocation.pool, invocation.agent)
         body = jsonio.dumps({"turn": invocation.turn, "traceparent": invocation.traceparent})
         try:
@@ -77,7 +77,7 @@ class WorkQueue:
             subjects=[f"{self._prefix}.turns.*.*"],
             retention=api.RetentionPolicy.WORK_QUEUE,
             num_replicas=self._replicas,
-            max_age=24 * 3600,  # the sweeper publishes again for a turn that is still queued
+            max_age=24 * 3600,  # The sweeper publishes again for a turn that is still queued.
         )
         await ensure_stream(self._client, config, _API_SECONDS)
         return await self._js.add_consumer(
@@ -92,7 +92,7 @@ class WorkQueue:
 
     @asynccontextmanager
     async def pulling(self, pool: str, agent: str) -> AsyncIterator[Callable[[], Awaitable[Pulled | None]]]:
-        """A function that waits a while for one invocation. Leaving closes the pull, so that none goes astray."""
+        """Yields a function that waits a while for one invocation. On exit, an unread invocation is given back."""
         pull = await self._js.pull_subscribe_bind(_consumer(pool, agent), self._stream)
         suspect, backoff = True, Backoff(0.25, 0.25)
 
@@ -101,7 +101,7 @@ class WorkQueue:
             try:
                 if suspect:
                     await self.ensure(pool, agent)
-                suspect = True  # a pull on a consumer that is gone just times out
+                suspect = True  # A pull on a consumer that is gone just times out.
                 (message,) = await pull.fetch(1, _PULL_SECONDS)
             except TimeoutError:
                 return None
@@ -115,7 +115,7 @@ class WorkQueue:
             except JunkMessage as error:
                 report(f"reading the queue {message.subject}", error)
                 with suppress(*NATS_FAILURES):
-                    await message.ack()  # or it would come to one handler after another
+                    await message.ack()  # Unacked, the junk would come to one handler after another.
                 return None
 
         try:

@@ -1,1 +1,1 @@
-"""What callers see: requests, replies, records, frames and configuration. Nothing here does I/O."""
+"""What callers see: requests, replies, records, frames and configuration."""

@@ -20,7 +20,8 @@ def _bound_collections(schema: object) -> None:
         if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True
             schema.setdefault("max_length", MAX_ITEMS)
-        is_node = isinstance(schema.get("type"), str)  # and not a table of fields, which may have any names
+        # A table of fields is a dictionary too, and a field may be named `default` or `metadata`.
+        is_node = isinstance(schema.get("type"), str)
         schema = [child for key, child in schema.items() if not (is_node and key in ("default", "metadata"))]
     if isinstance(schema, list | tuple):
         for child in schema:
@@ -44,7 +45,7 @@ class Payload(BaseModel):
     def _as_meant(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if len(data) > _MAX_FIELDS:  # each unknown key of a `Section` would be a fault of its own
+        if len(data) > _MAX_FIELDS:  # Each unknown key of a `Section` would be a fault of its own.
             raise ValueError(f"an object may have at most {_MAX_FIELDS:,} fields")
         return {key: _whole(value) for key, value in data.items() if value is not None}
 
@@ -79,7 +80,7 @@ def problems(error: ValidationError, within: str = "") -> Iterator[str]:
         match fault["type"]:
             case "model_type":
                 cause = "Input should be an object"
-            case "union_tag_invalid":  # pydantic's own message quotes the tag
+            case "union_tag_invalid":  # pydantic's own message quotes the tag.
                 cause = "{discriminator} should be one of {expected_tags}".format_map(fault["ctx"])
             case _:
                 cause = fault["msg"].removeprefix("Value error, ")

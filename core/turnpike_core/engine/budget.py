@@ -5,7 +5,7 @@
 3. If its work needs much memory, for a large request or a large read, it moves to the lane's heavy side, so that it
    holds up no light call, and waits there for a share of `WORK_BYTES`.
 
-A call that is held for its turn gives up all but the first.
+A call that is held until its turn settles keeps only its share of the first.
 """
 
 import asyncio
@@ -21,10 +21,10 @@ from turnpike_core.values import jsonio
 from turnpike_core.values.units import KiB, MiB
 
 WORK_BYTES = 96 * MiB
-LIST_BYTES = WORK_BYTES // 2  # a list is not measured before it is read
-CALL_BYTES = 6 * KiB  # a waiting call's task, its frames and its ids
-_LIGHT_WORK_BYTES = 256 * KiB  # the lanes' widths alone bound such work
-_HEAVY_WIDTH = 4  # few, so that no kind of call fills the queue for memory
+LIST_BYTES = WORK_BYTES // 2  # A list is not measured before it is read.
+CALL_BYTES = 6 * KiB  # This covers a waiting call's task, its stack frames and its ids.
+_LIGHT_WORK_BYTES = 256 * KiB  # Only the lanes' widths bound work of this size.
+_HEAVY_WIDTH = 4  # The heavy side is narrow, so that no one kind of call fills the queue for memory.
 _GAP_SECONDS = 0.1
 _URGENT_RESERVE_BYTES = 16 * MiB
 _URGENT_REQUEST_BYTES = 16 * KiB
@@ -38,7 +38,7 @@ _VALUES_IN_WORK, _EXCESS_VALUE_BYTES = 1_000_000, 100
 class Lane:
     name: str
     width: int
-    """How many of its calls are worked on at once."""
+    """How many of the lane's calls are worked on at once."""
     patience: float | None = 20
     """How long a call waits for a place before it is refused. Callers give up after 30 s, unless told otherwise."""
 
@@ -55,12 +55,12 @@ OTHER = Lane("other calls", 64)
 
 
 def parsed_bytes(data: bytes) -> int:
-    """About what JSON text takes in memory once it is parsed."""
+    """Estimate the memory that JSON text takes once it is parsed."""
     return len(data) + _VALUE_BYTES * jsonio.count_values(data)
 
 
 def reading_bytes(stored: int) -> int:
-    """About what it takes to read so many bytes from Redis and to send them on."""
+    """Estimate the memory that it takes to read so many bytes from Redis and to send them on."""
     return _STORED_COPIES * stored
 
 
@@ -86,7 +86,7 @@ class Budget:
         return self._in_flight.used + self._urgent_reserve.used
 
     def check(self, frame: bytes) -> int:
-        """The number of values in a request that keeps to the limits."""
+        """Returns the number of JSON values in a request. Raises `RequestTooLarge`."""
         if len(frame) > self._max_request_bytes:
             raise RequestTooLarge(
                 f"the request has {len(frame)} bytes, and max_request_bytes is {self._max_request_bytes}; "

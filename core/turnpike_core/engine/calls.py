@@ -17,7 +17,8 @@ from turnpike_core.values.jsonio import JsonObject
 
 log = logging.getLogger(__name__)
 
-_MAX_UNSENT = 10_000  # answers outside the budget, which pile up only while the engine sends and does not read
+# Answers outside the budget pile up only while the engine sends calls and reads nothing.
+_MAX_UNSENT = 10_000
 
 
 class Call:
@@ -59,7 +60,7 @@ class Function:
     _: KW_ONLY
     lane: Lane = OTHER
     added_bytes: Callable[[], int] = int
-    """How much it adds to each request, such as a copy of the configuration."""
+    """How many bytes the function adds to each request, such as a copy of the configuration."""
 
 
 class Answering:
@@ -85,7 +86,7 @@ class Answering:
     async def _serve(self, function_id: str, invocation_id: str | None, call: Call) -> None:
         with call.ticket:
             answer = await self._answer(function_id, call)
-            if invocation_id:  # void calls have one too, and the engine keeps them until they are answered
+            if invocation_id:  # Void calls have an id too, and the engine keeps them until they are answered.
                 about = {"type": "invocationresult", "invocation_id": invocation_id, "function_id": function_id}
                 await self._reply(about | answer)
 

@@ -15,7 +15,7 @@ from turnpike_core.values.jsonio import JsonObject
 # The engine reads 128 levels, and wraps what it passes on in a few of its own.
 MAX_DEPTH = 120
 _TOO_DEEP = "[nested too deeply]"
-_SHORTEST_CUT = 256  # leaves ids and type names whole
+_SHORTEST_CUT = 256  # This leaves ids and type names whole.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _HEAD_BYTES = 4096
 _HEAD = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"|null)\s*,)++')
@@ -31,13 +31,13 @@ def decode(data: bytes) -> Any:
 
 
 def head(data: bytes) -> JsonObject:
-    """The strings that a frame begins with. An engine puts the type and the ids there, ahead of any payload."""
+    """Parse only a frame's leading string fields. An engine puts the type and the ids there, ahead of any payload."""
     found = _HEAD.match(data, 0, _HEAD_BYTES)
     return jsonio.loads(found[0][:-1] + b"}") if found else {}
 
 
 def encode(frame: JsonObject, limit: int, cut: Sequence[str] = ()) -> bytes:
-    """The frame in at most `limit` bytes.
+    """Encode the frame in at most `limit` bytes.
 
     `cut` is the path to the one object that may be cut down to size, and that is then marked `truncated`.
     Lone surrogates, which the engine refuses, become U+FFFD.
@@ -45,7 +45,7 @@ def encode(frame: JsonObject, limit: int, cut: Sequence[str] = ()) -> bytes:
     data = _ordinary(frame)
     if data is not None and len(data) <= limit:
         return data
-    del data  # an event may be several times the limit
+    del data  # An event may be several times the limit.
     too_deep = jsonio.nests_deeper_than(frame, MAX_DEPTH)
     frame = _decodable(frame, MAX_DEPTH)
     data = orjson.dumps(frame)

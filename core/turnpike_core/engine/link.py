@@ -59,16 +59,23 @@ class TriggerType(Protocol):
     payload_format: JsonObject
 
     def bind(self, binding: Binding) -> None:
-        """Raises `InvalidRequest` to refuse it."""
+        """Raises `InvalidRequest` to refuse the binding."""
 
     def unbind(self, binding_id: str) -> None: ...
 
 
 class Link:
+    """A connection is in one of three states, in this order, and is never reopened.
+
+    Joining: `open` connects, evicts a predecessor if asked, and announces the worker.
+    Open: one task reads frames, another pings, and each call to our functions is served in a task of its own.
+    Gone: the socket closed, or the engine refused us or fell silent. Every send and every wait raises `Disconnected`.
+    """
+
     def __init__(self, wire: Wire, settings: Settings, budget: Budget) -> None:
         self.namespace = settings.namespace
         self.identity = ""
-        """What a successor needs to evict this connection. A secret."""
+        """The secret with which a successor can evict this connection."""
         self.features: list[str] = []
         self._wire, self._max_values = wire, budget.max_values
         self._answering = Answering(wire, budget)
@@ -194,7 +201,7 @@ class Link:
         await self._wire.barrier()
 
     async def _read(self) -> None:
-        """Never waits for anything but the next frame: the engine stalls once 64 of them are unread."""
+        """This waits for nothing but the next frame, since the engine stalls once 64 of them are unread."""
         try:
             while True:
                 self._take(await self._wire.receive())
@@ -202,11 +209,11 @@ class Link:
             for result in self._results.values():
                 if not result.done():
                     result.set_exception(gone)
-                    result.exception()  # its waiter may be cancelled before it looks
+                    result.exception()  # This silences asyncio's warning, should the caller be cancelled first.
 
     def _take(self, data: bytes) -> None:
         with boundary("reading a frame from the engine"):
-            frame = head(data)  # a call is parsed only when the budget has room for it
+            frame = head(data)  # A call is parsed only when the budget has room for it.
             if frame.get("type") != "invokefunction" or not {"function_id", "invocation_id"} <= frame.keys():
                 if len(data) > self._max_values and jsonio.count_values(data) > self._max_values:
                     frame["error"] = {"code": FrameTooLarge.code, "message": "it is over max_request_values"}
@@ -247,7 +254,7 @@ class Link:
                 self._wire.gone = Disconnected(f"it refused the relay: {frame['error']['message']}; check III_TOKEN")
 
     def _bind(self, frame: JsonObject) -> None:
-        """Applied before the next frame is read, since that may be the call whose events the binder wants."""
+        """A binding takes effect before the next frame is read, which may be the call whose events it is for."""
         if not (kind := self._trigger_types.get(frame["trigger_type"])):
             return
         answer: JsonObject = {key: _id(frame, key) for key in ("id", "trigger_type", "function_id")}

@@ -19,7 +19,7 @@ _MUTE_AFTER, _LEFT_ALONE = 3, 2
 
 
 class Absent(Exception):
-    """The call came to nothing."""
+    """The worker is missing, failed the call, or did not answer."""
 
 
 class Missing(Absent):
@@ -50,7 +50,7 @@ class Neighbour:
                     function_id, data, seconds=self._seconds, namespace=namespace, trace=trace, cut=cut
                 )
             except (EngineError, TimeoutError, FrameTooLarge) as error:
-                code = getattr(error, "code", "timeout")  # not its message, which may quote the data
+                code = getattr(error, "code", "timeout")  # The error's message may quote the data.
                 if code == "function_not_found":
                     continue
                 self._note(answered=not isinstance(error, TimeoutError))
@@ -72,7 +72,7 @@ class Neighbour:
         now = time.monotonic()
         if answered:
             self._timeouts = 0
-        elif now >= self._next_timeout_counts:  # calls that were in flight together count as one
+        elif now >= self._next_timeout_counts:  # Calls that were in flight together count as one.
             self._timeouts, self._next_timeout_counts = self._timeouts + 1, now + self._seconds
             if self._timeouts >= _MUTE_AFTER:
                 self._absent_until = now + _LEFT_ALONE * self._seconds

@@ -1,4 +1,4 @@
-"""A semaphore whose takers each want an amount."""
+"""A weighted semaphore: each taker wants an amount."""
 
 import asyncio
 from collections import deque
@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 
 class Room:
-    """First come, first served. What is larger than the whole room gets it alone."""
+    """Takers are served in order. One that wants more than the capacity waits until it has the room to itself."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -27,7 +27,7 @@ class Room:
         try:
             await granted
         except asyncio.CancelledError:
-            share.release()  # it may have been granted just now, or have kept smaller ones waiting
+            share.release()  # The share may have been granted just now, or have kept smaller takers waiting.
             raise
         return share
 
@@ -55,7 +55,7 @@ class Share(AbstractContextManager["Share", None]):
         self.amount = 0
 
     def resize(self, amount: int) -> None:
-        """Growing never waits. It overdraws the room, so that others do."""
+        """Growing never waits. It overdraws the room, so that later takers wait instead."""
         change, self.amount = amount - self.amount, amount
         self._room.change(change)
 

@@ -1,4 +1,4 @@
-"""The socket to the engine. A frame is encoded only when it can be written, and an engine that falls silent is left."""
+"""The socket to the engine. A frame is encoded only when it can be written. A silent engine is disconnected."""
 
 import asyncio
 from collections import deque
@@ -44,7 +44,7 @@ class Wire:
                 max_size=80 * MiB,
                 compression=None,
                 proxy=None,
-                ping_interval=None,  # `watch` does this, and also notices an engine that has stopped reading
+                ping_interval=None,  # `watch` pings instead, and also notices an engine that has stopped reading.
                 close_timeout=_CLOSE_SECONDS,
             )
         except (OSError, WebSocketException) as error:
@@ -94,7 +94,7 @@ class Wire:
             pong.set_result(None)
 
     async def close(self) -> None:
-        with suppress(TimeoutError):  # the closing handshake waits behind whatever the engine has not read
+        with suppress(TimeoutError):  # The closing handshake waits behind whatever the engine has not read.
             async with asyncio.timeout(2 * _CLOSE_SECONDS):
                 await self._socket.close()
         self._socket.transport.abort()

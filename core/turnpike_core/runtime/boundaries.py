@@ -11,12 +11,12 @@ log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 300
 _REMEMBERED = 1024
-_reported: dict[tuple[str, type], float] = {}  # oldest first
+_reported: dict[tuple[str, type], float] = {}  # The oldest entry is first.
 
 
 @contextmanager
 def boundary(work: str) -> Iterator[None]:
-    """Log whatever the block raises, and go on. `work` says what it does, as in "reading session X"."""
+    """Log whatever the block raises, and go on. `work` says what the block does, as in "reading session X"."""
     try:
         yield
     except Exception as error:
@@ -32,7 +32,7 @@ def report(work: str, error: BaseException) -> None:
     _reported[key] = now + _QUIET_SECONDS
     if len(_reported) > _REMEMBERED:
         del _reported[next(iter(_reported))]
-    if isinstance(error, TurnpikeError):  # its message names the cause, so a traceback would add nothing
+    if isinstance(error, TurnpikeError):  # Its message names the cause, so a traceback would add nothing.
         log.warning("%s failed: %s", work, error)
     else:
         log.error("%s failed", work, exc_info=error)

@@ -67,7 +67,7 @@ async def run_child(
 
 
 def read_tails(child: Child, look: Callable[[int], None] = lambda printed: None) -> tuple[bytes, bytes]:
-    """The end of its output and of its errors. `look` is called often, with the number of bytes printed so far.
+    """Return the ends of the child's stdout and stderr. `look` is called often, with the bytes printed so far.
 
     This returns when the child exits, since a process that it left behind may hold the pipes open.
     """
@@ -83,7 +83,7 @@ def read_tails(child: Child, look: Callable[[int], None] = lambda printed: None)
                     child.wait(_POLL_SECONDS)
             exited = child.poll() is not None
             for key, _ in selector.select(0 if exited or not selector.get_map() else _POLL_SECONDS):
-                if not (data := os.read(key.fd, 1 << 20)):  # one read empties a pipe
+                if not (data := os.read(key.fd, 1 << 20)):  # One read empties a pipe.
                     selector.unregister(key.fd)
                 printed += len(data)
                 tails[key.fd] += data

@@ -51,7 +51,7 @@ async def restarting(loop: Callable[[], Awaitable[object]]) -> NoReturn:
         try:
             await loop()
         except (Exception, asyncio.CancelledError) as error:
-            if task.cancelling():  # without this, the CancelledError came from something that the loop awaited
+            if task.cancelling():  # Otherwise a CancelledError came from something that the loop awaited.
                 raise
             report(f"the task {task.get_name()}", error)
         await backoff.pause()
@@ -90,7 +90,7 @@ class Background:
         return len(self._tasks)
 
     def start(self, name: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """`name` says what it does, as in "ending a warm agent"."""
+        """`name` says what the errand does, as in "ending a warm agent"."""
         task = asyncio.create_task(work, name=name)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
@@ -136,7 +136,7 @@ class Shutdown:
 
 
 async def _end(tasks: Collection[asyncio.Future[Any]]) -> None:
-    """Cancel the tasks and see them out. Being cancelled meanwhile is passed on to them, and raised afterwards."""
+    """Cancel the tasks and wait for them. A cancellation of the caller is passed on to them, and raised afterwards."""
     cancelled = False
     while pending := [task for task in tasks if not task.done()]:
         for task in pending:
@@ -150,7 +150,7 @@ async def _end(tasks: Collection[asyncio.Future[Any]]) -> None:
 
 
 def _report_others(tasks: Collection[asyncio.Future[Any]], told: asyncio.Future[Any] | None) -> None:
-    """Log the tasks' failures, but for that of `told`, which the caller raises."""
+    """Log the tasks' failures, except that of `told`, which the caller raises."""
     raised = _failure(told) if told else None
     for task in tasks:
         if (error := _failure(task)) and not _have_one_cause(error, raised):

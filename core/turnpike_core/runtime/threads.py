@@ -12,7 +12,7 @@ from typing import IO, Literal, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# It grows whenever no thread is idle, so one session's slow disk work cannot use up the threads that others need.
+# The pool grows whenever no thread is idle, so one session's slow disk work cannot use up the threads that others need.
 _THREADS = ThreadPoolExecutor(sys.maxsize)
 
 
@@ -32,13 +32,13 @@ async def to_the_end(work: Callable[[], T], hasten: Callable[[], None]) -> T:
         while not future.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
-        future.exception()  # work that was cut short is expected to fail
+        future.exception()  # Work that was cut short is expected to fail.
         raise
 
 
 @asynccontextmanager
 async def opened(path: Path, mode: Literal["rb", "wb"]) -> AsyncIterator[IO[bytes]]:
-    """A file that is opened and closed in a thread. Reading and writing it belong in one too."""
+    """A file that is opened and closed in a thread. Reading and writing it belong in a thread too."""
     stack = ExitStack()
     try:
         yield await in_thread(lambda: stack.enter_context(path.open(mode)))

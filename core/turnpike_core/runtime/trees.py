@@ -93,7 +93,7 @@ def _open_for_removal(name: str, parent: int | None) -> int | None:
 
 def _open_if_possible(name: str, parent: int | None) -> int | None:
     with suppress(OSError):
-        if os.access(name, os.X_OK, dir_fd=parent):  # without this right, there is no way back up
+        if os.access(name, os.X_OK, dir_fd=parent):  # Without this permission, `..` cannot be opened.
             return os.open(name, _DIRECTORY, dir_fd=parent)
     return None
 

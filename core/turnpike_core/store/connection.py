@@ -17,17 +17,18 @@ SENTINEL_PORT = 26379
 
 def connect(settings: Settings) -> Redis:
     url = settings.redis_url.get_secret_value()
-    # No retries here: whether a script may be repeated, and for how long, is its caller's decision.
+    # The client does not retry, since only a command's sender knows for how long it may be repeated.
     options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 10, "socket_connect_timeout": 2}
     if url.startswith("rediss"):
-        tls_context(settings)  # the client would read the files only as it connects, and take a fault for an outage
+        # The files are checked now, since the client would take a bad one for an outage when it connects.
+        tls_context(settings)
         files = {"ssl_ca_certs": settings.tls_ca, "ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key}
         options |= {name: str(path) for name, path in files.items() if path}
     try:
         if (parts := split_strictly(url)).scheme in ("redis+sentinel", "rediss+sentinel"):
             return _through_sentinels(parts, options)
         client: Redis = Redis.from_url(url, **options)
-    except ValueError:  # its message may quote the password
+    except ValueError:  # The error's message may quote the password.
         raise ConfigError(
             "redis_url must look like redis://[user:password@]host:port[/db], rediss://..., or "
             "redis+sentinel://[user:password@]host:port,host:port/service[/db], with the password percent-encoded"

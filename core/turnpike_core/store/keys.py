@@ -4,7 +4,7 @@ import hashlib
 import re
 from typing import NewType
 
-# Raised when stored data gains something that older handlers would get wrong. They leave such turns to others.
+# Raise this when stored data gains something that older handlers would get wrong: they then leave the turn to others.
 FORMAT = 1
 
 SessionKey = NewType("SessionKey", str)

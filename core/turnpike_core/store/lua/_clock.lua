@@ -1,5 +1,5 @@
--- Deadlines are times by Redis's clock, which may step. A relay says between which times it expects that clock to be,
--- going by its last reading and by its own steady clock.
+-- Deadlines are times by Redis's clock, which may step. In `args.clock` a relay gives the range in which it expects
+-- that clock to be, going by its last reading and by its own monotonic clock.
 
 -- By how many milliseconds the clock has stepped since that reading; 0 if it has not.
 local function clock_step()

@@ -32,7 +32,7 @@ local function append(s, feed, entries, keep_ms)
   return first
 end
 
--- For feeds that Redis has rolled back: consumers would take their next events for repeats.
+-- A feed that Redis has rolled back needs a new epoch, or consumers would take its next events for repeats.
 local function rotate_epochs(s)
   for _, feed in ipairs(FEEDS) do
     if call('HEXISTS', key('feed', s), feed) == 1 then

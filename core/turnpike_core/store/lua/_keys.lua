@@ -1,5 +1,6 @@
 -- The start of every script: its arguments, the clock, and the name of every key.
 -- ARGV[1] is the deployment's prefix, ARGV[2] a JSON object, and the rest are bytes that no script looks into.
+-- The arguments and the reply of each script are declared in Python, with `@script`.
 
 local args = cjson.decode(ARGV[2])
 local clock = redis.call('TIME')
@@ -11,15 +12,16 @@ local YEAR = 365 * DAY
 
 -- `s` and `t` are session and turn keys: an agent's name and a digest, so callers' text never reaches a key.
 --
---   session:<s>            hash    the record, `live` (the lock), version, snapshot
+--   session:<s>            hash    the record, `live` (the lock), `life` (its incarnation), `version` (its last
+--                                  lease), snapshot
 --   waiting:<s>            list    turns behind the live one
---   owed:<s>               list    closings of turns that were stopped while they waited
+--   owed:<s>               list    deferred closings, of turns that were stopped while they waited
 --   turns:<s>              zset    its turns, by when they expire
 --   manifest:<s>           hash    transcript file -> "size:crc:chunks"
 --   transcript:<s>         hash    "file:n" -> compressed chunk
 --   feed:<s>               hash    each feed's epoch, and each sink's cursors
 --   feed:<s>:<feed>        stream  events, with the id "<seq>-1"
---   turn:<t>               hash    state, request, lease, outcome
+--   turn:<t>               hash    state, request, the lease's fencing token, outcome
 --   deadlines              zset    unsettled turns, by the end of their lease or queue time
 --   queued:<pool>:<agent>  zset    queued turns, by when they were queued
 --   held:<pool>            zset    those of them that the pool's limit holds back
@@ -28,7 +30,7 @@ local YEAR = 365 * DAY
 --   sessions:<agent>       zset    sessions, in the order of their creation
 --   expiry                 zset    sessions, by when they expire
 --   undelivered            zset    sessions with events that a sink has not had, by since when
---   parcel:<name>          string  a gate request that is too large for NATS
+--   parcel:<name>          string  a spill: a question to the gate that is too large for NATS
 --   trash                  set     blob prefixes to delete
 --   pools, agents, paused  sets
 --   handlers, leader, limits, config, stats   hashes
@@ -53,12 +55,12 @@ local function boundary(work, action, ...)
   return ok and result or nil
 end
 
--- A stored value as a whole number that is safe to count with, or nil.
+-- Returns a stored value as a whole number that is safe to count with, or nil.
 local function whole(text)
   return text and #text <= 14 and text:match('^%d+$') and tonumber(text) or nil
 end
 
--- A stored JSON object as a table, which is empty if it is anything else.
+-- Returns a stored JSON object as a table. Anything else reads as an empty table.
 local function object(json)
   local ok, value = pcall(cjson.decode, json or '{}')
   return ok and type(value) == 'table' and value or {}
@@ -116,24 +118,25 @@ local function load_turn(t)
   return turn
 end
 
--- The turn that has a session's lock. A lock whose turn is gone locks nothing.
+-- Returns the turn that has a session's lock. A lock whose turn is gone locks nothing.
 local function live_turn(s)
   local t = fields(key('session', s), { 'live' }).live
   local turn = t and load_turn(t)
   return turn and turn.session == s and (turn.state == 'queued' or turn.state == 'running') and turn or nil
 end
 
--- What a handler last said of itself, as JSON; nil if that was more than a lease ago.
+-- Returns a handler's last presence as JSON, or nil if that is more than a lease old.
 local function presence(stored)
   local deadline, json = stored:match('^(%d+) (.*)$')
   return (whole(deadline) or 0) >= now and json or nil
 end
 
+-- The fencing check: the caller holds the lease only while its token is the turn's.
 local function holds_lease(turn)
   return turn.state == 'running' and turn.token == args.token
 end
 
--- What the script's caller announces on NATS. If that is lost, the relay's timers find the same in Redis.
+-- The script's caller announces these on NATS. If a message is lost, the relay's timers find the same in Redis.
 local effects = { invocations = {}, stops = {}, settled = {}, feeds = {} }
 
 local function reply(value, ...)

@@ -1,10 +1,10 @@
 -- A turn's changes of state: waiting -> queued <-> running -> settled.
 
--- Added to retention while a turn is live, and to keys that the sweeper removes itself on time.
+-- GRACE is added to the retention of a live turn's keys, and of keys that the sweeper will remove on time.
 local GRACE = 7 * DAY
 local BUCKETS = { 0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600 }
 
--- A total that is no number starts again, or no turn that adds to it could ever settle.
+-- A total that is not a number starts again. Otherwise no turn that adds to it could ever settle.
 local function increase(name, field, amount)
   local result = redis.pcall('HINCRBYFLOAT', name, field, amount)
   if type(result) == 'table' and result.err then
@@ -53,7 +53,8 @@ local function keep_session(turn)
   for _, name in ipairs({ key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent') }) do
     call('PEXPIRE', name, feed_ms)
   end
-  call('PEXPIRE', key('session', s), turn.keep_session + YEAR) -- outlives the rest, to say that it expired
+  -- The session's hash outlives its other keys, so that callers can be told that it expired.
+  call('PEXPIRE', key('session', s), turn.keep_session + YEAR)
   write_shared('ZADD', key('expiry'), now + turn.keep_session, s)
 end
 
@@ -81,7 +82,7 @@ local function queued_in(pool)
   return queued
 end
 
--- The turns that are queued and not held. Each has been promised a place under `max_running`.
+-- Counts the turns that are queued and not held. Each has been promised a place under `max_running`.
 local function unclaimed(pool)
   return queued_in(pool) - call('ZCARD', key('held', pool))
 end
@@ -100,7 +101,8 @@ local function hold(turn)
   call('HDEL', key('turn', turn.key), 'released')
 end
 
--- `passed_over` says that a handler has a slot to spare, so the unclaimed turns may be ones that none can run.
+-- Dispatches the held turns that now fit. With `passed_over`, a handler has a free slot and has not taken the unclaimed
+-- turns. Perhaps no handler can run those, so they are not counted against the limit.
 local function release_held(pool, passed_over)
   if call('EXISTS', key('held', pool)) == 0 then
     return
@@ -201,7 +203,7 @@ local function promote(s)
   end
 end
 
--- The only way that a turn ends. `summary` is what the record needs of `outcome`, which is stored as it is.
+-- Every turn ends here. `summary` is what the record needs of `outcome`, which is stored as it is.
 local function settle(turn, summary, outcome)
   local s, name = turn.session, key('turn', turn.key)
   local session, was_live = key('session', s), turn.state ~= 'waiting'
@@ -227,26 +229,27 @@ local function settle(turn, summary, outcome)
     call('PEXPIREAT', key('turns', s), call('ZRANGE', key('turns', s), -1, -1, 'WITHSCORES')[2])
   end)
 
+  local deferred_closings = key('owed', s)
   if not was_live then
-    -- Its frames follow the live turn's: in the middle of them, they would seem to end that turn.
+    -- The closing is deferred until the live turn has settled. Among that turn's frames, it would seem to end them.
     call('LREM', key('waiting', s), 1, turn.key)
-    call('RPUSH', key('owed', s), closing)
-    call('PEXPIRE', key('owed', s), turn.keep_session + GRACE)
+    call('RPUSH', deferred_closings, closing)
+    call('PEXPIRE', deferred_closings, turn.keep_session + GRACE)
     return
   end
   boundary('closing a turn in the feed of session ' .. s, function()
     call('HSET', name, 'next', append_closing(turn, closing, turn.first))
-    for _, owed in ipairs(call('LRANGE', key('owed', s), 0, -1)) do
-      append_closing(turn, owed)
+    for _, deferred in ipairs(call('LRANGE', deferred_closings, 0, -1)) do
+      append_closing(turn, deferred)
     end
   end)
-  call('DEL', key('owed', s))
+  call('DEL', deferred_closings)
   keep_session(turn)
   release_held(turn.pool)
   boundary('promoting a waiting turn of session ' .. s, promote, s)
 end
 
--- A running turn is flagged, and its handler settles it. Any other settles here.
+-- A running turn is flagged, and its handler settles it. Any other turn settles here.
 local function stop(turn, summary, outcome)
   if turn.state == 'running' then
     call('HSET', key('turn', turn.key), 'stop', 1)
@@ -256,7 +259,7 @@ local function stop(turn, summary, outcome)
   end
 end
 
--- Whether the caller may end this turn's present state: its handler by the lease, the sweeper once it is overdue.
+-- A handler may settle or requeue a turn while it holds the lease, and the sweeper may once the turn is overdue.
 local function may_end(turn)
   if args.overdue then
     local deadline = tonumber(call('ZSCORE', key('deadlines'), turn.key))

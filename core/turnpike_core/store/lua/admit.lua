@@ -36,7 +36,7 @@ else
   end
 end
 
-call('XLEN', key('feed', s, 'agent')) -- A feed that is no stream fails the call here, before anything is written.
+call('XLEN', key('feed', s, 'agent')) -- A feed of the wrong type fails the call here, before anything is written.
 if not session.life then
   add_session(s, args.agent, args.session_id)
 end
@@ -59,7 +59,7 @@ if args.on_busy == 'enqueue' then
 else
   local ahead = call('LINDEX', key('waiting', s), 0)
   if ahead and call('HGET', key('turn', ahead), 'on_busy') == 'interrupt' then
-    stop(load_turn(ahead), args.stopped, ARGV[4]) -- it was about to be the live turn
+    stop(load_turn(ahead), args.stopped, ARGV[4]) -- That turn was to be the next live one, so it is interrupted too.
   end
   call('LPUSH', key('waiting', s), turn.key)
   stop(live, args.stopped, ARGV[4])

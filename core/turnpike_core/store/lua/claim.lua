@@ -1,6 +1,7 @@
 #!lua
 -- Gives a queued turn to one handler, under a lease, if it is as the handler previewed it and its pool has room.
--- Repeated with the same token, it gives the same answer. A full Redis refuses it, since the turn could not be saved.
+-- A repeat with the same fencing token gets the same answer. A full Redis refuses the claim, since the turn could not
+-- be saved.
 --use feeds turns
 
 local turn = load_turn(args.turn)
@@ -11,7 +12,7 @@ if turn.state ~= 'queued' and not again then
 end
 local session = key('session', turn.session)
 
--- An offer goes round the work queue, so it is taken only if the turns that were queued before it fit in too.
+-- An offer bypasses the work queue, so it is taken only if the turns that were queued before it fit in too.
 local function jumps_the_queue(offer)
   local ahead = -1 - call('ZCOUNT', key('held', turn.pool), '-inf', turn.since)
   for _, agent in ipairs(offer.agents) do

@@ -1,5 +1,5 @@
 #!lua
--- Stores a session from outside with its whole transcript, unless it has changed since its version was read.
+-- Stores a session from outside with its whole transcript, unless it is live or `args.last_lease` is out of date.
 --use feeds turns transcripts
 
 local s = args.session

@@ -30,7 +30,7 @@ if leader.relay and leader.relay ~= args.relay then
     return reply({ leading = false, leader = leader.name or '', now_ms = now, step_ms = step })
   end
   if leader.yielding then
-    call('HDEL', name, 'connection', 'yielding') -- it stays connected, to answer the calls that it holds
+    call('HDEL', name, 'connection', 'yielding') -- A yielding leader has calls to answer, so it is not evicted.
   end
 end
 write_shared('HSET', name, 'relay', args.relay, 'name', args.name, 'deadline', now + args.lease_ms)

@@ -8,7 +8,7 @@ local function age(name)
 end
 
 local pools, turns, handlers = {}, {}, {}
-local room = 4 * 2 ^ 20 -- for session ids, of which one may have megabytes
+local room = 4 * 2 ^ 20 -- This bounds the session ids in the reply, since a single id may have megabytes.
 local function look_at(name)
   local limits = pool_limits(name)
   local pool = {

@@ -12,7 +12,7 @@ if args.expire then
     return reply({ answer = 'absent' })
   end
   if live then
-    call('ZREM', key('expiry'), s) -- settling puts it back
+    call('ZREM', key('expiry'), s) -- The turn's settling puts the session back.
   end
 end
 if live then
@@ -25,7 +25,7 @@ call('UNLINK', key('manifest', s), key('transcript', s), key('feed', s), key('fe
 local index = key('sessions', args.agent)
 local serial = call('ZSCORE', index, s)
 if serial then
-  -- A member without a record keeps the highest serial taken: a new session that reused it would hide behind a cursor.
+  -- A placeholder keeps the highest serial taken. A new session that reused it would be missed by a caller who pages.
   call('ZADD', index, 'GT', serial, 'removed')
   call('ZREM', index, s)
 end

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Takes a running turn from its handler and queues it again, with the lock still held: for a handler that hands it
 -- over, or for the sweeper. A prompted turn goes back only if its prompt is in the stored transcript, and a stopped
--- turn never does. Nor, in the end, does one that defeats every handler before its prompt.
+-- turn never does. Nor does a turn that MAX_FALSE_STARTS handlers have given up or lost before its prompt.
 -- `args.carried` is what the turn's next handler needs to know of this one's part.
 --use feeds turns
 

@@ -17,7 +17,7 @@ if args.turn then
   end
   chosen = turn.state == 'settled' and {} or { args.turn }
 else
-  chosen = call('LRANGE', key('waiting', args.session), 0, -1) -- first, so that none of them is promoted
+  chosen = call('LRANGE', key('waiting', args.session), 0, -1) -- These stop first, so that none of them is promoted.
   chosen[#chosen + 1] = (live_turn(args.session) or {}).key
 end
 for _, t in ipairs(chosen) do

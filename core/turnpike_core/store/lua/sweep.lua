@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- The sweeper's look round. It brings the pools' limits up to date, releases turns that now have room, mends what
--- the indexes wrongly hold, and reports what is overdue. Settling and requeueing are left to their own scripts.
+-- One pass of the sweeper. It brings the pools' limits up to date, releases turns that now have room, removes stray
+-- members from the indexes, and reports what is overdue. Settling and requeueing have their own scripts.
 --use clock feeds turns
 
 local function update_limits()
@@ -108,7 +108,7 @@ if clock_step() == 0 then
   end
 end
 
--- The members of an index that are well formed. The others are removed: in the trash, one could name others' blobs.
+-- Returns the well-formed members of an index, and removes the rest. A bad prefix in the trash could match live blobs.
 local function well_formed(is_good, removal, command, index, ...)
   local good = {}
   for _, member in ipairs(call(command, index, ...)) do
