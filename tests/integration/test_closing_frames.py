@@ -18,7 +18,7 @@ from turnpike_core.values.units import MiB
 async def store(redis_url):
     async with Store.open(Settings(redis_url=redis_url, prefix=new_prefix())) as store:
         store.scripts, run = [], store.database.run
-        store.database.run = lambda name, *args, **options: store.scripts.append(name) or run(name, *args, **options)
+        store.database.run = lambda call, **options: store.scripts.append(call.script.file) or run(call, **options)
         yield store
 
 
@@ -43,13 +43,13 @@ async def test_sinks_that_reach_a_closing_together_read_the_turns_frames_once(st
     await turn_that_said(store, ["one", "two"])
     pages = await asyncio.gather(*(store.feeds.read(session_key("claude", "turn"), {"agent": 2}) for _ in range(3)))
     assert [texts(reading.pages[0].events[1]) for reading in pages] == [["one", "two"]] * 3
-    assert store.scripts.count("read_frames") == 1
+    assert store.scripts.count("read_frames.lua") == 1
 
 
 async def test_a_codex_turns_frames_are_not_read_for_its_closing(store):
     await turn_that_said(store, ["one", "two"], "codex")
     assert [frame["type"] for frame in await closing_frames(store, 2, "codex")] == ["turn_end", "agent_end"]
-    assert "read_frames" not in store.scripts
+    assert "read_frames.lua" not in store.scripts
 
 
 async def test_the_closing_of_a_turn_too_large_for_the_bus_has_its_newest_messages_and_says_so(store):

@@ -8,7 +8,6 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Lease
-from turnpike_core.values import jsonio
 from turnpike_core.values.units import MiB
 
 COUNT = 12
@@ -16,16 +15,16 @@ COUNT = 12
 
 @pytest.fixture
 async def store(redis_url, monkeypatch):
-    async def run(*args, **options):
+    async def command(*args, **options):
         reply = await real(*args, **options)
-        assert len(jsonio.dumps(reply[0])) < 6 * MiB
+        assert len(reply[0]) < 6 * MiB
         return reply
 
     async with Store.open(Settings(redis_url=redis_url, prefix=new_prefix(), queue_seconds=0.001)) as store:
         for number in range(COUNT):
             await store.turns.admit(new_turn(str(number), f"{number}{'x' * MiB}"))
-        real = store.database.run
-        monkeypatch.setattr(store.database, "run", run)
+        real = store.database.command
+        monkeypatch.setattr(store.database, "command", command)
         yield store
 
 

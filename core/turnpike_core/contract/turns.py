@@ -1,9 +1,10 @@
 """A turn as it is stored: what was asked, and how it ended."""
 
 from collections.abc import Iterable
-from typing import Literal, NewType, Self, TypedDict, Unpack
+from typing import Literal, NewType, Self, Unpack
 
 from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
 
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import TurnpikeError
@@ -18,6 +19,15 @@ StopReason = Literal["end", "aborted", "error"] | AgentStopReason
 
 _MAX_WARNINGS = 100
 _WARNING_CHARACTERS = 2000
+
+
+class Phases(TypedDict):
+    """The milliseconds that a turn has spent in each phase."""
+
+    waiting: int
+    queued: int
+    starting: int
+    running: int
 
 
 class TurnWarning(BaseModel, frozen=True):

@@ -2,8 +2,15 @@
 
 import time
 from dataclasses import dataclass
+from typing import TypedDict
 
-from turnpike_core.values.jsonio import JsonObject
+
+class ExpectedTime(TypedDict):
+    """Where Redis's clock should be now, in milliseconds. `lua/_clock.lua` takes any other time for a step."""
+
+    earliest: int
+    latest: int
+    slack: int
 
 
 @dataclass(frozen=True)
@@ -23,8 +30,8 @@ class Clock:
         """Take a reading that has just arrived. `asked_at` is by `time.monotonic()`."""
         self._last = _Reading(now_ms, asked_at, time.monotonic())
 
-    def expected(self) -> JsonObject | None:
-        """What `lua/_clock.lua` needs to tell a step, or None before the first reading."""
+    def expected(self) -> ExpectedTime | None:
+        """None before the first reading."""
         if (last := self._last) is None:
             return None
         earliest, latest = (

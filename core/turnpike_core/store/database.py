@@ -1,13 +1,9 @@
 """Running scripts and commands, and turning Redis's failures into our own."""
 
 import asyncio
-import hashlib
 import logging
-import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import cache, partial
-from importlib import resources
+from functools import partial
 from typing import Any, TypeVar
 
 from redis import exceptions
@@ -19,6 +15,8 @@ from turnpike_core.net.urls import without_credentials
 from turnpike_core.runtime.boundaries import report
 from turnpike_core.runtime.retries import Backoff
 from turnpike_core.store.connection import connect
+from turnpike_core.store.encoding import reading
+from turnpike_core.store.scripts import ScriptCall
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.units import DAY
@@ -27,27 +25,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SHARED_KEY_SECONDS = int(365 * DAY)
-_PATIENCE = 10.0  # long enough for a restart or a failover, and well inside a caller's 30 s
+_PATIENCE = 10.0  # This outlasts a restart or a failover, and is well inside a caller's 30 s.
 _CONNECTIONS = 32
-_PASSING = ("BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED", "MISCONF")
-
-
-@dataclass(frozen=True)
-class Script:
-    source: str
-    sha: str
-    needs_room: bool
-
-
-@cache
-def script(name: str) -> Script:
-    """A script with the shared parts that its `--use` line names, between its first line and its body."""
-    folder = resources.files("turnpike_core.store") / "lua"
-    shebang, _, body = (folder / f"{name}.lua").read_text().partition("\n")
-    uses = re.search(r"^--use (.+)$", body, re.MULTILINE)
-    parts = [(folder / f"_{part}.lua").read_text() for part in ("keys", *(uses[1].split() if uses else ()))]
-    source = "\n".join([shebang, *parts, body])
-    return Script(source, hashlib.sha1(source.encode()).hexdigest(), needs_room=shebang == "#!lua")
+_TRANSIENT = ("BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED", "MISCONF")
 
 
 class Database:
@@ -64,36 +44,31 @@ class Database:
         return ":".join((self._prefix, *parts))
 
     async def run(
-        self,
-        name: str,
-        args: JsonObject,
-        *blobs: bytes,
-        patience: float | None = None,
-        replicated: bool = False,
-        urgent: bool = False,
-    ) -> tuple[JsonObject, Any]:
-        """Run a script, and return its JSON and its one further value.
+        self, call: ScriptCall[T], *, patience: float | None = None, replicated: bool = False, urgent: bool = False
+    ) -> T:
+        """Run a script. Every script is idempotent, so it is repeated while Redis is unavailable, as any command is.
 
-        Every script is idempotent, so it is repeated for `patience` seconds while Redis is unavailable. A `replicated`
-        one also waits for the replicas. An `urgent` one does not queue behind others for a connection.
+        A `replicated` script also waits for the replicas. An `urgent` one does not queue for a connection.
         """
-        chosen = script(name)
-        argv = (self._prefix, jsonio.dumps({key: value for key, value in args.items() if value is not None}), *blobs)
+        script, argv = call.script, (self._prefix, *call.argv)
 
-        async def attempt(redis: Redis) -> Any:
+        async def send(redis: Redis) -> Any:
             try:
-                reply = await redis.execute_command("EVALSHA", chosen.sha, 0, *argv)  # type: ignore[no-untyped-call]
+                values = await redis.execute_command("EVALSHA", script.sha, 0, *argv)  # type: ignore[no-untyped-call]
             except exceptions.NoScriptError:
-                reply = await redis.execute_command("EVAL", chosen.source, 0, *argv)  # type: ignore[no-untyped-call]
+                values = await redis.execute_command("EVAL", script.source, 0, *argv)  # type: ignore[no-untyped-call]
             if replicated and self._replicas:
                 await self._wait_for_replicas(redis)
-            return reply
+            return values
 
-        reply = await self.command(attempt, patience=patience, urgent=urgent, needs_room=chosen.needs_room)
-        answer = jsonio.loads(reply[0].decode(errors="replace"))  # a damaged field may hold any bytes
-        for work, cause in answer.get("faults", ()):
+        text, *attached = await self.command(send, patience=patience, urgent=urgent, needs_room=script.needs_room)
+        reply = jsonio.loads(text.decode(errors="replace"))  # A damaged field may hold any bytes.
+        for work, cause in reply.get("faults", ()):
             report(work[:200], StoredDataDamaged(cause))
-        return answer, reply[1] if len(reply) > 1 else None
+        if attached:
+            reply["attached"] = attached[0]
+        with reading(script.reads):
+            return script.reply.validate_python(reply)
 
     async def command(
         self,
@@ -127,14 +102,14 @@ class Database:
                     f"a key in Redis at {self.address} is of the wrong type; only Turnpike may write under "
                     f"{self._prefix}:*. If one session is affected, delete it"
                 ) from error
-            if not _will_pass(error):
+            if not _is_transient(error):
                 raise
             cause = error
         await self._redis.connection_pool.disconnect(inuse_connections=False)
         raise StoreUnavailable(f"Redis at {self.address} is unavailable: {cause}") from cause
 
     async def _wait_for_replicas(self, redis: Redis) -> None:
-        # WAIT covers the writes of its own connection and all before them, so a write goes in front of it.
+        # WAIT covers only what precedes its own connection's last write, so the pipeline begins with a write.
         pipeline = redis.pipeline(transaction=False)
         pipeline.expire(self.key("agents"), SHARED_KEY_SECONDS)
         pipeline.wait(self._replicas, 2000)
@@ -167,6 +142,6 @@ class Database:
         await self._redis.connection_pool.disconnect()
 
 
-def _will_pass(error: exceptions.ResponseError) -> bool:
+def _is_transient(error: exceptions.ResponseError) -> bool:
     demoted = isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError)
-    return demoted or any(word in str(error) for word in _PASSING)
+    return demoted or any(word in str(error) for word in _TRANSIENT)

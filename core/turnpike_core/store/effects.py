@@ -1,9 +1,10 @@
 """What a change in Redis means for others. Whoever ran the script announces it through the broker."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal
 
 from turnpike_core.store.keys import SessionKey, TurnKey
+from turnpike_core.store.scripts import LuaList
 from turnpike_core.values.jsonio import JsonObject
 
 FeedName = Literal["raw", "agent"]
@@ -38,22 +39,19 @@ class Growth:
     first: int
     count: int
     events: list[JsonObject] | None = None
-    """The events themselves, if they are small; else they are read from Redis."""
+    """None if the events were too large for NATS, and must be read from Redis."""
 
 
 @dataclass(slots=True)
 class Effects:
-    invocations: list[Invocation] = field(default_factory=list)
-    stops: list[Stop] = field(default_factory=list)
-    settled: list[TurnKey] = field(default_factory=list)
-    feeds: list[Growth] = field(default_factory=list)
+    invocations: LuaList[Invocation] = field(default_factory=list)
+    stops: LuaList[Stop] = field(default_factory=list)
+    settled: LuaList[TurnKey] = field(default_factory=list)
+    feeds: LuaList[Growth] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, reply: JsonObject) -> Self:
-        found = reply["effects"]
-        return cls(
-            [Invocation(**item) for item in found["invocations"]],
-            [Stop(**item) for item in found["stops"]],
-            list(found["settled"]),
-            [Growth(**item) for item in found["feeds"]],
-        )
+
+@dataclass(frozen=True, slots=True)
+class Changed:
+    """The reply of a script that has nothing to tell but its effects."""
+
+    effects: Effects

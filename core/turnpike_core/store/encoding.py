@@ -3,13 +3,20 @@
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar
 
-from pydantic import ValidationError
+from pydantic import (
+    BeforeValidator,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
-from turnpike_core.contract.turns import Closing, Outcome, Record
+from turnpike_core.contract.turns import Closing, Outcome, Record, Usage
 from turnpike_core.errors import StoredDataDamaged
 from turnpike_core.runtime.boundaries import report
+from turnpike_core.telemetry.tracing import Trace
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
@@ -20,8 +27,19 @@ T = TypeVar("T")
 STOPPED = Outcome().aborted()
 
 
+class Summary(TypedDict):
+    """What the scripts need of an outcome, to update the session's record and the counters."""
+
+    label: str
+    status: Literal["done", "error"]
+    num_turns: int
+    cost_usd: str
+    tokens: Usage
+    usage: NotRequired[str]
+
+
 def new_attempt_id() -> str:
-    """Chosen before a script is first sent: it tells a repeat from a new call, and is the script's only randomness."""
+    """An idempotency key, by which a script tells a repeat from a new call. It is also a script's only randomness."""
     return uuid.uuid4().hex
 
 
@@ -33,17 +51,18 @@ def outcome_bytes(outcome: Outcome) -> bytes:
     return jsonio.dumps(dict(outcome) | {"warnings": [dict(warning) for warning in outcome.warnings]})
 
 
-def summary(outcome: Outcome) -> JsonObject:
-    """What the record and the counters need of an outcome."""
+def summary(outcome: Outcome) -> Summary:
     unnamed = "error" if outcome.is_error else "aborted" if outcome.stop_reason == "aborted" else "success"
-    return {
-        "label": outcome.error_code or unnamed,
-        "status": "error" if outcome.is_error else "done",
-        "num_turns": outcome.num_turns,
-        "cost_usd": repr(float(outcome.cost_usd)),
-        "tokens": outcome.tokens if outcome.tokens is not None else outcome.usage or {},
-        **({} if outcome.usage is None else {"usage": jsonio.dumps(outcome.usage).decode()}),
-    }
+    summed = Summary(
+        label=outcome.error_code or unnamed,
+        status="error" if outcome.is_error else "done",
+        num_turns=outcome.num_turns,
+        cost_usd=repr(float(outcome.cost_usd)),
+        tokens=outcome.tokens if outcome.tokens is not None else outcome.usage or {},
+    )
+    if outcome.usage is not None:
+        summed["usage"] = jsonio.dumps(outcome.usage).decode()
+    return summed
 
 
 def record_fields(record: Record) -> dict[str, str]:
@@ -58,9 +77,31 @@ def parse_record(fields: JsonObject) -> Record:
     try:
         return Record.model_validate(fields)
     except ValidationError as error:
-        damaged = {str(fault["loc"][0]) for fault in error.errors()}
-    report(f"reading the record of {quoted(str(fields.get('session_id')))}", _damaged(", ".join(sorted(damaged))))
-    return Record.model_validate({"session_id": ""} | {name: fields[name] for name in fields.keys() - damaged})
+        faulty = {str(fault["loc"][0]) for fault in error.errors()}
+    report(f"reading the record of {quoted(str(fields.get('session_id')))}", damaged(", ".join(sorted(faulty))))
+    return Record.model_validate({"session_id": ""} | {name: fields[name] for name in fields.keys() - faulty})
+
+
+def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    with suppress(ValidationError):
+        return validate(value)
+    return None
+
+
+StoredRecord = Annotated[Record, BeforeValidator(parse_record)]
+NONE_IF_DAMAGED = WrapValidator(_or_none)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traced:
+    """A reply that has the fields of a trace."""
+
+    traceparent: str | None = None
+    baggage: str | None = None
+
+    @property
+    def trace(self) -> Trace:
+        return Trace.within(vars(self))
 
 
 def parse_closing(data: bytes) -> Closing:
@@ -71,15 +112,15 @@ def parse_closing(data: bytes) -> Closing:
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """Give a failure to parse something from Redis its name. The cause is left out, since it may quote a prompt."""
+    """Turn a failure to parse `what` into `StoredDataDamaged`. The cause is left out, since it may quote a prompt."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
-        raise _damaged(what) from None
+        raise damaged(what) from None
 
 
 def each_readable(what: str, items: Iterable[S], parse: Callable[[S], T]) -> list[T]:
-    """The items, parsed. One that is damaged is logged and left out."""
+    """Parse the items. A damaged item is logged and left out."""
     parsed = []
     for item in items:
         try:
@@ -90,5 +131,10 @@ def each_readable(what: str, items: Iterable[S], parse: Callable[[S], T]) -> lis
     return parsed
 
 
-def _damaged(what: str) -> StoredDataDamaged:
+def skipping_damaged(what: str, parse: Callable[[Any], object]) -> BeforeValidator:
+    """Marks a list in a reply that is read by `each_readable`."""
+    return BeforeValidator(lambda items: each_readable(what, items, parse))
+
+
+def damaged(what: str) -> StoredDataDamaged:
     return StoredDataDamaged(f"{what} in Redis cannot be read; only Turnpike may write under its prefix")

@@ -1,10 +1,10 @@
 """Reading feeds, and the sinks' cursors in them."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from typing import cast
+from dataclasses import dataclass, field
+from typing import Annotated, cast
 from weakref import WeakValueDictionary
 
 from turnpike_core.agents import AGENTS
@@ -14,9 +14,10 @@ from turnpike_core.contract.turns import Closing, Outcome, Record
 from turnpike_core.errors import StoredDataDamaged
 from turnpike_core.runtime.boundaries import report
 from turnpike_core.store.database import Database
-from turnpike_core.store.effects import FeedName
-from turnpike_core.store.encoding import new_attempt_id, parse_closing, reading
+from turnpike_core.store.effects import Changed, FeedName
+from turnpike_core.store.encoding import Traced, new_attempt_id, parse_closing, reading
 from turnpike_core.store.keys import SessionKey, agent_of
+from turnpike_core.store.scripts import LuaList, script, stored_as
 from turnpike_core.telemetry.tracing import Trace
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
@@ -45,9 +46,9 @@ class Page:
     length: int
     """How many events the feed had when this was read."""
     closings: dict[int, Closing] = field(default_factory=dict)
-    """By the `seq` of each `turn_end`."""
+    """The closing behind each `turn_end`, by its `seq`."""
     earlier: _EarlierFrames | None = field(default=None, compare=False, repr=False)
-    """Kept for as long as the page is, so that the sinks which reach the same closing share one reading."""
+    """The page keeps these alive, so that the sinks which reach the same closing share one read."""
 
     @property
     def next(self) -> int:
@@ -62,7 +63,7 @@ class Source:
     session_id: str
     parent_session_id: str | None
     trace: Trace
-    """Of its latest turn."""
+    """The trace of the session's latest turn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +82,48 @@ class Cursor:
     next: int
 
 
-# A stored entry: an event, the marker of an `agent_end`, or a closing with the first `seq` of its turn.
-_Entry = tuple[str | int, bytes]
+@dataclass(frozen=True, slots=True)
+class _PageHead:
+    feed: FeedName
+    epoch: str
+    first: int
+    length: int
+    kinds: LuaList[int | str]
+    """For each entry `event`, `agent_end`, or for a closing the first `seq` of its turn."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FeedsReply(Traced):
+    session_id: str | None = None
+    parent_session_id: str | None = None
+    expired_at: int | None = None
+    pages: LuaList[_PageHead]
+    entries: Annotated[list[bytes], stored_as("attached")]
+    """The entries of all pages, in order."""
+
+
+@dataclass(frozen=True, slots=True)
+class _FramesReply:
+    reached: int
+    frames: Annotated[list[bytes], stored_as("attached")]
+
+
+@script("read_feeds.lua")
+def _read_feeds(
+    *, session: SessionKey, feeds: Mapping[FeedName, int], sink: str | None, count: int, max_bytes: int
+) -> _FeedsReply: ...
+
+
+@script("read_frames.lua")
+def _read_frames(*, session: SessionKey, first: int, before: int, count: int, max_bytes: int) -> _FramesReply: ...
+
+
+@script("save_cursors.lua")
+def _save_cursors(*, sessions: Mapping[SessionKey, Sequence[Cursor]], sinks: Sequence[str]) -> Changed: ...
+
+
+@script("rotate_epochs.lua")
+def _rotate_epochs(*, sessions: Sequence[SessionKey], attempt_id: str) -> Changed: ...
 
 
 class Feeds:
@@ -95,18 +136,18 @@ class Feeds:
         self, session: SessionKey, starts: Mapping[FeedName, int], *, sink: str | None = None, count: int = _PAGE_EVENTS
     ) -> Reading:
         """A page of each feed in `starts`, from there or from the sink's cursor, whichever is further."""
-        reply, stored = await self._entries(session, starts, sink, count)
-        pages = []
-        for found, entries in zip(reply["pages"], stored, strict=True):
-            page = Page(found["feed"], found["epoch"], found["first"], [], found["length"])
-            await self._expand(session, page, entries)
-            pages.append(page)
+        call = _read_feeds(session=session, feeds=starts, sink=sink, count=count, max_bytes=_PAGE_BYTES)
+        reply = await self._db.run(call)
+        pages, entries = [], iter(reply.entries)
+        for head in reply.pages:
+            pages.append(page := Page(head.feed, head.epoch, head.first, [], head.length))
+            await self._expand(session, page, [(kind, next(entries)) for kind in head.kinds])
         source = None
-        if "session_id" in reply:
-            source = Source(session, reply["session_id"], reply.get("parent_session_id"), Trace.within(reply))
-        return Reading(source, reply.get("expired_at"), pages)
+        if reply.session_id is not None:
+            source = Source(session, reply.session_id, reply.parent_session_id, reply.trace)
+        return Reading(source, reply.expired_at, pages)
 
-    async def _expand(self, session: SessionKey, page: Page, entries: list[_Entry]) -> None:
+    async def _expand(self, session: SessionKey, page: Page, entries: list[tuple[int | str, bytes]]) -> None:
         """Fill the page. A turn's closing frames are stored as its outcome, and are made here."""
         agent_end = None
         for seq, (kind, data) in enumerate(entries, page.first):
@@ -117,14 +158,15 @@ class Feeds:
                 page.events.append(_event(session, data))
             elif agent_end:
                 page.events.append(agent_end)
-            elif seq == page.first > 0 and page.feed == "agent":  # the page begins between the two closing frames
+            elif seq == page.first > 0 and page.feed == "agent":  # The page begins between the closing frames.
                 page.events.append(await self._second_closing_frame(session, page))
             else:
                 page.events.append(_event(session, data))
 
     async def _second_closing_frame(self, session: SessionKey, page: Page) -> JsonObject:
-        _, (entries,) = await self._entries(session, {"agent": page.first - 1}, None, 1)
-        for first, data in entries:
+        call = _read_feeds(session=session, feeds={"agent": page.first - 1}, sink=None, count=1, max_bytes=_PAGE_BYTES)
+        reply = await self._db.run(call)
+        for first, data in zip(reply.pages[0].kinds, reply.entries, strict=True):
             if isinstance(first, int):
                 before = Page("agent", page.epoch, page.first - 1, [], page.length)
                 return (await self._closing_frames(session, before, first, data))[1]
@@ -145,47 +187,39 @@ class Feeds:
                 turn_end, agent_end = contract.closing_frames(closing, cast("list[Frame]", frames))
         except StoredDataDamaged as error:
             report(f"reading the feed of session {session}", error)
-            damaged = Closing(outcome=Outcome().failed(error), record=Record(session_id=""), at_ms=0)
-            turn_end, agent_end, whole = *contract.closing_frames(damaged, []), True
+            stand_in = Closing(outcome=Outcome().failed(error), record=Record(session_id=""), at_ms=0)
+            turn_end, agent_end, whole = *contract.closing_frames(stand_in, []), True
         mark = {} if whole else {"truncated": True}
         return {**turn_end, **mark}, {**agent_end, **mark}
 
     async def _read_once(self, earlier: _EarlierFrames, session: SessionKey, first: int, before: int) -> None:
-        """The newest frames that a closing could carry on the bus. A turn may have many times more."""
+        """Read only as many of the newest frames as a closing could carry on the bus. A turn may have many more."""
         async with earlier.lock:
             if earlier.is_read:
                 return
             newest_first, size = [], 0
             while before > first and size <= self._closing_bytes:
-                args = {"session": session, "first": first, "before": before, "count": _PAGE_EVENTS}
-                reply, found = await self._db.run("read_frames", args | {"max_bytes": _PAGE_BYTES})
-                before, size = reply["reached"], size + sum(map(len, found))
-                newest_first += [_event(session, data) for data in found]
+                reply = await self._db.run(
+                    _read_frames(session=session, first=first, before=before, count=_PAGE_EVENTS, max_bytes=_PAGE_BYTES)
+                )
+                before, size = reply.reached, size + sum(map(len, reply.frames))
+                newest_first += [_event(session, data) for data in reply.frames]
             earlier.frames, earlier.whole, earlier.is_read = newest_first[::-1], before <= first, True
 
-    async def _entries(
-        self, session: SessionKey, starts: Mapping[FeedName, int], sink: str | None, count: int
-    ) -> tuple[JsonObject, list[list[_Entry]]]:
-        args = {"session": session, "feeds": starts, "sink": sink, "count": count, "max_bytes": _PAGE_BYTES}
-        reply, values = await self._db.run("read_feeds", args)
-        data = iter(values)
-        return reply, [[(kind, next(data)) for kind in page["kinds"]] for page in reply["pages"]]
-
-    async def save_cursors(self, cursors: Mapping[SessionKey, Iterable[Cursor]], sinks: Sequence[str]) -> None:
-        sessions = {session: [asdict(cursor) for cursor in moved] for session, moved in cursors.items()}
-        await self._db.run("save_cursors", {"sessions": sessions, "sinks": sinks})
+    async def save_cursors(self, cursors: Mapping[SessionKey, Sequence[Cursor]], sinks: Sequence[str]) -> None:
+        await self._db.run(_save_cursors(sessions=cursors, sinks=sinks))
 
     async def undelivered(self, count: int = 10_000) -> list[SessionKey]:
-        """Sessions with events that some sink has not had, longest first."""
+        """The sessions with events that some sink has not had, beginning with those that have waited longest."""
         found = await self._db.command(lambda redis: redis.zrange(self._db.key("undelivered"), 0, count - 1))
         return [SessionKey(session.decode(errors="replace")) for session in found if isinstance(session, bytes)]
 
     async def rotate_epochs(self, sessions: Sequence[SessionKey]) -> None:
-        await self._db.run("rotate_epochs", {"sessions": sessions, "attempt_id": new_attempt_id()})
+        await self._db.run(_rotate_epochs(sessions=sessions, attempt_id=new_attempt_id()))
 
 
 def _event(session: SessionKey, data: bytes) -> JsonObject:
-    """One that cannot be read keeps its place, so that the feed has no gap."""
+    """An event that cannot be read keeps its place, so that the feed has no gap."""
     with suppress(ValueError, RecursionError):
         if isinstance(event := jsonio.loads(data), dict):
             return event

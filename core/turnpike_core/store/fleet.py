@@ -3,16 +3,17 @@
 import logging
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, SecretStr
 from redis.asyncio import Redis
 
 from turnpike_core.config.settings import Settings
-from turnpike_core.store.clock import Clock
+from turnpike_core.store.clock import Clock, ExpectedTime
 from turnpike_core.store.database import SHARED_KEY_SECONDS, Database
-from turnpike_core.store.encoding import each_readable, milliseconds
+from turnpike_core.store.encoding import each_readable, milliseconds, skipping_damaged
 from turnpike_core.store.keys import FORMAT
+from turnpike_core.store.scripts import script
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.version import VERSION
@@ -35,9 +36,9 @@ class Presence(BaseModel):
     warm: int = 0
     draining: bool = False
     agents: list[str] = []
-    """The agents that it takes turns for."""
+    """The agents that the handler takes turns for."""
     problems: dict[str, str] = {}
-    """For each other agent, why not; and for one of `agents`, that the model's API has refused its login."""
+    """Why the handler cannot run an agent. One of `agents` is here too if the model's API has refused its login."""
     version: str = VERSION
     format: int = FORMAT
 
@@ -78,8 +79,11 @@ class Overview(BaseModel):
 class Standing:
     leading: bool
     leader: str
-    connection: SecretStr | None
-    """What the last leader left for evicting its engine connection."""
+    now_ms: int
+    step_ms: int
+    """How far Redis's clock has stepped since this process last read it."""
+    connection: SecretStr | None = None
+    """The identity of the last leader's connection to the engine, with which its successor evicts it."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,34 @@ class Count:
     value: float
 
 
+def _running_turn(found: JsonObject) -> RunningTurn:
+    return RunningTurn(handler=found["handler_name"], since_ms=found["since"], **found)
+
+
+class _OverviewReply(Overview):
+    relay: str | None = None
+    pools: Annotated[list[PoolLoad], skipping_damaged("a pool", PoolLoad.model_validate)]
+    handlers: Annotated[list[Presence], skipping_damaged("a handler's presence", Presence.model_validate_json)]
+    turns: Annotated[list[RunningTurn], skipping_damaged("a running turn", _running_turn)]
+
+
+@script("overview.lua")
+def _overview(*, turns: int) -> _OverviewReply: ...
+
+
+@script("lead.lua")
+def _lead(
+    *,
+    relay: str,
+    name: str,
+    lease_ms: int,
+    may_depose: bool,
+    yielding: bool,
+    connection: str | None,
+    clock: ExpectedTime | None,
+) -> Standing: ...
+
+
 class Fleet:
     def __init__(self, database: Database, settings: Settings, clock: Clock) -> None:
         self._db, self._clock = database, clock
@@ -100,36 +132,28 @@ class Fleet:
     async def lead(
         self, relay: str, name: str, *, may_depose: bool, yielding: bool = False, connection: str | None = None
     ) -> Standing:
-        args = {
-            "relay": relay,
-            "name": name,
-            "lease_ms": self._lease_ms,
-            "may_depose": may_depose,
-            "yielding": yielding,
-            "connection": connection,
-            "clock": self._clock.expected(),
-        }
+        call = _lead(
+            relay=relay,
+            name=name,
+            lease_ms=self._lease_ms,
+            may_depose=may_depose,
+            yielding=yielding,
+            connection=connection,
+            clock=self._clock.expected(),
+        )
         asked_at = time.monotonic()
-        reply, _ = await self._db.run("lead", args, patience=0, urgent=True)
-        self._clock.note(reply["now_ms"], asked_at)
-        if step := reply["step_ms"]:
+        standing = await self._db.run(call, patience=0, urgent=True)
+        self._clock.note(standing.now_ms, asked_at)
+        if step := standing.step_ms:
             log.warning("Redis stalled, or its clock stepped, by %+.0f s; every lease starts afresh", step / 1000)
-        left = reply.get("connection")
-        return Standing(reply["leading"], reply["leader"], SecretStr(left) if left else None)
+        return standing
 
     async def overview(self, turns: int = 0, patience: float | None = None) -> Overview:
-        found, _ = await self._db.run("overview", {"turns": turns}, patience=patience)
-        running = each_readable("a running turn", found["turns"], _running_turn)
-        pools = each_readable("a pool", found["pools"], PoolLoad.model_validate)
-        handlers = each_readable("a handler's presence", found["handlers"], Presence.model_validate_json)
-        return Overview(
-            now_ms=found["now_ms"],
-            relay=found.get("relay"),
-            pools=sorted(pools, key=lambda pool: pool.name),
-            handlers=sorted(handlers, key=lambda handler: handler.name),
-            turns=sorted(running, key=lambda turn: turn.since_ms),
-            delivery_lag_ms=found["delivery_lag_ms"],
-        )
+        overview = await self._db.run(_overview(turns=turns), patience=patience)
+        overview.pools.sort(key=lambda pool: pool.name)
+        overview.handlers.sort(key=lambda handler: handler.name)
+        overview.turns.sort(key=lambda turn: turn.since_ms)
+        return overview
 
     async def counts(self) -> list[Count]:
         """Totals that the scripts keep, so that they are exact and outlive handlers."""
@@ -159,10 +183,6 @@ class Fleet:
             return await pipeline.execute()
 
         await self._db.command(write, needs_room=True)
-
-
-def _running_turn(found: JsonObject) -> RunningTurn:
-    return RunningTurn(handler=found["handler_name"], since_ms=found["since"], **found)
 
 
 def _count(row: tuple[bytes | str, bytes | str]) -> Count:

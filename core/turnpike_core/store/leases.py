@@ -1,11 +1,13 @@
-"""Turns as handlers meet them. After the claim, every write is checked against the lease."""
+"""Turns as handlers meet them. After the claim, every write carries the lease's fencing token."""
 
 import time
 import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NotRequired, TypedDict, Unpack
+
+from pydantic import BeforeValidator
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Outcome, Record, TurnSpec, TurnWarning
@@ -15,38 +17,58 @@ from turnpike_core.runtime.boundaries import report
 from turnpike_core.runtime.retries import FOREVER, Backoff
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
-from turnpike_core.store.encoding import milliseconds, new_attempt_id, outcome_bytes, parse_record, reading, summary
+from turnpike_core.store.encoding import (
+    NONE_IF_DAMAGED,
+    StoredRecord,
+    Summary,
+    Traced,
+    milliseconds,
+    new_attempt_id,
+    outcome_bytes,
+    reading,
+    summary,
+)
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import SessionKey, TurnKey, blob_prefix, is_blob_prefix
-from turnpike_core.store.transcripts import Manifest, TranscriptChange, parse_manifest
+from turnpike_core.store.scripts import LuaList, ScriptCall, none_without, script, stored_as
+from turnpike_core.store.transcripts import Manifest, StoredManifest, TranscriptArgs, TranscriptChange
 from turnpike_core.telemetry.tracing import Trace
 from turnpike_core.values import jsonio
-from turnpike_core.values.jsonio import JsonObject
+
+Renewal = Literal["ok", "stop", "lost"]
 
 
 @dataclass
 class Lease:
     turn: TurnKey
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """The fencing token. Redis refuses a write whose token is no longer the turn's."""
     deadline: float = 0
     """By `time.monotonic()`, and never later than the deadline in Redis."""
     batches: int = 0
     checkpoints: int = 0
+    """How many batches of events and checkpoints Redis has acknowledged, by which a script detects a rollback."""
 
 
-@dataclass(frozen=True)
+def _json_or_none(data: bytes) -> object:
+    with suppress(ValueError, RecursionError):
+        return jsonio.loads(data)
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Preview:
     """A queued turn as it is stored, for a handler to see whether it understands all of it."""
 
     format: int
-    release: str
-    """The version of the relay that admitted it; empty for the first release, which did not note that."""
-    spec: object
-    """The `TurnSpec` as JSON's values; None if it is not JSON."""
-    workspace: str | None
-    snapshot: str | None
-    refused_by: tuple[str, ...]
-    """The handlers whose login the model's API has refused in this turn, if that is why it is queued."""
+    release: str = ""
+    """The version of the relay that admitted the turn; empty for the first release, which did not note that."""
+    spec: Annotated[object, BeforeValidator(_json_or_none), stored_as("attached")]
+    """The `TurnSpec`, parsed but not validated; None if it is not JSON."""
+    workspace: str | None = None
+    snapshot: str | None = None
+    refused_by: Annotated[tuple[str, ...], BeforeValidator(lambda names: names.split())] = ()
+    """The handlers whose login the model's API has refused in this turn, if that is why the turn is queued."""
     since: int
 
 
@@ -70,24 +92,128 @@ class Claim:
     last_lease: str | None
     """The lease that last prompted an agent for this session."""
     unscoped: bool
-    """Whether it first ran under a release that kept the workspaces of all deployments in one folder."""
+    """Whether the session first ran under a release that kept the workspaces of all deployments in one folder."""
     manifest: Manifest
     snapshot: str | None
     workspace: WorkspaceSource | None
-    """The last that any of the session's turns asked for."""
+    """The workspace that the session's turns last asked for."""
     subdir: str
     continuing: bool
     turns_used: int
     running_ms: int
     feed_bytes: int
     warnings: list[TurnWarning]
-    """Like the three before it, from the handlers that had this turn earlier."""
+    """These, like the three totals above, come from the handlers that had this turn earlier."""
     refused_by: tuple[str, ...]
     trace: Trace
 
 
 class RolledBack(Exception):
     """Redis has lost a checkpoint that it had acknowledged. Store the whole transcript again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ClaimedTurn(Traced):
+    turn_id: str
+    session: SessionKey
+    prompted: str | None = None
+    turns_used: int = 0
+    running_ms: int = 0
+    feed_bytes: int = 0
+    warnings: Annotated[LuaList[TurnWarning], BeforeValidator(jsonio.loads)] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _ClaimedSession:
+    incarnation: Annotated[str, stored_as("life")]
+    last_lease: Annotated[str | None, stored_as("version")] = None
+    scoped: str | None = None
+    subdir: str = ""
+
+
+@dataclass(frozen=True)
+class _ClaimReply:
+    """`turn` and `session` are None unless the turn was claimed, and also if they are damaged."""
+
+    answer: Literal["claimed", "gone", "not_now"]
+    effects: Effects
+    turn: Annotated[_ClaimedTurn | None, NONE_IF_DAMAGED] = None
+    session: Annotated[_ClaimedSession | None, NONE_IF_DAMAGED] = None
+    record: StoredRecord | None = None
+    manifest: StoredManifest = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _RenewReply:
+    answers: dict[str, Renewal]
+
+
+@dataclass(frozen=True)
+class WriteReply:
+    answer: Literal["ok", "stopped", "not_resumable", "lease_lost", "rolled_back"]
+    effects: Effects
+
+
+class _Carried(TypedDict):
+    """What a turn's next handler needs to know of this one's part."""
+
+    warnings: str
+    refused_by: NotRequired[str]
+    refusal: NotRequired[str]
+
+
+@script("preview.lua")
+def _preview(*, turn: TurnKey) -> Annotated[Preview | None, none_without("since")]: ...
+
+
+@script("claim.lua")
+def _claim(
+    *,
+    turn: TurnKey,
+    token: str,
+    since: int,
+    format: int,
+    handler: str,
+    handler_name: str,
+    lease_ms: int,
+    offer: Offer | None,
+) -> _ClaimReply: ...
+
+
+@script("renew.lua")
+def _renew(*, leases: dict[str, TurnKey], lease_ms: int, handler: str, pool: str, presence: str) -> _RenewReply: ...
+
+
+@script("prompted.lua")
+def _prompted(
+    *, turn: TurnKey, token: str, model: str, cwd: str, subdir: str, new_conversation: bool
+) -> WriteReply: ...
+
+
+@script("append.lua")
+def _append(*events: bytes, turn: TurnKey, token: str, batch: int, raw: int, attempt_id: str) -> WriteReply: ...
+
+
+@script("checkpoint.lua")
+def _checkpoint(
+    *chunks: bytes,
+    turn: TurnKey,
+    token: str,
+    number: int,
+    snapshot: str | None,
+    has_prompt: bool,
+    **transcript: Unpack[TranscriptArgs],
+) -> WriteReply: ...
+
+
+@script("settle.lua")
+def _settle(
+    outcome: bytes, /, *, turn: TurnKey, token: str, summary: Summary, batches: int, checkpoints: int, attempt_id: str
+) -> WriteReply: ...
+
+
+@script("requeue.lua")
+def _requeue(*, turn: TurnKey, token: str, summary: Summary, carried: _Carried, attempt_id: str) -> WriteReply: ...
 
 
 class Leases:
@@ -97,138 +223,143 @@ class Leases:
 
     async def preview(self, turn: TurnKey) -> Preview | None:
         """None if the turn is not queued."""
-        reply, spec = await self._db.run("preview", {"turn": turn})
-        if reply["answer"] != "queued":
-            return None
-        stored = None
-        with suppress(ValueError, RecursionError):
-            stored = jsonio.loads(spec)
-        return Preview(
-            format=reply["format"],
-            release=reply.get("release", ""),
-            spec=stored,
-            workspace=reply.get("workspace"),
-            snapshot=reply.get("snapshot"),
-            refused_by=tuple(reply.get("refused_by", "").split()),
-            since=reply["since"],
-        )
+        return await self._db.run(_preview(turn=turn))
 
     async def claim(
         self, lease: Lease, preview: Preview, handler: str, name: str, offer: Offer | None = None
     ) -> tuple[Claim | Literal["gone", "not_now"], Effects]:
         """A turn whose stored data is damaged can never run, so it is settled here, and is then gone."""
-        args = {
-            "turn": lease.turn,
-            "since": preview.since,
-            "format": preview.format,
-            "token": lease.token,
-            "handler": handler,
-            "handler_name": name,
-            "lease_ms": milliseconds(self._seconds),
-            "offer": offer and asdict(offer),
-        }
+        call = _claim(
+            turn=lease.turn,
+            token=lease.token,
+            since=preview.since,
+            format=preview.format,
+            handler=handler,
+            handler_name=name,
+            lease_ms=milliseconds(self._seconds),
+            offer=offer,
+        )
         lease.deadline = time.monotonic() + self._seconds
-        reply, _ = await self._db.run("claim", args)
-        if reply["answer"] != "claimed":
-            return reply["answer"], Effects.of(reply)
+        reply = await self._db.run(call)
+        if reply.answer != "claimed":
+            return reply.answer, reply.effects
         try:
             with reading("the turn's request or its session"):
-                return _claim(preview, reply), Effects.of(reply)
+                return _claimed(preview, reply), reply.effects
         except StoredDataDamaged as error:
             report(f"claiming turn {lease.turn}", error)
             return "gone", await self.settle(lease, Outcome().failed(error))
 
-    async def renew(self, leases: Iterable[Lease], handler: Presence) -> dict[str, Literal["ok", "stop", "lost"]]:
-        """Extend the leases, and say that the handler is there. The answers are by token."""
+    async def renew(self, leases: Iterable[Lease], handler: Presence) -> dict[str, Renewal]:
+        """Extend the leases, and record the handler's presence. The answers are by fencing token."""
         leases = list(leases)
-        args = {
-            "leases": {lease.token: lease.turn for lease in leases},
-            "lease_ms": milliseconds(self._seconds),
-            "handler": handler.id,
-            "pool": handler.pool,
-            "presence": handler.model_dump_json(),
-        }
+        call = _renew(
+            leases={lease.token: lease.turn for lease in leases},
+            lease_ms=milliseconds(self._seconds),
+            handler=handler.id,
+            pool=handler.pool,
+            presence=handler.model_dump_json(),
+        )
         deadline = time.monotonic() + self._seconds
-        reply, _ = await self._db.run("renew", args, patience=0, urgent=True)
+        reply = await self._db.run(call, patience=0, urgent=True)
         for lease in leases:
-            if reply["answers"][lease.token] != "lost":
+            if reply.answers[lease.token] != "lost":
                 lease.deadline = deadline
-        return dict(reply["answers"])
+        return reply.answers
 
     async def prompted(self, lease: Lease, *, model: str, cwd: str, subdir: str, new_conversation: bool) -> bool:
-        """Whether the agent may now be given the prompt; it may not if the turn was stopped."""
-        args = {"model": model, "cwd": cwd, "subdir": subdir, "new_conversation": new_conversation}
-        reply = await self._write("prompted", lease, args, replicated=True)
-        return bool(reply["answer"] == "ok")
+        """Record that the agent is about to get the prompt. False if the turn was stopped, and must not get it."""
+        call = _prompted(
+            turn=lease.turn, token=lease.token, model=model, cwd=cwd, subdir=subdir, new_conversation=new_conversation
+        )
+        return (await self._write(lease, call, replicated=True)).answer == "ok"
 
     async def append(self, lease: Lease, raw: Sequence[bytes], frames: Sequence[bytes]) -> Effects:
-        args = {"batch": lease.batches + 1, "raw": len(raw), "attempt_id": new_attempt_id()}
-        reply = await self._write("append", lease, args, *raw, *frames)
+        call = _append(
+            *raw,
+            *frames,
+            turn=lease.turn,
+            token=lease.token,
+            batch=lease.batches + 1,
+            raw=len(raw),
+            attempt_id=new_attempt_id(),
+        )
+        reply = await self._write(lease, call)
         lease.batches += 1
-        return Effects.of(reply)
+        return reply.effects
 
     async def checkpoint(self, lease: Lease, change: TranscriptChange, snapshot: str | None, has_prompt: bool) -> None:
-        args = change.args() | {"number": lease.checkpoints + 1, "snapshot": snapshot, "has_prompt": has_prompt}
-        await self._write("checkpoint", lease, args, *change.chunks)
+        call = _checkpoint(
+            *change.chunks,
+            turn=lease.turn,
+            token=lease.token,
+            number=lease.checkpoints + 1,
+            snapshot=snapshot,
+            has_prompt=has_prompt,
+            **change.args(),
+        )
+        await self._write(lease, call)
         lease.checkpoints += 1
 
     async def settle(self, lease: Lease, outcome: Outcome) -> Effects:
-        # Only a success depends on its checkpoints having survived.
-        checkpoints = 0 if outcome.is_error else lease.checkpoints
-        args = {
-            "summary": summary(outcome),
-            "batches": lease.batches,
-            "checkpoints": checkpoints,
-            "attempt_id": new_attempt_id(),
-        }
-        return Effects.of(await self._write("settle", lease, args, outcome_bytes(outcome), replicated=True))
+        call = _settle(
+            outcome_bytes(outcome),
+            turn=lease.turn,
+            token=lease.token,
+            summary=summary(outcome),
+            batches=lease.batches,
+            checkpoints=0 if outcome.is_error else lease.checkpoints,  # Only a success depends on their survival.
+            attempt_id=new_attempt_id(),
+        )
+        return (await self._write(lease, call, replicated=True)).effects
 
     async def requeue(
         self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = ()
     ) -> Effects | Literal["stopped", "not_resumable"]:
-        """`refused_by` is given when the reason is that the model's API refused the login, as `spent` says."""
-        carried = {"warnings": jsonio.dumps([dict(warning) for warning in spent.warnings]).decode()}
-        carried |= {"refused_by": " ".join(refused_by), "refusal": spent.result[:2000]} if refused_by else {}
-        args = {"summary": summary(spent), "carried": carried, "attempt_id": new_attempt_id()}
-        reply = await self._write("requeue", lease, args, replicated=True)
-        return Effects.of(reply) if reply["answer"] == "ok" else reply["answer"]
-
-    async def _write(
-        self, name: str, lease: Lease, args: JsonObject, *blobs: bytes, replicated: bool = False
-    ) -> JsonObject:
-        args = args | {"turn": lease.turn, "token": lease.token}
-        # Work that has been paid for is worth waiting one lease for Redis to have room.
-        reply, _ = await Backoff(0.1, 0.25, self._seconds).retry(
-            lambda: self._db.run(name, args, *blobs, patience=FOREVER, replicated=replicated), StoreFull
+        """If the model's API refused the login, `refused_by` names the handlers, and `spent.result` has its words."""
+        carried = _Carried(warnings=jsonio.dumps([dict(warning) for warning in spent.warnings]).decode())
+        if refused_by:
+            carried["refused_by"], carried["refusal"] = " ".join(refused_by), spent.result[:2000]
+        call = _requeue(
+            turn=lease.turn, token=lease.token, summary=summary(spent), carried=carried, attempt_id=new_attempt_id()
         )
-        if reply["answer"] == "lease_lost":
+        reply = await self._write(lease, call, replicated=True)
+        return reply.answer if reply.answer in ("stopped", "not_resumable") else reply.effects
+
+    async def _write(self, lease: Lease, call: ScriptCall[WriteReply], *, replicated: bool = False) -> WriteReply:
+        # Work that has been paid for is worth waiting one lease for Redis to have room.
+        reply = await Backoff(0.1, 0.25, self._seconds).retry(
+            lambda: self._db.run(call, patience=FOREVER, replicated=replicated), StoreFull
+        )
+        if reply.answer == "lease_lost":
             raise LeaseLost(f"the lease of turn {lease.turn} was revoked")
-        if reply["answer"] == "rolled_back":
+        if reply.answer == "rolled_back":
             raise RolledBack
         return reply
 
 
-def _claim(preview: Preview, reply: JsonObject) -> Claim:
-    turn, session = reply["turn"], reply["session"]
-    if not is_blob_prefix(blob_prefix(turn["session"], session["life"])):
-        raise ValueError("the names that become paths are damaged")
+def _claimed(preview: Preview, reply: _ClaimReply) -> Claim:
+    turn, session = reply.turn, reply.session
+    # The session's key and incarnation become paths on the handler.
+    if not (turn and session and reply.record and is_blob_prefix(blob_prefix(turn.session, session.incarnation))):
+        raise ValueError("the turn or its session is damaged")
     return Claim(
-        turn_id=turn["turn_id"],
-        session=turn["session"],
+        turn_id=turn.turn_id,
+        session=turn.session,
         spec=TurnSpec.model_validate(preview.spec),
-        record=parse_record(reply["record"]),
-        incarnation=session["life"],
-        last_lease=session.get("version"),
-        unscoped="version" in session and "scoped" not in session,
-        manifest=parse_manifest(reply["manifest"]),
+        record=reply.record,
+        incarnation=session.incarnation,
+        last_lease=session.last_lease,
+        unscoped=session.last_lease is not None and session.scoped is None,
+        manifest=reply.manifest,
         snapshot=preview.snapshot,
         workspace=WorkspaceSource.model_validate_json(preview.workspace) if preview.workspace else None,
-        subdir=session.get("subdir", ""),
-        continuing="prompted" in turn,
-        turns_used=int(turn.get("turns_used", 0)),
-        running_ms=int(turn.get("running_ms", 0)),
-        feed_bytes=int(turn.get("feed_bytes", 0)),
-        warnings=[TurnWarning(**warning) for warning in jsonio.loads(turn.get("warnings", "[]"))],
+        subdir=session.subdir,
+        continuing=turn.prompted is not None,
+        turns_used=turn.turns_used,
+        running_ms=turn.running_ms,
+        feed_bytes=turn.feed_bytes,
+        warnings=turn.warnings,
         refused_by=preview.refused_by,
-        trace=Trace.within(turn),
+        trace=turn.trace,
     )

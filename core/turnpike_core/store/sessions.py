@@ -2,39 +2,43 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated, Literal, Unpack
 
+from pydantic import SkipValidation
 from redis.asyncio import Redis
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Record, TurnState
 from turnpike_core.errors import SessionBusy
 from turnpike_core.store.database import Database
-from turnpike_core.store.encoding import milliseconds, new_attempt_id, parse_record, reading, record_fields
+from turnpike_core.store.encoding import StoredRecord, milliseconds, new_attempt_id, parse_record, record_fields
 from turnpike_core.store.keys import FORMAT, SessionKey, agent_of, blob_prefix, session_key
-from turnpike_core.store.transcripts import Manifest, TranscriptChange, parse_manifest
-from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.store.scripts import LuaList, script, stored_as
+from turnpike_core.store.transcripts import StoredManifest, TranscriptArgs, TranscriptChange
 
-_RECORDS_AT_ONCE = 500  # a script holds up every other client while it runs
+_RECORDS_AT_ONCE = 500  # A script holds up every other client while it runs.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LiveTurn:
     turn_id: str
     state: TurnState
     pool: str
-    handler: str | None
-    since_ms: int
+    handler: Annotated[str | None, stored_as("handler_name")] = None
+    since_ms: Annotated[int, stored_as("since")]
 
 
 @dataclass(frozen=True)
 class SessionView:
-    record: Record | None = None
-    expired_at_ms: int | None = None
+    record: StoredRecord | None = None
+    """None if there is no such session, or if it has expired."""
+    expired_at_ms: Annotated[int | None, stored_as("expired_at")] = None
     live: LiveTurn | None = None
     waiting: int = 0
-    last_lease: str | None = None
+    last_lease: Annotated[str | None, stored_as("version")] = None
+    """The lease that last prompted an agent for this session, or the attempt that last imported it."""
     snapshot: str | None = None
-    manifest: Manifest = field(default_factory=dict)
+    manifest: StoredManifest = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,54 @@ class Removed:
     """None if only the note of its expiry was left."""
     was_child: bool
     blob_prefix: str | None
-    """In the trash until `Sessions.trash_emptied` is told of it."""
+    """The prefix stays in the trash until it is passed to `Sessions.trash_emptied`."""
+
+
+@dataclass(frozen=True)
+class _ListReply:
+    rows: LuaList[tuple[SkipValidation[int], dict[str, str]]]
+    """Each serial number with its record's fields, of which a removed session has none."""
+    more: bool
+
+
+@dataclass(frozen=True)
+class _ImportReply:
+    answer: Literal["ok", "changed"]
+
+
+@dataclass(frozen=True)
+class _RemoveReply:
+    answer: Literal["removed", "absent", "busy"]
+    session_id: str | None = None
+    parent_session_id: str | None = None
+    incarnation: Annotated[str | None, stored_as("life")] = None
+
+
+@script("read_session.lua", reads="the session")
+def _read_session(*, session: SessionKey, manifest: bool) -> SessionView: ...
+
+
+@script("list_sessions.lua")
+def _list_sessions(*, agent: str, after: int, count: int) -> _ListReply: ...
+
+
+@script("import_session.lua")
+def _import_session(
+    *chunks: bytes,
+    session: SessionKey,
+    agent: str,
+    record: dict[str, str],
+    last_lease: str | None,
+    keep_session: int,
+    keep_feed: int,
+    format: int,
+    attempt_id: str,
+    **transcript: Unpack[TranscriptArgs],
+) -> _ImportReply: ...
+
+
+@script("remove_session.lua")
+def _remove_session(*, session: SessionKey, agent: str, expire: bool) -> _RemoveReply: ...
 
 
 class Sessions:
@@ -52,24 +103,7 @@ class Sessions:
         self._settings = settings
 
     async def read(self, session: SessionKey, *, manifest: bool = False) -> SessionView:
-        found, _ = await self._db.run("read_session", {"session": session, "manifest": manifest})
-        with reading("the session"):
-            return self._view(found)
-
-    def _view(self, found: JsonObject) -> SessionView:
-        if "record" not in found:
-            return SessionView(expired_at_ms=int(found["expired_at"]) if "expired_at" in found else None)
-        live = None
-        if turn := found.get("live"):
-            live = LiveTurn(turn["turn_id"], turn["state"], turn["pool"], turn.get("handler_name"), int(turn["since"]))
-        return SessionView(
-            record=parse_record(found["record"]),
-            live=live,
-            waiting=found["waiting"],
-            last_lease=found.get("version"),
-            snapshot=found.get("snapshot"),
-            manifest=parse_manifest(found.get("manifest", {})),
-        )
+        return await self._db.run(_read_session(session=session, manifest=manifest))
 
     async def scan(
         self, agent: str, after: int = 0, expect: int = _RECORDS_AT_ONCE
@@ -77,11 +111,11 @@ class Sessions:
         """Records with their serial numbers, oldest first. `expect` is how many the caller is likely to want."""
         count = min(expect, _RECORDS_AT_ONCE)
         while True:
-            reply, _ = await self._db.run("list_sessions", {"agent": agent, "after": after, "count": count})
-            for after, fields in reply["rows"]:
+            reply = await self._db.run(_list_sessions(agent=agent, after=after, count=count))
+            for after, fields in reply.rows:
                 if fields:
                     yield after, parse_record(fields)
-            if not reply["more"]:
+            if not reply.more:
                 return
             count = _RECORDS_AT_ONCE
 
@@ -107,29 +141,29 @@ class Sessions:
 
     async def bring_in(self, agent: str, record: Record, transcript: TranscriptChange, last_lease: str | None) -> bool:
         """Store a session from outside, unless it is live or its `last_lease` has changed."""
-        args = transcript.args() | {
-            "session": session_key(agent, record.session_id),
-            "agent": agent,
-            "record": record_fields(record),
-            "last_lease": last_lease,
-            "keep_session": milliseconds(self._settings.session_retention_seconds),
-            "keep_feed": milliseconds(self._settings.feed_retention_seconds),
-            "format": FORMAT,
-            "attempt_id": new_attempt_id(),
-        }
-        reply, _ = await self._db.run("import_session", args, *transcript.chunks, replicated=True)
-        return bool(reply["answer"] == "ok")
+        call = _import_session(
+            *transcript.chunks,
+            session=session_key(agent, record.session_id),
+            agent=agent,
+            record=record_fields(record),
+            last_lease=last_lease,
+            keep_session=milliseconds(self._settings.session_retention_seconds),
+            keep_feed=milliseconds(self._settings.feed_retention_seconds),
+            format=FORMAT,
+            attempt_id=new_attempt_id(),
+            **transcript.args(),
+        )
+        return (await self._db.run(call, replicated=True)).answer == "ok"
 
     async def remove(self, session: SessionKey, *, expire: bool = False) -> Removed | None:
         """Delete a session, or expire it if it is due. None if there was nothing to do."""
-        args = {"session": session, "agent": agent_of(session), "expire": expire}
-        reply, _ = await self._db.run("remove_session", args)
-        if reply["answer"] == "busy" and not expire:
+        reply = await self._db.run(_remove_session(session=session, agent=agent_of(session), expire=expire))
+        if reply.answer == "busy" and not expire:
             raise SessionBusy("the session has a live turn; stop it first, then delete the session")
-        if reply["answer"] != "removed":
+        if reply.answer != "removed":
             return None
-        prefix = blob_prefix(session, reply["life"]) if "life" in reply else None
-        return Removed(reply.get("session_id"), "parent_session_id" in reply, prefix)
+        prefix = blob_prefix(session, reply.incarnation) if reply.incarnation else None
+        return Removed(reply.session_id, reply.parent_session_id is not None, prefix)
 
     async def trash_emptied(self, prefix: str) -> None:
         await self._db.command(lambda redis: redis.srem(self._db.key("trash"), prefix))

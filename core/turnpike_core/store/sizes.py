@@ -4,13 +4,27 @@ from dataclasses import dataclass
 
 from turnpike_core.store.database import Database
 from turnpike_core.store.keys import SessionKey, TurnKey
+from turnpike_core.store.scripts import script
 
 
 @dataclass(frozen=True, slots=True)
 class TurnSize:
     over: bool
-    """Whether it has settled or is gone. Until then it may gain an outcome of any size."""
+    """Whether the turn has settled or is gone. Until then it may gain an outcome of any size."""
     size: int
+
+
+@dataclass(frozen=True, slots=True)
+class _SessionSize:
+    size: int
+
+
+@script("sizes.lua")
+def _turn_size(*, turn: TurnKey) -> TurnSize: ...
+
+
+@script("sizes.lua")
+def _session_size(*, session: SessionKey, feeds: bool) -> _SessionSize: ...
 
 
 class Sizes:
@@ -18,10 +32,8 @@ class Sizes:
         self._db = database
 
     async def turn(self, turn: TurnKey) -> TurnSize:
-        found, _ = await self._db.run("sizes", {"turn": turn})
-        return TurnSize(found["over"], found["size"])
+        return await self._db.run(_turn_size(turn=turn))
 
     async def session(self, session: SessionKey, *, feeds: bool = False) -> int:
-        """Its record, and if asked its whole feeds: a closing is expanded from frames that lie outside its page."""
-        found, _ = await self._db.run("sizes", {"session": session, "feeds": feeds})
-        return int(found["size"])
+        """The size of the record. `feeds` adds the whole feeds, since a closing repeats frames from outside a page."""
+        return (await self._db.run(_session_size(session=session, feeds=feeds))).size

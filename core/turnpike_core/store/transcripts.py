@@ -3,11 +3,13 @@
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from typing import Annotated, TypedDict
+
+from pydantic import BeforeValidator
 
 from turnpike_core.runtime.retries import FOREVER
 from turnpike_core.store.database import Database
 from turnpike_core.store.keys import SessionKey
-from turnpike_core.values.jsonio import JsonObject
 
 _CHUNKS_AT_ONCE = 128
 _ENTRY = re.compile(r"([0-9]{1,14}):([0-9]{1,10}):([0-9]{1,14})")
@@ -21,15 +23,32 @@ class StoredFile:
 
 
 Manifest = dict[str, StoredFile]
-# Stands for an entry that cannot be read. No file equals it, so the fault shows only when the file is needed.
+# DAMAGED stands for an entry that cannot be read. It equals no file, so the fault shows when the file is needed.
 DAMAGED = StoredFile(size=-1)
+
+
+class FileArgs(TypedDict):
+    name: str
+    size: int
+    crc: int
+    chunks: int
+    first_chunk: int
+
+
+class TranscriptArgs(TypedDict):
+    """The arguments that `lua/_transcripts.lua` reads."""
+
+    native_id: str | None
+    replace: bool
+    files: list[FileArgs]
+    dropped: list[str]
 
 
 @dataclass
 class TranscriptChange:
     native_id: str | None = None
     replace: bool = False
-    """Drop all that is stored first."""
+    """Whether to drop the stored transcript first."""
     files: Manifest = field(default_factory=dict)
     first_chunks: dict[str, int] = field(default_factory=dict)
     """For each of `files`, the number of its first chunk in `chunks`."""
@@ -37,16 +56,19 @@ class TranscriptChange:
     dropped: list[str] = field(default_factory=list)
     """Stored files that the agent has deleted, or moved to one of `files`."""
 
-    def args(self) -> JsonObject:
+    def args(self) -> TranscriptArgs:
         files = [
-            {"name": name, "size": f.size, "crc": f.crc, "chunks": f.chunks, "first_chunk": self.first_chunks[name]}
+            FileArgs(name=name, size=f.size, crc=f.crc, chunks=f.chunks, first_chunk=self.first_chunks[name])
             for name, f in self.files.items()
         ]
-        return {"native_id": self.native_id, "replace": self.replace, "files": files, "dropped": self.dropped}
+        return TranscriptArgs(native_id=self.native_id, replace=self.replace, files=files, dropped=self.dropped)
 
 
-def parse_manifest(fields: dict[str, str]) -> Manifest:
+def _parse_manifest(fields: dict[str, str]) -> Manifest:
     return {name: _parse_entry(entry) for name, entry in fields.items()}
+
+
+StoredManifest = Annotated[Manifest, BeforeValidator(_parse_manifest)]
 
 
 def _parse_entry(entry: str) -> StoredFile:
@@ -59,7 +81,7 @@ class Transcripts:
         self._db = database
 
     async def chunks(self, session: SessionKey, name: str, count: int) -> AsyncIterator[list[bytes]]:
-        """A file's chunks in order, some at a time. It ends early at one that is missing."""
+        """Yield a file's chunks in order, a batch at a time. A missing chunk ends the iteration early."""
         for start in range(0, count, _CHUNKS_AT_ONCE):
             found = await self._read(
                 session, [f"{name}:{n}" for n in range(start, min(count, start + _CHUNKS_AT_ONCE))]

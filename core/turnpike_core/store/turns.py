@@ -1,33 +1,32 @@
 """Turns as callers meet them: admitting, reading and stopping."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Annotated, Literal, TypedDict, cast
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.requests import RunRequest
-from turnpike_core.contract.turns import Closing, TurnSpec, TurnState
+from turnpike_core.contract.turns import Closing, Phases, TurnSpec, TurnState
 from turnpike_core.errors import QueueFull, SessionExpired, TurnConflict, UnknownPool, UnknownTurn
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import (
     STOPPED,
+    Summary,
+    damaged,
     milliseconds,
     new_attempt_id,
     outcome_bytes,
     parse_closing,
-    reading,
     summary,
 )
 from turnpike_core.store.keys import FORMAT, SessionKey, TurnKey, session_key, turn_key
+from turnpike_core.store.scripts import LuaList, none_without, script, stored_as
 from turnpike_core.telemetry.tracing import NO_TRACE, Trace
 from turnpike_core.values import jsonio
-from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 from turnpike_core.version import VERSION
-
-PHASES = ("waiting", "queued", "starting", "running")
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,101 @@ class TurnView:
     pool: str
     handler: str | None
     admitted_at_ms: int
-    phases_ms: dict[str, int]
+    phases_ms: Phases
     frames: tuple[int, int] | None
-    """Where its frames lie in the agent feed, from the first `seq` to after the last, once it has settled."""
+    """For a settled turn, the `seq` of its first frame in the agent feed, and the `seq` after its last."""
     closing: Closing | None
+
+
+class _TurnFields(TypedDict, total=False):
+    """What a new turn's hash begins with. Each `set_` field sticks to the session when the turn takes the lock."""
+
+    turn_id: str
+    release: str
+    on_crash: str
+    set_model: str | None
+    set_workspace: str | None
+    set_pool: str | None
+    set_parent_session_id: str | None
+    task: str | None
+    traceparent: str | None
+    baggage: str | None
+    queue_ms: int
+    keep_session: int
+    keep_turn: int
+    keep_feed: int
+
+
+@dataclass(frozen=True)
+class _AdmitReply:
+    answer: Literal["admitted", "joined", "busy", "conflict", "expired", "unknown_pool", "session_full", "pool_full"]
+    effects: Effects
+    session_id: str | None = None
+    at_ms: int = 0
+    pools: LuaList[str] = field(default_factory=list)
+    pool: str = ""
+    limit: int | float = 0
+
+
+@script("admit.lua")
+def _admit(
+    spec: bytes,
+    stopped_outcome: bytes,
+    /,
+    *,
+    turn: TurnKey,
+    session: SessionKey,
+    session_id: str,
+    agent: str,
+    fingerprint: str,
+    fields: _TurnFields,
+    pool: str | None,
+    pool_is_configured: bool,
+    on_busy: str,
+    new_conversation: bool,
+    max_waiting: int,
+    max_queued: int,
+    stopped: Summary,
+    format: int,
+    attempt_id: str,
+) -> _AdmitReply: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredTurn:
+    turn_id: str
+    session: SessionKey
+    session_id: str | None = None
+    """A settled turn has this in its closing instead."""
+    fingerprint: str
+    state: TurnState
+    pool: str
+    handler_name: str | None = None
+    admitted_at: int
+    waiting_ms: int = 0
+    queued_ms: int = 0
+    starting_ms: int = 0
+    running_ms: int = 0
+    first: int | None = None
+    next: int | None = None
+    closing: Annotated[bytes, stored_as("attached")]
+
+
+@script("read_turn.lua", reads="the turn")
+def _read_turn(*, turn: TurnKey) -> Annotated[_StoredTurn | None, none_without("state")]: ...
+
+
+@dataclass(frozen=True)
+class _StopReply:
+    stopped: int
+    effects: Effects
+    unknown: bool = False
+
+
+@script("stop.lua")
+def _stop(
+    stopped_outcome: bytes, /, *, session: SessionKey, turn: TurnKey | None, stopped: Summary, attempt_id: str
+) -> _StopReply: ...
 
 
 class Turns:
@@ -72,58 +162,64 @@ class Turns:
         self._settings = settings
 
     async def admit(self, new: NewTurn) -> Admission:
-        request, settings = new.request, self._settings
-        fields = {
-            "turn_id": new.turn_id,
-            "release": VERSION,
-            "on_crash": request.on_crash,
-            "set_model": request.model or None,
-            "set_workspace": request.workspace and request.workspace.model_dump_json(),
-            "set_pool": request.pool,
-            "set_parent_session_id": request.parent_session_id,
-            "task": new.task,
-            **new.trace.fields(),
-            "queue_ms": milliseconds(settings.queue_seconds),
-            "keep_session": milliseconds(settings.session_retention_seconds),
-            "keep_turn": milliseconds(settings.turn_retention_seconds),
-            "keep_feed": milliseconds(settings.feed_retention_seconds),
-        }
-        args = {
-            "turn": turn_key(new.agent, new.turn_id),
-            "session": session_key(new.agent, new.session_id),
-            "session_id": new.session_id,
-            "agent": new.agent,
-            "fingerprint": new.fingerprint,
-            "fields": {name: value for name, value in fields.items() if value is not None},
-            "pool": request.pool,
-            "pool_is_configured": request.pool == "default" or request.pool in new.spec.live.pools,
-            "on_busy": request.on_busy,
-            "new_conversation": request.new_conversation,
-            "max_waiting": settings.max_waiting,
-            "max_queued": settings.max_queued,
-            "stopped": summary(STOPPED),
-            "format": FORMAT,
-            "attempt_id": new_attempt_id(),
-        }
-        # The request is not dumped with the rest, which would copy it.
-        spec = jsonio.dumps(
-            new.spec.model_dump(exclude={"request"}, exclude_defaults=True) | {"request": new.spec.request}
+        request = new.request
+        # The request is added after the dump, which would copy it.
+        spec = new.spec.model_dump(exclude={"request"}, exclude_defaults=True) | {"request": new.spec.request}
+        call = _admit(
+            jsonio.dumps(spec),
+            outcome_bytes(STOPPED),
+            turn=turn_key(new.agent, new.turn_id),
+            session=session_key(new.agent, new.session_id),
+            session_id=new.session_id,
+            agent=new.agent,
+            fingerprint=new.fingerprint,
+            fields=self._fields(new),
+            pool=request.pool,
+            pool_is_configured=request.pool == "default" or request.pool in new.spec.live.pools,
+            on_busy=request.on_busy,
+            new_conversation=request.new_conversation,
+            max_waiting=self._settings.max_waiting,
+            max_queued=self._settings.max_queued,
+            stopped=summary(STOPPED),
+            format=FORMAT,
+            attempt_id=new_attempt_id(),
         )
-        reply, _ = await self._db.run("admit", args, spec, outcome_bytes(STOPPED), replicated=True)
-        self._raise_refusal(new, reply)
-        return Admission(reply["answer"], reply.get("session_id", new.session_id), Effects.of(reply))
+        return self._admission(new, await self._db.run(call, replicated=True))
 
-    def _raise_refusal(self, new: NewTurn, reply: JsonObject) -> None:
-        match reply["answer"]:
+    def _fields(self, new: NewTurn) -> _TurnFields:
+        request, settings = new.request, self._settings
+        fields = _TurnFields(
+            turn_id=new.turn_id,
+            release=VERSION,
+            on_crash=request.on_crash,
+            set_model=request.model or None,
+            set_workspace=request.workspace.model_dump_json() if request.workspace else None,
+            set_pool=request.pool,
+            set_parent_session_id=request.parent_session_id,
+            task=new.task,
+            traceparent=new.trace.traceparent,
+            baggage=new.trace.baggage,
+            queue_ms=milliseconds(settings.queue_seconds),
+            keep_session=milliseconds(settings.session_retention_seconds),
+            keep_turn=milliseconds(settings.turn_retention_seconds),
+            keep_feed=milliseconds(settings.feed_retention_seconds),
+        )
+        return cast("_TurnFields", {name: value for name, value in fields.items() if value is not None})
+
+    def _admission(self, new: NewTurn, reply: _AdmitReply) -> Admission:
+        match answer := reply.answer:
+            case "admitted" | "joined" | "busy":
+                session_id = new.session_id if reply.session_id is None else reply.session_id
+                return Admission(answer, session_id, reply.effects)
             case "conflict":
                 raise TurnConflict(
                     f"turn_id {quoted(new.turn_id)} belongs to a different request; "
                     "repeat that request exactly, or choose a new turn_id"
                 )
             case "expired":
-                raise expired(new.session_id, reply["at_ms"])
+                raise expired(new.session_id, reply.at_ms)
             case "unknown_pool":
-                raise unknown_pool(new.request.pool or "", [*reply["pools"], *new.spec.live.pools])
+                raise unknown_pool(new.request.pool or "", [*reply.pools, *new.spec.live.pools])
             case "session_full":
                 raise QueueFull(
                     f"session {quoted(new.session_id)} has {self._settings.max_waiting} turns waiting, "
@@ -131,29 +227,32 @@ class Turns:
                 )
             case "pool_full":
                 raise QueueFull(
-                    f"pool {quoted(reply['pool'])} has {reply['limit']} turns queued, which is its max_queued; "
+                    f"pool {quoted(reply.pool)} has {reply.limit} turns queued, which is its max_queued; "
                     "try again later, or add handlers"
                 )
 
     async def read(self, turn: TurnKey) -> TurnView | None:
-        found, data = await self._db.run("read_turn", {"turn": turn})
-        if "state" not in found:
+        if (stored := await self._db.run(_read_turn(turn=turn))) is None:
             return None
-        with reading("the turn"):
-            return self._view(found, parse_closing(data) if data or found["state"] == "settled" else None)
-
-    def _view(self, found: JsonObject, closing: Closing | None) -> TurnView:
+        closing = parse_closing(stored.closing) if stored.closing or stored.state == "settled" else None
+        if (session_id := closing.record.session_id if closing else stored.session_id) is None:
+            raise damaged("the turn")
         return TurnView(
-            turn_id=found["turn_id"],
-            session=found["session"],
-            session_id=closing.record.session_id if closing else found["session_id"],
-            fingerprint=found["fingerprint"],
-            state=found["state"],
-            pool=found["pool"],
-            handler=found.get("handler_name"),
-            admitted_at_ms=int(found["admitted_at"]),
-            phases_ms={phase: int(found.get(f"{phase}_ms", 0)) for phase in PHASES},
-            frames=(int(found["first"]), int(found["next"])) if "next" in found else None,
+            turn_id=stored.turn_id,
+            session=stored.session,
+            session_id=session_id,
+            fingerprint=stored.fingerprint,
+            state=stored.state,
+            pool=stored.pool,
+            handler=stored.handler_name,
+            admitted_at_ms=stored.admitted_at,
+            phases_ms=Phases(
+                waiting=stored.waiting_ms,
+                queued=stored.queued_ms,
+                starting=stored.starting_ms,
+                running=stored.running_ms,
+            ),
+            frames=None if stored.first is None or stored.next is None else (stored.first, stored.next),
             closing=closing,
         )
 
@@ -164,16 +263,17 @@ class Turns:
 
     async def stop(self, agent: str, session_id: str, turn_id: str | None = None) -> tuple[int, Effects]:
         """Stop one turn, or all of the session's. Returns how many there were."""
-        args = {
-            "session": session_key(agent, session_id),
-            "turn": None if turn_id is None else turn_key(agent, turn_id),
-            "stopped": summary(STOPPED),
-            "attempt_id": new_attempt_id(),
-        }
-        reply, _ = await self._db.run("stop", args, outcome_bytes(STOPPED), replicated=True)
-        if reply.get("unknown"):
+        call = _stop(
+            outcome_bytes(STOPPED),
+            session=session_key(agent, session_id),
+            turn=None if turn_id is None else turn_key(agent, turn_id),
+            stopped=summary(STOPPED),
+            attempt_id=new_attempt_id(),
+        )
+        reply = await self._db.run(call, replicated=True)
+        if reply.unknown:
             raise UnknownTurn(f"session {quoted(session_id)} has no turn {quoted(turn_id or '')}")
-        return reply["stopped"], Effects.of(reply)
+        return reply.stopped, reply.effects
 
 
 def expired(session_id: str, at_ms: int) -> SessionExpired:

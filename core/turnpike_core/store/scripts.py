@@ -1,0 +1,80 @@
+"""The contract between Python and a Lua script, written as a function's signature.
+
+    @script("stop.lua")
+    def _stop(stopped_outcome: bytes, /, *, session: SessionKey, turn: TurnKey | None) -> _Stopped: ...
+
+Positional arguments are `ARGV[3]` onwards. Keyword arguments are the fields of the script's `args`, and one that is
+None is left out. The script's JSON is validated as the return type, with its second value, if any, as the field
+`attached`. Calling the function only prepares the call, which `Database.run` sends.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import resources
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar
+
+from pydantic import BeforeValidator, Field, TypeAdapter
+
+from turnpike_core.values import jsonio
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+LuaList = Annotated[list[T], BeforeValidator(lambda items: items or [])]
+"""A list in a reply. Lua cannot tell an empty list from an empty object, and encodes both as `{}`."""
+
+
+class Script(Generic[P, R]):
+    def __init__(self, file: str, signature: Callable[P, R], reads: str) -> None:
+        self.file, self.signature, self.reads = file, signature, reads
+
+    def __call__(self, *attached: P.args, **args: P.kwargs) -> "ScriptCall[R]":
+        present = {name: value for name, value in args.items() if value is not None}
+        return ScriptCall(self, (jsonio.dumps(present), *attached))
+
+    @cached_property
+    def source(self) -> str:
+        """The script, with the shared parts that its `--use` line names between its first line and its body."""
+        folder = resources.files("turnpike_core.store") / "lua"
+        shebang, _, body = (folder / self.file).read_text().partition("\n")
+        uses = re.search(r"^--use (.+)$", body, re.MULTILINE)
+        parts = [(folder / f"_{part}.lua").read_text() for part in ("keys", *(uses[1].split() if uses else ()))]
+        return "\n".join([shebang, *parts, body])
+
+    @cached_property
+    def sha(self) -> str:
+        return hashlib.sha1(self.source.encode()).hexdigest()
+
+    @cached_property
+    def needs_room(self) -> bool:
+        """A full Redis refuses a script that declares no flags."""
+        return self.source.startswith("#!lua\n")
+
+    @cached_property
+    def reply(self) -> TypeAdapter[R]:
+        return TypeAdapter(self.signature.__annotations__["return"])
+
+
+@dataclass(frozen=True, slots=True)
+class ScriptCall(Generic[R]):
+    script: Script[..., R]
+    argv: tuple[object, ...]
+
+
+def script(file: str, *, reads: str = "a value") -> Callable[[Callable[P, R]], Script[P, R]]:
+    """`reads` names the stored data that is damaged if the reply does not fit its type."""
+    return lambda signature: Script(file, signature, reads)
+
+
+def stored_as(name: str) -> Any:
+    """Marks a field of a reply that Redis has under another name."""
+    return Field(validation_alias=name)
+
+
+def none_without(field: str) -> BeforeValidator:
+    """Marks a reply that stands for None when it lacks this field."""
+    return BeforeValidator(lambda reply: reply if field in reply else None)

@@ -1,0 +1,49 @@
+"""Each Lua script reads exactly the arguments that its signatures in Python declare."""
+
+import inspect
+import re
+import sys
+from importlib import resources
+from typing import get_args
+
+import pytest
+
+import turnpike_core.store
+from turnpike_core.store.scripts import Script
+
+FILES = sorted(file.name for file in (resources.files(turnpike_core.store) / "lua").iterdir() if file.name[0] != "_")
+SCRIPTS = [
+    found
+    for name, module in list(sys.modules.items())
+    if name.startswith("turnpike_core.store.")
+    for found in vars(module).values()
+    if isinstance(found, Script)
+]
+FUNCTION = re.compile(r"^local function (\w+)(.*?)^end$", re.MULTILINE | re.DOTALL)
+
+
+def reachable_code(source):
+    """The script without its comments, its strings and the functions that it never names."""
+    code = re.sub(r"'[^'\n]*'|--.*", "", source).replace("local args =", "")
+    unnamed, reached = dict(FUNCTION.findall(code)), FUNCTION.sub("", code)
+    while named := [name for name in unnamed if re.search(rf"(?<![\w.]){name}\b(?! = )", reached)]:
+        reached += "".join(map(unnamed.pop, named))
+    return reached
+
+
+def declared(script):
+    for parameter in inspect.signature(script.signature).parameters.values():
+        assert parameter.default is parameter.empty, "a default would never be sent"
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            yield parameter.name
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            yield from get_args(parameter.annotation)[0].__annotations__
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_a_script_reads_exactly_its_declared_arguments(file):
+    signatures = [script for script in SCRIPTS if script.file == file]
+    assert signatures
+    code = reachable_code(signatures[0].source)
+    assert not re.search(r"\bargs\b(?!\.\w)", code), "with `args` indexed or passed on, its uses cannot be found"
+    assert set(re.findall(r"\bargs\.(\w+)", code)) == {name for script in signatures for name in declared(script)}
