@@ -1,62 +1,72 @@
-"""A handler whose agent does next to nothing, so that what is left is Turnpike's own work.
+"""A handler whose agent has no process and does next to nothing, so that what is left is Turnpike's own work.
 
 Its prompt is JSON: `sleep` is for how many seconds, and `events` how many messages it prints (by default one).
 """
 
-import asyncio
 import json
+import signal
 from functools import partial
 from pathlib import Path
 from typing import cast
 
 from turnpike_cli.commands.services import run_service
-from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
+from turnpike_core.agents import AGENTS
 from turnpike_core.config import config_file
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.runtime.cancellation import keep_cancellations
-from turnpike_functions.agents.base import Ending, Launch, Listener
-from turnpike_functions.guard import ProcessTree
+from turnpike_core.runtime.tasks import forever
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_functions.agents.driver import Driver, Program
+from turnpike_functions.agents.protocol import Actions, AgentProtocol, Emit, Ending, Exit, Finished, SetTimer
+from turnpike_functions.hosts.base import Child, Command, Job, OnStderr
+from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.service import serve
+from turnpike_functions.turn.resolve import ResolvedTurn
 
 MESSAGE = {"role": "assistant", "content": [{"type": "text", "text": "x" * 200}], "stop_reason": "end"}
 FRAME = cast(Frame, {"type": "message_complete", "message": MESSAGE})
+_EVENTS_AT_ONCE = 100
 
 
-class NoopProcess:
+class NoopProtocol(AgentProtocol):
     native_id = prompt_mark = None
     reusable = True
-    acts_unseen = False
 
-    def suits(self, launch: Launch) -> bool:
+    def suits(self, turn: ResolvedTurn) -> bool:
         return True
 
-    async def run(self, launch: Launch, listener: Listener) -> Ending:
-        asked = json.loads(launch.spec.prompt)
-        if "sleep" in asked:
-            await asyncio.sleep(asked["sleep"])
-        for number in range(asked.get("events", 1)):
-            listener.emit({"type": "assistant", "message": MESSAGE}, [FRAME])
-            if number % 100 == 99:
-                await asyncio.sleep(0)
-        return Ending(Outcome(result="done", num_turns=1))
+    def prompt(self, turn: ResolvedTurn) -> Actions:
+        asked = json.loads(turn.prompt)
+        self._left = asked.get("events", 1)
+        return [SetTimer(asked["sleep"])] if "sleep" in asked else self.timer_expired()
 
-    async def interrupt(self) -> None:
-        """Its turns are never stopped."""
+    def timer_expired(self) -> Actions:
+        count = min(self._left, _EVENTS_AT_ONCE)
+        self._left -= count
+        yield from [Emit({"type": "assistant", "message": MESSAGE}, [FRAME])] * count
+        yield SetTimer(0) if self._left else Finished(Ending(Outcome(result="done", num_turns=1)))
 
-    def hand_over(self) -> None:
-        """Its turns are too short to hand over."""
+    def receive(self, line: JsonObject, at_ms: int) -> Actions:
+        return ()
 
-    async def close(self) -> None:
-        """It holds nothing."""
+    def interrupt(self) -> Actions:
+        return ()
+
+    def hand_over(self) -> Actions:
+        return ()
+
+    def exited(self, exit: Exit) -> Actions:
+        return ()
 
 
-class NoopAgent:
-    contract = CLAUDE
-    home = Path()
+class NoopDriver(Driver):
+    def locate(self, named: str) -> Path:
+        return Path()
 
-    async def problem(self, configured_executable: str) -> None:
-        """It can always run."""
+    async def login_problem(self, executable: Path, job: Job) -> None:
+        """It needs no login."""
 
     def transcript_files(self, native_id: str) -> list[str]:
         return []
@@ -64,10 +74,40 @@ class NoopAgent:
     def forget(self, native_id: str) -> None:
         """It writes no files."""
 
-    async def start(self, launch: Launch, tree: ProcessTree, scratch: Path) -> NoopProcess:
-        return NoopProcess()
+    async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
+        await job.make_scratch()
+        return Program(Command((), turn.cwd), NoopProtocol())
+
+
+class SilentChild:
+    pid = unread_bytes = unsent_bytes = 0
+    status, stderr = None, b""
+
+    async def read(self) -> bytes:
+        await forever()
+
+    def write(self, data: bytes) -> None:
+        """Nothing is sent to it."""
+
+    def close_input(self) -> None:
+        """It has no input."""
+
+    def send_signal(self, number: signal.Signals, *, to_group: bool = False) -> None:
+        """It has no process."""
+
+    async def close(self) -> None:
+        """It holds nothing."""
+
+
+class NoopHost(LocalHost):
+    async def spawn(self, command: Command, job: Job, on_stderr: OnStderr) -> Child:
+        return SilentChild()
+
+
+def _drivers(settings: Settings) -> dict[str, Driver]:
+    return {"claude": NoopDriver(AGENTS["claude"], settings, {})}
 
 
 if __name__ == "__main__":
     keep_cancellations()
-    run_service(partial(serve, agents_for=lambda settings: {"claude": NoopAgent()}), config_file.load())
+    run_service(partial(serve, drivers_for=_drivers, open_host=NoopHost.open), config_file.load())

@@ -22,7 +22,8 @@ from turnpike_core.blobs import Blobs, open_blobs
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_dev.fleet import LocalFleet
-from turnpike_functions.guard.client import Guard, ProcessTree
+from turnpike_functions.hosts.base import Job
+from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.workspaces import Workspaces
 
 Samples = dict[str, list[float]]
@@ -33,15 +34,15 @@ async def snapshots() -> AsyncIterator[Figure]:
     with tempfile.TemporaryDirectory() as directory, LocalFleet(Path(directory) / "servers") as fleet:
         server = fleet.add_nats()
         server.wait_ready()
-        async with await nats.connect(server.url) as client, Guard.start() as guard:
-            found = await _sample(Path(directory), open_blobs(Settings(), client), guard.new_tree())
+        async with await nats.connect(server.url) as client, LocalHost.open() as host:
+            found = await _sample(Path(directory), open_blobs(Settings(), client), Job(host))
     yield Pairs(found["snapshot_ms"], found["git_status_ms"]).figure("A snapshot, to `git status`", "ms", at_most=3)
     yield Figure("A snapshot's size", [size / 1000 for size in found["snapshot_bytes"]], at_most=50, note="KB")
     yield Pairs(found["restore_ms"], found["clone_ms"]).figure("A restore, to a clone", "ms", at_most=1.5)
 
 
 async def _sample(
-    root: Path, blobs: Blobs, tree: ProcessTree, files: int = 10_000, rounds: int = 11, restores: int = 5
+    root: Path, blobs: Blobs, job: Job, files: int = 10_000, rounds: int = 11, restores: int = 5
 ) -> Samples:
     samples: Samples = defaultdict(list)
     names = await make_repository(root / "origin", files)
@@ -59,7 +60,7 @@ async def _sample(
             await timed(name, steps[name])
 
     home = machine("home")
-    workspace = await home.open("key", "bench", WorkspaceSource(repo=str(root / "origin")), None, tree)
+    workspace = await home.open("key", "bench", WorkspaceSource(repo=str(root / "origin")), None, job)
     stored = None
 
     async def save() -> None:
@@ -86,7 +87,7 @@ async def _sample(
     for number in range(restores):
         await compare(
             number,
-            restore=partial(machine(f"machine-{number}").open, "key", "bench", None, stored, tree),
+            restore=partial(machine(f"machine-{number}").open, "key", "bench", None, stored, job),
             clone=partial(_git, root, "clone", "-q", "--no-local", "origin", f"clone-{number}"),
         )
     return samples

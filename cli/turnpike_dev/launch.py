@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 
 from turnpike_core.config.config_file import Configuration
@@ -13,7 +14,9 @@ from turnpike_dev.environment import SYSTEM_PATH
 from turnpike_dev.processes import StartFailed
 from turnpike_dev.servers import find_program
 from turnpike_dev.services import Service
-from turnpike_functions.agents import make_agents
+from turnpike_functions.agents import Drivers
+from turnpike_functions.hosts.base import Job
+from turnpike_functions.hosts.local import LocalHost
 
 _ANSWER_SECONDS = 30
 
@@ -32,23 +35,22 @@ def require_programs() -> None:
 
 def agent_problems(configuration: Configuration) -> dict[str, str]:
     """Why handlers with the user's own environment would refuse an agent's turns. Raises if that is so for all."""
-    return _problems(configuration, advice="\n`turnpike dev --scripted` needs no key.")
+    return _problems(configuration, os.environ, advice="\n`turnpike dev --scripted` needs no key.")
 
 
 def scripted_agent_problems(settings: Settings) -> dict[str, str]:
     """The same for scripted handlers, which need no login, take no named CLI and search only the system's `PATH`."""
-    own_path = os.environ.get("PATH", os.defpath)
-    os.environ["PATH"] = os.pathsep.join(SYSTEM_PATH)
-    try:
-        return _problems(Configuration(Settings.model_construct(agents=settings.agents, require_login=False)))
-    finally:
-        os.environ["PATH"] = own_path
+    scripted = Configuration(Settings.model_construct(agents=settings.agents, require_login=False))
+    return _problems(scripted, {"PATH": os.pathsep.join(SYSTEM_PATH)})
 
 
-def _problems(configuration: Configuration, advice: str = "") -> dict[str, str]:
-    settings = configuration.settings
-    agents = make_agents(settings)
-    found = {name: asyncio.run(agents[name].problem(configuration.agent(name).executable)) for name in settings.agents}
+def _problems(configuration: Configuration, environment: Mapping[str, str], advice: str = "") -> dict[str, str]:
+    async def ask_drivers() -> dict[str, str | None]:
+        drivers, names = Drivers(configuration.settings, environment), configuration.settings.agents
+        async with LocalHost.open() as host, Job(host) as job:
+            return {name: await drivers[name].problem(configuration.agent(name).executable, job) for name in names}
+
+    found = asyncio.run(ask_drivers())
     problems = {name: problem for name, problem in found.items() if problem}
     if len(problems) == len(found):
         reasons = "".join(f"\n  {problem}" for problem in problems.values())

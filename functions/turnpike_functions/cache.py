@@ -17,7 +17,7 @@ from turnpike_core.runtime.trees import remove
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, agent_of
 from turnpike_core.values.units import DAY, KiB
-from turnpike_functions.agents.base import Agent
+from turnpike_functions.agents.driver import Driver
 from turnpike_functions.cache_entry import SESSION_KEY, CacheEntry
 from turnpike_functions.health import is_full
 from turnpike_functions.warm import WarmPool
@@ -43,12 +43,12 @@ class Cache:
     """Deletes a session's local files once it is gone from the store, or to make room, least recently used first."""
 
     def __init__(
-        self, settings: Settings, store: Store, agents: Mapping[str, Agent], workspaces: Workspaces, warm: WarmPool
+        self, settings: Settings, store: Store, drivers: Mapping[str, Driver], workspaces: Workspaces, warm: WarmPool
     ) -> None:
-        self._store, self._agents, self._workspaces, self._warm = store, agents, workspaces, warm
+        self._store, self._drivers, self._workspaces, self._warm = store, drivers, workspaces, warm
         self._folder = settings.data_dir.expanduser() / "sessions" / settings.prefix
         self._max_bytes, self._min_free = settings.max_cache_bytes, settings.min_free_bytes
-        self._disks = [self._folder, settings.workspaces_dir, *(agents[name].home for name in settings.agents)]
+        self._disks = [self._folder, settings.workspaces_dir, *(drivers[name].home for name in settings.agents)]
         self._locks = weakref.WeakValueDictionary[SessionKey, asyncio.Lock]()
         self._measured: dict[SessionKey, _IdleSession] = {}
         self._removed: set[SessionKey] = set()
@@ -151,7 +151,7 @@ class Cache:
         return sorted(entries, key=lambda entry: entry.used)
 
     def _is_ours(self, name: str) -> bool:
-        return bool(SESSION_KEY.fullmatch(name)) and agent_of(SessionKey(name)) in self._agents
+        return bool(SESSION_KEY.fullmatch(name)) and agent_of(SessionKey(name)) in self._drivers
 
     async def _disk_is_full(self) -> bool:
         with boundary("measuring the free disk"):
@@ -171,7 +171,7 @@ class Cache:
             with boundary(f"measuring the cached session {session}"):
                 unsaved = await self._workspaces.holds_unsaved(session)
                 size += await self._workspaces.size(session, with_aside=True)
-                size += await in_thread(_transcript_size, self._agents[agent_of(session)], entry)
+                size += await in_thread(self._transcript_size, entry)
             self._measured[session] = _IdleSession(session, entry.used, max(size, _LEAST_BYTES), unsaved)
         return self._measured[session]
 
@@ -193,19 +193,17 @@ class Cache:
     async def _delete(self, session: SessionKey, entry: CacheEntry) -> None:
         """Delete a session's files. Its entry goes last, so that a failed deletion is tried again."""
         await self._warm.discard(session)
-        agent = self._agents[agent_of(session)]
-        await together(in_thread(_forget_transcripts, agent, entry), self._workspaces.delete(session))
+        await together(in_thread(self._forget_transcripts, entry), self._workspaces.delete(session))
         await in_thread(remove, entry.path)
 
     def _lock(self, session: SessionKey) -> asyncio.Lock:
         return self._locks.setdefault(session, asyncio.Lock())
 
+    def _transcript_size(self, entry: CacheEntry) -> int:
+        driver = self._drivers[agent_of(entry.session)]
+        names = [name for native_id in entry.native_ids for name in driver.transcript_files(native_id)]
+        return sum((driver.home / name).stat().st_size for name in names)
 
-def _transcript_size(agent: Agent, entry: CacheEntry) -> int:
-    names = [name for native_id in entry.native_ids for name in agent.transcript_files(native_id)]
-    return sum((agent.home / name).stat().st_size for name in names)
-
-
-def _forget_transcripts(agent: Agent, entry: CacheEntry) -> None:
-    for native_id in entry.native_ids:
-        agent.forget(native_id)
+    def _forget_transcripts(self, entry: CacheEntry) -> None:
+        for native_id in entry.native_ids:
+            self._drivers[agent_of(entry.session)].forget(native_id)

@@ -17,12 +17,13 @@ from pydantic import ValidationError
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.errors import StoredDataDamaged, StoreUnavailable
 from turnpike_core.store import Store
-from turnpike_functions.agents.base import Agent
+from turnpike_functions.agents.driver import Driver
+from turnpike_functions.hosts.base import Host, Job
 
 log = logging.getLogger(__name__)
 
 _INTERVAL = 1
-_LONGEST_PAUSE = 15  # asking a CLI about its login costs a process
+_LONGEST_PAUSE = 15  # Asking a CLI about its login costs a process.
 _REFUSALS = 3
 _REFUSED_SECONDS = 60
 _REFUSED = "the model's API refused this handler's login; renew it"
@@ -30,29 +31,30 @@ _KEEPS_REFUSING = "the model's API keeps refusing this handler's login; renew it
 
 
 class Health:
-    def __init__(self, configuration: Configuration, store: Store, agents: Mapping[str, Agent], scratch: Path) -> None:
+    def __init__(self, configuration: Configuration, store: Store, drivers: Mapping[str, Driver], host: Host) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.handler_id = uuid.uuid4().hex
-        self.problems = dict.fromkeys(agents, "not checked yet")
+        self.problems = dict.fromkeys(drivers, "not checked yet")
         """For each agent whose turns this handler does not take, why."""
         self.doubts: dict[str, str] = {}
         """For each agent whose login the model's API refused when it was last used, a message that says so."""
-        self._configuration, self._store, self._agents = configuration, store, agents
+        self._configuration, self._store, self._drivers = configuration, store, drivers
         settings = configuration.settings
         self._min_free = settings.min_free_bytes
-        self._folders = [settings.data_dir.expanduser(), settings.workspaces_dir, scratch]
+        self._folders = [settings.data_dir.expanduser(), settings.workspaces_dir, host.scratch]
+        self._host = host
         self._own: dict[str, str | None] = {}
         self._broken_since: dict[str, float] = {}
-        self._next_check = dict.fromkeys(agents, 0.0)
+        self._next_check = dict.fromkeys(drivers, 0.0)
         self._refusals = Counter[str]()
 
     @property
     def checked(self) -> bool:
-        return len(self._own) == len(self._agents)
+        return len(self._own) == len(self._drivers)
 
     async def run(self) -> NoReturn:
         while True:
-            for agent in self._agents:
+            for agent in self._drivers:
                 await self.check(agent, thoroughly=time.monotonic() >= self._next_check[agent])
             await asyncio.sleep(_INTERVAL)
 
@@ -61,7 +63,7 @@ class Health:
         if thoroughly:
             self._own[agent] = await self._own_problem(agent)
             self._schedule(agent)
-        on_disk = await asyncio.to_thread(disk_problem, [*self._folders, self._agents[agent].home], self._min_free)
+        on_disk = await asyncio.to_thread(disk_problem, [*self._folders, self._drivers[agent].home], self._min_free)
         problem = self._own[agent] or on_disk
         if problem != self.problems.get(agent):
             if problem:
@@ -79,7 +81,7 @@ class Health:
             self.on_change()
 
     async def login_refused(self, agent: str) -> None:
-        """A login that exists but is refused shows only in turns. After a few, pause, and then try one at a time."""
+        """Only a turn shows that a login is refused. After a few refusals, pause, and then take one turn at a time."""
         self._refusals[agent] += 1
         self.doubts[agent] = _KEEPS_REFUSING if self.one_at_a_time(agent) else _REFUSED
         self.on_change()
@@ -114,8 +116,9 @@ class Health:
 
     async def _own_problem(self, agent: str) -> str | None:
         try:
-            return await self._agents[agent].problem(await self._configured_executable(agent))
-        except Exception as error:  # whatever it is, the other agents are still served
+            async with Job(self._host) as job:
+                return await self._drivers[agent].problem(await self._configured_executable(agent), job)
+        except Exception as error:  # Whatever went wrong, the other agents are still served.
             return f"its CLI or its login cannot be checked: {error}"
 
     async def _configured_executable(self, agent: str) -> str:

@@ -29,7 +29,7 @@ from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.transcripts import DAMAGED, Manifest, StoredFile, TranscriptChange, Transcripts
 from turnpike_core.values.text import quoted
 from turnpike_core.values.units import MiB
-from turnpike_functions.agents.base import Agent
+from turnpike_functions.agents.driver import Driver
 
 _CHUNK_BYTES = 4 * MiB
 _TAIL_BYTES = 1024
@@ -38,15 +38,15 @@ _REMEDY = "send new_conversation: true to go on without it"
 
 
 async def restore(
-    agent: Agent, transcripts: Transcripts, session: SessionKey, native_id: str, manifest: Manifest
+    driver: Driver, transcripts: Transcripts, session: SessionKey, native_id: str, manifest: Manifest
 ) -> None:
     """Make the conversation's files under the agent's home equal the stored ones."""
     if not manifest:
         raise TranscriptLost(f"the transcript of conversation {native_id} is no longer in Redis; {_REMEDY}")
     try:
-        for name in await in_thread(_reconcile, agent, native_id, manifest):
+        for name in await in_thread(_reconcile, driver, native_id, manifest):
             stored = manifest[name]
-            await download(transcripts.chunks(session, name, stored.chunks), local_path(agent, name), stored)
+            await download(transcripts.chunks(session, name, stored.chunks), local_path(driver, name), stored)
     except OSError as error:
         if error.errno not in _NO_SUCH_NAME:
             raise
@@ -55,11 +55,11 @@ async def restore(
         ) from None
 
 
-def local_path(agent: Agent, name: str) -> Path:
+def local_path(driver: Driver, name: str) -> Path:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
         raise TranscriptLost(f"the stored transcript names a file outside the agent's home; {_REMEDY}")
-    return agent.home / name
+    return driver.home / name
 
 
 def begins_with(path: Path, stored: StoredFile) -> bool:
@@ -109,14 +109,14 @@ def _unpack(chunks: list[bytes], path: Path, so_far: StoredFile) -> StoredFile:
     return StoredFile(size, crc)
 
 
-def _reconcile(agent: Agent, native_id: str, manifest: Manifest) -> list[str]:
+def _reconcile(driver: Driver, native_id: str, manifest: Manifest) -> list[str]:
     """Remove local data that the store lacks, such as the end of a lost turn. Returns the files to download."""
-    paths = {name: local_path(agent, name) for name in manifest}
+    paths = {name: local_path(driver, name) for name in manifest}
     for name, stored in manifest.items():
         if stored == DAMAGED:
             raise _damaged(name)
-    for name in _outdated(agent.transcript_files(native_id), manifest):
-        (agent.home / name).unlink(missing_ok=True)
+    for name in _outdated(driver.transcript_files(native_id), manifest):
+        (driver.home / name).unlink(missing_ok=True)
     missing = []
     for name, stored in manifest.items():
         if not begins_with(paths[name], stored):
@@ -171,20 +171,20 @@ class Mirror:
     The constructor, `begin_turn`, `growth` and `has` read the disk, so call them in a thread.
     """
 
-    def __init__(self, agent: Agent, native_id: str | None, manifest: Manifest, max_bytes: int) -> None:
-        self._agent, self._native_id, self._max_bytes = agent, native_id, max_bytes
+    def __init__(self, driver: Driver, native_id: str | None, manifest: Manifest, max_bytes: int) -> None:
+        self._driver, self._native_id, self._max_bytes = driver, native_id, max_bytes
         self._manifest = dict(manifest)
         self._last_read: dict[str, _LastRead] = {}
         self._manifest_at_turn_start = self._manifest
         for name, stored in manifest.items():
-            with (agent.home / name).open("rb") as file:
+            with (driver.home / name).open("rb") as file:
                 self._last_read[name] = _LastRead(_stamp(os.fstat(file.fileno())), _tail(file, stored.size))
 
     def begin_turn(self) -> bool:
         """Start another turn of the same process. Returns False if a stored file has since shrunk or gone."""
         self._manifest_at_turn_start = self._manifest
         try:
-            return all((self._agent.home / name).stat().st_size >= f.size for name, f in self._manifest.items())
+            return all((self._driver.home / name).stat().st_size >= f.size for name, f in self._manifest.items())
         except OSError:
             return False
 
@@ -195,14 +195,14 @@ class Mirror:
         call, it replaces the stored one even if it has no file.
         """
         native_id = native_id or self._native_id
-        names = self._agent.transcript_files(native_id) if native_id else []
+        names = self._driver.transcript_files(native_id) if native_id else []
         is_new = native_id != self._native_id
         if not names:
             return TranscriptGrowth(TranscriptChange(replace=is_new and final and self._native_id is not None))
         growth = TranscriptGrowth(TranscriptChange(native_id, replace=whole or is_new))
         if not growth.change.replace:
             unlisted = self._manifest.keys() - set(names)
-            growth.change.dropped = sorted(name for name in unlisted if not (self._agent.home / name).exists())
+            growth.change.dropped = sorted(name for name in unlisted if not (self._driver.home / name).exists())
         growth.size = sum(stored.size for stored in self._manifest_after(growth).values())
         for name in names:
             with suppress(FileNotFoundError):
@@ -217,7 +217,7 @@ class Mirror:
         for name, stored in self._manifest_after(growth).items():
             start = self._manifest_at_turn_start.get(name, StoredFile()).size
             if name.endswith(".jsonl") and stored.size > start:
-                with suppress(FileNotFoundError), (self._agent.home / name).open("rb") as file:
+                with suppress(FileNotFoundError), (self._driver.home / name).open("rb") as file:
                     if _contains(file, mark, start, stored.size):
                         return True
         return False
@@ -236,11 +236,11 @@ class Mirror:
         return kept | change.files
 
     def _listing_is_stable(self, native_id: str | None, names: list[str], growth: TranscriptGrowth) -> bool:
-        unmoved = native_id is not None and self._agent.transcript_files(native_id) == names
+        unmoved = native_id is not None and self._driver.transcript_files(native_id) == names
         return unmoved and self._manifest_after(growth).keys() >= set(names)
 
     def _read(self, name: str, growth: TranscriptGrowth) -> None:
-        path, change = self._agent.home / name, growth.change
+        path, change = self._driver.home / name, growth.change
         stored, last_read = (None, None) if change.replace else (self._manifest.get(name), self._last_read.get(name))
         if last_read and last_read.stamp == _stamp(path.stat()):
             return

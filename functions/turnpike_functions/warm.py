@@ -1,43 +1,28 @@
-"""Started agents, and those of them that are kept paused for their session's next turn."""
+"""Agents that are kept paused for their session's next turn."""
 
 import asyncio
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NoReturn
 
 from turnpike_core.config.settings import Settings
-from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.tasks import Background
-from turnpike_core.runtime.threads import in_thread
-from turnpike_core.runtime.trees import remove
 from turnpike_core.store.keys import SessionKey
-from turnpike_functions.agents.base import Process
-from turnpike_functions.guard import ProcessTree
+from turnpike_functions.running_agent import RunningAgent
 from turnpike_functions.transcripts import Mirror
 
 
-@dataclass
-class Started:
-    """An agent's process with all that must go when it does."""
+@dataclass(frozen=True)
+class Conversation:
+    """An agent's process, and the mirror of the transcript that it writes."""
 
-    tree: ProcessTree
-    scratch: Path
+    agent: RunningAgent
     mirror: Mirror
-    process: Process | None = None
-
-    async def end(self) -> None:
-        """A kill, not a request to exit: an agent that was behind would write to its transcript on the way out."""
-        await self.tree.end()
-        if self.process:
-            await self.process.close()
-        with boundary(f"deleting the temporary files in {self.scratch}"):
-            await in_thread(remove, self.scratch)
 
 
 @dataclass(frozen=True)
 class _Parked:
-    started: Started
+    conversation: Conversation
     last_lease: str
     since: float = field(default_factory=time.monotonic)
 
@@ -46,24 +31,24 @@ class WarmPool:
     def __init__(self, settings: Settings) -> None:
         self.capacity = settings.warm_processes
         self._seconds = settings.warm_seconds
-        self._parked: dict[SessionKey, _Parked] = {}  # oldest first
+        self._parked: dict[SessionKey, _Parked] = {}  # The oldest comes first.
         self._ending = Background()
         self._endings: dict[SessionKey, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
         return len(self._parked)
 
-    def park(self, session: SessionKey, last_lease: str, started: Started) -> None:
+    def park(self, session: SessionKey, last_lease: str, conversation: Conversation) -> None:
         """`last_lease` is the session's, for as long as no other process has been prompted for it."""
-        self._parked[session] = _Parked(started, last_lease)
+        self._parked[session] = _Parked(conversation, last_lease)
         while len(self._parked) > self.capacity:
             self._end(next(iter(self._parked)))
 
-    async def take(self, session: SessionKey, last_lease: str | None) -> Started | None:
-        """The session's process, if it is up to date. One that is not has ended on return."""
+    async def take(self, session: SessionKey, last_lease: str | None) -> Conversation | None:
+        """The session's warm agent, if it is up to date. An agent that is behind has been ended on return."""
         parked = self._parked.get(session)
         if parked and parked.last_lease == last_lease:
-            return self._parked.pop(session).started
+            return self._parked.pop(session).conversation
         await self.discard(session)
         return None
 
@@ -91,6 +76,6 @@ class WarmPool:
                 await asyncio.sleep(left)
 
     def _end(self, session: SessionKey) -> None:
-        ending = self._ending.start("ending a warm agent", self._parked.pop(session).started.end())
+        ending = self._ending.start("ending a warm agent", self._parked.pop(session).conversation.agent.end())
         self._endings[session] = ending
         ending.add_done_callback(lambda _: self._endings.pop(session, None))

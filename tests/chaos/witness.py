@@ -7,7 +7,7 @@ import shlex
 
 from tests.chaos.history import Command, Event, Request
 from turnpike_dev.model import anthropic, openai, script
-from turnpike_functions.agents.base import CARRY_ON
+from turnpike_functions.turn.resolve import CARRY_ON
 
 _PROMPT = re.compile(r"This is (s\d+t\d+)\.")
 _ANSWER = re.compile(r"Finished (s\d+t\d+)\.")

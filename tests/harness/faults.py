@@ -14,7 +14,7 @@ import pytest
 from tests.harness import Fleet, eventually, scaled
 from tests.harness.watched import WatchedSession
 from turnpike_core.store.keys import session_key
-from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
+from turnpike_functions.agents.claude.sdk import BUNDLED_CLI
 from turnpike_functions.guard.members import TAG
 
 LEASE = scaled(4)

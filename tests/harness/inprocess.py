@@ -2,86 +2,21 @@
 
 import asyncio
 import os
-import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
 from unittest import mock
 
 import redis
 
+from tests.harness.fake_agent import FakeDriver, FakeHost, answer
 from tests.harness.store import new_prefix, new_turn
 from tests.harness.waiting import until
-from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
 from turnpike_core.broker import Broker
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
-from turnpike_core.contract.turns import Outcome
-from turnpike_core.runtime.tasks import Shutdown, race
+from turnpike_core.runtime.tasks import Shutdown
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_functions import service
-from turnpike_functions.agents.base import Ending
-
-
-async def answer(process):
-    return Ending(Outcome(result="done", num_turns=1))
-
-
-class FakeProcess:
-    reusable, acts_unseen = False, True
-
-    def __init__(self, agent, launch, scratch):
-        self.agent, self.launch, self.scratch = agent, launch, scratch
-        self.native_id = launch.native_id or str(uuid.uuid4())
-        self.prompt_mark = uuid.uuid4().hex.encode()
-        self.interrupted, self.asked_to_hand_over = asyncio.Event(), asyncio.Event()
-
-    def suits(self, launch):
-        return False
-
-    async def run(self, launch, listener):
-        self.listener = listener
-        self.agent.prompts.append("(carried on)" if launch.continuing else launch.spec.prompt)
-        return await race(self._work(), self._until_interrupted())
-
-    async def _work(self):
-        await asyncio.sleep(0)  # as with a real agent, the prompt is not in the transcript at once
-        if not self.interrupted.is_set():
-            with (self.agent.home / f"{self.native_id}.jsonl").open("ab") as transcript:
-                transcript.write(b'"%s"\n' % self.prompt_mark)
-        return await self.agent.behave(self)
-
-    async def _until_interrupted(self):
-        await self.interrupted.wait()
-        return Ending(Outcome().aborted())
-
-    async def interrupt(self):
-        self.interrupted.set()
-
-    def hand_over(self):
-        self.asked_to_hand_over.set()
-
-    async def close(self):
-        pass
-
-
-class FakeAgent:
-    contract = CLAUDE
-
-    def __init__(self, home, behave):
-        self.home, self.behave, self.prompts = home, behave, []
-        home.mkdir(parents=True)
-
-    async def problem(self, configured_executable):
-        return None
-
-    def transcript_files(self, native_id):
-        return [path.name for path in self.home.glob(f"{native_id}.jsonl")]
-
-    def forget(self, native_id):
-        (self.home / f"{native_id}.jsonl").unlink(missing_ok=True)
-
-    async def start(self, launch, tree, scratch):
-        return FakeProcess(self, launch, scratch)
 
 
 class Service:
@@ -121,10 +56,12 @@ class Deployment:
         return added
 
     async def add_handler(self, name="a", behave=answer, **settings):
-        agent = FakeAgent(self.directory / name / "home", behave)
         own = self.settings.model_copy(update={"name": name, "data_dir": self.directory / name / "data", **settings})
+        agent = FakeDriver("claude", own, self.directory / name / "home", behave)
         handler = self.add(
-            name, lambda stop: service.serve(Configuration(own), stop, lambda _: {"claude": agent}), agent
+            name,
+            lambda stop: service.serve(Configuration(own), stop, lambda _: {"claude": agent}, FakeHost.open),
+            agent,
         )
 
         async def is_ready():

@@ -14,7 +14,8 @@ from turnpike_core.blobs import open_blobs
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.snapshots import Snapshot
-from turnpike_functions.guard.client import Guard
+from turnpike_functions.hosts.base import Job
+from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.workspaces import Workspaces
 
 
@@ -36,8 +37,8 @@ def contents(root):
 
 
 class Session:
-    def __init__(self, root, blobs, guard):
-        self.root, self.blobs, self.guard = root, blobs, guard
+    def __init__(self, root, blobs, host):
+        self.root, self.blobs, self.host = root, blobs, host
         self.incarnation, self.stored, self.settings = "life", None, {"repo_transports": ("http",)}
         self.machines = {}
 
@@ -48,7 +49,8 @@ class Session:
         if machine not in self.machines:
             self.machines[machine] = Workspaces(Settings(data_dir=self.root / machine, **self.settings), self.blobs)
         asked = WorkspaceSource(**source) if source else None
-        return await self.machines[machine].open("key", self.incarnation, asked, self.stored, self.guard.new_tree())
+        async with Job(self.host) as job:
+            return await self.machines[machine].open("key", self.incarnation, asked, self.stored, job)
 
     async def save(self, workspace):
         if snapshot := await workspace.snapshot():
@@ -71,8 +73,8 @@ async def session(tmp_path, nats_url, monkeypatch):
     for name in ("GIT_ASKPASS", "SSH_ASKPASS"):
         monkeypatch.delenv(name, raising=False)
     client = await nats.connect(nats_url)
-    async with Guard.start() as guard:
-        yield Session(tmp_path, open_blobs(Settings(prefix=f"t{uuid.uuid4().hex[:12]}"), client), guard)
+    async with LocalHost.open() as host:
+        yield Session(tmp_path, open_blobs(Settings(prefix=f"t{uuid.uuid4().hex[:12]}"), client), host)
     await client.close()
 
 

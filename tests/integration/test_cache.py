@@ -19,11 +19,12 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.runtime.trees import remove
 from turnpike_core.store.keys import session_key
 from turnpike_core.values.units import KiB, MiB
-from turnpike_functions import cache, warm
+from turnpike_functions import cache
 from turnpike_functions.cache import Cache
 from turnpike_functions.disk import disk_usage
-from turnpike_functions.guard import Guard
-from turnpike_functions.warm import Started, WarmPool
+from turnpike_functions.hosts import base
+from turnpike_functions.hosts.local import LocalHost
+from turnpike_functions.warm import Conversation, WarmPool
 from turnpike_functions.workspaces import Workspaces
 
 
@@ -177,11 +178,13 @@ async def test_deleting_one_agents_temporary_files_holds_up_neither_the_loop_nor
             assert may_finish.wait(30)
         remove(path)
 
-    monkeypatch.setattr(warm, "remove", slowly)
-    async with Guard.start() as guard:
+    monkeypatch.setattr(base, "remove", slowly)
+    async with LocalHost.open() as host:
         for name in ("littered", "clean"):
-            (tmp_path / name).mkdir()
-            pool.park(name, "old", Started(guard.new_tree(), tmp_path / name, mirror=None))
+            job = base.Job(host)
+            job.scratch = tmp_path / name
+            job.scratch.mkdir()
+            pool.park(name, "old", Conversation(job, mirror=None))
         await until(deleting.is_set)
         own_next_turn = asyncio.create_task(pool.take("littered", "new"))
         assert await pool.take("clean", "new") is None

@@ -10,14 +10,12 @@ from dataclasses import replace
 
 import pytest
 
+from tests.harness.agents import Listener
 from tests.harness.waiting import until
-from tests.integration.claude_rig import Turn
 from tests.integration.claude_rig import rig as rig  # the fixture
-from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TranscriptLost
 from turnpike_core.values.units import MiB
 from turnpike_dev.model import script
-from turnpike_functions.agents.claude import ClaudeAgent
 
 COST = pytest.approx(0.0006)  # of one answer of the scripted model
 GATE = {"approval_gate": True}
@@ -51,9 +49,9 @@ def subagent(*steps, background):
 
 
 async def test_a_turn_reports_whole_lines_frames_cost_and_marks(rig):
-    turn = Turn()
-    launch = rig.launch(script({"shell": "echo $III_URL $TMPDIR"}, {"text": "done"}), iii_context="")
-    process, ending = await rig.run(launch, turn)
+    turn = Listener()
+    resolved = rig.resolve(script({"shell": "echo $III_URL $TMPDIR"}, {"text": "done"}), iii_context="")
+    process, ending = await rig.run(resolved, turn)
     assert (ending.outcome.result, ending.outcome.num_turns, ending.outcome.cost_usd / 2) == ("done", 2, COST)
     assert [line["type"] for line in turn.lines] == ["system", "assistant", "user", "assistant", "result"]
     assert "model_usage_since_last_result" in turn.lines[-1]
@@ -65,52 +63,53 @@ async def test_a_turn_reports_whole_lines_frames_cost_and_marks(rig):
 
 async def test_a_conversation_resumes_whole_elsewhere_and_is_forgotten_whole(rig):
     spill = {"shell": "seq 100000"}
-    first = rig.launch("PLUM " + script(spill, subagent({"text": "x"}, background=False), {"text": "ok"}))
+    first = rig.resolve("PLUM " + script(spill, subagent({"text": "x"}, background=False), {"text": "ok"}))
     process, _ = await rig.run(first)
     native_id = process.native_id
     rig.move(native_id)
     (other := rig.root / "other").mkdir()
     request = {"append_system_prompt": "NEW RULES"}
     _, ending = await rig.run(
-        rig.launch(script(spill, {"text": "ok"}), native_id=native_id, cwd=other, request=request)
+        rig.resolve(script(spill, {"text": "ok"}), native_id=native_id, cwd=other, request=request)
     )
     assert ending.outcome.cost_usd / 2 == COST
     assert "PLUM" in rig.model.requests[-1].text
     assert "NEW RULES" in rig.model.requests[-1].text
-    files = ClaudeAgent(Settings()).transcript_files(native_id)
-    assert files == rig.agent.transcript_files(native_id)
+    files = rig.driver.transcript_files(native_id)
+    rig.configure()
+    assert files == rig.driver.transcript_files(native_id)
     assert sum("tool-results" in file for file in files) == 2
     assert sum("subagents" in file and file.endswith(".jsonl") for file in files) == 1
 
-    rig.agent.forget(native_id)
-    left = [path.relative_to(rig.agent.home) for path in rig.agent.home.glob("*/*")]
+    rig.driver.forget(native_id)
+    left = [path.relative_to(rig.driver.home) for path in rig.driver.home.glob("*/*")]
     assert [path for path in left if path.parts[0] not in ("backups", "plugins")] == []
     with pytest.raises(TranscriptLost, match=native_id):
-        await rig.run(rig.launch(native_id=native_id))
+        await rig.run(rig.resolve(native_id=native_id))
 
 
 async def test_a_warm_turn_is_like_a_cold_one_or_is_refused(rig):
-    process = await rig.start(rig.launch())
-    await process.run(rig.launch(script({"shell": "true"})), Turn())
-    again = rig.launch(native_id=process.native_id)
-    rig.tree.park()
+    process = await rig.start(rig.resolve())
+    await process.run(rig.resolve(script({"shell": "true"})))
+    again = rig.resolve(native_id=process.native_id)
+    rig.job.tree.park()
     assert process.suits(again)
     for change in ({"model": "other"}, {"budget_usd": 1.0}, {"cwd": rig.root}, {"native_id": None}):
         assert not process.suits(replace(again, **change))
-    assert not process.suits(rig.launch(native_id=process.native_id, config=GATE))
-    rig.tree.allow_until(time.monotonic() + 60)
-    ending = await process.run(again, turn := Turn())
+    assert not process.suits(rig.resolve(native_id=process.native_id, config=GATE))
+    rig.job.tree.allow_until(time.monotonic() + 60)
+    ending = await process.run(again, turn := Listener())
     assert (ending.outcome.result, ending.outcome.cost_usd) == ("reply 3", COST)
     assert [line["type"] for line in turn.lines] == ["system", "assistant", "result"]
     assert process.reusable
-    await process.run(rig.launch(script({"shell": "mkdir sub && cd sub"})), Turn())
+    await process.run(rig.resolve(script({"shell": "mkdir sub && cd sub"})))
     assert not process.reusable
 
 
 async def test_the_turn_waits_for_a_background_subagent(rig):
     prompt = script(subagent({"hold": "sub", "text": "x"}, background=True), {"text": "waiting"}, {"text": "42"})
-    process, turn = await rig.start(launch := rig.launch(prompt)), Turn()
-    running = asyncio.create_task(process.run(launch, turn))
+    process, turn = await rig.start(resolved := rig.resolve(prompt)), Listener()
+    running = asyncio.create_task(process.run(resolved, turn))
     await until(lambda: any(line["type"] == "result" for line in turn.lines))
     rig.model.release("sub")
     ending = await running
@@ -118,23 +117,21 @@ async def test_the_turn_waits_for_a_background_subagent(rig):
 
 
 async def test_a_background_command_does_not_hold_the_turn_up(rig, monkeypatch):
-    monkeypatch.setattr("turnpike_functions.agents.claude.process.IDLE_GRACE_SECONDS", 600)
-    launch = rig.launch(script({"shell": "sleep 600", "input": {"run_in_background": True}}, {"text": "waiting"}))
-    process = await rig.start(launch)
-    ending = await asyncio.wait_for(process.run(launch, Turn()), 15)
+    monkeypatch.setattr("turnpike_functions.agents.claude.protocol._IDLE_GRACE_SECONDS", 600)
+    resolved = rig.resolve(script({"shell": "sleep 600", "input": {"run_in_background": True}}, {"text": "waiting"}))
+    process = await rig.start(resolved)
+    ending = await asyncio.wait_for(process.run(resolved), 15)
     assert ending.outcome.result == "waiting"
     assert not process.reusable
 
 
-@pytest.mark.parametrize("moment", ["before", "at once", "streaming", "tool", "subagent"])
+@pytest.mark.parametrize("moment", ["at once", "streaming", "tool", "subagent"])
 async def test_a_stopped_turn_is_aborted_and_not_carried_on(rig, moment):
     wait = {"shell": "touch started; sleep 600"}
     steps = {"tool": [wait], "subagent": [subagent(wait | {"hold": "sub"}, background=True), {"text": "waiting"}]}
-    launch = rig.launch(script(*steps.get(moment, [{"hold": "h"}]), {"shell": "touch later"}))
-    process, turn = await rig.start(launch), Turn()
-    if moment == "before":
-        await process.interrupt()
-    running = asyncio.create_task(process.run(launch, turn))
+    resolved = rig.resolve(script(*steps.get(moment, [{"hold": "h"}]), {"shell": "touch later"}))
+    process, turn = await rig.start(resolved), Listener()
+    running = asyncio.create_task(process.run(resolved, turn))
     await asyncio.sleep(0)
     if moment == "streaming":
         await until(lambda: rig.model.held("h"))
@@ -142,13 +139,13 @@ async def test_a_stopped_turn_is_aborted_and_not_carried_on(rig, moment):
         await until(lambda: moment == "tool" or any(line["type"] == "result" for line in turn.lines))
         rig.model.release("sub")  # so that it spends after the last result
         await until((rig.cwd / "started").exists)
-    await process.interrupt()
+    process.interrupt()
     outcome = (await asyncio.wait_for(running, 15)).outcome
     assert (outcome.stop_reason, outcome.is_error, process.reusable) == ("aborted", False, False)
     assert outcome.cost_usd == pytest.approx(0.0006 * {"tool": 1, "subagent": 3}.get(moment, 0))
-    await rig.end(process)
+    await process.end()
     native_id = process.native_id if rig.transcript(process) else None
-    _, ending = await rig.run(rig.launch(script({"text": "next"}), native_id=native_id))
+    _, ending = await rig.run(rig.resolve(script({"text": "next"}), native_id=native_id))
     assert (ending.outcome.result, ending.outcome.num_turns) == ("next", 1)
     assert not (rig.cwd / "later").exists()
 
@@ -163,38 +160,38 @@ async def test_each_step_runs_once_over_hand_overs(rig):
         subagent(step("d"), step("e"), {"text": "x"}, background=False),
         {"text": "done"},
     )
-    launch, logs = rig.launch(prompt), []
+    resolved, logs = rig.resolve(prompt), []
     for _ in range(4):
-        process = await rig.start(launch)
+        process = await rig.start(resolved)
         process.hand_over()
-        ending = await process.run(launch, Turn())
+        ending = await process.run(resolved)
         await until(lambda: ending.last_mark in rig.transcript(process))  # noqa: B023
-        await rig.end(process)
+        await process.end()
         logs.append(("".join(sorted((rig.cwd / "log").read_text().split())), ending.unfinished))
         rig.move(process.native_id)
-        used = launch.turns_used + ending.outcome.num_turns
-        launch = replace(launch, native_id=process.native_id, continuing=True, turns_used=used)
+        used = resolved.turns_used + ending.outcome.num_turns
+        resolved = replace(resolved, native_id=process.native_id, continuing=True, turns_used=used)
     assert logs == [("ab", True), ("abc", True), ("abcde", True), ("abcde", False)]
-    assert (ending.outcome.result, launch.turns_used) == ("done", 5)  # as without hand-overs
+    assert (ending.outcome.result, resolved.turns_used) == ("done", 5)  # as without hand-overs
     assert rig.model.requests[-1].text.count("ONCE") == 1
 
 
 @pytest.mark.parametrize("cut", ["kill", "interrupt"])
 async def test_a_turn_cut_inside_a_tool_can_be_continued(rig, cut):
-    launch = rig.launch("ONCE " + script({"shell": "echo a >> log; sleep 600"}, {"text": "done"}))
-    process = await rig.start(launch)
-    running = asyncio.create_task(process.run(launch, Turn()))
+    resolved = rig.resolve("ONCE " + script({"shell": "echo a >> log; sleep 600"}, {"text": "done"}))
+    process = await rig.start(resolved)
+    running = asyncio.create_task(process.run(resolved))
     await until(lambda: (rig.cwd / "log").exists() and b'"type":"tool_use"' in rig.transcript(process))
     if cut == "kill":
         rig.cli().send_signal(signal.SIGKILL)
         with pytest.raises(AgentCrashed, match="SIGKILL"):
             await running
     else:
-        await process.interrupt()
+        process.interrupt()
         await running
-    await rig.end(process)
+    await process.end()
     rig.move(process.native_id)
-    _, ending = await rig.run(replace(launch, native_id=process.native_id, continuing=True))
+    _, ending = await rig.run(replace(resolved, native_id=process.native_id, continuing=True))
     assert (ending.outcome.result, (rig.cwd / "log").read_text()) == ("done", "a\n")
     assert rig.model.requests[-1].text.count("ONCE") == 1
 
@@ -210,8 +207,8 @@ async def test_the_gate_decides_every_call_and_fails_closed(rig):
     write = {"tool": "Write", "input": {"file_path": str(rig.cwd / ".git" / "allowed"), "content": "x"}}
     prompt = "@secret.txt " + script(read, {"shell": "touch broken"}, write, subagent(read, background=False))
     os.environ["CLAUDE_CODE_SIMPLE"] = "1"
-    launch = rig.launch(prompt, config=GATE, request={"permission_mode": "bypassPermissions"})
-    await rig.run(launch, turn := Turn(policy))
+    resolved = rig.resolve(prompt, config=GATE, request={"permission_mode": "bypassPermissions"})
+    await rig.run(resolved, turn := Listener(policy))
     assert turn.asked.count("claude-code::Read") == 2
     assert turn.lines[0]["permissionMode"] == "default"
     assert not any("HUSH" in request.text for request in rig.model.requests)
@@ -231,7 +228,7 @@ async def test_the_gate_decides_every_call_and_fails_closed(rig):
     ],
 )
 async def test_failures_name_their_cause(rig, step, fields, expected):
-    outcome = (await rig.run(rig.launch(script(step, step), **fields)))[1].outcome
+    outcome = (await rig.run(rig.resolve(script(step, step), **fields)))[1].outcome
     assert (outcome.is_error, outcome.stop_reason, outcome.error_code) == (True, *expected[:2])
     assert expected[2] in outcome.result
 
@@ -251,9 +248,9 @@ async def test_large_and_secret_values_stay_off_the_command_line(rig):
         {"shell": "sh -c 'echo $TOKEN > token'"},
         {"tool": "StructuredOutput", "input": {"answer": 42}},
     )
-    process = await rig.start(launch := rig.launch(script(*steps), request=request))
+    process = await rig.start(resolved := rig.resolve(script(*steps), request=request))
     assert "HUSH" not in str(rig.cli().cmdline())
-    ending = await process.run(launch, Turn())
+    ending = await process.run(resolved)
     assert ending.outcome.extra == {"structured_output": {"answer": 42}}
     assert (rig.cwd / "token").read_text() == "HUSH\n"
     assert "OWN " + big.strip() in json.dumps(rig.model.requests[0]["system"])
@@ -264,12 +261,12 @@ async def test_large_and_secret_values_stay_off_the_command_line(rig):
 
 
 async def test_a_fork_and_slash_commands_leave_marks_that_are_stored(rig):
-    first, _ = await rig.run(rig.launch("PLUM"))
-    fork, _ = await rig.run(rig.launch(native_id=first.native_id, request={"options": {"forkSession": True}}))
+    first, _ = await rig.run(rig.resolve("PLUM"))
+    fork, _ = await rig.run(rig.resolve(native_id=first.native_id, request={"options": {"forkSession": True}}))
     assert fork.native_id != first.native_id
     assert b"PLUM" in rig.transcript(fork)
     for command in ("/context", "/compact", "/clear"):
-        process, ending = await rig.run(rig.launch(command, native_id=fork.native_id))
+        process, ending = await rig.run(rig.resolve(command, native_id=fork.native_id))
         assert not ending.outcome.is_error
     assert process.native_id != fork.native_id
     assert ending.outcome.cost_usd == 0
@@ -285,10 +282,10 @@ async def test_a_projects_instructions_skills_and_servers_work_when_asked_for(ri
     prompt = script({"tool": "Skill", "input": {"skill": "tidy"}}, {"tool": "mcp__local__ping"})
     native_id = None
     for turns in (1, 2):
-        process = await rig.start(launch := rig.launch(prompt, request=request, native_id=native_id))
-        await process.run(launch, turn := Turn())
+        process = await rig.start(resolved := rig.resolve(prompt, request=request, native_id=native_id))
+        await process.run(resolved, turn := Listener())
         assert not process.reusable
-        await rig.end(process)
+        await process.end()
         asked = rig.model.requests[-1].text
         assert ("HOUSE RULES" in asked, "TIDY STEPS" in asked, asked.count("PONG")) == (True, True, turns)
         assert "local::ping" in [frame.get("function_id") for frame in turn.frames]
@@ -296,41 +293,42 @@ async def test_a_projects_instructions_skills_and_servers_work_when_asked_for(ri
 
 
 async def test_a_cli_that_falls_silent_after_its_result_still_gives_it(rig, monkeypatch):
-    monkeypatch.setattr("turnpike_functions.agents.claude.process.IDLE_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("turnpike_functions.agents.claude.protocol._IDLE_GRACE_SECONDS", 0.1)
     (cli := rig.root / "silent").write_text(f"#!{sys.executable}\n{SILENT_CLI}")
     cli.chmod(0o755)
-    _, ending = await rig.run(rig.launch(config={"claude_executable": str(cli)}))
+    _, ending = await rig.run(rig.resolve(config={"claude_executable": str(cli)}))
     assert (ending.outcome.result, ending.outcome.cost_usd) == ("done", 0.5)
 
 
 async def test_the_caller_reads_why_the_cli_did_not_start(rig):
     with pytest.raises(AgentStartFailed, match=r"unknown option.*no-such-flag"):
-        await rig.start(rig.launch(request={"options": {"extraArgs": {"no-such-flag": None}}}))
+        await rig.start(rig.resolve(request={"options": {"extraArgs": {"no-such-flag": None}}}))
     with pytest.raises(AgentStartFailed, match="/no/such/claude"):
-        await rig.start(rig.launch(config={"claude_executable": "/no/such/claude"}))
+        await rig.start(rig.resolve(config={"claude_executable": "/no/such/claude"}))
 
 
 async def test_an_agent_that_the_cli_does_not_know_is_refused_by_name(rig):
     options = {"agents": {"poet": {"description": "Rhymes", "prompt": "Rhyme."}}}
-    await rig.start(rig.launch(request={"options": options | {"agent": "poet"}}))
+    await rig.start(rig.resolve(request={"options": options | {"agent": "poet"}}))
     with pytest.raises(AgentStartFailed, match=r'options.agent is "peot".*poet'):
-        await rig.start(rig.launch(request={"options": options | {"agent": "peot"}}))
+        await rig.start(rig.resolve(request={"options": options | {"agent": "peot"}}))
 
 
 @pytest.mark.parametrize("path", ["~nobody-of-that-name/claude", "/" + "x" * 5000], ids=["no user", "too long"])
 async def test_a_configured_path_that_cannot_even_be_looked_up_is_a_problem_and_no_crash(rig, path):
-    assert "there is no Claude Code CLI" in await rig.agent.problem(path)
+    assert "there is no Claude Code CLI" in await rig.problem(path)
 
 
 async def test_a_line_over_the_limit_is_a_named_error(rig):
     rig.use_machine("b", max_line_bytes=100_000)
     with pytest.raises(LineTooLong, match="max_line_bytes"):
-        await rig.run(rig.launch(script({"text": "word ", "repeat": 30_000})))
+        await rig.run(rig.resolve(script({"text": "word ", "repeat": 30_000})))
 
 
 async def test_a_machine_without_a_cli_or_a_login_says_so(rig):
-    assert await rig.agent.problem("") is None
-    assert "/no/such/claude" in await rig.agent.problem("/no/such/claude")
+    assert await rig.problem() is None
+    assert "/no/such/claude" in await rig.problem("/no/such/claude")
     del os.environ["ANTHROPIC_API_KEY"]
-    assert "not logged in" in await rig.agent.problem("")
-    assert await ClaudeAgent(Settings(require_login=False)).problem("") is None
+    assert "not logged in" in await rig.problem()
+    rig.configure(require_login=False)
+    assert await rig.problem() is None

@@ -9,10 +9,11 @@ from fnmatch import fnmatch
 
 import pytest
 
+from tests.harness.agents import Listener
 from tests.harness.sessions import subagent
 from tests.harness.waiting import until
-from tests.integration.claude_rig import Turn, tool
 from tests.integration.claude_rig import rig as rig  # the fixture
+from tests.integration.claude_rig import tool
 from turnpike_core.store.keys import session_key
 from turnpike_dev.model import script
 from turnpike_functions.agents.claude.command import SCHEDULING_TOOLS
@@ -55,7 +56,7 @@ def repository(rig):
 
 async def plan_file(rig, native_id=None):
     """A conversation in plan mode, and where the CLI tells the model that its plan is."""
-    process, _ = await rig.run(rig.launch(native_id=native_id, request={"permission_mode": "plan"}))
+    process, _ = await rig.run(rig.resolve(native_id=native_id, request={"permission_mode": "plan"}))
     return process.native_id, re.findall(r"/[^ ]*/plans/[\w-]+\.md", rig.model.requests[-1].text)[-1]
 
 
@@ -105,11 +106,11 @@ async def test_all_that_any_tool_keeps_travels_and_goes_with_the_session(rig, re
     offered, failed, called, temporary = set(), set(), set(), set()
     for prompt in (first, second, "/compact"):
         fields = {} if prompt == "/compact" else EVERYTHING  # the gate turns slash commands off
-        process = await rig.start(launch := rig.launch(prompt, request=request, native_id=native_id, **fields))
-        ending = await process.run(launch, turn := Turn())
+        process = await rig.start(resolved := rig.resolve(prompt, request=request, native_id=native_id, **fields))
+        ending = await process.run(resolved, turn := Listener())
         assert not ending.outcome.is_error
         temporary |= files_in(rig.scratch / "tmp")
-        await rig.end(process)
+        await process.end()
         offered.update(*(line["tools"] for line in turn.lines if line.get("subtype") == "init"))
         for frame in turn.frames:
             if frame["type"] == "function_execution_end":
@@ -118,23 +119,23 @@ async def test_all_that_any_tool_keeps_travels_and_goes_with_the_session(rig, re
     assert failed == {"TaskStop", "CronDelete"}  # a script cannot know the ids that these take
     assert offered - called - failed - NOT_RUN == {"Task"}  # which is called as `Agent`
     assert without(SHORT_LIVED, temporary) == set()
-    travelling = set(rig.agent.transcript_files(native_id))
-    assert without((*MACHINES_OWN, "tasks/*/.lock"), files_in(rig.agent.home)) == travelling
+    travelling = set(rig.driver.transcript_files(native_id))
+    assert without((*MACHINES_OWN, "tasks/*/.lock"), files_in(rig.driver.home)) == travelling
     assert {name.partition("/")[0] for name in travelling} == {"projects", "plans", "tasks", "file-history"}
-    assert without((".claude/*", ".codex/config.toml"), files_in(rig.agent.home.parent)) == set()
-    rig.agent.forget(native_id)
-    assert without(MACHINES_OWN, files_in(rig.agent.home)) == set()
+    assert without((".claude/*", ".codex/config.toml"), files_in(rig.driver.home.parent)) == set()
+    rig.driver.forget(native_id)
+    assert without(MACHINES_OWN, files_in(rig.driver.home)) == set()
 
 
 async def test_a_plan_and_tasks_are_there_on_another_machine(rig):
     native_id, plan = await plan_file(rig)
     steps = tool("Write", file_path=plan, content="THE PLAN"), tool("TaskCreate", subject="THE TASK", description="x")
-    await rig.run(rig.launch(script(*steps), native_id=native_id, **EVERYTHING))
+    await rig.run(rig.resolve(script(*steps), native_id=native_id, **EVERYTHING))
     rig.move(native_id)
     _, plan = await plan_file(rig, native_id)
     steps = tool("Read", file_path=plan), tool("TaskList")
-    await rig.run(rig.launch(script(*steps), native_id=native_id, **EVERYTHING), turn := Turn())
-    assert plan.startswith(str(rig.agent.home))
+    await rig.run(rig.resolve(script(*steps), native_id=native_id, **EVERYTHING), turn := Listener())
+    assert plan.startswith(str(rig.driver.home))
     assert ("THE PLAN" in outputs(turn)[0], "THE TASK" in outputs(turn)[1]) == (True, True)
 
 
@@ -142,54 +143,54 @@ async def test_notes_on_a_workspace_travel_and_go_with_the_session(rig, reposito
     rig.use_machine("a", workspace_root=rig.root)
     rig.cwd = rig.cwd.rename(rig.root / session_key("claude", "s1"))
     request = {"options": {"env": {"CLAUDE_CODE_DISABLE_AUTO_MEMORY": "0"}}}
-    process, _ = await rig.run(rig.launch(request=request))
+    process, _ = await rig.run(rig.resolve(request=request))
     notes = re.search(r"`(/[^`]*/memory/)`", rig.model.requests[-1].text)[1] + "MEMORY.md"
     write = script(tool("Write", file_path=notes, content="Noted"))
-    await rig.run(rig.launch(write, request=request, native_id=process.native_id))
-    assert notes in [str(rig.agent.home / name) for name in rig.agent.transcript_files(process.native_id)]
-    rig.agent.forget(process.native_id)
-    assert without(MACHINES_OWN, files_in(rig.agent.home)) == set()
+    await rig.run(rig.resolve(write, request=request, native_id=process.native_id))
+    assert notes in [str(rig.driver.home / name) for name in rig.driver.transcript_files(process.native_id)]
+    rig.driver.forget(process.native_id)
+    assert without(MACHINES_OWN, files_in(rig.driver.home)) == set()
 
 
 @pytest.mark.parametrize("went_on", [False, True], ids=["as stored", "with a turn on the stale copy"])
 async def test_a_transcript_that_a_release_stored_under_two_names_resumes_whole(rig, repository, went_on):
     steps = tool("EnterWorktree", name="w"), {"shell": "echo $((6 * 7))OUT"}, {"text": "AH", "repeat": 2}
-    first, _ = await rig.run(rig.launch("PLUM"))
+    first, _ = await rig.run(rig.resolve("PLUM"))
     native_id = first.native_id
-    stale = rig.agent.home / rig.agent.transcript_files(native_id)[0]
-    await rig.run(rig.launch("PEAR " + script(*steps), native_id=native_id))
-    moved = rig.agent.home / rig.agent.transcript_files(native_id)[0]
+    stale = rig.driver.home / rig.driver.transcript_files(native_id)[0]
+    await rig.run(rig.resolve("PEAR " + script(*steps), native_id=native_id))
+    moved = rig.driver.home / rig.driver.transcript_files(native_id)[0]
     lines = moved.read_bytes().splitlines(keepends=True)
     call = next(at for at, line in enumerate(lines) if json.loads(line)["type"] == "assistant" and b"EnterW" in line)
     stale.write_bytes(b"".join(lines[: call + 1]))
     if went_on:
         aside = shutil.move(moved, rig.root)
-        await rig.run(rig.launch("MANGO", native_id=native_id))
+        await rig.run(rig.resolve("MANGO", native_id=native_id))
         shutil.move(aside, moved)
 
-    await rig.run(rig.launch("QUINCE", native_id=native_id))
+    await rig.run(rig.resolve("QUINCE", native_id=native_id))
 
     said = re.findall(r"PLUM|PEAR|42OUT|AHAH|MANGO|QUINCE", rig.model.requests[-1].text)
     assert said == ["PLUM", "PEAR", "42OUT", "AHAH", *["MANGO"] * went_on, "QUINCE"]
     assert rig.model.requests[-1].text.count('"tool_result"') == 2
-    assert len(rig.agent.transcript_files(native_id)) == 1
+    assert len(rig.driver.transcript_files(native_id)) == 1
 
 
 async def test_a_turn_that_could_not_go_back_to_its_worktree_says_so(rig, repository):
-    process, _ = await rig.run(rig.launch(script(tool("EnterWorktree", name="w"))))
+    process, _ = await rig.run(rig.resolve(script(tool("EnterWorktree", name="w"))))
     moved = rig.cwd.rename(rig.root / "elsewhere")
-    _, ending = await rig.run(rig.launch(native_id=process.native_id, cwd=moved))
+    _, ending = await rig.run(rig.resolve(native_id=process.native_id, cwd=moved))
     assert [warning.code for warning in ending.outcome.warnings] == ["worktree_left"]
 
 
 async def test_a_session_cannot_prompt_another_that_shares_its_home(rig):
-    neighbour = await rig.start(launch := rig.launch(script({"hold": "busy", "shell": "true"})))
-    working = asyncio.create_task(neighbour.run(launch, Turn()))
+    neighbour = await rig.start(resolved := rig.resolve(script({"hold": "busy", "shell": "true"})))
+    working = asyncio.create_task(neighbour.run(resolved))
     await until(lambda: rig.model.held("busy"))
-    sender = await rig.start(listing := rig.launch(script(tool("ListAgents"))))
-    await sender.run(listing, turn := Turn())
+    sender = await rig.start(listing := rig.resolve(script(tool("ListAgents"))))
+    await sender.run(listing, turn := Listener())
     name = re.search(r"Peer sessions \(1\):\s+(\S+)", outputs(turn)[0])[1]
-    await sender.run(rig.launch(script(tool("SendMessage", to=name, message="PSST"))), Turn())
+    await sender.run(rig.resolve(script(tool("SendMessage", to=name, message="PSST"))))
     rig.model.requests.clear()
     rig.model.release("busy")
     await working

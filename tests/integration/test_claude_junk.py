@@ -5,10 +5,8 @@ import os
 
 import pytest
 
-from tests.harness.waiting import until
 from tests.integration.claude_rig import rig as rig  # the fixture
 from turnpike_core.errors import AgentCrashed, AgentStartFailed
-from turnpike_functions.agents.claude.pipe import Pipe
 
 RESULT = """
 say({"type": "result", "subtype": "success", "result": "done"})
@@ -28,46 +26,33 @@ assert json.loads(sys.stdin.readline())["response"]["request_id"] == "real"
 """
         + RESULT
     )
-    process, ending = await rig.run(rig.launch(config=config))
+    process, ending = await rig.run(rig.resolve(config=config))
     assert (ending.outcome.result, "elsewhere" in process.native_id) == ("done", False)
-
-
-async def test_a_cli_whose_lines_nobody_takes_is_made_to_wait_and_loses_none(rig):
-    program = "yes '{\"padding\": \"'$(printf %01000d 0)'\"}' | head -n 20000; yes oops | head -c 20000000 >&2"
-    pipe = Pipe({}, max_line_bytes=2000)
-    await pipe.spawn(["/bin/sh", "-c", program], rig.cwd, {"PATH": "/usr/bin:/bin"})
-    await until(lambda: not pipe._process.get_pipe_transport(1).is_reading())
-    assert len(pipe._lines) < 3000
-    count = 0
-    while await pipe.next_line():
-        count += 1
-    await pipe.release()
-    assert (count, len(pipe.last_words) <= 4000, pipe.last_words[-4:]) == (20_000, True, "oops")
 
 
 async def test_a_cli_that_asks_without_reading_the_answers_is_a_named_error(rig):
     rig.use_machine("b", max_line_bytes=100_000)
     ask = 'say({"type": "control_request", "request_id": str(n), "request": {"subtype": "x" * 1000}})'
     with pytest.raises(AgentCrashed, match="without waiting"):
-        await rig.run(rig.launch(config=rig.fake_cli(f"for n in range(50_000): {ask}")))
+        await rig.run(rig.resolve(config=rig.fake_cli(f"for n in range(50_000): {ask}")))
 
 
 async def test_a_cli_that_never_says_how_its_servers_are_still_ends_its_turn(rig):
     init = 'say({"type": "system", "subtype": "init", "mcp_servers": [{"name": "slow", "status": "pending"}]})'
-    _, ending = await rig.run(rig.launch(config=rig.fake_cli(init + RESULT)))
+    _, ending = await rig.run(rig.resolve(config=rig.fake_cli(init + RESULT)))
     assert [warning.code for warning in ending.outcome.warnings] == ["mcp_server_failed"]
 
 
 async def test_a_cli_that_never_takes_its_rules_does_not_start(rig, monkeypatch):
-    monkeypatch.setattr("turnpike_functions.agents.claude.pipe._SETTINGS_SECONDS", 0.1)
+    monkeypatch.setattr("turnpike_functions.agents.claude.protocol._SETTINGS_SECONDS", 0.1)
     request = {"allowed_tools": [f"Bash(command{n})" for n in range(2000)]}
     with pytest.raises(AgentStartFailed, match="no answer"):
-        await asyncio.wait_for(rig.start(rig.launch(config=rig.fake_cli("pass"), request=request)), 30)
+        await asyncio.wait_for(rig.start(rig.resolve(config=rig.fake_cli("pass"), request=request)), 30)
 
 
 async def test_a_login_check_that_never_answers_is_a_problem_with_a_name(rig, monkeypatch):
-    monkeypatch.setattr("turnpike_functions.agents.claude.agent._LOGIN_CHECK_SECONDS", 0.1)
+    monkeypatch.setattr("turnpike_functions.agents.claude.driver._LOGIN_CHECK_SECONDS", 0.1)
     del os.environ["ANTHROPIC_API_KEY"]
     (cli := rig.root / "stuck").write_text("#!/bin/sh\nexec sleep 600\n")
     cli.chmod(0o755)
-    assert "gave no answer" in await rig.agent.problem(str(cli))
+    assert "gave no answer" in await rig.problem(str(cli))

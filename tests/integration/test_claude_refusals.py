@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.integration.claude_rig import Turn, tool
 from tests.integration.claude_rig import rig as rig  # the fixture
+from tests.integration.claude_rig import tool
 from turnpike_dev.model import ScriptedModel, anthropic, script
 from turnpike_functions.agents.claude.home import Home
 
@@ -50,11 +50,11 @@ async def test_each_refusal_has_its_code(rig):
         (500, "Internal error", "model_unavailable"),
         (529, "Overloaded", "model_unavailable"),
     ]
-    process, found = await rig.start(launch := rig.launch(model=MODEL)), []
+    process, found = await rig.start(resolved := rig.resolve(model=MODEL)), []
     for status, message, _ in refusals:
         rig.model.reset()
         rig.model.refuse(bool, status, message=message)
-        outcome = (await process.run(launch, Turn())).outcome
+        outcome = (await process.run(resolved)).outcome
         assert (outcome.stop_reason, outcome.is_error) == ("error", True)
         found.append((status, message, outcome.error_code))
     assert found == refusals
@@ -71,14 +71,14 @@ async def test_each_refusal_has_its_code(rig):
 async def test_an_answer_that_the_model_would_not_finish_has_a_code(rig, stop_reason, code, monkeypatch):
     answer = anthropic.answer
     monkeypatch.setattr(anthropic, "answer", lambda *args: answer(*args) | {"stop_reason": stop_reason})
-    _, ending = await rig.run(rig.launch(model=MODEL))
+    _, ending = await rig.run(rig.resolve(model=MODEL))
     assert (ending.outcome.error_code, codes(ending)) == (code, [])
 
 
 async def test_an_api_that_cannot_be_reached_has_a_code(rig):
     with ScriptedModel() as gone:
         request = {"options": {"env": {"ANTHROPIC_BASE_URL": gone.url}}}
-    assert (await rig.run(rig.launch(request=request)))[1].outcome.error_code == "model_unavailable"
+    assert (await rig.run(rig.resolve(request=request)))[1].outcome.error_code == "model_unavailable"
 
 
 @pytest.mark.parametrize("what", ["a.png", "a.txt", "prompt", "mention", "too long"])
@@ -88,13 +88,13 @@ async def test_refused_input_does_not_spoil_the_next_turn(rig, what):
     prompt = prompts.get(what) or script({"shell": "echo $((6 * 7))OUT"}, read(rig, what))
     message = "prompt is too long: 300000 tokens > 200000 maximum" if what == "too long" else "Unheard of"
     rig.model.refuse(holds_poison, 400, message=message)
-    first, _ = await rig.run(rig.launch(script({"text": "PLUM"}), model=MODEL))
-    launch = rig.launch(prompt, model=MODEL, native_id=first.native_id)
-    _, refused = await rig.run(launch)
+    first, _ = await rig.run(rig.resolve(script({"text": "PLUM"}), model=MODEL))
+    resolved = rig.resolve(prompt, model=MODEL, native_id=first.native_id)
+    _, refused = await rig.run(resolved)
     assert (refused.outcome.is_error, codes(refused)) == (True, ["input_withdrawn"])
     rig.move(first.native_id)
 
-    _, ending = await rig.run(rig.launch("Go on", model=MODEL, native_id=first.native_id))
+    _, ending = await rig.run(rig.resolve("Go on", model=MODEL, native_id=first.native_id))
 
     # With no warning, the stored transcript needed no mending, so a handler of any release can resume it.
     assert (ending.outcome.is_error, codes(ending)) == (False, [])
@@ -108,23 +108,23 @@ async def test_a_session_that_a_release_left_spoilt_is_mended_as_it_resumes(rig,
     rig.model.refuse(holds_poison, 400)
     with monkeypatch.context() as release:
         release.setattr(Home, "mend", lambda *args: False)
-        first, _ = await rig.run(rig.launch("PLUM " + script(read(rig, "a.pdf")), model=MODEL))
-        launch = rig.launch("Go on", model=MODEL, native_id=first.native_id)
-        assert (await rig.run(launch))[1].outcome.error_code == "request_refused"
+        first, _ = await rig.run(rig.resolve("PLUM " + script(read(rig, "a.pdf")), model=MODEL))
+        resolved = rig.resolve("Go on", model=MODEL, native_id=first.native_id)
+        assert (await rig.run(resolved))[1].outcome.error_code == "request_refused"
     size = len(rig.transcript(first))
-    process = await rig.start(launch)
+    process = await rig.start(resolved)
     assert len(rig.transcript(first)) >= size  # or the mirror would look for this turn's marks beyond them
-    ending = await process.run(launch, Turn())
+    ending = await process.run(resolved)
     assert (ending.outcome.is_error, codes(ending)) == (False, ["input_withdrawn"])
     assert "PLUM" in rig.model.requests[-1].text
 
 
 async def test_an_earlier_image_that_is_refused_later_does_not_spoil_the_session(rig):
-    first, _ = await rig.run(rig.launch("PLUM " + script(read(rig, "a.png")), model=MODEL))
+    first, _ = await rig.run(rig.resolve("PLUM " + script(read(rig, "a.png")), model=MODEL))
     rig.model.refuse(holds_poison, 400, message="This deployment takes no media")
-    launch = rig.launch("Go on", model=MODEL, native_id=first.native_id)
-    assert (await rig.run(launch))[1].outcome.error_code == "request_refused"
-    assert not (await rig.run(launch))[1].outcome.is_error
+    resolved = rig.resolve("Go on", model=MODEL, native_id=first.native_id)
+    assert (await rig.run(resolved))[1].outcome.error_code == "request_refused"
+    assert not (await rig.run(resolved))[1].outcome.is_error
     assert "PLUM" in rig.model.requests[-1].text
 
 
@@ -136,39 +136,39 @@ async def test_an_earlier_image_that_is_refused_later_does_not_spoil_the_session
     ],
 )
 async def test_input_that_was_not_at_fault_stays(rig, message, prompt_stays):
-    process = await rig.start(launch := rig.launch(script(read(rig, "a.png")), model=MODEL))
-    await process.run(launch, Turn())
+    process = await rig.start(resolved := rig.resolve(script(read(rig, "a.png")), model=MODEL))
+    await process.run(resolved)
     rig.model.refuse(bool, 400, message=message)
-    refused = await process.run(rig.launch("QUINCE", model=MODEL), Turn())
+    refused = await process.run(rig.resolve("QUINCE", model=MODEL))
     assert (refused.outcome.error_code, codes(refused) == []) == ("request_refused", prompt_stays)
-    await rig.end(process)
+    await process.end()
     rig.model.reset()
-    await rig.run(rig.launch("Go on", model=MODEL, native_id=process.native_id))
+    await rig.run(rig.resolve("Go on", model=MODEL, native_id=process.native_id))
     asked = rig.model.requests[-1].text
     assert ("QUINCE" in asked, '"type":"image"' in asked) == (prompt_stays, True)
 
 
 async def test_a_document_that_the_cli_takes_out_by_itself_is_a_warning(rig):
     rig.model.refuse(holds_poison, 400, message="messages.2.content.0.pdf: The PDF specified was not valid.")
-    _, ending = await rig.run(rig.launch(script(read(rig, "a.pdf")), model=MODEL))
+    _, ending = await rig.run(rig.resolve(script(read(rig, "a.pdf")), model=MODEL))
     assert (ending.outcome.is_error, codes(ending)) == (False, ["input_withdrawn"])
 
 
 @pytest.mark.parametrize(("status", "moment"), [(401, "first turn"), (403, "later turn"), (401, "after a tool")])
 async def test_a_turn_whose_login_was_refused_is_carried_on_elsewhere(rig, status, moment):
-    native_id = (await rig.run(rig.launch("PLUM")))[0].native_id if moment == "later turn" else None
-    launch = rig.launch("ONCE " + script({"shell": "echo ran >> log"}, {"text": "done"}), native_id=native_id)
+    native_id = (await rig.run(rig.resolve("PLUM")))[0].native_id if moment == "later turn" else None
+    resolved = rig.resolve("ONCE " + script({"shell": "echo ran >> log"}, {"text": "done"}), native_id=native_id)
     rig.model.refuse(lambda request: moment != "after a tool" or "tool_result" in request.text, status, message="NOPE")
     for _ in range(2):  # the second machine's login is no better
-        process, ending = await rig.run(launch)
+        process, ending = await rig.run(resolved)
         assert ending.outcome.error_code == "auth_failed"
         assert process.prompt_mark in rig.transcript(process)
         rig.move(process.native_id)
-        launch = replace(launch, native_id=process.native_id, continuing=True)
+        resolved = replace(resolved, native_id=process.native_id, continuing=True)
     wanted = rig.model.requests[0]["model"]
     rig.model.reset()
 
-    _, ending = await rig.run(launch)
+    _, ending = await rig.run(resolved)
 
     assert (ending.outcome.result, codes(ending), (rig.cwd / "log").read_text()) == ("done", [], "ran\n")
     asked = rig.model.requests[-1]

@@ -3,9 +3,10 @@
 import asyncio
 import time
 
+from tests.harness.agents import Listener
 from tests.harness.sessions import subagent
-from tests.integration.claude_rig import Turn, tool
 from tests.integration.claude_rig import rig as rig  # the fixture
+from tests.integration.claude_rig import tool
 from turnpike_dev.model import script
 
 PYTHON = {"shell": "python3 -c 'print(1)'"}
@@ -22,24 +23,28 @@ def assert_warned(ending, *expected):
 async def test_each_turn_of_a_warm_process_has_its_own_warnings(rig):
     request = {"allowed_tools": [], "options": {"skills": ["no-such-skill", "simplify"]}}
     skill = ("skill_missing", "no-such-skill")
-    process = await rig.start(rig.launch(request=request))
+    process = await rig.start(rig.resolve(request=request))
     for step, expected in (
         (PYTHON, [("tool_denied", '"Bash" was denied; allow it with allowed_tools')]),
         ({"text": "ok"}, []),
         (subagent(script(PYTHON), background=False), [("tool_denied", '"Bash"')]),
     ):
-        launch = rig.launch(script(step), request=request, native_id=process.native_id)
-        assert_warned(await process.run(launch, Turn()), skill, *expected)
-        assert process.suits(launch)
-        rig.tree.park()
-        rig.tree.allow_until(time.monotonic() + 600)
+        resolved = rig.resolve(script(step), request=request, native_id=process.native_id)
+        assert_warned(await process.run(resolved), skill, *expected)
+        assert process.suits(resolved)
+        rig.job.tree.park()
+        rig.job.tree.allow_until(time.monotonic() + 600)
 
 
 async def test_the_gates_denials_and_unanswered_questions_are_named(rig):
     choices = [{"label": label, "description": label} for label in "ab"]
     question = {"question": "Which port?", "header": "Port", "multiSelect": False, "options": choices}
-    launch = rig.launch(script(PYTHON, tool("AskUserQuestion", questions=[question])), config={"approval_gate": True})
-    _, ending = await rig.run(launch, Turn(lambda function_id, args: "NOT TODAY" if "Bash" in function_id else None))
+    resolved = rig.resolve(
+        script(PYTHON, tool("AskUserQuestion", questions=[question])), config={"approval_gate": True}
+    )
+    _, ending = await rig.run(
+        resolved, Listener(lambda function_id, args: "NOT TODAY" if "Bash" in function_id else None)
+    )
     assert_warned(ending, ("tool_denied", 'gate denied the tool "Bash": NOT TODAY'), ("question_unanswered", "port?"))
 
 
@@ -60,7 +65,7 @@ async def test_all_that_did_not_load_is_named(rig):
         "outputFormat": {"type": "json_schema", "schema": {"type": "object"}},
         "settings": {"hooks": {at: [{"hooks": [{"type": "command", "command": run}]}] for at, run in hooks.items()}},
     }
-    _, ending = await rig.run(rig.launch(script(PYTHON), request={"options": options}, model="claude-haiku-4-5"))
+    _, ending = await rig.run(rig.resolve(script(PYTHON), request={"options": options}, model="claude-haiku-4-5"))
     assert_warned(
         ending,
         *(("mcp_server_failed", f'"{name}"') for name in options["mcpServers"]),
@@ -75,19 +80,19 @@ async def test_all_that_did_not_load_is_named(rig):
 
 
 async def test_a_process_that_would_not_repeat_its_warning_is_not_kept(rig):
-    process = await rig.start(launch := rig.launch(request={"options": {"settings": {"permissions": {"allow": 5}}}}))
-    assert_warned(await process.run(launch, Turn()), ("settings_ignored", "permissions.allow"))
+    process = await rig.start(resolved := rig.resolve(request={"options": {"settings": {"permissions": {"allow": 5}}}}))
+    assert_warned(await process.run(resolved), ("settings_ignored", "permissions.allow"))
     assert not process.reusable
 
 
 async def test_a_fallback_model_is_named(rig):
     rig.model.refuse(lambda request: request["model"] == rig.model.requests[0]["model"], 404)
-    _, ending = await rig.run(rig.launch())
+    _, ending = await rig.run(rig.resolve())
     assert_warned(ending, ("model_fallback", rig.model.requests[-1]["model"]))
 
 
 async def test_a_start_up_hook_may_print_megabytes(rig):
     hooks = {"SessionStart": [{"hooks": [{"type": "command", "command": "seq 300000"}]}]}
     async with asyncio.timeout(60):
-        _, ending = await rig.run(rig.launch(request={"options": {"settings": {"hooks": hooks}}}))
+        _, ending = await rig.run(rig.resolve(request={"options": {"settings": {"hooks": hooks}}}))
     assert (ending.outcome.result, ending.outcome.warnings) == ("reply 1", [])

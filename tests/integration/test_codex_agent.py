@@ -11,13 +11,11 @@ import pytest
 
 from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER, PNG, files_holding, move_to_another_home, use_fake_cli
-from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
-from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentStartFailed, TranscriptLost
 from turnpike_core.values import jsonio
 from turnpike_dev.model import script
-from turnpike_functions.agents.codex import CodexAgent, probes
+from turnpike_functions.agents.codex import probes
 
 PRICES = {"codex_prices": {"gpt-5.5": {"input": 1e4, "output": 1e5}, "*": {"input": 0, "output": 0}}}
 RECORDED = Path(__file__).parents[1] / "recorded/codex-text.jsonl"
@@ -37,7 +35,7 @@ async def test_a_thread_resumes_elsewhere_with_images_and_each_turn_has_its_own_
     assert (first.outcome.result, first.outcome.num_turns, first.outcome.cost_usd) == ("done", 1, pytest.approx(4))
     assert first.outcome.extra == {}
     assert first.frames[1]["result"]["content"][0]["text"].split() == [
-        "ws://engine.invalid",
+        "ws://127.0.0.1:9",
         first.tree.environment()["III_AGENT_TAG"],
     ]
     stored = rig.rollout(first.thread).read_bytes()
@@ -93,19 +91,19 @@ async def test_subagents_travel_and_are_forgotten_with_their_thread(rig, model):
         await until(lambda: len(model.requests) == 3)
         model.release("parent")
         await running
-    assert sum(name.endswith(".jsonl") for name in rig.agent.transcript_files(turn.process.native_id)) == 2
-    rig.agent.forget(turn.process.native_id)
-    assert files_holding(rig.agent.home, b"QUINCE") == []
+    assert sum(name.endswith(".jsonl") for name in rig.driver.transcript_files(turn.process.native_id)) == 2
+    rig.driver.forget(turn.process.native_id)
+    assert files_holding(rig.driver.home, b"QUINCE") == []
 
 
 async def test_forgetting_leaves_no_prompt_and_spares_other_threads(rig):
     imported, other = bare_cli(rig, "PLUM one"), bare_cli(rig, "PEAR")
     await rig.turn("PLUM two", imported, codex_config={"developer_instructions": "PLUM three"})
-    rig.agent.forget(imported)
-    assert files_holding(rig.agent.home, b"PLUM") == []
-    assert [path for path in rig.agent.home.rglob("*") if imported in path.name or "turnpike" in path.name] == []
-    assert rig.agent.transcript_files(imported) == []
-    assert rig.agent.transcript_files(other)
+    rig.driver.forget(imported)
+    assert files_holding(rig.driver.home, b"PLUM") == []
+    assert [path for path in rig.driver.home.rglob("*") if imported in path.name or "turnpike" in path.name] == []
+    assert rig.driver.transcript_files(imported) == []
+    assert rig.driver.transcript_files(other)
 
 
 async def test_huge_settings_arrive_whole_and_stay_off_the_command_line(rig, model):
@@ -157,7 +155,7 @@ async def test_a_stop_in_a_command_leaves_no_litter_and_is_not_carried_on(rig, m
     async with rig.started(script({"shell": "true"}, {"shell": "sleep 20; touch done"}), live=PRICES) as turn:
         running = turn.run()
         await until(lambda: has_commands(turn, ["sleep 20"]))
-        await turn.process.interrupt()
+        turn.process.interrupt()
         outcome = (await running).outcome
     assert (outcome.stop_reason, outcome.is_error, outcome.num_turns) == ("aborted", False, 1)
     assert outcome.cost_usd >= 2
@@ -170,19 +168,14 @@ async def has_commands(turn, expected):
     return await turn.tree.commands() == expected
 
 
-async def test_a_stop_before_the_prompt_or_just_after_it_leaves_the_session_usable(rig, model):
-    async with rig.started("never") as turn:
-        await turn.process.interrupt()
-        assert (await turn.run()).outcome.stop_reason == "aborted"
-    assert (model.requests, turn.process.native_id) == ([], None)
-
+async def test_a_stop_just_after_the_prompt_leaves_the_session_usable(rig, model):
     async with rig.started(script({"hold": "for ever"})) as turn:
         running = turn.run()
         await until(lambda: turn.lines)
-        await turn.process.interrupt()
+        turn.process.interrupt()
         assert (await running).outcome.stop_reason == "aborted"
     thread = turn.process.native_id
-    assert (await rig.turn("hi", thread if rig.agent.transcript_files(thread) else None)).outcome.result == "reply 1"
+    assert (await rig.turn("hi", thread if rig.driver.transcript_files(thread) else None)).outcome.result == "reply 1"
 
 
 async def test_a_killed_cli_names_the_signal_and_its_thread_resumes(rig, model):
@@ -260,29 +253,17 @@ async def test_lines_arrive_whole_up_to_the_limit(rig):
 
 
 async def test_a_handler_says_what_keeps_it_from_running_codex(rig):
-    assert await rig.agent.problem("") is None
-    assert "/absent/codex" in await rig.agent.problem("/absent/codex")
+    assert await rig.problem() is None
+    assert "/absent/codex" in await rig.problem("/absent/codex")
     del os.environ["OPENAI_API_KEY"]
-    assert "set OPENAI_API_KEY" in await rig.agent.problem("")
-    (rig.agent.home / "config.toml").unlink()
-    assert "codex login" in await rig.agent.problem("")
-    assert await CodexAgent(Settings(require_login=False)).problem("") is None
-    (rig.agent.home / "auth.json").write_text("{}")
-    assert await rig.agent.problem("") is None
-
-
-async def test_a_cli_that_prints_without_end_is_made_to_wait(rig):
-    path = rig.cwd.with_name("fake-codex")
-    path.write_text("#!/bin/sh\n[ \"$1\" = exec ] || exit 2\nexec yes '{}'\n")
-    path.chmod(0o755)
-    rig.agent = CodexAgent(Settings(codex_executable=str(path)))
-    async with rig.started("hi") as turn:
-        pipes = turn.process._pipes
-        await until(lambda: not pipes._transport.get_pipe_transport(1).is_reading())
-        running = turn.run()
-        await until(lambda: len(turn.lines) > 1000)
-        assert pipes.unread_bytes < 5 << 20
-        running.cancel()
+    assert "set OPENAI_API_KEY" in await rig.problem()
+    (rig.driver.home / "config.toml").unlink()
+    assert "codex login" in await rig.problem()
+    rig.configure(require_login=False)
+    assert await rig.problem() is None
+    rig.configure()
+    (rig.driver.home / "auth.json").write_text("{}")
+    assert await rig.problem() is None
 
 
 async def test_a_cli_that_never_answers_a_question_about_itself_still_runs_the_turn(rig, monkeypatch):

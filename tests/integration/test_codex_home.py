@@ -15,12 +15,9 @@ import pytest
 
 from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER, PNG, files_holding, move_to_another_home
-from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
-from turnpike_core.config.settings import Settings
 from turnpike_core.values import jsonio
 from turnpike_dev.model import script
-from turnpike_functions.agents.codex import CodexAgent, install
 from turnpike_functions.agents.codex.state import CARRIED_TABLES
 
 NOT_RUN = {"web_search"}  # The provider runs it, so it leaves nothing but an item in the rollout.
@@ -62,7 +59,7 @@ class Watcher:
         for folder, folders, names in os.walk(self.home):
             if Path(folder) == self.home:
                 folders.remove("tmp")  # The scratch directories are here.
-            self.files |= {os.path.relpath(Path(folder, name), self.rig.agent.home) for name in names}
+            self.files |= {os.path.relpath(Path(folder, name), self.rig.driver.home) for name in names}
         return False
 
     async def turn(self, steps, thread=None, **fields):
@@ -87,10 +84,10 @@ class Watcher:
     def check(self, thread):
         assert self.offered() - self.called - NOT_RUN == set()
         assert self.tables - MADE_FROM_ROLLOUTS - BOOKKEEPING - set(CARRIED_TABLES) == set()
-        known = (*OF_THE_HOME, *OF_THE_PROCESS, *self.rig.agent.transcript_files(thread))
+        known = (*OF_THE_HOME, *OF_THE_PROCESS, *self.rig.driver.transcript_files(thread))
         assert {name for name in self.files if not any(fnmatch(name, pattern) for pattern in known)} == set()
 
-        self.rig.agent.forget(thread)
+        self.rig.driver.forget(thread)
         self.files.clear()
         self.look()
         assert {name for name in self.files if not any(fnmatch(name, pattern) for pattern in OF_THE_HOME)} == set()
@@ -139,7 +136,7 @@ async def test_all_that_the_plain_tools_keep_travels_and_is_forgotten(rig, model
     helper = jsonio.loads(results(rig, thread)["spawn_agent"])["agent_id"]
 
     move_to_another_home(rig, thread)
-    [image] = rig.agent.home.glob("generated_images/*/*")
+    [image] = rig.driver.home.glob("generated_images/*/*")
     assert image.read_bytes() == base64.b64decode(PNG)
     steps = [
         call("get_goal"),
@@ -159,7 +156,7 @@ async def test_all_that_the_plain_tools_keep_travels_and_is_forgotten(rig, model
 
 
 async def test_all_that_the_default_models_tools_keep_travels_and_is_forgotten(rig, model):
-    config = rig.agent.home / "config.toml"
+    config = rig.driver.home / "config.toml"
     config.write_text(config.read_text().replace('model = "gpt-5.5"', ""))
     (rig.cwd / "a.png").write_bytes(base64.b64decode(PNG))
     watcher = Watcher(rig, model)
@@ -206,15 +203,15 @@ async def test_memories_stay_in_the_home_and_the_caller_is_told(rig):
     steps = script(note, call("memories.list"), call("memories.search", queries=["a"]), call("memories.read", path="a"))
     turn = await rig.turn(steps, codex_config={"features.memories": True, "memories.dedicated_tools": True})
     assert [warning.code for warning in turn.outcome.warnings if "memories" in warning.message] == ["settings_ignored"]
-    rig.agent.forget(turn.thread)
-    kept = [path.relative_to(rig.agent.home).parts[0] for path in files_holding(rig.agent.home, b"QUINCE")]
+    rig.driver.forget(turn.thread)
+    kept = [path.relative_to(rig.driver.home).parts[0] for path in files_holding(rig.driver.home, b"QUINCE")]
     assert set(kept) == {"memories_v2"}
 
 
 async def test_a_goal_is_saved_while_its_turn_runs_and_waits_for_the_next_prompt(rig, model):
     async with rig.started(script(call("create_goal", objective="PLUM"), {"hold": "for ever"})) as turn:
         running = turn.run()
-        await until(lambda: len(rig.agent.transcript_files(turn.process.native_id or "")) == 2)
+        await until(lambda: len(rig.driver.transcript_files(turn.process.native_id or "")) == 2)
         running.cancel()
     model.reset()
     assert not (await rig.turn("QUINCE", turn.process.native_id)).outcome.is_error
@@ -225,16 +222,16 @@ async def test_a_goal_is_saved_while_its_turn_runs_and_waits_for_the_next_prompt
 @pytest.mark.parametrize("junk", [b"\xff", b'{"thread_goals": [7, {"status": {}}]}'])
 async def test_junk_in_place_of_the_saved_rows_costs_only_them(rig, junk):
     thread = (await rig.turn(script(call("create_goal", objective="a"), call("update_goal", status="complete")))).thread
-    (rig.agent.home / rig.agent.transcript_files(thread)[1]).write_bytes(junk)
+    (rig.driver.home / rig.driver.transcript_files(thread)[1]).write_bytes(junk)
     outcome = (await rig.turn("hi", thread)).outcome
     assert (outcome.is_error, [warning.code for warning in outcome.warnings]) == (False, ["thread_state_lost"])
 
 
 async def test_a_cli_that_once_failed_to_make_its_databases_is_asked_again(rig):
     thread = (await rig.turn(script(call("create_goal", objective="a"), call("update_goal", status="complete")))).thread
-    flaky, real = rig.cwd.with_name("flaky-codex"), install.locate("").executable
+    flaky, real = rig.cwd.with_name("flaky-codex"), rig.driver.locate("").executable
     flaky.write_text(f'#!/bin/sh\nmkdir "$0.failed" 2>/dev/null && exit 1\nexec {real} "$@"\n')
     flaky.chmod(0o755)
-    rig.agent = CodexAgent(Settings(codex_executable=str(flaky)))
+    rig.configure(codex_executable=str(flaky))
     assert [warning.code for warning in (await rig.turn("hi", thread)).outcome.warnings] == ["thread_state_lost"]
     assert (await rig.turn("hi", thread)).outcome.warnings == []

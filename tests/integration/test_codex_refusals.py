@@ -6,7 +6,6 @@ import socket
 import pytest
 
 from tests.integration.codex_rig import PNG, move_to_another_home
-from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
 from turnpike_core.errors import ModelNotPriced
 from turnpike_dev.model import script
@@ -170,7 +169,7 @@ async def test_under_a_cap_a_model_without_a_price_is_refused_wherever_it_is_nam
 
 
 async def test_under_a_cap_codexs_own_default_model_needs_a_price_too(rig, model):
-    config = rig.agent.home / "config.toml"
+    config = rig.driver.home / "config.toml"
     config.write_text(config.read_text().replace('model = "gpt-5.5"', ""))
     assert not (await rig.turn("hi", live={"codex_prices": {"other": PRICE}})).outcome.is_error
     default = model.requests[0]["model"]

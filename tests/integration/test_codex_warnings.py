@@ -8,7 +8,6 @@ import pytest
 
 from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER, PNG
-from tests.integration.codex_rig import model as model  # the fixture
 from tests.integration.codex_rig import rig as rig  # the fixture
 from turnpike_dev.model import script
 
@@ -87,7 +86,7 @@ async def test_an_mcp_tool_that_needs_approval_names_a_remedy_that_works(rig):
 
 
 async def test_mcp_servers_that_are_missing_or_late_are_named(rig):
-    with (rig.agent.home / "config.toml").open("a") as config:
+    with (rig.driver.home / "config.toml").open("a") as config:
         config.write('[mcp_servers.missing]\ncommand = "/no/such/program"\n')
     assert '"missing"' in only_warning(await rig.turn("hi"), "mcp_server_failed")
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.harness.inprocess import Deployment, answer
+from tests.harness.fake_agent import answer
+from tests.harness.inprocess import Deployment
 from tests.harness.waiting import scaled, until
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.live import LiveSettings, PoolLimits
@@ -34,12 +35,12 @@ class Site:
         self.deployment, self.redis, self.link = deployment, deployment.redis, link
         self.gates, self.services, self._names = {}, [], iter(range(10**6))
 
-    async def behave(self, process):
-        (process.launch.cwd / "file").write_text(prompt := process.launch.spec.prompt)
-        process.listener.emit({"line": 1}, [{"type": "message_update"}])
+    async def behave(self, cli):
+        (cli.turn.cwd / "file").write_text(prompt := cli.turn.spec.prompt)
+        cli.emit({"line": 1}, [{"type": "message_update"}])
         if prompt in self.gates:
             await self.gates[prompt].wait()
-        return await answer(process)
+        return await answer(cli)
 
     async def call(self, verb, **data):
         function_id = verb if verb.startswith("turnpike") else f"claude::{verb}"
@@ -106,7 +107,7 @@ def engine_url(servers):
 @pytest.fixture
 async def site(tmp_path, redis_url, nats_url, engine_url, monkeypatch):
     monkeypatch.setattr("turnpike_relay.sweeper._INTERVAL", 0.05)
-    monkeypatch.setattr("turnpike_functions.checkpoints._FIRST_SECONDS", 0.01)
+    monkeypatch.setattr("turnpike_functions.turn.checkpoints._FIRST_SECONDS", 0.01)
     async with (
         Deployment.open(tmp_path, redis_url, nats_url, engine_url=engine_url, slots=100) as deployment,
         Link.open(deployment.settings, "caller") as link,

@@ -17,7 +17,6 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.errors import WorkspaceFailed
 from turnpike_functions.workspaces import clone_cache
 from turnpike_functions.workspaces.clones import Clones
-from turnpike_functions.workspaces.setup import run_setup
 
 session, origin = workspaces.session, workspaces.origin
 
@@ -36,7 +35,7 @@ def clone(session, clones, monkeypatch):
 
     async def clone(repo, tree=None):
         (directory := session.root / secrets.token_hex(4)).mkdir()
-        await clones.check_out(repo, None, directory, tree or session.guard.new_tree())
+        await clones.check_out(repo, None, directory, tree or session.host.guard.new_tree())
         return directory
 
     return clone
@@ -90,7 +89,7 @@ async def test_a_frozen_handler_that_holds_the_lock_keeps_no_other_from_cloning(
 
 
 async def test_git_is_paused_while_its_lease_is_overdue_and_the_pause_is_not_silence(session, clone):
-    tree = session.guard.new_tree()
+    tree = session.host.guard.new_tree()
     with bad_link() as link:
         cloning = asyncio.create_task(clone(f"git://127.0.0.1:{link.port}/app", tree))
         await until(lambda: link.connections)
@@ -104,7 +103,7 @@ async def test_git_is_paused_while_its_lease_is_overdue_and_the_pause_is_not_sil
 
 async def test_a_setup_that_never_ends_can_be_cancelled_and_its_output_fills_no_disk(session, tmp_path):
     command = "head -c 50000000 /dev/zero; test -p /dev/stdout && echo $$ > pid.new; mv pid.new pid; exec sleep 600"
-    running = asyncio.create_task(run_setup(command, tmp_path, session.guard.new_tree(), 600))
+    running = asyncio.create_task(session.open("a", setup=f"cd {tmp_path}; {command}"))
     await until((tmp_path / "pid").exists)
     running.cancel()
     await asyncio.wait([running])

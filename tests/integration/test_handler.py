@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.harness.inprocess import answer
+from tests.harness.fake_agent import answer
 from tests.harness.waiting import until
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Outcome, TurnWarning
@@ -17,15 +17,15 @@ from turnpike_core.runtime.tasks import forever, within
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.leases import Lease, Leases
-from turnpike_functions.agents.base import Ending
-from turnpike_functions.agents.claude.plan import plan_for
-from turnpike_functions.checkpoints import Checkpoints
+from turnpike_functions.agents.claude.setup import Setup
+from turnpike_functions.agents.protocol import Ending
+from turnpike_functions.turn.checkpoints import Checkpoints
 from turnpike_relay.sweeper import Sweeper
 
 JUNK = [b"", b"not json", b"\xff\xfe", b"[]", b"{}", b'{"turn": 7}', b'{"turn": "../../etc"}', b"[" * 50_000]
 
 
-async def refuse_the_login(process):
+async def refuse_the_login(cli):
     return Ending(Outcome(num_turns=1).failed(AuthFailed("invalid key")))
 
 
@@ -51,12 +51,12 @@ async def test_a_junk_message_costs_one_log_line_and_is_not_delivered_again(depl
 async def test_a_fault_in_one_turn_costs_only_that_turn(deployment):
     finish = asyncio.Event()
 
-    async def behave(process):
-        if process.launch.spec.prompt == "break":
-            (process.launch.cwd / "work").touch()
+    async def behave(cli):
+        if cli.turn.spec.prompt == "break":
+            (cli.turn.cwd / "work").touch()
             raise RecursionError
         await finish.wait()
-        return await answer(process)
+        return await answer(cli)
 
     await deployment.add_handler(behave=behave)
     await deployment.admit("healthy")
@@ -100,10 +100,10 @@ async def test_a_handler_leaves_a_turn_that_it_does_not_wholly_understand(deploy
 
 @pytest.mark.parametrize("fields", [{"allowed_tools": ["Read"] * 100_001}, {"options": {"skills": ["x"] * 100_001}}])
 async def test_a_turn_that_only_an_earlier_release_would_admit_fails_by_name_at_once(deployment, fields):
-    async def start(launch, tree, scratch):
-        plan_for(launch)
+    async def prepare(turn, job):
+        Setup.of(turn)
 
-    (await deployment.add_handler()).agent.start = start
+    (await deployment.add_handler()).agent.prepare = prepare
     effects = await deployment.admit("earlier", announce=False, **fields)
     deployment.redis.hdel(deployment.key("turn", turn_key("claude", "earlier")), "release")
     await deployment.broker.announce(effects)
@@ -129,9 +129,9 @@ async def test_turns_that_are_left_for_a_newer_handler_do_not_starve_the_others(
 
 
 async def test_a_handler_leaves_a_session_whose_snapshot_it_does_not_wholly_understand(deployment, caplog):
-    async def write(process):
-        (process.launch.cwd / "file").touch()
-        return await answer(process)
+    async def write(cli):
+        (cli.turn.cwd / "file").touch()
+        return await answer(cli)
 
     await deployment.add_handler(behave=write)
     await deployment.run("first", "session")
@@ -157,9 +157,9 @@ async def test_a_turn_whose_request_is_damaged_fails_by_name_and_frees_its_sessi
 async def test_a_busy_sessions_next_turn_does_not_jump_the_queue(deployment):
     go = asyncio.Event()
 
-    async def behave(process):
+    async def behave(cli):
         await go.wait()
-        return await answer(process)
+        return await answer(cli)
 
     handler = await deployment.add_handler(behave=behave, slots=1)
     for number in range(30):
@@ -182,8 +182,8 @@ async def test_a_hand_over_while_the_prompt_is_being_recorded_moves_the_turn_wit
         await handing_over.wait()
         return recorded
 
-    async def leave_off(process):
-        await process.asked_to_hand_over.wait()
+    async def leave_off(cli):
+        await cli.asked_to_hand_over.wait()
         return Ending(Outcome(warnings=[lacked]), unfinished=True)
 
     async def half_of_the_drain(seconds, *, hurried=0):
@@ -204,16 +204,16 @@ async def test_a_hand_over_while_the_prompt_is_being_recorded_moves_the_turn_wit
     assert (leaving.agent.prompts, staying.agent.prompts) == (["hi"], ["(carried on)"])
 
 
-def print_lines(process, count):
+def print_lines(cli, count):
     for _ in range(count):
-        process.listener.emit({"text": "x" * 988}, [])  # 1,000 bytes
+        cli.emit({"text": "x" * 988}, [])  # 1,000 bytes
 
 
-@pytest.mark.parametrize("then", [answer, lambda process: forever()], ids=["finishes", "runs on"])
+@pytest.mark.parametrize("then", [answer, lambda cli: forever()], ids=["finishes", "runs on"])
 async def test_a_turn_ends_at_max_feed_bytes_and_its_session_goes_on(deployment, then):
-    async def behave(process):
-        print_lines(process, int(process.launch.spec.prompt))
-        return await (then if process.launch.spec.prompt == "11" else answer)(process)
+    async def behave(cli):
+        print_lines(cli, int(cli.turn.spec.prompt))
+        return await (then if cli.turn.spec.prompt == "11" else answer)(cli)
 
     await deployment.add_handler(behave=behave, max_feed_bytes=10_000)
     assert (await deployment.run("noisy", "session", "11")).error_code == "output_too_large"
@@ -222,9 +222,9 @@ async def test_a_turn_ends_at_max_feed_bytes_and_its_session_goes_on(deployment,
 
 
 async def test_a_turns_events_are_counted_across_its_handlers(deployment):
-    async def behave(process):
-        print_lines(process, 6)
-        return Ending(Outcome(), unfinished=not process.launch.continuing)
+    async def behave(cli):
+        print_lines(cli, 6)
+        return Ending(Outcome(), unfinished=not cli.turn.continuing)
 
     await deployment.add_handler(behave=behave, max_feed_bytes=10_000)
     assert (await deployment.run("turn")).error_code == "output_too_large"
@@ -232,18 +232,18 @@ async def test_a_turns_events_are_counted_across_its_handlers(deployment):
 
 @pytest.fixture
 def eager_du(monkeypatch):
-    monkeypatch.setattr("turnpike_functions.turn._DISK_SECONDS", 0.01)
-    monkeypatch.setattr("turnpike_functions.turn._DISK_REST", 1)
+    monkeypatch.setattr("turnpike_functions.turn.limits._DISK_SECONDS", 0.01)
+    monkeypatch.setattr("turnpike_functions.turn.limits._DISK_REST", 1)
 
 
 @pytest.mark.parametrize("where", ["ignored", "temporary"])
 async def test_a_turn_that_fills_the_disk_is_ended_and_keeps_its_work(deployment, where, eager_du):
-    async def behave(process):
-        workspace = process.launch.cwd
-        if process.launch.spec.prompt == "look":
+    async def behave(cli):
+        workspace = cli.turn.cwd
+        if cli.turn.spec.prompt == "look":
             return Ending(Outcome(result=" ".join(sorted(path.name for path in workspace.iterdir()))))
         (workspace / ".gitignore").write_text("large")
-        ((workspace if where == "ignored" else process.scratch) / "large").write_bytes(b"x" * 2_000_000)
+        ((workspace if where == "ignored" else cli.scratch) / "large").write_bytes(b"x" * 2_000_000)
         return await forever()
 
     await deployment.add_handler(behave=behave, max_session_disk_bytes=1_000_000)
@@ -252,14 +252,13 @@ async def test_a_turn_that_fills_the_disk_is_ended_and_keeps_its_work(deployment
 
 
 async def test_a_turn_that_finishes_as_it_passes_the_disk_limit_keeps_its_ignored_files(deployment, eager_du):
-    async def finish_all_the_same(process):
-        (process.launch.cwd / ".gitignore").write_text("large")
-        (large := process.launch.cwd / "large").write_bytes(b"x" * 2_000_000)
-        process.interrupt = lambda: asyncio.sleep(0, interrupted.set())
-        await interrupted.wait()
+    async def finish_all_the_same(cli):
+        (cli.turn.cwd / ".gitignore").write_text("large")
+        (large := cli.turn.cwd / "large").write_bytes(b"x" * 2_000_000)
+        cli.heeds_interrupts = False
+        await cli.interrupted.wait()
         return Ending(Outcome(result=str(large)))
 
-    interrupted = asyncio.Event()
     await deployment.add_handler(behave=finish_all_the_same, max_session_disk_bytes=1_000_000)
     assert os.path.lexists((await deployment.run("turn")).result)
 
@@ -273,9 +272,9 @@ async def test_a_set_up_command_that_fills_the_disk_leaves_nothing_on_it(deploym
 async def test_a_turns_end_does_not_wait_for_its_disk_to_be_measured(deployment, eager_du, monkeypatch):
     measuring, done = threading.Event(), threading.Event()
 
-    async def behave(process):
+    async def behave(cli):
         await until(measuring.is_set)
-        return await answer(process)
+        return await answer(cli)
 
     monkeypatch.setattr("turnpike_functions.workspaces.places.disk_usage", lambda *_: measuring.set() or done.wait())
     await deployment.add_handler(behave=behave, slots=1)
@@ -298,16 +297,16 @@ async def test_a_sessions_next_turn_waits_for_the_checkpoint_of_one_that_lost_it
             await within(0.5, next_began)
             order.append("checkpoint ended")
 
-    async def behave(process):
-        if process.launch.spec.prompt == "lost":
-            process.close = lambda: asyncio.sleep(0, closed.set())
+    async def behave(cli):
+        if cli.turn.spec.prompt == "lost":
+            cli.closed = closed
             await forever()
         order.append("next turn began")
         next_began.set()
-        return await answer(process)
+        return await answer(cli)
 
     next_began = asyncio.Event()
-    monkeypatch.setattr(Checkpoints, "keep", slow_to_end)
+    monkeypatch.setattr(Checkpoints, "run", slow_to_end)
     await deployment.add_handler(behave=behave)
     await deployment.admit("lost", "session", "lost")
     await saving.wait()
@@ -320,9 +319,9 @@ async def test_a_sessions_next_turn_waits_for_the_checkpoint_of_one_that_lost_it
 async def test_turns_that_a_bad_login_was_refused_for_go_on_at_a_sound_handler(deployment):
     both_are_there = asyncio.Event()
 
-    async def refuse_later(process):
+    async def refuse_later(cli):
         await both_are_there.wait()
-        return await refuse_the_login(process)
+        return await refuse_the_login(cli)
 
     bad = await deployment.add_handler("bad", refuse_later)
     for number in range(12):
@@ -341,12 +340,12 @@ async def test_turns_that_a_bad_login_was_refused_for_go_on_at_a_sound_handler(d
 async def test_a_handler_whose_login_was_refused_tries_one_turn_at_a_time_until_one_works(deployment, monkeypatch):
     go, running = asyncio.Event(), []
 
-    async def behave(process):
-        if process.launch.spec.prompt == "refused":
-            return await refuse_the_login(process)
-        running.append(process)
+    async def behave(cli):
+        if cli.turn.spec.prompt == "refused":
+            return await refuse_the_login(cli)
+        running.append(cli)
         await (go.wait() if len(running) == 1 else until(lambda: len(running) == 3))
-        return await answer(process)
+        return await answer(cli)
 
     monkeypatch.setattr("turnpike_functions.health._REFUSED_SECONDS", 0)
     await deployment.add_handler(behave=behave)

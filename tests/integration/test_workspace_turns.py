@@ -9,8 +9,8 @@ from tests.harness.workspaces import sh
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.runtime.tasks import forever
-from turnpike_functions.agents.base import Ending
-from turnpike_functions.turn import Turn
+from turnpike_functions.agents.protocol import Ending
+from turnpike_functions.turn import limits
 
 LIMITS = {"max_workspace_bytes": 100_000, "max_session_disk_bytes": 1_000_000}
 
@@ -18,14 +18,14 @@ LIMITS = {"max_workspace_bytes": 100_000, "max_session_disk_bytes": 1_000_000}
 @pytest.fixture
 async def run(deployment, monkeypatch, tmp_path):
     """Each prompt names a large file to write. With none, the agent lists its files after the disk was measured."""
-    measured, disk_used = asyncio.Queue(), Turn._disk_used
+    measured, disk_used = asyncio.Queue(), limits._disk_used
 
-    async def measure(turn):
-        measured.put_nowait(turn)
-        return await disk_used(turn)
+    async def measure(attempt, workspaces):
+        measured.put_nowait(attempt)
+        return await disk_used(attempt, workspaces)
 
-    async def behave(process):
-        workspace, name = process.launch.cwd, process.launch.spec.prompt
+    async def behave(cli):
+        workspace, name = cli.turn.cwd, cli.turn.spec.prompt
         if name == "look":
             for _ in range(measured.qsize() + 2):
                 await measured.get()
@@ -34,9 +34,9 @@ async def run(deployment, monkeypatch, tmp_path):
         (workspace / name).write_bytes(b"x" * 2_000_000)
         return await forever()
 
-    monkeypatch.setattr("turnpike_functions.turn._DISK_SECONDS", 0.01)
-    monkeypatch.setattr("turnpike_functions.turn._DISK_REST", 1)
-    monkeypatch.setattr(Turn, "_disk_used", measure)
+    monkeypatch.setattr("turnpike_functions.turn.limits._DISK_SECONDS", 0.01)
+    monkeypatch.setattr("turnpike_functions.turn.limits._DISK_REST", 1)
+    monkeypatch.setattr(limits, "_disk_used", measure)
     await deployment.add_handler(behave=behave, repo_paths=(str(tmp_path),), **LIMITS)
     numbers = iter(range(100))
     return lambda prompt, **fields: deployment.run(f"turn-{next(numbers)}", "session", prompt, **fields)

@@ -17,7 +17,7 @@ from turnpike_core.blobs import object_store, open_blobs, s3
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import BlobsUnavailable, CwdNotFound
 from turnpike_core.snapshots import diff, export
-from turnpike_functions import stage
+from turnpike_functions.turn import directory
 
 session, origin = workspaces.session, workspaces.origin
 
@@ -66,13 +66,11 @@ async def test_s3_that_takes_connections_and_never_answers(tmp_path, monkeypatch
 
 async def test_a_cwd_on_a_mount_that_never_answers_fails_by_name(monkeypatch):
     mended = threading.Event()
-    parts = SimpleNamespace(name="h", settings=Settings(), agents={"claude": None})
-    turn = stage.Stage(parts, None, SimpleNamespace(session="claude-1"))
     with monkeypatch.context() as patch:
-        patch.setattr(stage, "_MOUNT_SECONDS", 0.05)
+        patch.setattr(directory, "_MOUNT_SECONDS", 0.05)
         patch.setattr(os.path, "isdir", lambda _: mended.wait())
         with pytest.raises(CwdNotFound, match="did not answer"):
-            await turn._directory(SimpleNamespace(sticky_cwd="", cwd="/mount"))
+            await directory._existing("/mount", Settings())
     mended.set()
 
 
@@ -105,4 +103,5 @@ async def test_no_step_of_a_workspaces_life_uses_the_disk_on_the_loop(session, o
         await export(session.stored, session.blobs, session.root / "out")
         for step in ("size", "holds_unsaved", "forget"):
             await getattr(session.machines["a"], step)("key")
-    assert not {frame for frame in on_loop if ".guard." not in frame[0]}  # the guard reads /proc, which is no disk
+    # The guard reads /proc and the host opens pipes, neither of which is a disk.
+    assert not {frame for frame in on_loop if ".guard." not in frame[0] and ".hosts.local" not in frame[0]}

@@ -17,9 +17,7 @@ from turnpike_dev.environment import scripted_seeds
 ROOT = Path(__file__).parents[2]
 MAY_NAME_AGENTS = {"core/turnpike_core/agents/__init__.py", "cli/turnpike_cli/commands/demo.py"}
 STILL_NAME_AGENTS = {
-    "cli/turnpike_cli/checks/machine.py",
     "core/turnpike_core/engine/link.py",
-    "functions/turnpike_functions/agents/__init__.py",
     "relay/turnpike_relay/service.py",
 }
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
-from turnpike_functions.agents.base import Launch
-from turnpike_functions.agents.codex.command import Files, Options
+from turnpike_functions.agents.codex.command import Inputs, Options
+from turnpike_functions.turn.resolve import ResolvedTurn
 
-FILES = Files("p", Path("/state"))
+FILES = Inputs("p", Path("/state"))
 VALUES = st.recursive(
     st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -18,11 +18,11 @@ VALUES = st.recursive(
 )
 
 
-def options(request=None, *, context=None, live=None, config=None, **launch):
+def options(request=None, *, context=None, live=None, config=None, **turn):
     spec = TurnSpec(
         prompt="hi", request=request or {}, config=config or {}, iii_context=context, live=LiveSettings.parse(live)
     )
-    return Options.of(Launch(spec, Path("/w"), **launch))
+    return Options.of(ResolvedTurn(spec, Path("/w"), **turn))
 
 
 def test_empty_fields_mean_the_defaults():
@@ -36,7 +36,7 @@ def test_empty_fields_mean_the_defaults():
 
 def test_values_stay_text_and_images_follow_the_thread():
     request = {"additional_directories": ["--oss"], "skip_git_repo_check": False}
-    files = Files("p", Path("/state"), Path("/schema"), [Path("/i.png")])
+    files = Inputs("p", Path("/state"), Path("/schema"), [Path("/i.png")])
     assert options(request, model="--help", native_id="th-1").arguments(files, {})[6:] == [
         *("--model=--help", "--sandbox=workspace-write", "--cd=/w", "--output-schema=/schema", "--add-dir=/w/--oss"),
         *("resume", "th-1", "--image=/i.png"),
@@ -58,7 +58,7 @@ def test_a_request_wins_over_the_operator_who_wins_over_derived_settings():
         "a": '{"n":null}',
         "b": {"c": 1, "d": 2},
     }
-    assert resolved.launch.spec.live.codex_config["b"] == {"c": 1}
+    assert resolved.turn.spec.live.codex_config["b"] == {"c": 1}
     assert options(context="bus").instructions == "bus"
 
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from tests.harness.waiting import until
 from turnpike_core.errors import TranscriptLost, TranscriptTooLarge
 from turnpike_core.store.transcripts import StoredFile, parse_manifest
-from turnpike_functions.checkpoints import Checkpoints
 from turnpike_functions.transcripts import Mirror, restore
+from turnpike_functions.turn.checkpoints import Checkpoints
 
 
 class Home:

@@ -23,7 +23,7 @@ from turnpike_core.errors import UnknownSession
 from turnpike_core.store import Store
 from turnpike_core.values.text import quoted
 from turnpike_core.values.units import Name
-from turnpike_functions.agents import make_agents
+from turnpike_functions.agents import Drivers
 
 _HOMES = f"The agents' homes: {', '.join(entry.home_variable for entry in AGENTS.values())}."
 
@@ -123,7 +123,7 @@ def export(
 
 
 def _movers(store: Store, settings: Settings, agent: str | None, dry_run: bool) -> dict[str, Mover]:
-    agents, limit = make_agents(settings), settings.max_transcript_bytes
+    agents, limit = Drivers(settings), settings.max_transcript_bytes
     return {name: Mover(store, agents[name], limit, dry_run) for name in ([agent] if agent else settings.agents)}
 
 

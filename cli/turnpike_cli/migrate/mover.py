@@ -14,7 +14,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.store.sessions import SessionView
-from turnpike_functions.agents.base import Agent
+from turnpike_functions.agents.driver import Driver
 from turnpike_functions.transcripts import Mirror, download, local_path
 
 Result = Literal["copied", "same", "kept", "diverged", "busy", "incomplete", "failed"]
@@ -37,7 +37,7 @@ _DIVERGED = Verdict("diverged", "each side has turns that the other lacks; both 
 @dataclass(frozen=True)
 class Mover:
     store: Store
-    agent: Agent
+    agent: Driver
     max_transcript_bytes: int
     dry_run: bool
 
@@ -49,7 +49,7 @@ class Mover:
         return await _or_failed(self._hand_back(session_id, state))
 
     async def _bring_in(self, value: object, pool: str | None, workspaces: bool) -> Verdict:
-        stock = self.agent.contract.read_record(value)
+        stock = self.agent.entry.contract.read_record(value)
         ours = await self.store.sessions.read(self._key(stock), manifest=True)
         if ours.live:
             return _BUSY
@@ -67,7 +67,7 @@ class Mover:
         mirror = Mirror(self.agent, None, {}, self.max_transcript_bytes)
         change = (await in_thread(mirror.growth, stock.native_id)).change
         record = self._imported(stock, ours.record, pool, workspaces)
-        name = self.agent.contract.name
+        name = self.agent.entry.contract.name
         if not self.dry_run and not await self.store.sessions.bring_in(name, record, change, ours.last_lease):
             return _BUSY
         if stock.status == "working" and not lost:
@@ -94,7 +94,7 @@ class Mover:
         return stock.cwd or None
 
     async def _hand_back(self, session_id: str, state: State) -> Verdict:
-        contract = self.agent.contract
+        contract = self.agent.entry.contract
         ours = await self.store.sessions.read(session_key(contract.name, session_id), manifest=True)
         if ours.record is None:
             return Verdict("failed", "it has just been deleted")
@@ -149,7 +149,7 @@ class Mover:
         return files | turns | _further(stock.updated_at_ms, record.updated_at_ms)
 
     def _key(self, record: Record) -> SessionKey:
-        return session_key(self.agent.contract.name, record.session_id)
+        return session_key(self.agent.entry.contract.name, record.session_id)
 
 
 def _further(stock: int, turnpike: int) -> Ahead:

@@ -10,7 +10,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.transcripts import Manifest, StoredFile, Transcripts
 from turnpike_core.values.shapes import parse_object
-from turnpike_functions.agents.base import Agent
+from turnpike_functions.agents.driver import Driver
 from turnpike_functions.transcripts import begins_with, download, local_path
 
 
@@ -23,7 +23,7 @@ class Ahead(Flag):
     BOTH = STOCK | TURNPIKE
 
 
-async def compare(agent: Agent, stored: Transcripts, session: SessionKey, native_id: str, manifest: Manifest) -> Ahead:
+async def compare(agent: Driver, stored: Transcripts, session: SessionKey, native_id: str, manifest: Manifest) -> Ahead:
     """The conversation in the agent's home, against the stored one."""
     ahead, local = Ahead.NEITHER, agent.transcript_files(native_id)
     old_names = moved(local, manifest, native_id)
@@ -39,7 +39,7 @@ async def compare(agent: Agent, stored: Transcripts, session: SessionKey, native
             with tempfile.TemporaryDirectory() as folder:
                 copy = Path(folder, path.name)
                 await download(stored.chunks(session, name, manifest[name].chunks), copy, manifest[name])
-                ahead |= await in_thread(_compare_lines, path, copy, agent.contract.history_message_types)
+                ahead |= await in_thread(_compare_lines, path, copy, agent.entry.contract.history_message_types)
     return ahead
 
 
@@ -57,11 +57,11 @@ def is_equal(path: Path, stored: StoredFile) -> bool:
     return begins_with(path, stored) and path.stat().st_size == stored.size
 
 
-def directory_of(agent: Agent, native_id: str) -> str:
+def directory_of(agent: Driver, native_id: str) -> str:
     """The directory in which the conversation began, or nothing."""
     for name in agent.transcript_files(native_id)[:1]:
         for line in filter(None, map(parse_object, _whole_lines(agent.home / name))):
-            if cwd := agent.contract.history_cwd(line):
+            if cwd := agent.entry.contract.history_cwd(line):
                 return cwd
     return ""
 

@@ -81,7 +81,7 @@ class ProcessTree:
             self._begin()
         self._members.adopt(pid)
         self._tell("adopt", pid)
-        with suppress(OSError):  # Linux, short of memory, then kills an agent and not the handler
+        with suppress(OSError):  # When it is short of memory, Linux then kills an agent and not the handler.
             Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
 
     def adopt_from_thread(self, pid: int) -> None:
@@ -105,9 +105,9 @@ class ProcessTree:
         return await in_thread(self._members.commands) if self._used else []
 
     async def end(self) -> None:
-        order = "end"  # if this is cancelled, the guard finishes the job
+        order = "end"  # If the kill is cancelled, the guard finishes it.
         try:
-            if self._used:
+            if self._used and not self._ended:
                 await in_thread(self._members.kill)
             order = "forget"
         finally:

@@ -14,7 +14,7 @@ from turnpike_core.snapshots import Snapshot
 from turnpike_core.snapshots.git import disk_errors
 from turnpike_core.snapshots.repo import BlobMissing, SnapshotRepo
 from turnpike_core.snapshots.restore import restore
-from turnpike_functions.guard.client import ProcessTree
+from turnpike_functions.hosts.base import Job
 from turnpike_functions.workspaces.capture import Snapshotter
 from turnpike_functions.workspaces.chain import PackChain
 from turnpike_functions.workspaces.clones import Clones, link_packs
@@ -45,7 +45,7 @@ class Workspaces:
         blob_prefix: str,
         source: WorkspaceSource | None,
         stored: Snapshot | None,
-        tree: ProcessTree,
+        job: Job,
         *,
         unscoped: bool = False,
         warnings: list[TurnWarning] | None = None,
@@ -81,14 +81,14 @@ class Workspaces:
                 if await self._restore(stored, snapshot_repo, chain, fresh=found is None):
                     marker.setup = None
             elif source.repo and not usable:
-                checkout = await self._clones.check_out(source.repo, source.ref, place.path, tree)
+                checkout = await self._clones.check_out(source.repo, source.ref, place.path, job.tree)
                 warnings += checkout.warnings
                 await in_thread(link_packs, snapshot_repo)
                 await workspace.begin_at(checkout.commit)
             if source.setup and source.setup != marker.setup:
                 marker.setup = None  # A set-up command that fails may have undone the previous one's work.
                 await in_thread(marker.write, place.marker)
-                await run_setup(source.setup, place.path, tree, self._settings.setup_seconds)
+                await run_setup(source.setup, place.path, job, self._settings.setup_seconds)
                 marker.setup, workspace.unsaved = source.setup, True
                 await in_thread(marker.write, place.marker)
             return workspace

@@ -14,7 +14,7 @@ from tests.harness import scaled
 from turnpike_cli.main import main
 from turnpike_dev.environment import agent_environment
 from turnpike_dev.services import settings_environment
-from turnpike_functions.agents.claude.pipe import BUNDLED_CLI
+from turnpike_functions.agents.claude.sdk import BUNDLED_CLI
 
 CLIS = {"claude": BUNDLED_CLI, "codex": codex_cli_bin.bundled_codex_path()}
 ID_FIELDS = {"claude": "claude_session_id", "codex": "codex_thread_id"}

@@ -1,5 +1,1 @@
-"""Claude Code, driven through claude-agent-sdk."""
-
-from turnpike_functions.agents.claude.agent import ClaudeAgent
-
-__all__ = ["ClaudeAgent"]
+"""Claude Code, in its stream-json mode."""

@@ -1,11 +1,9 @@
-"""A plan as the CLI takes it. What may be large or secret goes in a file or the `initialize` request, never on argv."""
+"""A setup as the CLI takes it. What may be large or secret goes in a file or in `initialize`, never on argv."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-
-import claude_agent_sdk
 
 from turnpike_core.agents.claude.options import CustomPrompt, Flag, Initialize, Options
 from turnpike_core.agents.claude.refusals import HOOKLESS_VARIABLES, check_values
@@ -13,7 +11,8 @@ from turnpike_core.errors import AgentStartFailed, InvalidRequest
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object
-from turnpike_functions.agents.claude.plan import Plan
+from turnpike_functions.agents.claude.sdk import SDK_VERSION
+from turnpike_functions.agents.claude.setup import Setup
 
 # Nothing would honour what these schedule, since the process ends with the turn.
 SCHEDULING_TOOLS = ("CronCreate", "CronDelete", "CronList", "Monitor", "ScheduleWakeup")
@@ -26,8 +25,8 @@ _MAX_RULES_ON_ARGV = 16_000
 _BUILT_IN_TOOL = re.compile(r"[A-Za-z]{1,40}")
 
 
-def arguments(plan: Plan, resumed: str | None, native_id: str, scratch: Path) -> list[str]:
-    options = plan.options
+def arguments(setup: Setup, resumed: str | None, native_id: str, scratch: Path) -> list[str]:
+    options = setup.options
     argv = ["--output-format=stream-json", "--input-format=stream-json", "--verbose", *_table_flags(options)]
     values = {
         "resume": resumed,
@@ -39,7 +38,7 @@ def arguments(plan: Plan, resumed: str | None, native_id: str, scratch: Path) ->
         "max-budget-usd": options.max_budget_usd,
         "task-budget": options.task_budget and options.task_budget.total,
         "tools": ",".join(options.tools) if isinstance(options.tools, list) else options.tools and "default",
-        "permission-prompt-tool": "stdio" if plan.gate else None,
+        "permission-prompt-tool": "stdio" if setup.gate else None,
         "prompt-suggestions": "true" if options.prompt_suggestions else None,
         **_thinking(options),
     }
@@ -49,21 +48,21 @@ def arguments(plan: Plan, resumed: str | None, native_id: str, scratch: Path) ->
     argv += [f"--plugin-dir={plugin.path}" for plugin in options.plugins]
 
     lists = {"allowedTools": _allowed(options), "disallowedTools": _denied(options)}
-    if _has_many_rules(options):  # `late_settings` has them all, but only a flag takes a whole tool off the offer
+    if _has_many_rules(options):  # `late_settings` has all the rules, but only a flag hides a whole tool.
         lists = {"disallowedTools": sorted(filter(_BUILT_IN_TOOL.fullmatch, set(_denied(options))))[:400]}
     argv += [f"--{flag}={','.join(rules)}" for flag, rules in lists.items() if rules]
-    argv.append(f"--settings={_write(scratch / 'settings.json', _settings(plan))}")
+    argv.append(f"--settings={_write(scratch / 'settings.json', _settings(setup))}")
     if options.mcp_servers:
         argv.append(f"--mcp-config={_write(scratch / 'mcp.json', {'mcpServers': options.mcp_servers})}")
     return argv + [f"--{flag}" if value is None else f"--{flag}={value}" for flag, value in options.extra_args.items()]
 
 
-def late_settings(plan: Plan) -> JsonObject | None:
+def late_settings(setup: Setup) -> JsonObject | None:
     """Tool rules that are too many for argv. They are sent once the CLI runs, as it reads no settings over 2 MiB."""
-    if not _has_many_rules(plan.options):
+    if not _has_many_rules(setup.options):
         return None
-    own = as_object(_settings(plan).get("permissions"))
-    lists = {"allow": _allowed(plan.options), "deny": _denied(plan.options)}
+    own = as_object(_settings(setup).get("permissions"))
+    lists = {"allow": _allowed(setup.options), "deny": _denied(setup.options)}
     merged = {
         key: [*given, *rules] if isinstance(given := own.get(key), list) else rules for key, rules in lists.items()
     }
@@ -86,27 +85,25 @@ def initialization(options: Options) -> JsonObject:
     return {key: value for key, value in request.items() if value is not None}
 
 
-def environment(plan: Plan, scratch: Path) -> dict[str, str]:
-    temporary = scratch / "tmp"
-    temporary.mkdir(exist_ok=True)
-    dropped = (*_NOT_INHERITED, *(HOOKLESS_VARIABLES if plan.gate else ()))
-    variables = {
+def variables(setup: Setup, scratch: Path, inherited: Mapping[str, str]) -> dict[str, str | None]:
+    """The changes to the inherited environment."""
+    changes: dict[str, str | None] = {
+        **dict.fromkeys((*_NOT_INHERITED, *(HOOKLESS_VARIABLES if setup.gate else ()))),
         # The CLI's own notes stay on one machine, and would outlive a deleted session.
-        "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
-        **{name: value for name, value in os.environ.items() if name not in dropped},
+        "CLAUDE_CODE_DISABLE_AUTO_MEMORY": inherited.get("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
         "CLAUDE_CODE_ENTRYPOINT": "sdk-py",
-        "CLAUDE_AGENT_SDK_VERSION": claude_agent_sdk.__version__,
+        "CLAUDE_AGENT_SDK_VERSION": SDK_VERSION,
         "CLAUDE_CODE_SDK_READS_SESSION_STATE": "1",
-        "PWD": str(plan.cwd),
-        "TMPDIR": str(temporary),
-        "CLAUDE_CODE_TMPDIR": str(temporary),
-        **({"CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING": "true"} if plan.options.enable_file_checkpointing else {}),
-        **plan.bus,
-        **plan.options.env,
+        "PATH": inherited.get("PATH"),
+        "PWD": str(setup.cwd),
+        "TMPDIR": str(scratch / "tmp"),
+        "CLAUDE_CODE_TMPDIR": str(scratch / "tmp"),
+        **({"CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING": "true"} if setup.options.enable_file_checkpointing else {}),
+        **setup.bus,
+        **setup.options.env,
     }
     # The CLI copies PATH into its shell snapshots, and nothing else in them says whose they are.
-    variables["PATH"] = os.pathsep.join((variables.get("PATH") or os.defpath, str(scratch / "bin")))
-    return {name: value for name, value in variables.items() if value is not None}
+    return changes | {"PATH": os.pathsep.join((changes["PATH"] or os.defpath, str(scratch / "bin")))}
 
 
 def _table_flags(options: Options) -> Iterator[str]:
@@ -143,22 +140,22 @@ def _denied(options: Options) -> list[str]:
     return [*options.disallowed_tools, *(tool for tool in SCHEDULING_TOOLS if tool not in asked_for)]
 
 
-def _settings(plan: Plan) -> JsonObject:
-    given = plan.options.settings
+def _settings(setup: Setup) -> JsonObject:
+    given = setup.options.settings
     settings: JsonObject = {**_DEFAULT_SETTINGS}
-    settings |= _read_settings(plan.cwd / given, plan) if isinstance(given, str) else given or {}
-    if plan.options.sandbox is not None:
-        settings["sandbox"] = plan.options.sandbox
-    return settings | _GATED_SETTINGS if plan.gate else settings
+    settings |= _read_settings(setup.cwd / given, setup) if isinstance(given, str) else given or {}
+    if setup.options.sandbox is not None:
+        settings["sandbox"] = setup.options.sandbox
+    return settings | _GATED_SETTINGS if setup.gate else settings
 
 
-def _read_settings(path: Path, plan: Plan) -> JsonObject:
+def _read_settings(path: Path, setup: Setup) -> JsonObject:
     try:
         if not path.is_file():
             raise ValueError("it is not a file on this handler")
         if not isinstance(settings := jsonio.loads(path.read_bytes()), dict):
             raise ValueError("it does not hold a JSON object")
-        check_values(Options.model_validate({"settings": settings}), "options", gate=plan.gate)
+        check_values(Options.model_validate({"settings": settings}), "options", gate=setup.gate)
     except (OSError, ValueError, InvalidRequest) as error:
         raise AgentStartFailed(f'options.settings "{path}" cannot be used: {error}') from None
     return settings

@@ -11,11 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from claude_agent_sdk import project_key_for_directory
-
 from turnpike_core.runtime import trees
 from turnpike_core.values.shapes import as_object, as_text, parse_object
 from turnpike_functions.agents.claude import history
+from turnpike_functions.agents.claude.sdk import project_key_for_directory
 
 NATIVE_ID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _TEMPORARY = re.compile(r"\.tmp($|\.)|\.lock$")

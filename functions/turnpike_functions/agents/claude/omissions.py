@@ -8,7 +8,7 @@ from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_objects, as_text
 from turnpike_core.values.text import printable, quoted
-from turnpike_functions.agents.base import input_withdrawn
+from turnpike_functions.agents.protocol import input_withdrawn
 
 _KEPT = 100
 _TOOL_NAMES = {"Agent": "Task"}  # as the `init` line spells them
@@ -42,6 +42,14 @@ class Omissions:
             if (status := as_text(server.get("status"))) not in ("connected", "disabled"):
                 self._add([_server_failed(server.get("name"), f"its status is {quoted(status)}")])
 
+    def note_stderr(self, said: str) -> None:
+        if _LOST_WORKTREE in said:
+            message = (
+                "the git worktree that the agent had entered is not at its old path on this handler, so the turn ran "
+                "in the session's directory; give all handlers the same workspace_root"
+            )
+            self._add([TurnWarning(code="worktree_left", message=message)])
+
     def note_gate_denial(self, tool: str, reason: str) -> None:
         if len(self._gated) < _KEPT:
             self._gated.add(tool)
@@ -61,15 +69,6 @@ class Omissions:
 def directory_missing(directory: str) -> TurnWarning:
     message = f"options.additionalDirectories names {quoted(directory)}, which is not a directory on the handler"
     return TurnWarning(code="directory_missing", message=message)
-
-
-def in_stderr(said: str) -> Iterator[TurnWarning]:
-    if _LOST_WORKTREE in said:
-        message = (
-            "the git worktree that the agent had entered is not at its old path on this handler, so the turn ran in "
-            "the session's directory; give all handlers the same workspace_root"
-        )
-        yield TurnWarning(code="worktree_left", message=message)
 
 
 def no_structured_output() -> TurnWarning:

@@ -1,6 +1,6 @@
 """Where a turn stands and what it has come to, read from the CLI's lines. No I/O."""
 
-from turnpike_core.contract.turns import Outcome
+from turnpike_core.contract.turns import AgentStopReason, Outcome
 from turnpike_core.errors import CostExceeded, RequestRefused, TranscriptLost
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_amount, as_count, as_object, as_text
@@ -87,7 +87,7 @@ class Progress:
         subtype = as_text(result.get("subtype")) or "success"
         if subtype == "success" and not result.get("is_error"):
             extra = {key: result[key] for key in ("structured_output",) if key in result}
-            return spent.model_copy(update={"result": as_text(result.get("result")), "extra": extra})
+            return spent.replace(result=as_text(result.get("result")), extra=extra)
         if lost := lost_transcript(result):
             return spent.failed(lost)
         if subtype == "error_max_budget_usd" and capped_by_session:
@@ -95,13 +95,11 @@ class Progress:
         failure = self.api_error and self.api_error.failure
         if result.get("stop_reason") == "refusal":
             failure = RequestRefused
-        return spent.model_copy(
-            update={
-                "result": cause(result),
-                "stop_reason": "error" if subtype == "success" else subtype,
-                "is_error": True,
-                "error_code": failure.code if failure else None,
-            }
+        return spent.replace(
+            result=cause(result),
+            stop_reason="error" if subtype == "success" else AgentStopReason(subtype),
+            is_error=True,
+            error_code=failure.code if failure else None,
         )
 
     def _note_conversation(self, line: JsonObject) -> None:

@@ -14,7 +14,7 @@ from typing import Self
 from turnpike_core.agents.codex.contract import CodexConfig, CodexDefaults, CodexRequest, merged_config
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_functions.agents.base import Launch
+from turnpike_functions.turn.resolve import ResolvedTurn
 
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]{1,100}")
 _MAX_OVERRIDES = 200
@@ -22,8 +22,8 @@ _PLAIN_SETTINGS = ("approval_policy", "model_reasoning_effort", "web_search")
 
 
 @dataclass(frozen=True)
-class Files:
-    """What a turn's arguments refer to."""
+class Inputs:
+    """The files that a turn's arguments refer to."""
 
     profile: str
     state: Path
@@ -35,31 +35,31 @@ class Files:
 class Options:
     """A request, resolved against the configuration."""
 
-    launch: Launch
+    turn: ResolvedTurn
     request: CodexRequest
     config: CodexConfig
     settings: JsonObject
     """This turn's `config.toml`."""
 
     @classmethod
-    def of(cls, launch: Launch, *, in_workspace: bool = False) -> Self:
-        request, config = CodexRequest.parse(launch.spec.request), CodexConfig.parse(launch.spec.config)
+    def of(cls, turn: ResolvedTurn, *, in_workspace: bool = False) -> Self:
+        request, config = CodexRequest.parse(turn.spec.request), CodexConfig.parse(turn.spec.config)
         derived = {
             "openai_base_url": config.base_url,
             "model_reasoning_effort": request.reasoning_effort or config.defaults.reasoning_effort,
             "approval_policy": request.approval_policy or config.defaults.approval_policy,
-            "developer_instructions": launch.spec.iii_context,
+            "developer_instructions": turn.spec.iii_context,
         }
         settings: JsonObject = {key: value for key, value in derived.items() if value}
-        for key, value in merged_config(request, launch.spec.live).items():
+        for key, value in merged_config(request, turn.spec.live).items():
             # TOML has no null; the stock worker sends such a value as the text of its JSON.
             copy = jsonio.dumps(value).decode() if _holds_null(value) else deepcopy(value)
             _put(settings, key.strip().split("."), copy)
-        options = cls(launch, request, config, settings)
+        options = cls(turn, request, config, settings)
         # Codex trusts a repository that it may write to, and would note each one in the handler's config.toml.
         projects = settings.get("projects", {})
         if in_workspace and options.sandbox != "read-only" and isinstance(projects, dict):
-            settings["projects"] = {str(launch.cwd): {"trust_level": "trusted"}} | projects
+            settings["projects"] = {str(turn.cwd): {"trust_level": "trusted"}} | projects
         return options
 
     @property
@@ -73,35 +73,35 @@ class Options:
 
     @property
     def directories(self) -> list[Path]:
-        return [self.launch.cwd / directory for directory in self.request.additional_directories or []]
+        return [self.turn.cwd / directory for directory in self.request.additional_directories or []]
 
     def profile(self) -> str:
         return "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in self.settings.items())
 
-    def arguments(self, files: Files, tag: dict[str, str]) -> list[str]:
+    def arguments(self, inputs: Inputs, tag: dict[str, str]) -> list[str]:
         """Every value is joined to its option by `=`, so that none can be read as an option itself."""
-        launch, request, defaults = self.launch, self.request, self.config.defaults
+        turn, request, defaults = self.turn, self.request, self.config.defaults
         overrides = [
             # Codex would wait for ever for an API that it cannot reach. A request may still ask for that.
             ("features.unbounded_connection_retries", False),
             *islice(_switches(self.settings), _MAX_OVERRIDES),
-            ("sqlite_home", str(files.state)),
+            ("sqlite_home", str(inputs.state)),
             *((f"shell_environment_policy.set.{name}", value) for name, value in tag.items()),
         ]
-        words = ["exec", "--json", f"--profile={files.profile}"]
+        words = ["exec", "--json", f"--profile={inputs.profile}"]
         words += [f"--config={key}={_toml(value)}" for key, value in overrides]
-        if launch.model:
-            words.append(f"--model={launch.model}")
-        words += [f"--sandbox={self.sandbox}", f"--cd={launch.cwd}"]
+        if turn.model:
+            words.append(f"--model={turn.model}")
+        words += [f"--sandbox={self.sandbox}", f"--cd={turn.cwd}"]
         if defaults.skip_git_repo_check if request.skip_git_repo_check is None else request.skip_git_repo_check:
             words.append("--skip-git-repo-check")
-        if files.schema:
-            words.append(f"--output-schema={files.schema}")
+        if inputs.schema:
+            words.append(f"--output-schema={inputs.schema}")
         words += [f"--add-dir={directory}" for directory in self.directories]
-        if launch.native_id:
-            words += ["resume", launch.native_id]
+        if turn.native_id:
+            words += ["resume", turn.native_id]
         # Last, since `--image` takes the words after it for more images.
-        return words + [f"--image={image}" for image in files.images]
+        return words + [f"--image={image}" for image in inputs.images]
 
 
 def clean(text: str) -> str:

@@ -24,9 +24,9 @@ class Configured:
     @classmethod
     def read(cls, options: Options, home: Path) -> Self:
         """A project's files outrank the turn's settings, which outrank the home's file."""
-        projects = map(_read, _project_files(options.launch.cwd))
+        projects = map(_read, _project_files(options.turn.cwd))
         layers = [*projects, options.settings, _read(home / "config.toml"), _read(_SYSTEM_FILE)]
-        models = (options.launch.model, *(as_text(layer.get("model")) for layer in layers))
+        models = (options.turn.model, *(as_text(layer.get("model")) for layer in layers))
         # A plugin may bring servers of its own.
         has_servers = any(layer.get("mcp_servers") or layer.get("plugins") for layer in layers)
         return cls(next(filter(None, models), ""), has_servers)

@@ -1,7 +1,6 @@
 """Naming the cause of a failed turn, from what Codex printed and how it exited."""
 
 import re
-import signal
 from typing import NamedTuple
 
 from turnpike_core.errors import (
@@ -17,6 +16,7 @@ from turnpike_core.errors import (
     TranscriptLost,
     TurnFailed,
 )
+from turnpike_functions.hosts.base import how_it_ended
 
 
 class _Signs(NamedTuple):
@@ -90,16 +90,14 @@ def sandbox_complaint(stderr: bytes) -> str:
     return next((line for line in lines if _SANDBOX.search(line)), "")
 
 
-def exit_error(status: int | None, stderr: bytes, notice: str, *, began: bool) -> TurnFailed:
+def exit_error(status: int, stderr: bytes, notice: str, *, began: bool) -> TurnFailed:
     """Why a CLI that reported no end of its turn has exited."""
     cause = "\n".join([*_lines(stderr), notice]).strip()
-    if len(cause) > _CAUSE_CHARACTERS:  # an error may quote a long value between its subject and its reason
+    if len(cause) > _CAUSE_CHARACTERS:  # An error may quote a long value between its subject and its reason.
         cause = f"{cause[: _CAUSE_CHARACTERS // 2]} ... {cause[-_CAUSE_CHARACTERS // 2 :]}"
     suffix = f": {cause}" if cause else ""
-    if status is not None and status < 0:
-        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-        hint = " (perhaps for lack of memory)" if name == "SIGKILL" else ""
-        return AgentCrashed(f"codex was killed by {name}{hint}{suffix}")
+    if status < 0:
+        return AgentCrashed(f"codex {how_it_ended(status)}{suffix}")
     if began:
         return AgentCrashed(f"codex exited with status {status} before the end of its turn{suffix}")
     if _NO_ROLLOUT.search(cause):

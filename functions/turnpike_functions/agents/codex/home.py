@@ -63,18 +63,18 @@ class Home:
 
     def prepare(self, options: Options) -> Baseline:
         """Make the turn's thread ready to resume."""
-        launch = options.launch
-        if launch.native_id is None:
+        turn = options.turn
+        if turn.native_id is None:
             return Baseline()
         # Only a UUID has a rollout. Codex would take any other id for a name, and silently start a new thread.
-        if not (names := self._threads.needed(launch.native_id)):
-            raise failures.lost_thread(f"no rollout found for thread id {launch.native_id}")
-        path, rollouts = self.path / names[0], self._own_rollouts(launch.native_id)
+        if not (names := self._threads.needed(turn.native_id)):
+            raise failures.lost_thread(f"no rollout found for thread id {turn.native_id}")
+        path, rollouts = self.path / names[0], self._own_rollouts(turn.native_id)
         # The refused turn has done this, unless it was killed or an older release ran it.
         mended = [own for own in rollouts if refusals.leave_out_refused_input(own)]
-        rollout.prepare_resume(path, options.instructions, continuing=launch.continuing)
+        rollout.prepare_resume(path, options.instructions, continuing=turn.continuing)
         sizes = {own: own.stat().st_size for own in rollouts}
-        return Baseline(rollout.total_usage(path) or launch.usage, sizes, withdrew_input=path in mended)
+        return Baseline(rollout.total_usage(path) or turn.usage, sizes, withdrew_input=path in mended)
 
     def grown_since(self, baseline: Baseline, thread_id: str) -> dict[Path, int]:
         """The rollouts that a turn has added to, with the offset at which it began in each."""

@@ -56,7 +56,7 @@ class Notices:
 
 
 def of_options(options: Options) -> Iterator[TurnWarning]:
-    live = options.launch.spec.live
+    live = options.turn.spec.live
     if live.max_session_cost_usd is not None and not prices(live):
         message = "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
         yield TurnWarning(code="cost_not_counted", message=message)
@@ -69,7 +69,7 @@ def of_options(options: Options) -> Iterator[TurnWarning]:
 
 def of_subagents(options: Options) -> Iterator[TurnWarning]:
     """For a turn in which subagents ran."""
-    live = options.launch.spec.live
+    live = options.turn.spec.live
     if prices(live) and has_cost_cap(options.request, live):
         message = (
             "max_session_cost_usd does not count what Codex's subagents spent; "

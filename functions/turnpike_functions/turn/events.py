@@ -1,42 +1,42 @@
-"""What an agent reports to during a turn: its events go to Redis and NATS, and its tool calls to the gate."""
+"""A turn's events, on their way from its agent to Redis and NATS."""
 
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 
-from turnpike_core.broker import Broker
-from turnpike_core.broker.gate import ask_gate
 from turnpike_core.contract.frames import Frame
-from turnpike_core.contract.gate import Question
 from turnpike_core.errors import OutputTooLarge
-from turnpike_core.store import Store
-from turnpike_core.store.leases import Claim, Lease
-from turnpike_core.telemetry.tracing import Span, Trace
+from turnpike_core.telemetry.tracing import Span
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.units import MiB
+from turnpike_functions.turn.attempt import Attempt
 
 _BATCH_LINES = 256
 _BATCH_BYTES = 4 * MiB
 
 
-class Reporter:
-    def __init__(self, store: Store, broker: Broker, lease: Lease, claim: Claim, trace: Trace, max_bytes: int) -> None:
+class EventWriter:
+    def __init__(self, attempt: Attempt) -> None:
         self.heard_at = time.monotonic()
-        self.tools_ran = False
-        self._store, self._broker, self._lease, self._trace = store, broker, lease, trace
-        self._session_id = claim.record.session_id
-        self._bytes, self._max_bytes = claim.feed_bytes, max_bytes
+        self.any_call = False
+        """Whether the agent has begun a tool call."""
+        self.on_first_call: Callable[[], None] = lambda: None
+        self._store, self._broker, self._lease = attempt.store, attempt.broker, attempt.lease
+        self._trace = attempt.span.trace
+        self._bytes, self._max_bytes = attempt.claim.feed_bytes, attempt.settings.max_feed_bytes
         self._lines: deque[tuple[bytes, list[bytes]]] = deque()
         self._woken = asyncio.Event()
         self._closed = False
         self._open_calls: dict[str, Span] = {}
 
     @property
-    def in_tool(self) -> bool:
+    def in_call(self) -> bool:
         return bool(self._open_calls)
 
     def emit(self, line: JsonObject, frames: list[Frame]) -> None:
+        """Take one of the agent's lines, with the frames that it translates to. This never blocks."""
         self.heard_at = time.monotonic()
         for frame in frames:
             self._follow_calls(frame)
@@ -46,10 +46,6 @@ class Reporter:
             if self._bytes <= self._max_bytes:
                 self._lines.append((raw, translated))
         self._woken.set()
-
-    async def denial(self, function_id: str, args: JsonObject) -> str | None:
-        question = Question(session_id=self._session_id, function_id=function_id, args=args, trace=self._trace.fields())
-        return await ask_gate(self._store, self._broker, question)
 
     async def write(self) -> None:
         """Store and announce events until `close`, in batches of whatever has queued up meanwhile.
@@ -89,7 +85,9 @@ class Reporter:
 
     def _follow_calls(self, frame: Frame) -> None:
         if frame["type"] == "function_execution_start":
-            self.tools_ran = True
+            if not self.any_call:
+                self.any_call = True
+                self.on_first_call()
             span = Span(f"tool {frame['function_id']}", self._trace, function_id=frame["function_id"])
             self._open_calls[frame["function_call_id"]] = span
         elif frame["type"] == "function_execution_end" and frame["function_call_id"] in self._open_calls:

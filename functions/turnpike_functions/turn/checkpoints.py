@@ -15,16 +15,16 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.leases import Lease, Leases, RolledBack
 from turnpike_core.store.transcripts import TranscriptChange
-from turnpike_functions.agents.base import Process
+from turnpike_functions.agents.protocol import AgentProtocol
 from turnpike_functions.transcripts import Mirror, TranscriptGrowth
 from turnpike_functions.workspaces import Workspace
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_FIRST_SECONDS = 0.25  # until the prompt is stored, since only then can the turn be continued
+_FIRST_SECONDS = 0.25  # Checkpoints come this often until one has the prompt, as only then can the turn be continued.
 _INTERVAL = 1.0
-_MARK_SECONDS = 3  # the agents write their files a moment after they print
+_MARK_SECONDS = 3  # An agent writes a message to its transcript a moment after it prints it.
 _BLOB_SECONDS = 300
 _CHECK_SECONDS = 2
 
@@ -34,25 +34,25 @@ class Checkpoints:
         self,
         leases: Leases,
         lease: Lease,
-        process: Process,
+        agent: AgentProtocol,
         mirror: Mirror,
         workspace: Workspace | None,
         may_have_acted: Callable[[], bool],
     ) -> None:
-        self._leases, self._lease, self._process = leases, lease, process
+        self._leases, self._lease, self._agent = leases, lease, agent
         self._mirror, self._workspace, self._may_have_acted = mirror, workspace, may_have_acted
         self._has_prompt = False
         self._snapshot: Snapshot | None = None
 
     async def run(self, until: asyncio.Event) -> None:
-        """Save every so often. It is ended by the event, as cancelling it would leave a write's outcome unknown."""
+        """Save every so often, until the event is set. A cancellation would leave a write's outcome unknown."""
         await self._check_blobs()
         pause, said = _FIRST_SECONDS, ""
         while not await within(pause, until):
             started = time.monotonic()
             try:
                 await self._save(await self._growth())
-            except WorkspaceFailed as error:  # it may pass, as when a large download is deleted again
+            except WorkspaceFailed as error:  # The cause may pass, as when a large download is deleted again.
                 if error.code != said:
                     log.warning("a checkpoint was skipped: %s", said := error.code)
             pause = max(_INTERVAL if self._has_prompt else _FIRST_SECONDS, time.monotonic() - started)
@@ -102,7 +102,7 @@ class Checkpoints:
             raise
 
     async def _salvage(self, growth: TranscriptGrowth) -> None:
-        with boundary("saving what fits of a turn"):  # the failure that led here is the one to tell
+        with boundary("saving what fits of a turn"):  # The caller is told of the failure that led here.
             await self._save(growth, what_fits=True)
 
     async def _check_blobs(self) -> None:
@@ -113,7 +113,7 @@ class Checkpoints:
                     await self._workspace.check_blobs()
 
     async def _growth(self, *, whole: bool = False, final: bool = False) -> TranscriptGrowth:
-        growth = await in_thread(self._mirror.growth, self._process.native_id, whole=whole, final=final)
+        growth = await in_thread(self._mirror.growth, self._agent.native_id, whole=whole, final=final)
         # An agent makes a new conversation's file before it writes any message to it, and cannot resume from that.
         if growth.change.replace and not (whole or final or await self._holds_prompt(growth)):
             return TranscriptGrowth(TranscriptChange())
@@ -149,7 +149,7 @@ class Checkpoints:
         self._mirror.stored(growth)
 
     async def _holds_prompt(self, growth: TranscriptGrowth) -> bool:
-        mark = self._process.prompt_mark
+        mark = self._agent.prompt_mark
         return mark is not None and await in_thread(self._mirror.has, mark, growth)
 
 

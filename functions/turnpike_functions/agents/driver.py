@@ -1,0 +1,113 @@
+"""What a handler needs of an agent. A driver describes programs and reads files; it starts and awaits no agent."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+from turnpike_core.agents.entry import AgentEntry
+from turnpike_core.config.settings import Settings
+from turnpike_core.errors import AgentStartFailed
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_functions.agents.protocol import AgentProtocol, Ending
+from turnpike_functions.hosts.base import Command, Job, how_it_ended
+from turnpike_functions.turn.resolve import ResolvedTurn
+
+_VERSION_SECONDS = 20
+
+
+class ProcessFiles:
+    """The disk work that goes with one of the agent's processes. These methods block, and are called in a thread."""
+
+    def save_state(self) -> None:
+        """Bring the transcript's files up to date with what the CLI keeps elsewhere. This is called every second."""
+
+    def is_between_calls(self) -> bool:
+        """Whether a kill at this moment would lose nothing. This is polled after `KillBetweenCalls`."""
+        return False
+
+    def review(self, ending: Ending) -> Ending:
+        """Add to a turn's ending what only the files can tell."""
+        return ending
+
+    def clean_up(self, pid: int | None) -> None:
+        """Remove what the killed process left outside its scratch directory. `pid` is None if it never started."""
+
+
+class Adapter(Protocol):
+    """A vendor's library that speaks part of the CLI's protocol. It stands between the CLI and the `AgentProtocol`."""
+
+    async def run(self, to_cli: Callable[[JsonObject], None], to_protocol: Callable[[JsonObject], None]) -> NoReturn:
+        """This runs from the start of the process, and is cancelled at its end."""
+
+    def takes_from_cli(self, line: JsonObject) -> bool:
+        """Whether the line is for the library alone."""
+
+    def takes_from_protocol(self, line: JsonObject) -> bool:
+        """Whether the line is for the library alone."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """A process of the agent that is yet to be started."""
+
+    command: Command
+    protocol: AgentProtocol
+    files: ProcessFiles | None = None
+    adapter: Adapter | None = None
+
+
+class Driver(ABC):
+    def __init__(self, entry: AgentEntry, settings: Settings, environment: Mapping[str, str]) -> None:
+        self.entry, self.settings = entry, settings
+        self.environment = environment
+        """The variables that the agent's programs inherit."""
+        self.home = entry.home(environment)
+        """The directory that its transcripts lie under."""
+
+    @abstractmethod
+    def locate(self, named: str) -> Path:
+        """The named CLI, or the default one if the name is empty. This blocks, and raises `AgentStartFailed`."""
+
+    @abstractmethod
+    async def login_problem(self, executable: Path, job: Job) -> str | None:
+        """Why the CLI has no login and how to mend that. Whether a login is valid shows only in a turn."""
+
+    @abstractmethod
+    async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
+        """Write what the CLI will read, and describe its process. Raises `AgentStartFailed` or `OSError`."""
+
+    @abstractmethod
+    def transcript_files(self, native_id: str) -> list[str]:
+        """The files that exist here of all that a resume needs, relative to `home`. Empty without the main one.
+
+        The main one comes first. A file that is no longer there is dropped from the stored transcript. This blocks.
+        """
+
+    @abstractmethod
+    def forget(self, native_id: str) -> None:
+        """Delete all that `home` holds of this conversation, and nothing else. This blocks."""
+
+    def executable(self, configured: str) -> Path:
+        """The CLI to run. This handler's own setting outranks the fleet's configuration. This blocks."""
+        return self.locate(self.settings.executable(self.entry.name) or configured)
+
+    async def problem(self, configured: str, job: Job) -> str | None:
+        """Why this machine cannot run the agent's turns, and how to mend that."""
+        try:
+            executable = await in_thread(self.executable, configured)
+        except AgentStartFailed as error:
+            return str(error)
+        return await self.login_problem(executable, job) if self.settings.require_login else None
+
+    async def version(self, configured: str, job: Job) -> str:
+        """Raises `AgentStartFailed` or `OSError` if the CLI does not run."""
+        executable = await in_thread(self.executable, configured)
+        status, output = await job.run(Command((str(executable), "--version"), Path()), _VERSION_SECONDS)
+        if status != 0:
+            raise AgentStartFailed(f"`{executable} --version` {how_it_ended(status)}")
+        found = re.search(rb"[0-9]+(\.[0-9]+)+", output)
+        return found[0].decode() if found else "unknown"

@@ -1,0 +1,172 @@
+"""One agent process's side of a turn, without I/O: events go in, and actions come out."""
+
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from turnpike_core.contract.frames import Frame
+from turnpike_core.contract.turns import Outcome, TurnWarning
+from turnpike_core.errors import AgentCrashed, TurnFailed
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_functions.hosts.base import how_it_ended
+from turnpike_functions.turn.resolve import ResolvedTurn
+
+_STDERR_BYTES = 4000
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the agent ended its part of a turn."""
+
+    outcome: Outcome
+    unfinished: bool = False
+    """The agent left off because of a hand-over, and has more to do."""
+    last_mark: bytes | None = None
+    """Bytes that the transcript gains with the turn's last message. A success stands only once they are stored."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    """The end of the CLI's process."""
+
+    status: int
+    stderr: bytes = b""
+    """The end of it."""
+    fault: TurnFailed | None = None
+    """Why the handler killed the CLI, if its output broke a limit."""
+    between_calls: bool = False
+    """Whether `KillBetweenCalls` ended it."""
+
+    def failure(self, title: str, kind: type[TurnFailed] = AgentCrashed) -> TurnFailed:
+        said = self.stderr[-_STDERR_BYTES:].decode(errors="replace").strip()
+        return self.fault or kind(f"{title} {how_it_ended(self.status)}" + (f": {said}" if said else ""))
+
+
+@dataclass(frozen=True)
+class Send:
+    """Write a line of JSON to the CLI."""
+
+    line: JsonObject
+
+
+@dataclass(frozen=True)
+class SendAndClose:
+    """Write all of the CLI's input."""
+
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Signal:
+    number: signal.Signals
+
+
+@dataclass(frozen=True)
+class KillBetweenCalls:
+    """Kill the CLI as soon as `ProcessFiles.is_between_calls`. This is for a CLI that cannot be asked to leave off."""
+
+
+@dataclass(frozen=True, slots=True)
+class Emit:
+    """Publish one of the CLI's lines, with the AgentEvent frames that it translates to."""
+
+    line: JsonObject
+    frames: list[Frame]
+
+
+@dataclass(frozen=True)
+class AskGate:
+    """Ask the approval gate about a tool call. The verdict comes to `gate_answered`."""
+
+    request_id: str
+    function_id: str
+    args: JsonObject
+
+
+@dataclass(frozen=True)
+class SetTimer:
+    """Have `timer_expired` called. There is one timer, so this replaces any earlier one, and None cancels it."""
+
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The CLI may now be prompted."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The turn is over, and the CLI is idle or gone."""
+
+    ending: Ending
+
+
+Action = Send | SendAndClose | Signal | KillBetweenCalls | Emit | AskGate | SetTimer | Ready | Finished
+Actions = Iterable[Action]
+
+
+class AgentProtocol(ABC):
+    """`start` leads to `Ready`, and each `prompt` to `Finished`. Between turns, the CLI's lines are left unread.
+
+    Any method may raise `TurnFailed` to fail the start or the turn. No shape of line may raise anything else.
+    """
+
+    acts_unseen = False
+    """Whether the CLI may run commands or change files with no tool call among its frames."""
+
+    @property
+    @abstractmethod
+    def native_id(self) -> str | None:
+        """The conversation that the CLI is writing, once known. A fork or `/clear` changes it."""
+
+    @property
+    @abstractmethod
+    def prompt_mark(self) -> bytes | None:
+        """Bytes that the transcript gains with this turn's prompt. Once they are stored, the turn can be continued."""
+
+    @property
+    def reusable(self) -> bool:
+        """Whether the process is worth keeping, after a turn that it finished undisturbed."""
+        return False
+
+    def suits(self, turn: ResolvedTurn) -> bool:
+        """Whether this used process would run the turn just as a new one would."""
+        return False
+
+    def start(self) -> Actions:
+        yield Ready()
+
+    @abstractmethod
+    def prompt(self, turn: ResolvedTurn) -> Actions: ...
+
+    @abstractmethod
+    def receive(self, line: JsonObject, at_ms: int) -> Actions: ...
+
+    def receive_stderr(self, lines: bytes) -> Actions:
+        return ()
+
+    @abstractmethod
+    def interrupt(self) -> Actions:
+        """Have the turn finish soon, with an aborted outcome, wherever the agent is."""
+
+    @abstractmethod
+    def hand_over(self) -> Actions:
+        """Have the turn finish between two tool calls, as `unfinished`, unless the agent finishes first."""
+
+    def gate_answered(self, asked: AskGate, denial: str | None) -> Actions:
+        """`denial` is the gate's reason, or None if the call is allowed."""
+        return ()
+
+    def timer_expired(self) -> Actions:
+        return ()
+
+    @abstractmethod
+    def exited(self, exit: Exit) -> Actions:
+        """The CLI is gone, during its start or a turn. This must finish the turn or raise."""
+
+
+def input_withdrawn(what: str) -> TurnWarning:
+    message = f"the model's API refused {what}, which was taken out of the conversation; send it in another form"
+    return TurnWarning(code="input_withdrawn", message=message)

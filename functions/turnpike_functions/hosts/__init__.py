@@ -1,0 +1,1 @@
+"""Where programs run. Agents, their probes and `workspace.setup` are all started through a `Host`."""

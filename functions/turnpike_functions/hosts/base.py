@@ -1,0 +1,148 @@
+"""What a handler needs of the place where its programs run."""
+
+import asyncio
+import signal
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self
+
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
+from turnpike_core.values.units import KiB
+from turnpike_functions.guard import Guard
+
+OnStderr = Callable[[bytes], None]
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    cwd: Path
+    variables: Mapping[str, str | None] = field(default_factory=dict)
+    """Changes to the host's environment. None removes a variable."""
+    inherit: bool = True
+    """If false, `variables` are the whole environment."""
+    merge_stderr: bool = False
+
+
+class Child(Protocol):
+    """A running program. A program whose output is not read is made to wait."""
+
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def status(self) -> int | None:
+        """None while the program runs, and negative if a signal killed it."""
+
+    @property
+    def stderr(self) -> bytes:
+        """The end of its standard error."""
+
+    @property
+    def unread_bytes(self) -> int: ...
+
+    @property
+    def unsent_bytes(self) -> int: ...
+
+    async def read(self) -> bytes:
+        """The next piece of standard output, or nothing once the program has exited. Cancelling this loses none."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def close_input(self) -> None: ...
+
+    def send_signal(self, number: signal.Signals, *, to_group: bool = False) -> None:
+        """This may be called from any thread."""
+
+    async def close(self) -> None:
+        """Release the pipes of a program that has been killed."""
+
+
+class Host(ABC):
+    def __init__(self, guard: Guard, scratch: Path) -> None:
+        self.guard, self.scratch = guard, scratch
+
+    @abstractmethod
+    async def spawn(self, command: Command, job: "Job", on_stderr: OnStderr) -> Child:
+        """Start a program in `job.tree`, or raise `OSError`. `on_stderr` is given standard error in whole lines."""
+
+
+class Completed(NamedTuple):
+    status: int
+    output: bytes
+
+
+class Job:
+    """Programs that are paused and ended together, with all that they start, and their temporary files."""
+
+    def __init__(self, host: Host) -> None:
+        self.tree = host.guard.new_tree()
+        self.scratch: Path | None = None
+        self._host = host
+        self._children: list[Child] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.end()
+
+    async def make_scratch(self) -> Path:
+        """The job's private directory, which holds an empty `tmp`. Its path is short enough for sockets."""
+        return self.scratch or await in_thread(self._make_scratch)
+
+    async def spawn(self, command: Command, on_stderr: OnStderr = lambda lines: None) -> Child:
+        child = await self._host.spawn(command, self, on_stderr)
+        self._children.append(child)
+        return child
+
+    async def run(self, command: Command, seconds: float, *, kept_bytes: int = 64 * KiB) -> Completed:
+        """Run a program without input, and keep the end of its output. Raises `OSError`, and so `TimeoutError`."""
+        child, output = await self.spawn(command), bytearray()
+        child.close_input()
+        try:
+            async with asyncio.timeout(seconds):
+                while piece := await child.read():
+                    output += piece
+                    del output[:-kept_bytes]
+        except TimeoutError:
+            raise TimeoutError(f"{command.argv[0]} was still running after {seconds:g} s") from None
+        finally:
+            child.send_signal(signal.SIGKILL, to_group=True)
+        return Completed(child.status or 0, bytes(output))
+
+    async def kill(self) -> None:
+        """The programs are not asked to exit: an agent that was behind would write to its transcript on the way out."""
+        async with AsyncExitStack() as stack:
+            while self._children:
+                stack.push_async_callback(self._children.pop().close)
+            await self.tree.end()
+
+    async def end(self) -> None:
+        """Kill the programs and delete their temporary files. This may be repeated."""
+        try:
+            await self.kill()
+        finally:
+            scratch, self.scratch = self.scratch, None
+            if scratch:
+                with boundary(f"deleting the temporary files in {scratch}"):
+                    await in_thread(remove, scratch)
+
+    def _make_scratch(self) -> Path:
+        self.scratch = Path(tempfile.mkdtemp(prefix="", dir=self._host.scratch))
+        (self.scratch / "tmp").mkdir()
+        return self.scratch
+
+
+def how_it_ended(status: int) -> str:
+    """An exit status in words, to follow a program's name."""
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return f"was killed by {name}" + (" (perhaps for lack of memory)" if name == "SIGKILL" else "")

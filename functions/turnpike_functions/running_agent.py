@@ -1,0 +1,273 @@
+"""Any agent's process: this feeds the CLI's output to its `AgentProtocol`, and carries out the actions."""
+
+import asyncio
+import errno
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import NoReturn, assert_never
+
+from turnpike_core.contract.frames import Frame
+from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TurnFailed
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import Background, race
+from turnpike_core.runtime.threads import in_thread, to_the_end
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import parse_object
+from turnpike_core.values.units import MiB
+from turnpike_functions.agents.driver import Driver, ProcessFiles, Program
+from turnpike_functions.agents.protocol import (
+    Action,
+    Actions,
+    AskGate,
+    Emit,
+    Ending,
+    Exit,
+    Finished,
+    KillBetweenCalls,
+    Ready,
+    Send,
+    SendAndClose,
+    SetTimer,
+    Signal,
+)
+from turnpike_functions.hosts.base import Child, Job
+from turnpike_functions.hosts.lines import Lines
+from turnpike_functions.turn.resolve import ResolvedTurn
+
+OnEmit = Callable[[JsonObject, list[Frame]], None]
+Gate = Callable[[str, JsonObject], Awaitable[str | None]]
+"""Takes a tool call's function id and arguments, and gives the reason for denying it, or None."""
+
+_SPARE_BYTES = 4 * MiB  # Unread input, and output before a start is done, may exceed a longest line by this.
+_OPEN_QUESTIONS = 10_000
+_SAVE_SECONDS = 1
+_POLL_SECONDS = 0.002
+_CATCH_UP_SECONDS = 0.1
+
+
+class RunningAgent:
+    """An agent is started once, runs one turn at a time, and is ended. It reads the CLI only in `start` and `run`."""
+
+    _child: Child
+    _lines: Lines
+
+    def __init__(self, driver: Driver, program: Program, job: Job) -> None:
+        self.job, self.protocol = job, program.protocol
+        self.on_native_id: Callable[[str | None], None] = lambda native_id: None
+        self._files, self._adapter = program.files, program.adapter
+        self._title, self._max_line_bytes = driver.entry.contract.title, driver.settings.max_line_bytes
+        self._pid: int | None = None
+        self._done: asyncio.Future[Ending | None] = asyncio.Future()  # This is the start, and then each turn.
+        self._turn: tuple[OnEmit, Gate] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._errands, self._adapting = Background(), Background()
+        self._longest_write = 0
+        self._disturbed = self._killed_between_calls = False
+
+    @classmethod
+    async def start(cls, driver: Driver, turn: ResolvedTurn, job: Job) -> "RunningAgent":
+        """An agent that is ready for its prompt. It owns the job, which is ended if this fails."""
+        seconds = driver.settings.idle_seconds
+        async with AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(job.end)
+            try:
+                async with asyncio.timeout(seconds):
+                    program = await driver.prepare(turn, job)
+                    on_failure.push_async_callback((agent := cls(driver, program, job)).end)
+                    await agent._start(program)
+            except TimeoutError:
+                raise AgentStartFailed(f"{driver.entry.contract.title} did not start within {seconds:g} s") from None
+            except (OSError, UnicodeError) as error:
+                if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise AgentStartFailed(f"failed to spawn {driver.entry.name}: {error}") from None
+            on_failure.pop_all()
+        return agent
+
+    @property
+    def reusable(self) -> bool:
+        is_idle = self._child.status is None and not self._lines.are_waiting
+        return is_idle and not self._disturbed and self.protocol.reusable
+
+    def suits(self, turn: ResolvedTurn) -> bool:
+        return self.reusable and self.protocol.suits(turn)
+
+    async def run(self, turn: ResolvedTurn, on_emit: OnEmit, gate: Gate) -> Ending:
+        """Prompt the agent and follow it until it is idle. Raises `TurnFailed` if it ends without a result."""
+        self._turn, self._done = (on_emit, gate), asyncio.Future()
+        try:
+            if self._files:
+                self._errands.start("saving an agent's state", self._keep_saving(self._files))
+            self._step(partial(self.protocol.prompt, turn))
+            ending = await self._until_done()
+        finally:
+            self._turn = None
+            await self._errands.cancel()
+        assert ending
+        return await in_thread(self._files.review, ending) if self._files else ending
+
+    def interrupt(self) -> None:
+        self._disturbed = True
+        self._step(self.protocol.interrupt)
+
+    def hand_over(self) -> None:
+        self._disturbed = True
+        self._step(self.protocol.hand_over)
+
+    async def end(self) -> None:
+        """Kill the agent with all that it started, and remove its litter. This may be repeated."""
+        files, self._files, self._disturbed = self._files, None, True
+        async with AsyncExitStack() as steps:  # They run last to first, each whatever became of the one before.
+            steps.push_async_callback(self.job.end)
+            if files:
+                steps.push_async_callback(in_thread, self._clean_up, files)
+            steps.push_async_callback(self._adapting.cancel)
+            steps.push_async_callback(self._errands.cancel)
+            await self.job.kill()
+
+    async def _start(self, program: Program) -> None:
+        self._child = await self.job.spawn(
+            program.command, lambda lines: self._step(partial(self.protocol.receive_stderr, lines))
+        )
+        self._pid, self._lines = self._child.pid, Lines(self._child, self._title, self._max_line_bytes)
+        if self._adapter:
+            self._adapting.start(f"talking to {self._title}", self._adapter.run(self._write, self._receive))
+        self._step(self.protocol.start)
+        await self._until_done(max_bytes=self._max_line_bytes + _SPARE_BYTES)
+
+    async def _until_done(self, max_bytes: float = float("inf")) -> Ending | None:
+        try:
+            if not self._done.done():
+                await race(self._done, self._read(max_bytes))
+            return self._done.result()
+        finally:
+            self._set_timer(None)
+
+    async def _read(self, max_bytes: float) -> None:
+        while not self._done.done():
+            try:
+                data = await self._lines.next()
+            except LineTooLong as error:
+                self._abandon(error)
+                break
+            if data is None:
+                self._exited(None)
+            elif (max_bytes := max_bytes - len(data)) < 0:
+                self._abandon(AgentStartFailed(f"{self._title} printed on and on without getting ready"))
+            # A line that is not a JSON object is a wrapper's banner, or a runtime's warning.
+            elif (line := parse_object(data)) is not None and not (
+                self._adapter and self._adapter.takes_from_cli(line)
+            ):
+                self._receive(line)
+
+    def _receive(self, line: JsonObject) -> None:
+        self._step(partial(self.protocol.receive, line, time.time_ns() // 1_000_000))
+
+    def _abandon(self, fault: TurnFailed) -> None:
+        self._disturbed = True
+        self._child.send_signal(signal.SIGKILL)
+        self._exited(fault)
+
+    def _exited(self, fault: TurnFailed | None) -> None:
+        if not self._done.done():
+            exit = Exit(self._child.status or 0, self._child.stderr, fault, self._killed_between_calls)
+            self._step(partial(self.protocol.exited, exit))
+            self._finish(exit.failure(self._title))
+
+    def _step(self, event: Callable[[], Actions]) -> None:
+        """Tell the protocol of an event, and carry out what follows."""
+        try:
+            for action in list(event()):
+                self._perform(action)
+            self.on_native_id(self.protocol.native_id)
+        except Exception as error:
+            self._disturbed = True
+            self._finish(error)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Emit(line, frames):
+                if self._turn:
+                    self._turn[0](line, frames)
+            case Send(line):
+                if not (self._adapter and self._adapter.takes_from_protocol(line)):
+                    self._write(line)
+            case SendAndClose(data):
+                self._child.write(data)
+                self._child.close_input()
+            case Signal(number):
+                self._child.send_signal(number)
+            case KillBetweenCalls():
+                give_up = threading.Event()
+                waiting = to_the_end(partial(self._kill_between_calls, give_up), hasten=give_up.set)
+                self._errands.start("waiting to hand a turn over", waiting)
+            case AskGate() if len(self._errands) > _OPEN_QUESTIONS:
+                self._abandon(self._flooded())
+            case AskGate():
+                self._errands.start("asking the gate", self._ask_gate(action))
+            case SetTimer(seconds):
+                self._set_timer(seconds)
+            case Ready():
+                self._finish(None)
+            case Finished(ending):
+                self._finish(ending)
+            case _:
+                assert_never(action)
+
+    def _finish(self, result: Ending | Exception | None) -> None:
+        if self._done.done():
+            return
+        if isinstance(result, Exception):
+            self._done.set_exception(result)
+        else:
+            self._done.set_result(result)
+
+    def _write(self, line: JsonObject) -> None:
+        self._child.write(data := jsonio.dumps(line) + b"\n")
+        self._longest_write = max(self._longest_write, len(data))
+        if self._child.unsent_bytes > self._longest_write + self._max_line_bytes + _SPARE_BYTES:
+            self._abandon(self._flooded())
+
+    def _flooded(self) -> AgentCrashed:
+        return AgentCrashed(f"{self._title} kept making requests of Turnpike without waiting for the answers")
+
+    async def _ask_gate(self, asked: AskGate) -> None:
+        denial: str | None = "the approval gate could not be asked"
+        if self._turn:
+            with boundary("asking the gate"):
+                denial = await self._turn[1](asked.function_id, asked.args)
+        self._step(partial(self.protocol.gate_answered, asked, denial))
+
+    def _set_timer(self, seconds: float | None, *, may_wait: bool = True) -> None:
+        def expire() -> None:
+            if may_wait and self._lines.are_waiting:  # After a stall of this process, the answer may be among them.
+                self._set_timer(_CATCH_UP_SECONDS, may_wait=False)
+            else:
+                self._step(self.protocol.timer_expired)
+
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, expire)
+
+    def _kill_between_calls(self, give_up: threading.Event) -> None:
+        """The look and the kill share a thread, since the agent's next call may begin within milliseconds."""
+        while self._files and self._child.status is None and not give_up.is_set():
+            if self._files.is_between_calls():
+                self._killed_between_calls = True
+                self._child.send_signal(signal.SIGKILL)
+                return
+            give_up.wait(_POLL_SECONDS)
+
+    async def _keep_saving(self, files: ProcessFiles) -> NoReturn:
+        while True:
+            await asyncio.sleep(_SAVE_SECONDS)
+            await in_thread(files.save_state)
+
+    def _clean_up(self, files: ProcessFiles) -> None:
+        with boundary(f"cleaning up after {self._title}"):
+            files.clean_up(self._pid)

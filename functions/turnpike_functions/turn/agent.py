@@ -1,0 +1,53 @@
+"""Getting an agent ready for a turn's prompt: the session's warm one, or a new one on the restored transcript."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from turnpike_core.runtime.threads import in_thread
+from turnpike_functions import transcripts
+from turnpike_functions.agents.driver import Driver
+from turnpike_functions.cache import CacheEntry
+from turnpike_functions.running_agent import RunningAgent
+from turnpike_functions.transcripts import Mirror
+from turnpike_functions.turn.attempt import Attempt
+from turnpike_functions.turn.resolve import ResolvedTurn
+from turnpike_functions.warm import Conversation, WarmPool
+
+
+@asynccontextmanager
+async def ready_agent(
+    attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry, warm: WarmPool
+) -> AsyncIterator[Conversation]:
+    """On exit the agent is ended, unless its turn was saved with the agent merely paused. Then it is kept warm."""
+    conversation = await _resume(attempt, turn, warm) or await _start(attempt, turn, driver, cached)
+    agent = conversation.agent
+    async with AsyncExitStack() as on_exit:
+        on_exit.push_async_callback(agent.end)
+        agent.on_native_id = cached.note
+        cached.note(agent.protocol.native_id)
+        yield conversation
+        if agent.reusable and warm.capacity:
+            warm.park(attempt.claim.session, attempt.lease.token, conversation)
+            on_exit.pop_all()
+
+
+async def _resume(attempt: Attempt, turn: ResolvedTurn, warm: WarmPool) -> Conversation | None:
+    if not (conversation := await warm.take(attempt.claim.session, attempt.claim.last_lease)):
+        return None
+    async with AsyncExitStack() as unless_suited:
+        unless_suited.push_async_callback(conversation.agent.end)
+        if conversation.agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
+            attempt.resume(conversation.agent.job)
+            unless_suited.pop_all()
+            return conversation
+    return None
+
+
+async def _start(attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry) -> Conversation:
+    claim, limit = attempt.claim, attempt.settings.max_transcript_bytes
+    mirror = Mirror(driver, None, {}, limit)
+    if turn.native_id:
+        cached.note(turn.native_id)
+        await transcripts.restore(driver, attempt.store.transcripts, claim.session, turn.native_id, claim.manifest)
+        mirror = await in_thread(Mirror, driver, turn.native_id, claim.manifest, limit)
+    return Conversation(await RunningAgent.start(driver, turn, attempt.new_job()), mirror)

@@ -1,0 +1,67 @@
+"""One handler's hold on a turn. A turn that is handed over has an attempt on each of its handlers."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from turnpike_core.broker import Broker
+from turnpike_core.config.settings import Settings
+from turnpike_core.store import Store
+from turnpike_core.store.keys import agent_of
+from turnpike_core.store.leases import Claim, Lease
+from turnpike_core.telemetry.tracing import Span
+from turnpike_functions.hosts.base import Host, Job
+from turnpike_functions.turn.inbox import Inbox
+from turnpike_functions.turn.report import Report
+
+
+class Attempt:
+    def __init__(
+        self, claim: Claim, lease: Lease, settings: Settings, store: Store, broker: Broker, host: Host
+    ) -> None:
+        self.claim, self.lease = claim, lease
+        self.settings, self.store, self.broker = settings, store, broker
+        self.agent = agent_of(claim.session)
+        self.inbox = Inbox()
+        self.report = Report(settings.process_name, warnings=[*claim.spec.warnings, *claim.warnings])
+        self.jobs: set[Job] = set()
+        """Their programs run only for as long as the lease is known to hold."""
+        self.save_again: Callable[[], Awaitable[None]] | None = None
+        """Stores the whole transcript anew. It is set when the agent is prompted."""
+        self.began, self.over = time.monotonic(), asyncio.Event()
+        self.span = Span(
+            "turn",
+            claim.trace,
+            agent=self.agent,
+            session_id=claim.record.session_id,
+            turn_id=claim.turn_id,
+            handler=settings.process_name,
+        )
+        self._host = host
+        self._was_warm = False
+
+    def new_job(self) -> Job:
+        return self._cover(Job(self._host))
+
+    def resume(self, job: Job) -> None:
+        """Take over the job of a warm agent."""
+        self._was_warm = True
+        self._cover(job)
+
+    def lease_renewed(self) -> None:
+        for job in self.jobs:
+            job.tree.allow_until(self.lease.deadline)
+
+    @asynccontextmanager
+    async def starting(self) -> AsyncIterator[None]:
+        """The steps before the prompt. Raises `CutShort` if the turn is cut during them."""
+        with Span("start agent", self.span.trace) as span:
+            async with self.inbox.unless_cut():
+                yield
+            span.note(warm=self._was_warm)
+
+    def _cover(self, job: Job) -> Job:
+        self.jobs.add(job)
+        job.tree.allow_until(self.lease.deadline)
+        return job

@@ -1,0 +1,23 @@
+"""Telling a turn's failure from its handler's, so that a broken handler does not fail the turns that it takes."""
+
+from turnpike_core.errors import AgentStartFailed, AuthFailed, DiskFull
+from turnpike_functions.health import Health
+from turnpike_functions.turn.attempt import Attempt
+from turnpike_functions.turn.ending import ending_so_far
+from turnpike_functions.turn.report import Unforeseen
+
+
+async def examine_handler(attempt: Attempt, health: Health) -> None:
+    """Update the handler's health from the turn, and note in the report what `decide` needs to know of it."""
+    report, agent, refused_by = attempt.report, attempt.agent, attempt.claim.refused_by
+    outcome = ending_so_far(report).outcome
+    if not report.prompted:
+        if isinstance(report.failure, AgentStartFailed | DiskFull | Unforeseen):
+            report.handler_is_broken = await health.check(agent) is not None
+    elif report.uses_handlers_login and outcome.error_code == AuthFailed.code:
+        if not refused_by:  # A request that every login is refused for must not cast doubt on one after another.
+            await health.login_refused(agent)
+        report.refused_by = (*refused_by, health.handler_id)
+        report.has_sound_peer = await health.has_sound_peer(agent, refused_by)
+    elif report.uses_handlers_login and outcome.stop_reason == "end" and not outcome.is_error:
+        health.login_accepted(agent)

@@ -1,0 +1,83 @@
+"""A turn from its prompt until its agent is idle."""
+
+import asyncio
+import time
+from functools import partial
+from typing import NoReturn
+
+from turnpike_core.broker.gate import ask_gate
+from turnpike_core.contract.gate import Question
+from turnpike_core.contract.turns import Outcome
+from turnpike_core.errors import AgentIdle
+from turnpike_core.runtime.tasks import race
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_functions.agents.protocol import Ending
+from turnpike_functions.health import Health
+from turnpike_functions.running_agent import RunningAgent
+from turnpike_functions.turn.attempt import Attempt
+from turnpike_functions.turn.events import EventWriter
+from turnpike_functions.turn.inbox import CutShort, Fail, HandOver, Inbox, Stop
+from turnpike_functions.turn.report import as_turn_failure
+from turnpike_functions.turn.resolve import ResolvedTurn
+
+_INTERRUPT_SECONDS = 3  # An interrupted agent has this long to say what it has spent, before it is killed.
+
+
+async def mark_prompted(attempt: Attempt, turn: ResolvedTurn) -> None:
+    """Tell the store that the prompt is about to be sent. Raises `CutShort` if the store has a stop for the turn."""
+    attempt.report.prompted, attempt.report.uses_handlers_login = True, turn.uses_handlers_login
+    if not await attempt.store.leases.prompted(
+        attempt.lease,
+        model=turn.sticky_model,
+        cwd=turn.sticky_cwd,
+        subdir=turn.subdir,
+        new_conversation=turn.new_conversation,
+    ):
+        raise CutShort(Stop())
+
+
+async def converse(
+    attempt: Attempt, turn: ResolvedTurn, agent: RunningAgent, events: EventWriter, health: Health
+) -> None:
+    """Prompt the agent, pass it what the inbox says, and note in the report how it ended."""
+    if turn.uses_handlers_login:  # A tool call shows that the login works, and a long turn need not end to say so.
+        events.on_first_call = partial(health.login_accepted, attempt.agent)
+    try:
+        attempt.report.ending = await race(
+            agent.run(turn, events.emit, partial(_ask_gate, attempt)),
+            _follow_inbox(attempt.inbox, agent),
+            _limit_silence(attempt, agent, events),
+        )
+    except Exception as error:  # Whatever went wrong, the work so far is still to be saved.
+        attempt.report.ending = Ending(Outcome().failed(as_turn_failure(error)))
+    attempt.report.cut = attempt.inbox.cut
+
+
+async def _follow_inbox(inbox: Inbox, agent: RunningAgent) -> Ending:
+    """Returns only if the agent does not react to an interrupt."""
+    while not inbox.cut:
+        if await inbox.get() == HandOver(at_once=False):
+            agent.hand_over()
+    agent.interrupt()
+    await asyncio.sleep(_INTERRUPT_SECONDS)
+    return Ending(Outcome().aborted())
+
+
+async def _limit_silence(attempt: Attempt, agent: RunningAgent, events: EventWriter) -> NoReturn:
+    """An agent that the guard has paused is not idle, and nor is one whose command is still running."""
+    limit, busy_at = attempt.settings.idle_seconds, time.monotonic()
+    while True:
+        await asyncio.sleep(limit / 10)
+        tree, silent_for = agent.job.tree, time.monotonic() - max(busy_at, events.heard_at)
+        may_run_commands = events.in_call or agent.protocol.acts_unseen
+        if tree.overdue or (silent_for > limit / 10 and may_run_commands and await tree.commands()):
+            busy_at = time.monotonic()
+        elif silent_for > limit:
+            message = f"the agent was silent for {limit:g} s (idle_seconds) with no command running"
+            attempt.inbox.put(Fail(AgentIdle(message)))
+
+
+async def _ask_gate(attempt: Attempt, function_id: str, args: JsonObject) -> str | None:
+    session_id, trace = attempt.claim.record.session_id, attempt.span.trace.fields()
+    question = Question(session_id=session_id, function_id=function_id, args=args, trace=trace)
+    return await ask_gate(attempt.store, attempt.broker, question)

@@ -1,0 +1,77 @@
+"""How a turn ends. Everything here is a pure function of the turn's report."""
+
+from dataclasses import dataclass
+
+from turnpike_core.contract.turns import Outcome
+from turnpike_core.errors import HandlerLost, TurnFailed
+from turnpike_functions.agents.protocol import Ending
+from turnpike_functions.turn.inbox import Fail, HandOver, Stop
+from turnpike_functions.turn.report import Report
+
+MAX_REFUSALS = 4
+"""If the model's API refuses the logins of this many handlers for one turn, the cause is in the request."""
+
+
+@dataclass(frozen=True)
+class Settle:
+    """The turn is over, and this is its reply."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Requeue:
+    """Another handler is to go on with the turn."""
+
+    spent: Outcome
+    refused_by: tuple[str, ...] = ()
+    """The handlers that must not take it."""
+
+
+def decide(report: Report) -> Settle | Requeue:
+    ending = ending_so_far(report)
+    commands = sorted({*ending.outcome.ended_commands, *report.ended_commands})
+    outcome = ending.outcome.replace(ended_commands=commands).warned(report.warnings)
+
+    if 0 < len(report.refused_by) < MAX_REFUSALS and report.saved and report.has_sound_peer:
+        # The request that was refused is not one of the turn's `max_turns`.
+        requeue = Requeue(outcome.replace(num_turns=max(0, outcome.num_turns - 1)), report.refused_by)
+    elif ending.unfinished or report.handler_is_broken:
+        requeue = Requeue(outcome)
+    else:
+        return Settle(outcome)
+
+    match report.requeue_refused:
+        case None:
+            return requeue
+        case "stopped":
+            return Settle(requeue.spent.aborted())
+        case "not_resumable":  # The agent was prompted, but the stored transcript does not have the prompt.
+            lost = HandlerLost(f"handler {report.handler} shut down as the turn began")
+            return Settle(_failing(requeue.spent, lost))
+
+
+def ending_so_far(report: Report) -> Ending:
+    """The agent's account, corrected for a cut and for a failed step. What cannot be stored is not a success."""
+    ending = _after_cut(report)
+    return Ending(_failing(ending.outcome, report.failure)) if report.failure else ending
+
+
+def _after_cut(report: Report) -> Ending:
+    ending, outcome = report.ending, report.ending.outcome
+    if outcome.stop_reason == "end" and not outcome.is_error and not ending.unfinished:
+        return ending  # An agent that finished before it noticed the cut has simply finished.
+    match report.cut:
+        case None:
+            return ending
+        case Stop():
+            return Ending(outcome.aborted())
+        case Fail(error):
+            return Ending(outcome.failed(error))
+        case HandOver():
+            return Ending(outcome, unfinished=not outcome.is_error)
+
+
+def _failing(outcome: Outcome, error: TurnFailed) -> Outcome:
+    """The caller is told the first thing that went wrong."""
+    return outcome if outcome.is_error else outcome.failed(error)

@@ -1,0 +1,66 @@
+"""The limits on a turn's duration and on its disk. Each sends the turn a `Fail` when it is exceeded."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NoReturn
+
+from turnpike_core.errors import DiskLimitExceeded, DurationExceeded
+from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import Background
+from turnpike_core.runtime.threads import in_thread
+from turnpike_functions.disk import disk_usage
+from turnpike_functions.turn.attempt import Attempt
+from turnpike_functions.turn.ending import ending_so_far
+from turnpike_functions.turn.inbox import Fail
+from turnpike_functions.turn.resolve import ResolvedTurn
+from turnpike_functions.workspaces import Workspaces
+
+_DISK_SECONDS = 1.0
+_DISK_REST = 50  # The pause after a measurement is this multiple of its duration.
+
+
+@asynccontextmanager
+async def enforcing_limits(attempt: Attempt, turn: ResolvedTurn, workspaces: Workspaces) -> AsyncIterator[None]:
+    watchers = Background()
+    watchers.start("limiting a turn's disk", _limit_disk(attempt, workspaces))
+    if turn.max_duration_ms is not None:
+        watchers.start("limiting a turn's duration", _limit_duration(attempt, turn.max_duration_ms))
+    try:
+        yield
+    finally:
+        await watchers.cancel()
+
+
+async def drop_oversized_workspace(attempt: Attempt, workspaces: Workspaces) -> None:
+    """The ignored files that failed this turn must not fail the session's next turn too."""
+    if ending_so_far(attempt.report).outcome.error_code == DiskLimitExceeded.code:
+        with boundary("deleting a workspace that is past max_session_disk_bytes"):
+            await workspaces.forget(attempt.claim.session)
+
+
+async def _limit_duration(attempt: Attempt, limit_ms: int) -> None:
+    await asyncio.sleep((limit_ms - attempt.claim.running_ms) / 1000)
+    attempt.inbox.put(Fail(DurationExceeded(f"the turn ran for {limit_ms} ms, which is its max_duration_ms")))
+
+
+async def _limit_disk(attempt: Attempt, workspaces: Workspaces) -> NoReturn:
+    limit, pause = attempt.settings.max_session_disk_bytes, _DISK_SECONDS
+    while True:
+        await asyncio.sleep(pause)
+        began = time.monotonic()
+        with boundary("measuring a turn's disk"):
+            used = await asyncio.shield(_disk_used(attempt, workspaces))  # The turn's end does not wait for `du`.
+            if used > limit:
+                message = (
+                    f"the turn's workspace and temporary files take {used} bytes, and max_session_disk_bytes is "
+                    f"{limit}; its ignored files are dropped. Have it write less, or raise the limit"
+                )
+                attempt.inbox.put(Fail(DiskLimitExceeded(message)))
+        pause = max(_DISK_SECONDS, _DISK_REST * (time.monotonic() - began))
+
+
+async def _disk_used(attempt: Attempt, workspaces: Workspaces) -> int:
+    scratches = [job.scratch for job in attempt.jobs if job.scratch]
+    return await in_thread(lambda: sum(map(disk_usage, scratches))) + await workspaces.size(attempt.claim.session)

@@ -1,0 +1,109 @@
+"""What a claimed turn is to do, from its request and the session's record as it is now. Nothing here does I/O."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, TypeVar
+
+from turnpike_core.config.settings import Settings
+from turnpike_core.contract.agent import AnyContract
+from turnpike_core.contract.requests import RunRequest
+from turnpike_core.contract.turns import TurnSpec, Usage
+from turnpike_core.contract.workspace import WorkspaceSource
+from turnpike_core.errors import CostExceeded
+from turnpike_core.store.leases import Claim
+
+N = TypeVar("N", int, float)
+
+CARRY_ON = (
+    "Your work was paused to move it to another machine; nobody asked you to stop. Carry on with the request above "
+    "from where you were. Do not repeat finished steps, and if one was cut short, check its effect first."
+)
+
+
+@dataclass(frozen=True)
+class ResolvedTurn:
+    spec: TurnSpec
+    cwd: Path = Path()
+    """The directory that the agent works in. It is set by `working_in`, before any driver sees the turn."""
+    model: str = ""
+    """Empty for the agent's default."""
+    native_id: str | None = None
+    """The conversation to resume. A driver finds its transcript in place under the agent's home."""
+    continuing: bool = False
+    """Another handler began this turn, and its prompt is in the transcript already."""
+    turns_used: int = 0
+    """What earlier handlers of this turn have used of its `max_turns`."""
+    budget_usd: float | None = None
+    """What the turn may still spend, if the session's cost is capped."""
+    usage: Usage | None = None
+    """The record's usage before this turn."""
+
+    named_cwd: str = ""
+    """The directory that the caller named, or empty for the session's workspace."""
+    source: WorkspaceSource | None = None
+    subdir: str = ""
+    sticky_model: str = ""
+    sticky_cwd: str = ""
+    """With `sticky_model`, what the session keeps for its later turns."""
+    new_conversation: bool = False
+    max_duration_ms: int | None = None
+    uses_handlers_login: bool = False
+
+    @property
+    def prompt(self) -> str:
+        """What to say to the agent. A turn's own prompt is never sent twice."""
+        return CARRY_ON if self.continuing else self.spec.prompt
+
+    @property
+    def bus_variables(self) -> dict[str, str]:
+        """The variables that lead the agent's `iii` command to the engine."""
+        variables = {"III_URL": self.spec.engine_url, "III_NAMESPACE": self.spec.namespace}
+        return {name: value for name, value in variables.items() if value and self.spec.iii_context is not None}
+
+    def working_in(self, cwd: Path) -> Self:
+        return replace(self, cwd=cwd)
+
+
+def resolve(claim: Claim, contract: AnyContract, settings: Settings) -> ResolvedTurn:
+    """Raises `CostExceeded` if the session has nothing left to spend, and `InvalidRequest` past a newer limit."""
+    spec, record = claim.spec, claim.record
+    request: RunRequest = contract.request_model.parse(spec.request)
+    if record.cwd is None and claim.workspace:  # The turn that asked for the workspace ended before its prompt.
+        record = record.model_copy(update={"cwd": ""})
+    model, cwd = contract.sticky(request, record, contract.config_model.parse(spec.config))
+    own_model, own_cwd = contract.overrides(request, spec.live)
+    new_conversation = request.new_conversation and not claim.continuing
+    return ResolvedTurn(
+        spec=spec,
+        model=own_model or model,
+        native_id=None if new_conversation else record.native_id,
+        continuing=claim.continuing,
+        turns_used=claim.turns_used,
+        budget_usd=_budget(request.max_session_cost_usd, spec.live.max_session_cost_usd, record.cost_usd),
+        usage=None if new_conversation else record.usage,
+        named_cwd=own_cwd or cwd,
+        source=request.workspace if claim.snapshot else claim.workspace,
+        subdir=spec.subdir if request.workspace else claim.subdir,
+        sticky_model=model,
+        sticky_cwd=cwd,
+        new_conversation=new_conversation,
+        max_duration_ms=_lowest(request.max_duration_ms, spec.live.max_duration_ms),
+        uses_handlers_login=settings.require_login and not contract.may_bring_login(request),
+    )
+
+
+def _budget(callers_cap: float | None, operators_cap: float | None, spent: float) -> float | None:
+    if (cap := _lowest(callers_cap, operators_cap)) is None:
+        return None
+    if spent < cap:
+        return cap - spent
+    advice = (
+        "it is the operator's live setting, which no request can raise; start another session"
+        if cap == operators_cap
+        else "a request's cap holds for that request alone, so send a higher one, or none, to go on"
+    )
+    raise CostExceeded(f"the session has cost ${spent:.4f}, and max_session_cost_usd is ${cap:g}; {advice}")
+
+
+def _lowest(*caps: N | None) -> N | None:
+    return min((cap for cap in caps if cap is not None), default=None)

@@ -1,0 +1,58 @@
+"""The life of a turn on a handler."""
+
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from turnpike_core.store.effects import Effects
+from turnpike_functions.agents.driver import Driver
+from turnpike_functions.cache import Cache
+from turnpike_functions.health import Health
+from turnpike_functions.turn.agent import ready_agent
+from turnpike_functions.turn.attempt import Attempt
+from turnpike_functions.turn.blame import examine_handler
+from turnpike_functions.turn.conversing import converse, mark_prompted
+from turnpike_functions.turn.directory import working_directory
+from turnpike_functions.turn.ending import decide
+from turnpike_functions.turn.finish import finish
+from turnpike_functions.turn.limits import drop_oversized_workspace, enforcing_limits
+from turnpike_functions.turn.recording import recording
+from turnpike_functions.turn.resolve import resolve
+from turnpike_functions.warm import WarmPool
+from turnpike_functions.workspaces import Workspaces
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the turns on one handler share. `run_turn` gives each step the part that it uses."""
+
+    cache: Cache
+    workspaces: Workspaces
+    warm: WarmPool
+    health: Health
+
+
+async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effects:
+    """Take a claimed turn to its end, or as far as this handler can.
+
+    No step ends the turn. The steps note what happened in `attempt.report`, and `decide` alone turns that into an
+    ending. Stops, hand-overs and exceeded limits arrive through `attempt.inbox`. The one way past `decide` is a lost
+    lease: `LeaseLost` is raised, nothing more is written, and the turn is the sweeper's to requeue or settle.
+    """
+    claim, report = attempt.claim, attempt.report
+    async with attempt.inbox.while_leased():
+        with report.catching():  # Whatever a step raises is noted, and the steps after it are skipped.
+            turn = resolve(claim, driver.entry.contract, attempt.settings)  # This checks the session's cost cap.
+            async with AsyncExitStack() as held:
+                hold = held.enter_async_context
+                cached = await hold(machine.cache.using(claim.session, claim.incarnation))
+                await hold(enforcing_limits(attempt, turn, machine.workspaces))  # These are duration and disk.
+                async with attempt.starting():  # Before the prompt, a message in the inbox cancels the step under way.
+                    directory = await hold(working_directory(attempt, turn, machine.workspaces, machine.warm))
+                    turn = turn.working_in(directory.path)
+                    conversation = await hold(ready_agent(attempt, turn, driver, cached, machine.warm))
+                await mark_prompted(attempt, turn)  # From here on, the turn may be continued but never begun again.
+                async with recording(attempt, conversation, directory.workspace) as events:  # It saves on exit.
+                    await converse(attempt, turn, conversation.agent, events, machine.health)
+        await drop_oversized_workspace(attempt, machine.workspaces)
+        await examine_handler(attempt, machine.health)  # This notes whether another handler could do better.
+    return await finish(attempt, decide(report))

@@ -1,0 +1,127 @@
+"""Runs an agent's real CLI as a handler would, in a temporary home, against the scripted model."""
+
+import os
+import shutil
+import uuid
+from contextlib import AsyncExitStack, asynccontextmanager
+from unittest import mock
+
+import psutil
+
+from tests.harness.waiting import until
+from turnpike_core.agents import AGENTS
+from turnpike_core.config.settings import Settings
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.turns import TurnSpec
+from turnpike_dev.environment import agent_environment
+from turnpike_functions.agents import Drivers
+from turnpike_functions.hosts.base import Job
+from turnpike_functions.hosts.local import LocalHost
+from turnpike_functions.running_agent import RunningAgent
+from turnpike_functions.turn.resolve import ResolvedTurn
+
+
+class Listener:
+    """Takes a turn's events, and answers for the gate by `policy`."""
+
+    def __init__(self, policy=lambda function_id, args: None):
+        self.lines, self.frames, self.asked, self.policy = [], [], [], policy
+
+    def emit(self, line, frames):
+        self.lines.append(line)
+        self.frames += frames
+
+    async def gate(self, function_id, args):
+        self.asked.append(function_id)
+        return self.policy(function_id, args)
+
+
+class Process(RunningAgent):
+    @property
+    def native_id(self):
+        return self.protocol.native_id
+
+    @property
+    def prompt_mark(self):
+        return self.protocol.prompt_mark
+
+    async def run(self, turn, listener=None):
+        listener = listener or Listener()
+        return await super().run(turn, listener.emit, listener.gate)
+
+
+class AgentRig:
+    """One machine at a time, whose environment is this process's. `job` and `scratch` are the latest agent's."""
+
+    def __init__(self, name, root, model, host, stack):
+        self.name, self.root, self.model, self.host, self._stack = name, root, model, host, stack
+        self.cwd = root / "work"
+        self.cwd.mkdir()
+        self.use_machine("a")
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, name, root, model):
+        with mock.patch.dict(os.environ):
+            async with LocalHost.open() as host, AsyncExitStack() as stack:
+                yield cls(name, root, model, host, stack)
+
+    def use_machine(self, name, **settings):
+        os.environ.clear()
+        os.environ.update(agent_environment(self.root / name, self.model.url))
+        self.configure(**settings)
+
+    def configure(self, **settings):
+        """As after a handler's restart with these settings."""
+        self.driver = Drivers(Settings(**settings))[self.name]
+
+    def move(self, native_id):
+        """Carry a conversation's files to a machine that has nothing else."""
+        old, files = self.driver.home, self.driver.transcript_files(native_id)
+        self.use_machine(uuid.uuid4().hex)
+        for file in files:
+            (self.driver.home / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(old / file, self.driver.home / file)
+        shutil.rmtree(old)
+
+    def resolve(self, prompt="hi", *, request=None, config=None, live=None, iii_context=None, **fields):
+        """A turn as a driver is given it. `fields` are those of `ResolvedTurn`."""
+        spec = TurnSpec(
+            prompt=prompt,
+            request=AGENTS[self.name].contract.request_model.parse(request or {}).model_dump(mode="json"),
+            config=config or {},
+            live=LiveSettings.parse(live),
+            iii_context=iii_context,
+            engine_url="ws://127.0.0.1:9",
+        )
+        return ResolvedTurn(spec, **{"cwd": self.cwd} | fields)
+
+    async def problem(self, configured=""):
+        async with Job(self.host) as job:
+            return await self.driver.problem(configured, job)
+
+    async def start(self, turn):
+        self.job = Job(self.host)
+        process = await Process.start(self.driver, turn, self.job)
+        self._stack.push_async_callback(process.end)
+        self.scratch = self.job.scratch
+        return process
+
+    async def run(self, turn, listener=None):
+        """A whole turn in a process of its own."""
+        process = await self.start(turn)
+        ending = await process.run(turn, listener)
+        if ending.last_mark:
+            await until(lambda: ending.last_mark in self.transcript(process))
+        await process.end()
+        return process, ending
+
+    def transcript(self, process):
+        files = self.driver.transcript_files(process.native_id) if process.native_id else []
+        return (self.driver.home / files[0]).read_bytes() if files else b""
+
+    def cli(self):
+        """The latest agent's process."""
+        tag = self.job.tree.environment().items()
+        (cli,) = (child for child in psutil.Process().children() if tag <= child.environ().items())
+        return cli
