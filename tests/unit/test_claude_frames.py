@@ -1,23 +1,15 @@
 """Claude's lines as frames and as an outcome."""
 
-from pathlib import Path
-
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from tests.harness.replay import recorded
 from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
 from turnpike_core.contract.frames import function_id
 from turnpike_core.contract.turns import Closing, Outcome, Record
-from turnpike_core.values import jsonio
 from turnpike_functions.agents.claude.progress import Progress
 from turnpike_functions.agents.claude.translate import Translator, usage
-
-RECORDED = Path(__file__).parents[1] / "recorded"
-
-
-def recorded(name):
-    return [jsonio.loads(line) for line in (RECORDED / f"claude-{name}.jsonl").read_bytes().splitlines()]
 
 
 def translate(lines):
@@ -37,7 +29,7 @@ def outcome_of(lines):
 
 
 def test_a_tool_turn_becomes_the_stock_frames():
-    frames = translate(recorded("tool"))
+    frames = translate(recorded("claude-tool"))
     call = ["message_complete", "function_execution_start", "function_execution_end"]
     assert [frame["type"] for frame in frames] == [*call, *call, "message_complete"]
     assert (frames[1]["function_id"], frames[1]["args"]) == ("claude-code::Bash", {"command": "echo hi"})
@@ -74,7 +66,9 @@ def test_tool_results_become_text(content, texts):
     assert (frame["function_id"], frame["duration_ms"]) == ("claude-code::unknown", 0)
 
 
-@pytest.mark.parametrize("lines", [[], recorded("text"), recorded("text-partial"), recorded("interrupted-tool")])
+@pytest.mark.parametrize(
+    "lines", [[], recorded("claude-text"), recorded("claude-text-partial"), recorded("claude-interrupted-tool")]
+)
 def test_a_failure_shows_in_turn_end(lines):
     turn_end, agent_end = close(translate(lines), result="lost", stop_reason="error", is_error=True)
     assert (turn_end["message"]["stop_reason"], turn_end["message"]["error_message"]) == ("error", "lost")
@@ -90,7 +84,7 @@ def test_a_failure_shows_in_turn_end(lines):
     ],
 )
 def test_a_failed_result_is_an_error_whatever_its_subtype(name, stop_reason, said):
-    outcome = outcome_of(recorded(name))
+    outcome = outcome_of(recorded(f"claude-{name}"))
     assert (outcome.is_error, outcome.stop_reason) == (True, stop_reason)
     assert said in outcome.result
 

@@ -1,10 +1,10 @@
 import pickle
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness.replay import recorded
 from turnpike_core.agents.codex import Price
 from turnpike_core.values import jsonio
 from turnpike_functions.agents.codex.failures import api_error_code, exit_error
@@ -41,12 +41,8 @@ def translate(lines):
     return turn, [frame for line in lines for frame in turn.frames(line, 7)]
 
 
-def recorded(name):
-    return map(jsonio.loads, (Path(__file__).parents[1] / f"recorded/codex-{name}.jsonl").read_bytes().splitlines())
-
-
 def test_a_recorded_turn_with_a_command():
-    turn, (start, end, message) = translate(recorded("tool"))
+    turn, (start, end, message) = translate(recorded("codex-tool"))
     names = {"function_call_id": "item_0", "function_id": "codex::shell"}
     command = "/bin/bash -c 'echo hi > note.txt; cat note.txt'"
     result = {"content": [{"type": "text", "text": "hi\n"}], "details": None}
@@ -60,13 +56,13 @@ def test_a_recorded_turn_with_a_command():
 
 
 def test_a_recorded_failure_has_no_frame_and_a_code():
-    turn, frames = translate(recorded("api-error"))
+    turn, frames = translate(recorded("codex-api-error"))
     assert (frames, api_error_code(turn.failure)) == ([], "auth_failed")
 
 
 @pytest.mark.parametrize(("name", "commands"), [("interrupted", 0), ("interrupted-tool", 1)])
 def test_a_recorded_interruption_is_not_an_end(name, commands):
-    turn, _ = translate(recorded(name))
+    turn, _ = translate(recorded(f"codex-{name}"))
     assert (turn.began, turn.finished, len(turn.running_commands)) == (True, False, commands)
 
 

@@ -28,7 +28,7 @@ async def finish(attempt: Attempt, decision: Settle | Requeue) -> Effects:
                 try:
                     return await _settle(attempt, outcome)
                 except RolledBack:
-                    report.failure = await _save_again(attempt)
+                    await _save_again(attempt)
         decision = decide(report)
 
 
@@ -41,10 +41,10 @@ async def _settle(attempt: Attempt, outcome: Outcome) -> Effects:
     return effects
 
 
-async def _save_again(attempt: Attempt) -> TurnFailed | None:
+async def _save_again(attempt: Attempt) -> None:
     assert attempt.save_again  # Only a checkpoint can be rolled back.
     try:
         await attempt.save_again()
     except (TurnFailed, OSError) as error:
-        return TranscriptNotSaved(f"Redis lost the turn's checkpoint, and then: {error}")
-    return None
+        attempt.report.saved = False
+        attempt.report.failure = TranscriptNotSaved(f"Redis lost the turn's checkpoint, and then: {error}")
