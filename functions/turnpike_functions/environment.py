@@ -1,4 +1,4 @@
-"""Agents inherit the handler's environment, so what is Turnpike's own is taken out of it first."""
+"""Agents inherit the handler's environment, so Turnpike's own variables are removed from it first."""
 
 import ctypes
 import os

@@ -59,7 +59,7 @@ class Health:
             await asyncio.sleep(_INTERVAL)
 
     async def check(self, agent: str, *, thoroughly: bool = True) -> str | None:
-        """What is wrong for this agent now. The CLI and its login are looked at only `thoroughly`."""
+        """What keeps this agent's turns from running now. Only a thorough check looks at the CLI and its login."""
         if thoroughly:
             self._own[agent] = await self._own_problem(agent)
             self._schedule(agent)

@@ -15,12 +15,12 @@ from turnpike_core.store.keys import FORMAT
 from turnpike_core.store.leases import Preview
 from turnpike_core.version import VERSION
 
-# What a newer release's data looks like to this one's models: a field or a value that they do not have.
+# These errors mean a field or a value that this release's models lack, as in a newer release's data.
 _UNKNOWN = ("extra_forbidden", "literal_error")
 
 
 def not_understood(contract: AnyContract, turn: Preview) -> str | None:
-    """What a newer release has put in the turn, if anything. Plain damage is not that: it fails the turn by name."""
+    """What a newer release has put in the turn, if anything. Damaged data does not count, and fails the turn."""
     if turn.format > FORMAT:
         return f"it has the newer format {turn.format}"
     for name, model, stored in (("workspace", WorkspaceSource, turn.workspace), ("snapshot", Snapshot, turn.snapshot)):

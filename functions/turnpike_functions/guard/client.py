@@ -24,8 +24,8 @@ class Guard:
     @classmethod
     @asynccontextmanager
     async def start(cls, remove: Path | None = None) -> AsyncIterator[Self]:
-        """`remove` is a directory that it deletes last of all, since the agents' files in it may hold secrets."""
-        # Run as a script, it imports nothing but psutil. In its own session, no signal to our group reaches it.
+        """The guard deletes the directory `remove` as it exits, since the agents' files there may hold secrets."""
+        # Run as a script, the guard imports only psutil. Its own session keeps the handler's signals from it.
         process = await asyncio.create_subprocess_exec(
             sys.executable,
             Path(__file__).with_name("process.py"),
@@ -76,12 +76,12 @@ class ProcessTree:
         return {TAG: self._members.tag}
 
     def adopt(self, pid: int) -> None:
-        """Name the process that was started, in a session of its own."""
+        """Add a process that has just been started in a Unix session of its own."""
         if not self._used:
             self._begin()
         self._members.adopt(pid)
         self._tell("adopt", pid)
-        with suppress(OSError):  # When it is short of memory, Linux then kills an agent and not the handler.
+        with suppress(OSError):  # When Linux is short of memory, it then kills an agent and not the handler.
             Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
 
     def adopt_from_thread(self, pid: int) -> None:

@@ -20,7 +20,7 @@ else:
     from table import Row, row, rows
 
 TAG = "III_AGENT_TAG"
-_ROUNDS = 20  # a process may fork between being found and being stopped
+_ROUNDS = 20  # A process may fork between being found and being stopped.
 _DYING_SECONDS = 1.0
 _SANDBOX_SUFFIXES = ("-sandbox", "bwrap", "sandbox-exec")
 
@@ -74,8 +74,8 @@ class TreeMembers:
             _send(process, signal.SIGCONT)
 
     def kill(self) -> None:
-        """Return once they are gone, so that nothing writes to a file that the caller goes on to read."""
-        dying = self._stop_all()  # first, so that no parent sees its child die and reacts
+        """Kill the processes and wait until they are gone, so that none writes to a file that is read next."""
+        dying = self._stop_all()  # All are stopped first, so that no parent sees its child die and reacts.
         for process in dying:
             _send(process, signal.SIGKILL)
         deadline = time.monotonic() + _DYING_SECONDS
@@ -93,7 +93,7 @@ class TreeMembers:
         return list(stopped.values())
 
     def _drop_lapsed_session(self, candidates: list[Row]) -> None:
-        """Once a session is empty, its id may be given to a stranger."""
+        """Forget the agent's Unix session once it is empty, since its id may then go to an unrelated process."""
         inside = [process for process in candidates if self._session in (process.session, process.pid)]
         leaders = [process for process in inside if process.pid == self._session]
         if not inside or any(_identity(leader) not in self._known for leader in leaders):

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from turnpike_functions.guard.members import TreeMembers
 else:
-    from members import TreeMembers  # its neighbour, without importing the package and asyncio with it
+    from members import TreeMembers  # Importing this through the package would load asyncio too.
 
 
 class GuardedTrees:
@@ -37,7 +37,7 @@ class GuardedTrees:
                 self.members[tag] = TreeMembers(tag, variable=value)
             case "adopt":
                 members.adopt(int(value))
-                if tag in self.paused:  # the deadline passed while it was being started
+                if tag in self.paused:  # The deadline passed while the process was starting.
                     members.pause()
             case "allow":
                 self.deadlines[tag] = float(value)
@@ -67,19 +67,20 @@ class GuardedTrees:
     def seconds_to_next_deadline(self) -> float | None:
         if not self.deadlines:
             return None
-        return max(0, min(min(self.deadlines.values()) - time.monotonic(), 3600))  # `select` refuses huge timeouts
+        return max(0, min(min(self.deadlines.values()) - time.monotonic(), 3600))  # `select` refuses huge timeouts.
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # a service manager signals every process; only the pipe ends this one
+        # A service manager signals every process, and only the pipe may end the guard.
+        signal.signal(number, signal.SIG_IGN)
     trees = GuardedTrees()
     try:
         serve(trees)
     finally:
         for members in trees.members.values():
             with boundary("pausing an agent"):
-                members.pause()  # all of them first, since a kill waits for the dead
+                members.pause()  # All trees are paused first, since each kill waits for its processes to die.
         for members in trees.members.values():
             with boundary("ending an agent"):
                 members.kill()
@@ -116,7 +117,7 @@ def boundary(work: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        with suppress(OSError):  # whoever read the handler's log may have gone with it
+        with suppress(OSError):  # The reader of the handler's log may have exited with the handler.
             print(f"guard: {work} failed: {error!r}", file=sys.stderr, flush=True)
 
 

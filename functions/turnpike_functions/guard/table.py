@@ -10,7 +10,7 @@ import psutil
 class Row(NamedTuple):
     pid: int
     started: float
-    """With the id, this tells a process from a later one that was given the same id."""
+    """The start time, which tells a process from a later one that was given the same id."""
     parent: int
     session: int
     ended: bool
@@ -30,7 +30,8 @@ def row(pid: int) -> Row | None:
 def _from_proc(pid: int) -> Row:
     descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
     try:
-        fields = os.read(descriptor, 1024).rpartition(b")")[2].split(None, 20)  # the name may hold anything
+        # A process's name may hold any character.
+        fields = os.read(descriptor, 1024).rpartition(b")")[2].split(None, 20)
     finally:
         os.close(descriptor)
     # A zombie with other threads is still at work.

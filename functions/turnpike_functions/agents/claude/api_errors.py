@@ -59,7 +59,7 @@ _NAMES_MEDIA = re.compile(r"(?<![a-z])(image|document|pdf|media)s?(?![a-z])", re
 class ApiError:
     status: int | None
     kind: str
-    """The CLI's own word for it."""
+    """The CLI's own name for the error."""
     text: str
 
     @classmethod

@@ -14,9 +14,9 @@ from turnpike_core.values.shapes import as_object
 from turnpike_functions.agents.claude.sdk import SDK_VERSION
 from turnpike_functions.agents.claude.setup import Setup
 
-# Nothing would honour what these schedule, since the process ends with the turn.
+# Nothing would honour what these tools schedule, since the process ends with the turn.
 SCHEDULING_TOOLS = ("CronCreate", "CronDelete", "CronList", "Monitor", "ScheduleWakeup")
-# Left by an enclosing Claude Code, or set for other uses; each would break the mirror or revive a stopped turn.
+# These variables, as an enclosing Claude Code leaves them, would break the mirror or revive a stopped turn.
 _NOT_INHERITED = ("CLAUDECODE", "CLAUDE_CODE_SKIP_PROMPT_HISTORY", "CLAUDE_CODE_RESUME_INTERRUPTED_TURN")
 # Sessions on one handler share a home, so `SendMessage` would let any of them prompt the others.
 _DEFAULT_SETTINGS = {"crossSessionInbound": "refuse"}

@@ -20,7 +20,7 @@ Edit = Callable[[JsonObject], JsonObject]
 
 
 def withdraw_refused_input(path: Path) -> bool:
-    """If the API refused the last request for what it held, take that out. Returns whether anything was.
+    """Remove the input that made the API refuse the last request, if any. Returns whether some was removed.
 
     The CLI does this for the few refusals that it knows. After any other, it would send the same input with every turn.
     """
@@ -38,7 +38,7 @@ def withdraw_refused_input(path: Path) -> bool:
 
 
 def unite(copies: list[Path]) -> Path:
-    """Leave one transcript with all that several hold, and return it.
+    """Merge several copies of a conversation's transcript into one, and return that file.
 
     Older releases stored a transcript that the CLI had moved under both of its names. The CLI then resumed the stale
     one, so each may have turns that the other lacks.
@@ -61,7 +61,7 @@ def _is_prompt(entry: JsonObject) -> bool:
 
 
 def _withdrawn(entry: JsonObject) -> JsonObject:
-    if entry.get("type") == "attachment":  # the CLI attaches again whatever the model still needs to be told
+    if entry.get("type") == "attachment":  # The CLI attaches again whatever the model still needs to be told.
         return _silenced(entry)
     if entry.get("type") != "user" or entry.get("isCompactSummary"):
         return entry
@@ -110,7 +110,7 @@ def _take_missing_messages(kept: Path, other: Path) -> None:
                 yield from missing_lines()
                 yield jsonl.in_place_of(line, entry | {"parentUuid": last})
                 joined = True
-            else:  # the CLI made this up to close a turn that it found cut off, and the real end replaces it
+            else:  # The CLI made this entry up to close a turn that it found cut off, and the real end replaces it.
                 yield jsonl.in_place_of(line, _silenced(entry))
         if not joined:
             yield from missing_lines()

@@ -19,9 +19,9 @@ from turnpike_functions.agents.claude.sdk import project_key_for_directory
 NATIVE_ID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _TEMPORARY = re.compile(r"\.tmp($|\.)|\.lock$")
 _SLUG = re.compile(rb'"slug":"([\w-]{1,200})"')
-# Folders with a subfolder for each conversation, which a later turn may read.
+# These folders have a subfolder for each conversation, which a later turn may read.
 _KEPT = ("file-history", "image-cache", "tasks", "uploads")
-# Folders whose entries have a conversation's id in their names, and are of no use to a later turn.
+# These folders' entries have a conversation's id in their names, and are of no use to a later turn.
 _LITTER = ("debug", "session-env", "telemetry", "todos")
 _MAX_DEPTH = 16
 _REMEMBERED = 4096
@@ -34,19 +34,19 @@ class _Known:
 
     folders: set[str] = field(default_factory=set)
     slugs: set[str] = field(default_factory=set)
-    """The names that the CLI has given it, after which its plans are named."""
+    """The names that the CLI has given the conversation, after which its plans are named."""
     read: tuple[int, int] = (0, 0)
     """The inode of the transcript that was searched for slugs, and up to where."""
 
 
 class Home:
-    """Its methods use the disk, so they belong in a thread."""
+    """The CLI's home directory. These methods use the disk, so call them in a thread."""
 
     def __init__(self, path: Path, workspaces: Path) -> None:
         self.path = path
         self._projects = path / "projects"
         self._workspace = re.compile(re.escape(project_key_for_directory(workspaces)) + "-.*claude-[0-9a-f]{32}")
-        self._known: OrderedDict[str, _Known] = OrderedDict()  # by conversation, the least recently used first
+        self._known: OrderedDict[str, _Known] = OrderedDict()  # The least recently used conversation comes first.
         self._lock = threading.Lock()
 
     def expect(self, native_id: str, cwd: Path) -> None:
@@ -94,11 +94,13 @@ class Home:
         """Remove what a CLI removes as it exits, for one that was killed."""
         for entry in (self.path / "sessions").glob(f"{pid}.*"):
             _remove(entry)
-        for folder in (self.path, self.path.parent):  # `.claude.json` is beside the default home, and in any other
+        # `.claude.json` lies beside the default home, and inside any other home.
+        for folder in (self.path, self.path.parent):
             for half_written in folder.glob(f".claude.json.tmp.{pid}.*"):
                 _remove(half_written)
-                _remove_if_empty(folder / ".claude.json.lock")  # it died holding this
-        for half_written in (self.path / "plugins" / "store").glob("*.json.tmp.*"):  # these do not say whose they are
+                _remove_if_empty(folder / ".claude.json.lock")  # A killed CLI may still hold this lock.
+        # These files' names do not say which process made them.
+        for half_written in (self.path / "plugins" / "store").glob("*.json.tmp.*"):
             with suppress(OSError):
                 if time.time() - half_written.stat().st_mtime > _ABANDONED_SECONDS:
                     half_written.unlink()
@@ -116,7 +118,7 @@ class Home:
         yield from (self.path / name / native_id for name in _KEPT)
         for folder in folders:
             yield self._projects / folder / native_id
-            if self._workspace.match(folder):  # the notes on any other directory are shared between sessions
+            if self._workspace.match(folder):  # The CLI's notes on any other directory are shared between sessions.
                 yield self._projects / folder / "memory"
 
     def _plans(self, native_id: str, main: list[Path]) -> list[Path]:

@@ -11,7 +11,7 @@ from turnpike_core.values.text import printable, quoted
 from turnpike_functions.agents.protocol import input_withdrawn
 
 _KEPT = 100
-_TOOL_NAMES = {"Agent": "Task"}  # as the `init` line spells them
+_TOOL_NAMES = {"Agent": "Task"}  # These are spelt as in the `init` line.
 _LOST_WORKTREE = "for this session no longer exists"
 
 
@@ -97,7 +97,7 @@ def _not_loaded(init: JsonObject, options: Options) -> Iterator[TurnWarning]:
         yield TurnWarning(code="subagent_missing", message=message)
     not_expected = {"", "default", *options.disallowed_tools}
     for name in _absent(options.tools, init.get("tools")):
-        if name not in not_expected and not options.agent:  # an agent's definition may narrow the tools
+        if name not in not_expected and not options.agent:  # An agent's definition may narrow the tools.
             message = f"options.tools names {quoted(name)}, which Claude Code does not offer in this turn"
             yield TurnWarning(code="tool_missing", message=message)
     mode = as_text(init.get("permissionMode"))
@@ -118,7 +118,7 @@ def _denied_tools(line: JsonObject) -> Iterator[str]:
     match line:
         case {"type": "system", "subtype": "permission_denied", "tool_name": str(tool)}:
             yield tool
-        case {"type": "result"}:  # only this tells of what a hook denied
+        case {"type": "result"}:  # Only this list tells what a hook denied.
             yield from (as_text(denial.get("tool_name")) for denial in as_objects(line.get("permission_denials")))
 
 

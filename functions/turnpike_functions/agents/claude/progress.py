@@ -109,7 +109,7 @@ class Progress:
 
     def _finish(self, task: str) -> None:
         if task in self.subagents:
-            self._idle = False  # its report starts another round, so an earlier "idle" no longer holds
+            self._idle = False  # A subagent's report starts another round, so an earlier "idle" no longer holds.
         self.subagents.discard(task)
         self.commands.discard(task)
 

@@ -100,7 +100,7 @@ class Options:
         words += [f"--add-dir={directory}" for directory in self.directories]
         if turn.native_id:
             words += ["resume", turn.native_id]
-        # Last, since `--image` takes the words after it for more images.
+        # The images come last, since `--image` takes the words after it for more images.
         return words + [f"--image={image}" for image in inputs.images]
 
 

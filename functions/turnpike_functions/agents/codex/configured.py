@@ -18,7 +18,7 @@ _MAX_FILE_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Configured:
     model: str
-    """Empty if it is left to Codex."""
+    """The model, or empty if the choice is left to Codex."""
     has_mcp_servers: bool
 
     @classmethod
@@ -33,7 +33,7 @@ class Configured:
 
 
 def _project_files(cwd: Path) -> Iterator[Path]:
-    """From the turn's directory up to the root of its repository."""
+    """The project's configuration files, from the turn's directory up to the root of its repository."""
     folders = [cwd, *cwd.parents]
     root = next((index for index, folder in enumerate(folders) if (folder / ".git").exists()), 0)
     return (folder / ".codex/config.toml" for folder in folders[: root + 1])

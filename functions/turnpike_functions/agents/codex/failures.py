@@ -20,7 +20,7 @@ from turnpike_functions.hosts.base import how_it_ended
 
 
 class _Signs(NamedTuple):
-    """Any one of these shows that the model's API failed in this way."""
+    """Any one of these signs shows that the model's API failed in this way."""
 
     error: type[TurnFailed]
     status: str
@@ -29,7 +29,7 @@ class _Signs(NamedTuple):
     words: str
 
 
-# The first that fits is taken. A plan's usage limit lifts by itself, so it counts as a rate limit.
+# The first entry that fits is taken. A plan's usage limit lifts by itself, so it counts as a rate limit.
 _API_ERRORS = (
     _Signs(RateLimited, "429", "rate_limit_exceeded", r"hit your usage limit|rate limit (reached|exceeded)"),
     _Signs(AuthFailed, "401", "unauthorized", r"access token could not be refreshed|Missing environment variable"),

@@ -22,7 +22,7 @@ class Baseline:
 
     usage: Usage | None = None
     sizes: dict[Path, int] = field(default_factory=dict)
-    """Of its rollouts."""
+    """The size of each of the conversation's rollouts."""
     withdrew_input: bool = False
     """Whether input that the API refused in an earlier turn had to be taken out first."""
 
@@ -70,7 +70,7 @@ class Home:
         if not (names := self._threads.needed(turn.native_id)):
             raise failures.lost_thread(f"no rollout found for thread id {turn.native_id}")
         path, rollouts = self.path / names[0], self._own_rollouts(turn.native_id)
-        # The refused turn has done this, unless it was killed or an older release ran it.
+        # The refused turn has removed its input already, unless it was killed or an older release ran it.
         mended = [own for own in rollouts if refusals.leave_out_refused_input(own)]
         rollout.prepare_resume(path, options.instructions, continuing=turn.continuing)
         sizes = {own: own.stat().st_size for own in rollouts}

@@ -16,7 +16,7 @@ _KEY_VARIABLES = ("CODEX_API_KEY", "CODEX_ACCESS_TOKEN", "OPENAI_API_KEY")
 class Installation(NamedTuple):
     executable: Path
     search_path: str
-    """The `PATH` to run it with."""
+    """The `PATH` for the CLI's process."""
     changed_ns: int
     """When the executable last changed, which tells one version at this path from another."""
 
@@ -42,7 +42,7 @@ def locate(named: str, environment: Mapping[str, str]) -> Path:
 
 
 def login_problem(home: Path, environment: Mapping[str, str]) -> str | None:
-    """This looks for signs of a login, and opens none."""
+    """Why Codex seems to have no login. This looks for signs of one, and reads no credentials."""
     try:
         config = tomllib.loads((home / "config.toml").read_text(encoding="utf-8-sig"))
     except FileNotFoundError:

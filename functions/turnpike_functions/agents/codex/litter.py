@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-# The sandbox keeps commands from creating these by mounting over empty ones, which it makes for each command.
+# The sandbox keeps commands from creating these paths by mounting over empty ones, which it makes for each command.
 _MOUNT_POINTS = (".git", ".codex", ".agents", ".aws")
 
 
@@ -34,7 +34,7 @@ class Litter:
 
     def remove_mount_points(self) -> None:
         while self._mount_points:
-            with suppress(OSError):  # absent, or no longer empty and so the agent's work
+            with suppress(OSError):  # The path is absent, or no longer empty and so the agent's work.
                 self._mount_points.pop().rmdir()
 
 

@@ -27,13 +27,13 @@ Edit = Callable[[JsonObject], bool]
 class _Refusal:
     message: str
     offset: int
-    """Where the rollout records it."""
+    """The offset at which the rollout records the refusal."""
     unanswered_from: int
     """Where the input begins that the API has never accepted."""
 
 
 def leave_out_refused_input(path: Path) -> bool:
-    """If the API has refused a request since it last answered one, remove the least that explains that, and say so."""
+    """If the API has refused a request since its last answer, remove the least input that explains why."""
     if (refusal := _pending_refusal(path)) is None:
         return False
     for edit, start in _remedies(refusal):

@@ -26,7 +26,7 @@ _ABANDONED = (
 
 
 class Entry(NamedTuple):
-    """One line."""
+    """One line of a rollout."""
 
     offset: int
     fields: JsonObject
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
     @property
     def what(self) -> str:
-        """Which event or which item of the history it is."""
+        """The name of the event, or of the item of the history."""
         return as_text(self.payload.get("type"))
 
 
@@ -86,7 +86,7 @@ def blocks_of(message: JsonObject) -> Iterator[tuple[str, JsonObject]]:
 def is_between_calls(path: Path) -> bool:
     """Whether the current turn has made tool calls, has the result of each, and the model has said nothing since."""
     answered: set[str] = set()
-    counted = False  # a step's tokens are written after its results
+    counted = False  # Codex writes a step's tokens after its results.
     for entry in newest_first(path):
         what, call_id = entry.what, as_text(entry.payload.get("call_id"))
         if what in _TURN_EVENTS:

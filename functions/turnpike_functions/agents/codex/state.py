@@ -36,7 +36,7 @@ def read_databases(folder: Path) -> dict[str, bytes]:
 
 
 def load_rows(file: Path, folder: Path) -> bool:
-    """Put the rows that were saved in `file` into the databases in `folder`. False if some could not be."""
+    """Put the rows saved in `file` into the databases in `folder`. Returns False if some could not be restored."""
     if not file.exists():
         return True
     if (saved := parse_object(file.read_bytes())) is None:
@@ -51,7 +51,7 @@ def load_rows(file: Path, folder: Path) -> bool:
 
 
 def save_rows(folder: Path, file: Path) -> None:
-    """Codex deletes none of these rows, so an empty table never replaces a saved one."""
+    """Save the carried rows. Codex deletes none of them, so an empty table never replaces a saved one."""
     found: JsonObject = {}
     for table, pattern in CARRIED_TABLES.items():
         for path in folder.glob(pattern):
@@ -115,5 +115,5 @@ def _erase(database: sqlite3.Connection, thread_ids: Collection[str]) -> None:
         for table, column in columns:
             database.executemany(f'DELETE FROM "{table}" WHERE "{column}" = ?', [(thread,) for thread in thread_ids])
     if database.total_changes:
-        database.execute("VACUUM")  # earlier versions of the rows lie in free pages
+        database.execute("VACUUM")  # Earlier versions of the rows lie in free pages.
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -47,7 +47,7 @@ class Translator:
     sandbox_failure: str = ""
     """What the sandbox said in place of a command that it could not start."""
     open_calls: dict[int, str | None] = field(default_factory=dict)
-    """The command of each, if it is one. Calls go by the hash of their id, which may be of any length."""
+    """Each open call's command, if it has one, by the hash of the call's id, which may be of any length."""
     _started: dict[int, None] = field(default_factory=dict)
 
     @property
@@ -99,7 +99,7 @@ class Translator:
         if done:
             if call.failed and call.output.startswith(_SANDBOX_VOICES):
                 self.sandbox_failure = call.output[:2000].strip()
-            if item.get("status") != "in_progress":  # how Codex closes a command that outlives the turn
+            if item.get("status") != "in_progress":  # This is how Codex closes a command that outlives the turn.
                 self.open_calls.pop(hash(call_id), None)
             frames.append(execution_end(call_id, call.function_id, [call.output], is_error=call.failed, duration_ms=0))
         return frames

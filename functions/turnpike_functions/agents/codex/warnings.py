@@ -68,7 +68,7 @@ def of_options(options: Options) -> Iterator[TurnWarning]:
 
 
 def of_subagents(options: Options) -> Iterator[TurnWarning]:
-    """For a turn in which subagents ran."""
+    """The warnings for a turn in which subagents ran."""
     live = options.turn.spec.live
     if prices(live) and has_cost_cap(options.request, live):
         message = (
