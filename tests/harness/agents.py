@@ -38,6 +38,10 @@ class Listener:
 
 class Process(RunningAgent):
     @property
+    def pid(self):
+        return self._pid
+
+    @property
     def native_id(self):
         return self.protocol.native_id
 
@@ -50,8 +54,12 @@ class Process(RunningAgent):
         return await super().run(turn, listener.emit, listener.gate)
 
 
+def files_holding(home, text):
+    return [path for path in home.rglob("*") if path.is_file() and not path.is_symlink() and text in path.read_bytes()]
+
+
 class AgentRig:
-    """One machine at a time, whose environment is this process's. `job` and `scratch` are the latest agent's."""
+    """One machine at a time, whose environment is this process's. `job` and `scratch` are those of `latest`."""
 
     def __init__(self, name, root, model, host, stack):
         self.name, self.root, self.model, self.host, self._stack = name, root, model, host, stack
@@ -104,17 +112,21 @@ class AgentRig:
         self.job = Job(self.host)
         process = await Process.start(self.driver, turn, self.job)
         self._stack.push_async_callback(process.end)
-        self.scratch = self.job.scratch
+        self.latest, self.scratch = process, self.job.scratch
         return process
 
     async def run(self, turn, listener=None):
         """A whole turn in a process of its own."""
         process = await self.start(turn)
         ending = await process.run(turn, listener)
+        await self.finish(process, ending)
+        return process, ending
+
+    async def finish(self, process, ending):
+        """End an agent once its transcript has the turn's last message."""
         if ending.last_mark:
             await until(lambda: ending.last_mark in self.transcript(process))
         await process.end()
-        return process, ending
 
     def transcript(self, process):
         files = self.driver.transcript_files(process.native_id) if process.native_id else []
@@ -122,6 +134,4 @@ class AgentRig:
 
     def cli(self):
         """The latest agent's process."""
-        tag = self.job.tree.environment().items()
-        (cli,) = (child for child in psutil.Process().children() if tag <= child.environ().items())
-        return cli
+        return psutil.Process(self.latest.pid)

@@ -53,10 +53,6 @@ async def rig(tmp_path, model):
         yield rig
 
 
-def files_holding(home, text):
-    return [path for path in home.rglob("*") if path.is_file() and not path.is_symlink() and text in path.read_bytes()]
-
-
 def move_to_another_home(rig, thread):
     old, new = rig.driver.home, rig.driver.home.with_name(f"{rig.driver.home.name}-elsewhere")
     for name in ["config.toml", *rig.driver.transcript_files(thread)]:

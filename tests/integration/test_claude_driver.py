@@ -1,9 +1,8 @@
-"""The real Claude Code CLI, through the driver and a real guard, against the scripted model."""
+"""What is particular to Claude Code's driver, on the real CLI. `tests/drivers` has what every driver does."""
 
 import asyncio
 import json
 import os
-import signal
 import sys
 import time
 from dataclasses import replace
@@ -13,7 +12,7 @@ import pytest
 from tests.harness.agents import Listener
 from tests.harness.waiting import until
 from tests.integration.claude_rig import rig as rig  # the fixture
-from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TranscriptLost
+from turnpike_core.errors import AgentStartFailed, TranscriptLost
 from turnpike_core.values.units import MiB
 from turnpike_dev.model import script
 
@@ -48,17 +47,12 @@ def subagent(*steps, background):
     return {"tool": "Agent", "input": task | {"subagent_type": "general-purpose"}}
 
 
-async def test_a_turn_reports_whole_lines_frames_cost_and_marks(rig):
-    turn = Listener()
-    resolved = rig.resolve(script({"shell": "echo $III_URL $TMPDIR"}, {"text": "done"}), iii_context="")
-    process, ending = await rig.run(resolved, turn)
-    assert (ending.outcome.result, ending.outcome.num_turns, ending.outcome.cost_usd / 2) == ("done", 2, COST)
+async def test_a_turn_reports_whole_lines_and_counts_each_request(rig):
+    _, ending = await rig.run(rig.resolve(script({"shell": "true"}, {"text": "done"})), turn := Listener())
+    assert (ending.outcome.num_turns, ending.outcome.cost_usd / 2) == (2, COST)
     assert [line["type"] for line in turn.lines] == ["system", "assistant", "user", "assistant", "result"]
     assert "model_usage_since_last_result" in turn.lines[-1]
-    assert turn.frames[2]["result"]["content"][0]["text"].startswith(f"ws://127.0.0.1:9 {rig.scratch}/")
     assert not {"CronCreate", "Monitor", "ScheduleWakeup"} & set(turn.lines[0]["tools"])
-    assert process.prompt_mark in rig.transcript(process)
-    assert ending.last_mark
 
 
 async def test_a_conversation_resumes_whole_elsewhere_and_is_forgotten_whole(rig):
@@ -125,32 +119,25 @@ async def test_a_background_command_does_not_hold_the_turn_up(rig, monkeypatch):
     assert not process.reusable
 
 
-@pytest.mark.parametrize("moment", ["at once", "streaming", "tool", "subagent"])
-async def test_a_stopped_turn_is_aborted_and_not_carried_on(rig, moment):
-    wait = {"shell": "touch started; sleep 600"}
-    steps = {"tool": [wait], "subagent": [subagent(wait | {"hold": "sub"}, background=True), {"text": "waiting"}]}
-    resolved = rig.resolve(script(*steps.get(moment, [{"hold": "h"}]), {"shell": "touch later"}))
+async def test_a_stop_reaches_a_background_subagent_and_counts_what_it_spent(rig):
+    helper = subagent({"shell": "touch started; sleep 600", "hold": "sub"}, background=True)
+    resolved = rig.resolve(script(helper, {"text": "waiting"}, {"shell": "touch later"}))
     process, turn = await rig.start(resolved), Listener()
     running = asyncio.create_task(process.run(resolved, turn))
-    await asyncio.sleep(0)
-    if moment == "streaming":
-        await until(lambda: rig.model.held("h"))
-    elif moment in steps:
-        await until(lambda: moment == "tool" or any(line["type"] == "result" for line in turn.lines))
-        rig.model.release("sub")  # so that it spends after the last result
-        await until((rig.cwd / "started").exists)
+    await until(lambda: any(line["type"] == "result" for line in turn.lines))
+    rig.model.release("sub")  # so that it spends after the last result
+    await until((rig.cwd / "started").exists)
     process.interrupt()
     outcome = (await asyncio.wait_for(running, 15)).outcome
     assert (outcome.stop_reason, outcome.is_error, process.reusable) == ("aborted", False, False)
-    assert outcome.cost_usd == pytest.approx(0.0006 * {"tool": 1, "subagent": 3}.get(moment, 0))
+    assert outcome.cost_usd / 3 == COST
     await process.end()
-    native_id = process.native_id if rig.transcript(process) else None
-    _, ending = await rig.run(rig.resolve(script({"text": "next"}), native_id=native_id))
+    _, ending = await rig.run(rig.resolve(script({"text": "next"}), native_id=process.native_id))
     assert (ending.outcome.result, ending.outcome.num_turns) == ("next", 1)
     assert not (rig.cwd / "later").exists()
 
 
-async def test_each_step_runs_once_over_hand_overs(rig):
+async def test_parallel_failing_and_subagents_steps_run_once_over_hand_overs(rig):
     def step(name):
         return {"shell": f"echo {name} >> log"}
 
@@ -165,34 +152,14 @@ async def test_each_step_runs_once_over_hand_overs(rig):
         process = await rig.start(resolved)
         process.hand_over()
         ending = await process.run(resolved)
-        await until(lambda: ending.last_mark in rig.transcript(process))  # noqa: B023
-        await process.end()
+        assert ending.last_mark
+        await rig.finish(process, ending)
         logs.append(("".join(sorted((rig.cwd / "log").read_text().split())), ending.unfinished))
         rig.move(process.native_id)
         used = resolved.turns_used + ending.outcome.num_turns
         resolved = replace(resolved, native_id=process.native_id, continuing=True, turns_used=used)
     assert logs == [("ab", True), ("abc", True), ("abcde", True), ("abcde", False)]
     assert (ending.outcome.result, resolved.turns_used) == ("done", 5)  # as without hand-overs
-    assert rig.model.requests[-1].text.count("ONCE") == 1
-
-
-@pytest.mark.parametrize("cut", ["kill", "interrupt"])
-async def test_a_turn_cut_inside_a_tool_can_be_continued(rig, cut):
-    resolved = rig.resolve("ONCE " + script({"shell": "echo a >> log; sleep 600"}, {"text": "done"}))
-    process = await rig.start(resolved)
-    running = asyncio.create_task(process.run(resolved))
-    await until(lambda: (rig.cwd / "log").exists() and b'"type":"tool_use"' in rig.transcript(process))
-    if cut == "kill":
-        rig.cli().send_signal(signal.SIGKILL)
-        with pytest.raises(AgentCrashed, match="SIGKILL"):
-            await running
-    else:
-        process.interrupt()
-        await running
-    await process.end()
-    rig.move(process.native_id)
-    _, ending = await rig.run(replace(resolved, native_id=process.native_id, continuing=True))
-    assert (ending.outcome.result, (rig.cwd / "log").read_text()) == ("done", "a\n")
     assert rig.model.requests[-1].text.count("ONCE") == 1
 
 
@@ -220,8 +187,6 @@ async def test_the_gate_decides_every_call_and_fails_closed(rig):
 @pytest.mark.parametrize(
     ("step", "fields", "expected"),
     [
-        ({"error": 429}, {}, ("error", "rate_limited", "429")),
-        ({"error": 401}, {}, ("error", "auth_failed", "")),
         ({"shell": "true"}, {"request": {"max_turns": 3}, "turns_used": 2}, ("error_max_turns", None, "turns")),
         ({"shell": "true"}, {"budget_usd": 1e-7}, ("error", "max_session_cost_exceeded", "that request alone")),
         ({"shell": "true"}, {"request": {"options": {"maxBudgetUsd": 1e-4}}}, ("error_max_budget_usd", None, "budget")),
@@ -314,21 +279,7 @@ async def test_an_agent_that_the_cli_does_not_know_is_refused_by_name(rig):
         await rig.start(rig.resolve(request={"options": options | {"agent": "peot"}}))
 
 
-@pytest.mark.parametrize("path", ["~nobody-of-that-name/claude", "/" + "x" * 5000], ids=["no user", "too long"])
-async def test_a_configured_path_that_cannot_even_be_looked_up_is_a_problem_and_no_crash(rig, path):
-    assert "there is no Claude Code CLI" in await rig.problem(path)
-
-
-async def test_a_line_over_the_limit_is_a_named_error(rig):
-    rig.use_machine("b", max_line_bytes=100_000)
-    with pytest.raises(LineTooLong, match="max_line_bytes"):
-        await rig.run(rig.resolve(script({"text": "word ", "repeat": 30_000})))
-
-
-async def test_a_machine_without_a_cli_or_a_login_says_so(rig):
-    assert await rig.problem() is None
-    assert "/no/such/claude" in await rig.problem("/no/such/claude")
+async def test_a_machine_without_a_cli_or_a_login_is_told_what_to_do(rig):
+    assert "there is no Claude Code CLI" in await rig.problem("/no/such/claude")
     del os.environ["ANTHROPIC_API_KEY"]
     assert "not logged in" in await rig.problem()
-    rig.configure(require_login=False)
-    assert await rig.problem() is None

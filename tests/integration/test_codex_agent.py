@@ -1,3 +1,5 @@
+"""What is particular to Codex's driver, on the real CLI. `tests/drivers` has what every driver does."""
+
 import asyncio
 import base64
 import os
@@ -9,8 +11,9 @@ import codex_cli_bin
 import psutil
 import pytest
 
+from tests.harness.agents import files_holding
 from tests.harness.waiting import until
-from tests.integration.codex_rig import MCP_SERVER, PNG, files_holding, move_to_another_home, use_fake_cli
+from tests.integration.codex_rig import MCP_SERVER, PNG, move_to_another_home, use_fake_cli
 from tests.integration.codex_rig import rig as rig  # the fixture
 from turnpike_core.errors import AgentStartFailed, TranscriptLost
 from turnpike_core.values import jsonio
@@ -33,14 +36,10 @@ async def test_a_thread_resumes_elsewhere_with_images_and_each_turn_has_its_own_
     no_environment = {"shell_environment_policy": {"include_only": [], "exclude": ["III_AGENT_*"]}}
     first = await rig.turn(f'--é "PLUM"\n{steps}', context="bus", live=PRICES, codex_config=no_environment)
     assert (first.outcome.result, first.outcome.num_turns, first.outcome.cost_usd) == ("done", 1, pytest.approx(4))
-    assert first.outcome.extra == {}
     assert first.frames[1]["result"]["content"][0]["text"].split() == [
         "ws://127.0.0.1:9",
         first.tree.environment()["III_AGENT_TAG"],
     ]
-    stored = rig.rollout(first.thread).read_bytes()
-    assert first.process.prompt_mark in stored
-    assert first.ending.last_mark in stored
 
     move_to_another_home(rig, first.thread)
     (rig.cwd / "-a,b.png").write_bytes(base64.b64decode(PNG))
@@ -52,7 +51,6 @@ async def test_a_thread_resumes_elsewhere_with_images_and_each_turn_has_its_own_
     assert "PLUM" in model.requests[-1].text
     assert model.requests[-1].text.count('"input_image"') == 2
     assert "instructions replace" not in model.requests[-1].text
-    assert second.process.prompt_mark in rig.rollout(first.thread).read_bytes().removeprefix(stored)
 
 
 async def test_changed_instructions_reach_a_resumed_thread_once(rig, model):
@@ -123,7 +121,6 @@ async def test_huge_settings_arrive_whole_and_stay_off_the_command_line(rig, mod
         pytest.param("x" * (8 << 20), {}, "agent_start_failed", "maximum length of 1048576", id="long"),
         pytest.param("", {}, "agent_start_failed", "No prompt", id="empty"),
         pytest.param("hi", {"sandbox_mode": "--help"}, "agent_start_failed", "invalid value '--help'", id="option"),
-        pytest.param(script({"error": 429}), {}, "rate_limited", "429", id="429"),
         pytest.param(script({"error": 401}), {}, "auth_failed", "401", id="401"),
     ],
 )
@@ -168,44 +165,32 @@ async def has_commands(turn, expected):
     return await turn.tree.commands() == expected
 
 
-async def test_a_stop_just_after_the_prompt_leaves_the_session_usable(rig, model):
-    async with rig.started(script({"hold": "for ever"})) as turn:
-        running = turn.run()
-        await until(lambda: turn.lines)
-        turn.process.interrupt()
-        assert (await running).outcome.stop_reason == "aborted"
-    thread = turn.process.native_id
-    assert (await rig.turn("hi", thread if rig.driver.transcript_files(thread) else None)).outcome.result == "reply 1"
-
-
-async def test_a_killed_cli_names_the_signal_and_its_thread_resumes(rig, model):
+async def test_the_next_turn_is_told_that_a_killed_one_was_aborted(rig, model):
     async with rig.started(script({"shell": "sleep 20; true"})) as turn:
         running = turn.run()
         await until(lambda: has_commands(turn, ["sleep 20"]))
-        next(child for child in psutil.Process().children() if child.name() == "codex").send_signal(signal.SIGKILL)
-        outcome = (await running).outcome
-    assert outcome.error_code == "agent_crashed"
-    assert "SIGKILL" in outcome.result
+        rig.cli().send_signal(signal.SIGKILL)
+        await running
     assert not (await rig.turn("hi", turn.process.native_id)).outcome.is_error
     assert "<turn_aborted>" in model.requests[-1].text
 
 
-async def test_a_turn_that_is_handed_over_at_every_step_runs_each_once(rig, model):
+async def test_a_turn_that_is_handed_over_counts_once_sends_its_images_once_and_is_not_aborted(rig, model):
     # As with a real model, an answer takes longer than a look at the rollout; here it waits for the next process.
-    steps = [{"shell": f"echo {step} >> steps", "hold": str(step)} for step in range(4)]
-    prompt, thread, outcomes = "PLUM " + script(*steps, {"text": "done", "hold": "4"}), None, []
+    steps = [{"shell": f"echo {step} >> steps", "hold": str(step)} for step in range(2)]
+    prompt, thread, outcomes = "PLUM " + script(*steps, {"text": "done", "hold": "2"}), None, []
     images = [f"data:image/png;base64,{PNG}"]
-    for leg in range(5):
+    for leg in range(3):
         model.release(str(leg))
         async with rig.started(prompt, thread, continuing=leg > 0, images=images, live=PRICES) as turn:
             turn.process.hand_over()
             ending = await turn.run()
-        assert ending.unfinished == (leg < 4)
+        assert ending.unfinished == (leg < 2)
         thread = turn.process.native_id
         outcomes.append(ending.outcome)
-    assert (rig.cwd / "steps").read_text().split() == ["0", "1", "2", "3"]
+    assert (rig.cwd / "steps").read_text().split() == ["0", "1"]
     assert (outcomes[-1].result, sum(outcome.num_turns for outcome in outcomes)) == ("done", 1)
-    assert sum(outcome.cost_usd for outcome in outcomes) == pytest.approx(10)
+    assert sum(outcome.cost_usd for outcome in outcomes) == pytest.approx(6)
     seen = model.requests[-1].text
     assert (seen.count("PLUM"), seen.count('"input_image"'), seen.count("<turn_aborted>")) == (1, 1, 0)
 
@@ -253,15 +238,10 @@ async def test_lines_arrive_whole_up_to_the_limit(rig):
 
 
 async def test_a_handler_says_what_keeps_it_from_running_codex(rig):
-    assert await rig.problem() is None
-    assert "/absent/codex" in await rig.problem("/absent/codex")
     del os.environ["OPENAI_API_KEY"]
     assert "set OPENAI_API_KEY" in await rig.problem()
     (rig.driver.home / "config.toml").unlink()
     assert "codex login" in await rig.problem()
-    rig.configure(require_login=False)
-    assert await rig.problem() is None
-    rig.configure()
     (rig.driver.home / "auth.json").write_text("{}")
     assert await rig.problem() is None
 
