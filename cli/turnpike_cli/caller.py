@@ -1,4 +1,4 @@
-"""Calling Turnpike over the bus, with nothing that another caller could not use."""
+"""Calling Turnpike over the bus, through the public functions alone."""
 
 import uuid
 from collections.abc import AsyncIterator

@@ -18,7 +18,7 @@ _DRAFT_LINES = 8
 
 
 class Display:
-    """On a terminal, a passing last line says what the turn is doing, under the words that are being written.
+    """On a terminal, a temporary status line says what the turn is doing, under the message that is being written.
 
     Elsewhere the agent's words go to stdout and all else to stderr, unless `together`.
     """
@@ -36,7 +36,7 @@ class Display:
         self._spinner = Spinner("dots", style="cyan")
         self._live = Live(
             console=out,
-            get_renderable=self._passing,
+            get_renderable=self._status_lines,
             refresh_per_second=12,
             transient=True,
             redirect_stdout=False,
@@ -84,7 +84,7 @@ class Display:
                 facts.append(dollars(total - cost_before) + (f" ({in_all})" if cost_before else ""))
         frames.show_end(reply, facts, to=self._work, margin=self._margin)
 
-    def _passing(self) -> RenderableType:
+    def _status_lines(self) -> RenderableType:
         doing = "Stopping; Ctrl-C again leaves at once" if self.stopping else self._doing
         self._spinner.text = line(f"{doing} · {time.monotonic() - self._began:.0f}s", "dim")
         draft = self._draft

@@ -13,13 +13,13 @@ from turnpike_core.values.shapes import as_object, as_objects, as_text
 from turnpike_core.values.text import printable
 
 _RESULT_LINES = 4
-_LONGEST = 400  # more than a terminal is wide; a result can be megabytes on one line
-# The argument that says most about a call, by the names that the agents' tools use.
-_TELLING = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description", "skill")
+_MAX_WIDTH = 400  # This is wider than a terminal. A result can be megabytes on one line.
+# A tool call is shown with the first of these arguments that it has.
+_SUMMARY_ARGUMENTS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description", "skill")
 
 
 def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") -> None:
-    """What the agent says goes whole to `words`. Its work goes to `work`, cut to the screen."""
+    """Print the agent's messages whole to `words`, and its tool calls and results to `work`, cut to the screen."""
     for block in as_objects(as_object(frame.get("message")).get("content")):
         if frame.get("type") == "message_complete" and block.get("type") == "text":
             _prose(as_text(block.get("text")), words, margin)
@@ -37,7 +37,7 @@ def show_end(outcome: JsonObject, facts: list[str], *, to: Console, margin: str 
     if outcome["is_error"] and outcome["result"]:
         _prose(outcome["result"], to, margin + "  ", "red")
     for command in outcome.get("ended_commands", ()):
-        to.print(line(f"{margin}  ended with the turn: {command[:_LONGEST]}", "yellow"), soft_wrap=True)
+        to.print(line(f"{margin}  ended with the turn: {command[:_MAX_WIDTH]}", "yellow"), soft_wrap=True)
     show_warnings(outcome, to=to, margin=margin + "  ")
 
 
@@ -52,7 +52,7 @@ def result_text(frame: JsonObject) -> str:
 
 
 def _prose(text: str, to: Console, margin: str, style: str = "") -> None:
-    """Broken between words on a terminal, and left as it is in a pipe."""
+    """Print text, wrapped between words on a terminal and unwrapped in a pipe."""
     text = text.replace("\r\n", "\n")
     if to.is_terminal:
         rows = Text(printable(text)).wrap(to, max(1, to.width - len(margin)))
@@ -64,13 +64,13 @@ def _work(frame: JsonObject) -> list[Text]:
     match frame.get("type"):
         case "function_execution_start":
             tool = _tool_name(as_text(frame.get("function_id")))
-            return [Text.assemble(("● ", "cyan"), line(tool, "bold"), " ", line(_gist(frame.get("args"))))]
+            return [Text.assemble(("● ", "cyan"), line(tool, "bold"), " ", line(_summary(frame.get("args"))))]
         case "function_execution_end":
             lines = result_text(frame).rstrip().splitlines() or ["(no output)"]
             if len(lines) > _RESULT_LINES + 1:
                 lines[_RESULT_LINES:] = [f"… {counted(len(lines) - _RESULT_LINES, 'more line')}"]
             style = "red" if frame.get("is_error") else "dim"
-            return [line(f"  {' ' if at else '└'} {text[:_LONGEST]}", style) for at, text in enumerate(lines)]
+            return [line(f"  {' ' if at else '└'} {text[:_MAX_WIDTH]}", style) for at, text in enumerate(lines)]
     return []
 
 
@@ -80,8 +80,8 @@ def _tool_name(function_id: str) -> str:
     return tool if any(entry.contract.worker == worker for entry in AGENTS.values()) else function_id
 
 
-def _gist(args: object) -> str:
+def _summary(args: object) -> str:
     named = as_object(args)
     paths = ", ".join(as_text(change.get("path")) for change in as_objects(named.get("changes")))
-    gist = next((as_text(named[key]) for key in _TELLING if as_text(named.get(key))), paths)
-    return (gist or json.dumps(args, ensure_ascii=False))[:_LONGEST]
+    summary = next((as_text(named[key]) for key in _SUMMARY_ARGUMENTS if as_text(named.get(key))), paths)
+    return (summary or json.dumps(args, ensure_ascii=False))[:_MAX_WIDTH]

@@ -1,4 +1,4 @@
-"""The `turnpike` command. Each subcommand is imported only when it is run, so a service carries no other's weight."""
+"""The `turnpike` command. A subcommand is imported only when it is run, which keeps the services small."""
 
 import importlib
 import sys
@@ -10,7 +10,7 @@ from turnpike_core.errors import ConfigError, TurnpikeError
 from turnpike_core.runtime.cancellation import keep_cancellations
 from turnpike_core.values.text import printable
 
-# name: "module:attribute" under `turnpike_cli.commands`
+# Each command's name maps to its "module:attribute" under `turnpike_cli.commands`.
 COMMANDS = {
     "demo": "demo:demo",
     "dev": "dev:dev",
@@ -31,7 +31,7 @@ COMMANDS = {
     "export": "migrate:export",
 }
 
-# Written out here, so that `--help` imports no command.
+# The summaries are written out here, so that `--help` imports no command.
 SUMMARIES = {
     "Try it": {
         "demo": "Watch a session move between handlers. Needs no key.",

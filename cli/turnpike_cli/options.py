@@ -9,14 +9,14 @@ from typing import Any
 
 import click
 
-from turnpike_cli import beacon
+from turnpike_cli.running_dev import find_dev
 from turnpike_core.agents import AGENTS
 from turnpike_core.config import config_file
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings, variable
 from turnpike_core.errors import ConfigError
 
-# What a command needs to reach the servers.
+# A command needs these settings to reach the servers and the engine.
 SERVERS = ("redis_url", "nats_url", "prefix")
 ENGINE = ("engine_url", "namespace", "token")
 
@@ -31,7 +31,8 @@ _STOCK_FLAGS = {"engine_url": ("--url",)}
 def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Gives the command `--config` and the settings' flags, and passes it a `Configuration` as its first argument.
 
-    Its help lists only the settings in `shown`, if that is given. Its own parameters hide their namesakes.
+    The help lists only the settings in `shown`, if that is given. A setting gets no flag if the command has a
+    parameter of the same name.
     """
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,7 +61,7 @@ def _load(path: Path | None, flags: dict[str, Any], *, client: bool) -> Configur
         if path or os.environ.get("TURNPIKE_CONFIG") or not client:
             raise
         without_file = config_file.load(Path(os.devnull), flags)
-        if beacon.find(without_file.settings):
+        if find_dev(without_file.settings):
             return without_file
         raise ConfigError(f"{error} (if the file is not Turnpike's, pass --config {os.devnull})") from None
 

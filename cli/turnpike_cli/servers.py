@@ -1,11 +1,11 @@
-"""Reaching Redis and NATS from a command. A service waits for them; a person wants to be told at once."""
+"""Reaching Redis and NATS from a command. Unlike a service, a command soon gives up on a server that is down."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from turnpike_cli.beacon import located
+from turnpike_cli.running_dev import with_dev_servers
 from turnpike_core.agents import AGENTS
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
@@ -14,7 +14,7 @@ from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
 from turnpike_core.values.text import quoted
 
-_PATIENCE = 0.5
+_REDIS_SECONDS = 0.5
 
 
 class BrokerUnavailable(TurnpikeError):
@@ -24,8 +24,8 @@ class BrokerUnavailable(TurnpikeError):
 @asynccontextmanager
 async def open_store(settings: Settings) -> AsyncIterator[Store]:
     """The Redis of the settings, or else of a running `turnpike dev`."""
-    async with Store.open(located(settings)[0]) as store:
-        store.database.patience = _PATIENCE
+    async with Store.open(with_dev_servers(settings)[0]) as store:
+        store.database.patience = _REDIS_SECONDS
         try:
             yield store
         except StoreUnavailable as error:
@@ -35,8 +35,8 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
 
 @asynccontextmanager
 async def open_broker(settings: Settings, seconds: float = 3) -> AsyncIterator[Broker]:
-    logging.getLogger("turnpike_core.broker").setLevel(logging.ERROR)  # it would say that it is waiting
-    async with Broker.open(located(settings)[0]) as broker:
+    logging.getLogger("turnpike_core.broker").setLevel(logging.ERROR)  # The broker would log that it is waiting.
+    async with Broker.open(with_dev_servers(settings)[0]) as broker:
         try:
             await asyncio.wait_for(broker.reached(), seconds)
         except TimeoutError:

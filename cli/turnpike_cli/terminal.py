@@ -16,7 +16,7 @@ from turnpike_core.values.text import printable
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Left to the command, which may have a turn to stop, and then to click. Rich would exit on the spot."""
+        """Raise, where rich would exit at once, because the command may first have to stop a turn."""
         self.quiet = True
         raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
@@ -28,12 +28,12 @@ STATUS_STYLES = {"working": "yellow", "done": "green", "error": "red"}
 
 
 def line(text: object, style: str = "") -> Text:
-    """On one line."""
+    """The text on one line, with newlines and control characters escaped."""
     return Text(printable(str(text)).replace("\n", "\\n").replace("\t", " "), style)
 
 
 def say(text: str, style: str = "", *, to: Console = out) -> None:
-    """Wrapped by the terminal alone, so that ids and commands can be copied."""
+    """Print the text and leave its wrapping to the terminal, so that ids and commands can be copied."""
     to.print(Text(printable(text), style), soft_wrap=True)
 
 
@@ -42,18 +42,18 @@ def note(text: str) -> None:
 
 
 def working(text: str, *, shown: bool = True) -> AbstractContextManager[object]:
-    """A passing line, on a terminal only."""
+    """Show a spinner and the text while the block runs, on a terminal only."""
     return out.status(line(text, "dim"), spinner_style="cyan") if shown and out.is_terminal else nullcontext()
 
 
 def print_json(value: object) -> None:
-    """One line of ASCII, which no terminal obeys."""
+    """Print one line of ASCII, which can hold no escape sequence for a terminal."""
     sys.stdout.write(json.dumps(value) + "\n")
     sys.stdout.flush()
 
 
 def table(*columns: str, numbers: Iterable[str] = (), ids: Iterable[str] = ()) -> Table:
-    """`numbers` are set to the right. Only the columns of `ids` give way, by folding, when room is short."""
+    """The columns in `numbers` are aligned right. When room is short, only the columns in `ids` are wrapped."""
     made = Table(box=None, pad_edge=False, header_style="dim")
     for column in columns:
         justify = "right" if column in numbers else "left"
@@ -62,7 +62,7 @@ def table(*columns: str, numbers: Iterable[str] = (), ids: Iterable[str] = ()) -
 
 
 def facts(rows: Mapping[str, str | Text | None]) -> Table:
-    """Names and values. A value of None leaves its row out."""
+    """A table of names and values. A value of None leaves its row out."""
     made = table("name", "value", ids=["value"])
     made.show_header = False
     for name, value in rows.items():

@@ -25,7 +25,7 @@ from turnpike_dev.processes import Process, StartFailed, reserved_port
 from turnpike_dev.servers import BusServer, NatsServer, RedisServer
 from turnpike_dev.services import ScriptedHandler, Service
 
-# Marks all that descends from the fleet. It is not a `TURNPIKE_` variable, since handlers keep those from agents.
+# This variable marks every descendant of the fleet. It has no `TURNPIKE_` prefix, which handlers hide from agents.
 _TAG = "LOCAL_FLEET_ID"
 
 P = TypeVar("P", bound=Process)
@@ -38,7 +38,7 @@ class LocalFleet:
         self.directory = directory.absolute()
         self.processes: dict[str, Process] = {}
         self.settings: dict[str, object] = {}
-        """What every service added from now on is given. The first server of each kind puts its address here."""
+        """The settings of every service that is added later. The first server of each kind puts its address here."""
         self._timeout = timeout
         self._id = uuid.uuid4().hex
         self._began = psutil.Process().create_time()
@@ -96,13 +96,13 @@ class LocalFleet:
         return self.add(ScriptedHandler(directory, self.reserve_port(), model_url, env or {}, self._with(settings)))
 
     def wait_ready(self) -> None:
-        """Wait for all that was added since the last wait."""
+        """Wait until the processes that were added since the last wait are ready."""
         starting, self._starting = self._starting, []
         for process in starting:
             process.wait_ready()
 
     def strays(self) -> list[psutil.Process]:
-        """Live processes that the fleet's own have started: guards, agents, and the agents' commands."""
+        """The live descendants of the fleet's processes: guards, agents, and the agents' commands."""
         own = {process.pid for process in self.processes.values() if process.running}
         found = []
         for process in psutil.process_iter():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from turnpike_core.errors import TurnpikeError
 
-# Below the ports that Linux and macOS give to outgoing connections, which could take a server's while it restarts.
+# This range is below the ephemeral ports of Linux and macOS, so no connection takes a restarting server's port.
 _PORTS = range(20_000, 32_000)
 _POLL_SECONDS = 0.01
 
@@ -41,7 +41,7 @@ def reserved_port() -> Iterator[int]:
 
 
 class _Reaper:
-    """A shell that kills our children when its input closes, which it does however this process ends.
+    """A shell that kills this process's children when its input closes, which happens however this process ends.
 
     Linux's parent-death signal would not do: it fires when the starting *thread* ends, and macOS has none.
     """
@@ -56,15 +56,15 @@ class _Reaper:
     def watch(self, pid: int) -> None:
         with self._lock:
             self._pids.add(pid)
-            self._tell()
+            self._send_pids()
 
     def forget(self, pid: int) -> None:
         with self._lock:
             if pid in self._pids:
                 self._pids.remove(pid)
-                self._tell()
+                self._send_pids()
 
-    def _tell(self) -> None:
+    def _send_pids(self) -> None:
         self._shell = self._shell or subprocess.Popen(
             ["/bin/sh", "-c", self._SCRIPT],
             stdin=subprocess.PIPE,
@@ -106,7 +106,7 @@ class Process:
         self.environment = dict(environment)
         self.log_path = directory / "output.log"
         self.timeout = 60.0
-        """How long it may take to become ready, or to exit when that is waited for."""
+        """How long `wait_ready` and `wait` wait, in seconds."""
         self._ready_text = ready_text.encode()
         self._run_logged_from = 0
         self._child: subprocess.Popen[bytes] | None = None
@@ -134,7 +134,7 @@ class Process:
         self.directory.mkdir(parents=True, exist_ok=True)
         with self.log_path.open("ab") as log:
             self._run_logged_from = log.tell()
-            # In a session of its own, so that Ctrl-C reaches only us and we choose the order of stopping.
+            # The child has its own session, so Ctrl-C reaches only this process, which chooses the order of stopping.
             self._child = subprocess.Popen(
                 self.command,
                 cwd=self.directory,
@@ -175,19 +175,19 @@ class Process:
         self.signal(signal.SIGCONT)
 
     def kill(self) -> None:
-        """SIGKILL, and return once it is dead."""
+        """Send SIGKILL, and return once the process is dead."""
         if self.running:
             self.signal(signal.SIGKILL)
             self.wait()
 
     def wait(self, timeout: float | None = None) -> int:
-        """Its exit status; minus the number of the signal, if one killed it."""
+        """Returns the exit status, or the negated number of the signal that killed the process."""
         status = self._started().wait(self.timeout if timeout is None else timeout)
         _reaper.forget(self.pid)
         return status
 
     def stop(self, grace: float = 10) -> None:
-        """SIGTERM, and SIGKILL if it is still there after `grace` seconds."""
+        """Send SIGTERM, and SIGKILL if the process still runs after `grace` seconds."""
         if self.running:
             self.terminate()
             self.thaw()

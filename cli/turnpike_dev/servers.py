@@ -46,7 +46,7 @@ class Server(Process):
 
 class RedisServer(Server):
     def __init__(self, directory: Path, port: int, config: str = "") -> None:
-        """`config` is lines of redis.conf, which win over ours."""
+        """`config` is further lines of redis.conf, which override the lines written here."""
         command = [find_program("redis-server"), "./redis.conf"]
         super().__init__(directory.name, command, directory, "redis", port, "Ready to accept connections")
         (directory / "data").mkdir(exist_ok=True)
@@ -56,7 +56,7 @@ class RedisServer(Server):
 
 class NatsServer(Server):
     def __init__(self, directory: Path, port: int, config: str = "") -> None:
-        """`config` is lines of nats.conf, which win over ours."""
+        """`config` is further lines of nats.conf, which override the lines written here."""
         command = [find_program("nats-server"), "--config", "nats.conf"]
         super().__init__(directory.name, command, directory, "nats", port, "Server is ready")
         (directory / "nats.conf").write_text(f'listen: "127.0.0.1:{port}"\njetstream {{ store_dir: data }}\n{config}\n')

@@ -10,10 +10,10 @@ import pytest
 from tests.e2e.commands.terminal import HOSTILE, SHOWN, Shell
 from tests.harness import scaled
 from tests.harness.waiting import until
-from turnpike_cli import caller, turn
+from turnpike_cli import caller, turn_call
 from turnpike_cli.caller import CallFailed, open_bus
 from turnpike_cli.display import Display
-from turnpike_cli.turn import Turn, Withdrawn
+from turnpike_cli.turn_call import TurnCall, Withdrawn
 from turnpike_core.config.settings import Settings
 from turnpike_core.engine import Function
 from turnpike_core.errors import Overloaded, UnknownTurn
@@ -66,7 +66,7 @@ async def relay(bus):
 @pytest.fixture
 async def one_turn(relay):
     async with open_bus(relay.settings) as link:
-        yield Turn(link, "claude", "s")
+        yield TurnCall(link, "claude", "s")
 
 
 async def test_overloaded_calls_are_repeated_with_the_same_turn_id(relay, one_turn, capsys):
@@ -78,7 +78,7 @@ async def test_overloaded_calls_are_repeated_with_the_same_turn_id(relay, one_tu
 
 
 async def test_a_relay_that_stays_overloaded_is_given_up_on(relay, one_turn, monkeypatch):
-    monkeypatch.setattr(turn, "_OUTAGE_SECONDS", scaled(0.7))
+    monkeypatch.setattr(turn_call, "_OUTAGE_SECONDS", scaled(0.7))
     relay.troubles["run"] = ["overloaded"] * 100
     with pytest.raises(CallFailed, match=r"gave up .* the relay has no room"):
         await one_turn.run({}, Display("claude"))
@@ -100,7 +100,7 @@ async def test_a_turn_that_is_stopped_while_it_is_refused_is_not_sent_again(rela
 
 
 async def test_the_stored_outcome_stands_in_for_a_reply_that_never_comes(relay, one_turn, monkeypatch):
-    monkeypatch.setattr(turn, "_REPLY_SECONDS", 0)
+    monkeypatch.setattr(turn_call, "_REPLY_SECONDS", 0)
     relay.troubles["run"] = ["unanswered"]
     assert await one_turn.run({}, Display("claude")) == REPLY
     assert len(relay.calls["run"]) == 1
@@ -108,7 +108,7 @@ async def test_the_stored_outcome_stands_in_for_a_reply_that_never_comes(relay, 
 
 @pytest.mark.parametrize("troubles", [{"run": ["lost"]}, {"run": ["unanswered"], "result": ["unanswered"]}])
 async def test_a_silent_relay_is_given_up_on(relay, one_turn, monkeypatch, troubles):
-    monkeypatch.setattr(turn, "_OUTAGE_SECONDS", 0.8)
+    monkeypatch.setattr(turn_call, "_OUTAGE_SECONDS", 0.8)
     relay.troubles |= troubles
     with pytest.raises(CallFailed, match=r"does not answer\. The turn may go on"):
         await one_turn.run({}, Display("claude"))

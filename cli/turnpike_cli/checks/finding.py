@@ -18,16 +18,16 @@ def ok(check: str, message: str) -> Finding:
 
 def warning(check: str, message: str, remedy: str = "") -> Finding:
     """Turns run, but something is missing or at risk."""
-    return Finding(check=check, status="warning", **_told(message, remedy))
+    return Finding(check=check, status="warning", **_message_and_remedy(message, remedy))
 
 
 def fault(check: str, message: str, remedy: str = "") -> Finding:
     """Turns do not run, or a promise does not hold."""
-    return Finding(check=check, status="fault", **_told(message, remedy))
+    return Finding(check=check, status="fault", **_message_and_remedy(message, remedy))
 
 
-def _told(message: str, remedy: str) -> dict[str, str]:
-    """Turnpike's own errors bring their remedy, after a semicolon."""
+def _message_and_remedy(message: str, remedy: str) -> dict[str, str]:
+    """Without a given remedy, the message is split at its first semicolon, where Turnpike's errors put theirs."""
     if not remedy:
         message, _, remedy = message.partition("; ")
     return {"message": message} | ({"remedy": remedy} if remedy else {})

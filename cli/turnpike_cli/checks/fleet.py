@@ -8,8 +8,8 @@ from turnpike_cli.terminal import counted, duration
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence
 
 _LATE_MS = 60_000
-_STARTING_MS = 60_000  # an autoscaler needs a while to bring up a pool's first handler
-_NAMED = 3
+_STARTING_MS = 60_000  # An autoscaler needs this long to bring up a pool's first handler.
+_MAX_NAMES = 3
 
 
 def judge(overview: Overview) -> Iterator[Finding]:
@@ -26,19 +26,19 @@ def judge(overview: Overview) -> Iterator[Finding]:
 
 
 def problems(handlers: list[Presence], agent: str | None = None) -> list[str]:
-    """What these handlers say is wrong, for one agent or for all. Each problem is told once, with who has it."""
-    sufferers: dict[str, list[tuple[str, Presence]]] = defaultdict(list)
+    """What these handlers say is wrong, for one agent or for all. Each problem is listed once, with its handlers."""
+    affected: dict[str, list[tuple[str, Presence]]] = defaultdict(list)
     for handler in handlers:
         for name, problem in handler.problems.items():
             if agent in (None, name):
-                sufferers[problem].append((name, handler))
-    told = []
-    for problem, pairs in sufferers.items():
+                affected[problem].append((name, handler))
+    lines = []
+    for problem, pairs in affected.items():
         agents = " and ".join(dict.fromkeys(name for name, _ in pairs))
         names = list({handler.id: handler.name for _, handler in pairs}.values())
-        named = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if names[_NAMED:] else "")
-        told.append(f"{agents} on {named}: {problem}")
-    return told
+        named = ", ".join(names[:_MAX_NAMES]) + (f" and {len(names) - _MAX_NAMES} more" if names[_MAX_NAMES:] else "")
+        lines.append(f"{agents} on {named}: {problem}")
+    return lines
 
 
 def why_queued(overview: Overview, pool: str, agent: str) -> str | None:

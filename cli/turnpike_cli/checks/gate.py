@@ -1,4 +1,4 @@
-"""Whether the approval gate covers what its operator would think that it covers."""
+"""Whether the approval gate has a policy to ask, and which served agents it does not cover."""
 
 from collections.abc import Collection, Iterator, Mapping
 

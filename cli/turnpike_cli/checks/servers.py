@@ -56,7 +56,7 @@ def judge_engine(settings: Settings, features: list[str], functions: list[JsonOb
     served = _served(settings, functions)
     runs = {agent: served.get(f"{agent}::run", {}) for agent in settings.agents}
     ours = {agent for agent, run in runs.items() if (run.get("metadata") or {}).get("turnpike") == settings.prefix}
-    # Serving one agent alone may be meant, unless the settings name both.
+    # The operator may mean to serve only some agents, so a missing agent is a fault only if the settings name it.
     level = warning if ours and "agents" not in settings.model_fields_set else fault
     for agent, function in runs.items():
         if not function:
@@ -71,7 +71,7 @@ def judge_engine(settings: Settings, features: list[str], functions: list[JsonOb
 
 
 async def redis(settings: Settings, store: Store) -> list[Finding]:
-    """Raises `StoreUnavailable`."""
+    """Check Redis's version and settings. Raises `StoreUnavailable`."""
     try:
         info = await store.database.server_settings()
     except ResponseError as error:
@@ -132,11 +132,11 @@ async def _jetstream(client: Client, address: str) -> list[Finding]:
 
 
 async def blobs(settings: Settings) -> list[Finding]:
-    """Only S3 is a server of its own."""
+    """Check S3, if it is configured. Otherwise the blobs are in NATS, which has its own check."""
     if not settings.blob_url:
         return []
     try:
-        # Not `exists`, whose answer is the same for a missing bucket and a missing key.
+        # This uses `get`, because `exists` gives the same answer for a missing bucket and a missing key.
         await asyncio.wait_for(open_blobs(settings, Client()).get("doctor", Path(os.devnull)), _ANSWER_SECONDS)
     except TurnpikeError as error:
         return [fault("blobs", str(error))]

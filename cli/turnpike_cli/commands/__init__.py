@@ -1,1 +1,1 @@
-"""One module for each subcommand, or each few that belong together."""
+"""Each module here has one subcommand, or a few that belong together."""

@@ -16,7 +16,7 @@ from turnpike_core.store.keys import session_key
 from turnpike_core.store.turns import unknown_pool
 from turnpike_core.values.text import quoted
 
-_SESSIONS_AT_ONCE = 500  # a script holds up every other client while it runs
+_SESSIONS_AT_ONCE = 500  # Batches are small, because a Lua script blocks Redis's other clients while it runs.
 
 
 @click.command()
@@ -88,7 +88,7 @@ def resume(configuration: Configuration, pool: str, as_json: bool) -> None:
 
 
 async def _set_paused(configuration: Configuration, pool: str, paused: bool) -> PoolLoad:
-    """The pool's new limit, and its turns as counted under the pause, when none can start."""
+    """Returns the pool's new limit and its turns. They are counted while the pool is paused, so that none can start."""
     async with open_store(configuration.settings) as store:
         before = {load.name: load for load in (await store.fleet.overview()).pools}
         known = ["default", *configuration.live.pools, *before]

@@ -1,4 +1,4 @@
-"""`turnpike demo`. It claims nothing that it has not just seen: each act ends with a check of what happened."""
+"""`turnpike demo`. Each of its three parts checks what happened before it prints a claim."""
 
 import asyncio
 import shutil
@@ -17,7 +17,7 @@ from turnpike_cli import frames
 from turnpike_cli.caller import open_bus
 from turnpike_cli.display import Display
 from turnpike_cli.terminal import out, working
-from turnpike_cli.turn import Turn
+from turnpike_cli.turn_call import TurnCall
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import TurnpikeError
@@ -49,7 +49,7 @@ def demo(live: bool) -> None:
     """
     launch.interrupt_on_signals()
     launch.require_programs()
-    # Made without looking at the environment, which may describe a real deployment.
+    # These settings ignore the environment, which may describe a real deployment.
     settings = Settings.model_construct(agents=("claude",))
     if live:
         launch.agent_problems(Configuration(settings))
@@ -65,20 +65,19 @@ def demo(live: bool) -> None:
         model = None if live else stack.enter_context(ScriptedModel())
         fleet = LocalFleet(directory)
         stack.callback(fleet.close, grace=0)
-        play = _Play(fleet, model, settings)
-        asyncio.run(play.perform())
+        asyncio.run(_Demo(fleet, model, settings).run())
     out.print()
     _paragraph("Every process is stopped, and the temporary directory is gone.", "dim")
     out.print(Text.assemble("Next: ", ("turnpike dev", "cyan"), ", and beside it ", ('turnpike run "..."', "cyan")))
 
 
-class _Play:
+class _Demo:
     def __init__(self, fleet: LocalFleet, model: ScriptedModel | None, settings: Settings) -> None:
         self._fleet, self._model, self._settings = fleet, model, settings
         self._conversations: set[str] = set()
         fleet.settings |= {"agents": settings.agents}
 
-    async def perform(self) -> None:
+    async def run(self) -> None:
         first = await self._set_up()
         await self._first_turn()
         second = await self._session_moves(first)
@@ -99,7 +98,7 @@ class _Play:
         return handler
 
     async def _first_turn(self) -> None:
-        _act(1, "A caller on the bus starts a session")
+        _heading(1, "A caller on the bus starts a session")
         await self._turn(
             "Note the word plum in a file.",
             [{"shell": _WRITE}, {"text": "It is in note.txt."}],
@@ -108,7 +107,7 @@ class _Play:
         )
 
     async def _session_moves(self, lost: Service) -> Service:
-        _act(2, "Handler A is killed and its disk erased. The session goes on")
+        _heading(2, "Handler A is killed and its disk erased. The session goes on")
         lost.kill()
         if isinstance(lost, ScriptedHandler):
             lost.destroy_disk()
@@ -127,12 +126,12 @@ class _Play:
         return successor
 
     async def _turn_moves(self, leaving: Service) -> None:
-        _act(3, "Handler B is shut down in the middle of a turn. The turn goes on")
+        _heading(3, "Handler B is shut down in the middle of a turn. The turn goes on")
 
         def shut_down() -> None:
             _paragraph("↪ B is told to shut down, and C starts", "magenta", margin=True)
             leaving.signal(signal.SIGTERM)
-            leaving.signal(signal.SIGINT)  # a second signal: hand over now, not half-way through the drain
+            leaving.signal(signal.SIGINT)  # A second signal makes B hand over at once.
             self._add_handler("C")
 
         async def answer_once_it_has_left() -> NoReturn:
@@ -150,7 +149,7 @@ class _Play:
             after_first_tool=shut_down,
         )
         outputs: list[str] = await race(turn, answer_once_it_has_left())
-        if self._model:  # a real model may be quicker than the signal, or look around first
+        if self._model:  # A real model may be quicker than the signal, or run other commands first.
             _check(outputs == ["step 1 on B", "step 2 on C"], f"the steps that ran were {outputs}")
             _paragraph("One call and one reply, and each step ran once.", "cyan", margin=True)
 
@@ -163,22 +162,23 @@ class _Play:
         handler: str,
         after_first_tool: Callable[[], None] = lambda: None,
     ) -> list[str]:
-        """What its tools printed. The model is given `steps` if it is scripted, and the words of `live` if not."""
+        """Run a turn, and return what its tools printed. A scripted model is given `steps`, and a real one `live`."""
         _paragraph(f"> {prompt}", "italic", margin=True)
         request = _REQUEST | {"prompt": f"{prompt}\n{script(*steps) if self._model else live}"}
         async with open_bus(self._settings) as link:
-            turn = Turn(link, "claude", "demo")
+            turn = TurnCall(link, "claude", "demo")
             await turn.prepare()
-            with _Audience(after_first_tool) as audience:
-                reply = await race(turn.run(request, audience), self._a_process_fails())
-        audience.end(reply, turn.cost_before, figures=self._model is None)  # a scripted turn's would mean nothing
+            with _RecordingDisplay(after_first_tool) as display:
+                reply = await race(turn.run(request, display), self._watch_processes())
+        # A scripted turn's time and cost would mean nothing.
+        display.end(reply, turn.cost_before, figures=self._model is None)
         _check(reply["stop_reason"] == "end" and not reply["is_error"], "the turn did not succeed")
         _check(reply["handler"] == handler or not self._model, f"the turn did not end on handler {handler}")
         self._conversations.add(reply["claude_session_id"])
-        return audience.outputs
+        return display.outputs
 
-    async def _a_process_fails(self) -> NoReturn:
-        """A turn would wait for a handler that could not start."""
+    async def _watch_processes(self) -> NoReturn:
+        """Raise when a process that the demo still needs has exited, since the turn would wait for it in vain."""
         while True:
             await asyncio.sleep(0.1)
             newest = [*self._fleet.processes.values()][-1]
@@ -192,7 +192,7 @@ class _Play:
         return self._fleet.add_handler(name, launch.own_environment() | {"HANDLER": name})
 
 
-class _Audience(Display):
+class _RecordingDisplay(Display):
     def __init__(self, after_first_tool: Callable[[], None]) -> None:
         super().__init__("claude", margin=_MARGIN, together=True)
         self.outputs: list[str] = []
@@ -206,7 +206,7 @@ class _Audience(Display):
                 self._after_first_tool()
 
 
-def _act(number: int, title: str) -> None:
+def _heading(number: int, title: str) -> None:
     out.print()
     out.print(Text.assemble((f"{number}  ", "bold cyan"), (title, "bold")))
 
@@ -215,6 +215,6 @@ def _paragraph(text: str, style: str, *, margin: bool = False) -> None:
     out.print(Text(_MARGIN * margin + text, style))
 
 
-def _check(held: bool, fault: str) -> None:
-    if not held:
+def _check(condition: bool, fault: str) -> None:
+    if not condition:
         raise DemoFailed(f"the demo failed: {fault}")

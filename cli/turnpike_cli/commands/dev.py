@@ -19,9 +19,9 @@ import yaml
 from pydantic import SecretStr
 from rich.text import Text
 
-from turnpike_cli.beacon import Beacon, dev_directory, only_dev, shining
 from turnpike_cli.caller import open_bus
 from turnpike_cli.options import ENGINE, with_settings
+from turnpike_cli.running_dev import RunningDev, dev_directory, lock_dev_directory, publish_addresses
 from turnpike_cli.servers import open_broker, open_store
 from turnpike_cli.terminal import counted, facts, line, out, print_table, say, working
 from turnpike_core.agents import AGENTS
@@ -42,7 +42,7 @@ _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 5
 _CRASH_LOOP_SECONDS = 5
 _DEFAULTS = {"lease_seconds": 5, "drain_seconds": 8}
-# Settings that describe some other deployment's servers, or one process.
+# These settings describe another deployment's servers or a single process, so dev's services do not get them.
 _NOT_PASSED_ON = re.compile(
     r"(redis|nats|tls|blob|s3|http|exit)_.*|(agent_)?engine_url|name|pool|data_dir|workspace_root|log_format"
 )
@@ -65,7 +65,7 @@ def dev(configuration: Configuration, scripted: bool, join: bool) -> None:
     unset = _DEFAULTS.keys() - configuration.settings.model_fields_set
     settings = configuration.settings.model_copy(update={name: _DEFAULTS[name] for name in unset})
     configuration = replace(configuration, settings=settings)
-    with suppress(KeyboardInterrupt), only_dev(settings), ExitStack() as stack:
+    with suppress(KeyboardInterrupt), lock_dev_directory(settings), ExitStack() as stack:
         problems = launch.scripted_agent_problems(settings) if scripted else launch.agent_problems(configuration)
         joined = (join or not scripted) and _engine_answers(settings, required=join)
         model = stack.enter_context(ScriptedModel(record=False)) if scripted else None
@@ -75,12 +75,12 @@ def dev(configuration: Configuration, scripted: bool, join: bool) -> None:
             ours = _start_servers(fleet, settings, joined=joined)
             services = _start_services(fleet, configuration, model)
             stack.callback(_stop_turns, ours)
-            journal = _Journal(services)
-            _wait_until_serving(services, ours, journal)
-        stack.enter_context(shining(settings, _beacon(settings, ours, scripted=scripted)))
+            logs = _MergedLog(services)
+            _wait_until_serving(services, ours, logs)
+        stack.enter_context(publish_addresses(settings, _describe(settings, ours, scripted=scripted)))
         _welcome(fleet, ours, problems, scripted=scripted, joined=joined)
         try:
-            _keep_running(fleet, journal)
+            _keep_running(fleet, logs)
         except KeyboardInterrupt:
             say("\nStopping.", "dim")
     say("Stopped. Sessions are kept for the next run.", "dim")
@@ -98,12 +98,13 @@ def _engine_answers(settings: Settings, *, required: bool) -> bool:
     except (OSError, ValueError):
         if not required:
             return False
-    asyncio.run(try_joining())  # one that is there and refuses us is a fault to mend, not a reason for a stand-in
+    # If an engine listens and refuses the connection, this raises: a stand-in bus would hide that fault.
+    asyncio.run(try_joining())
     return True
 
 
 def _start_servers(fleet: LocalFleet, settings: Settings, *, joined: bool) -> Settings:
-    """The settings that reach them."""
+    """Start Redis, NATS and any stand-in bus, and return settings with their addresses."""
     for log in fleet.directory.glob("*/output.log"):
         log.replace(log.with_name("previous.log"))
     redis, nats = fleet.add_redis(), fleet.add_nats()
@@ -126,10 +127,10 @@ def free_local_port(address: str) -> int | None:
 
 
 def _start_services(fleet: LocalFleet, configuration: Configuration, model: ScriptedModel | None) -> list[Service]:
-    """The relay, and then the handlers."""
+    """Start the relay and the handlers, and return them in that order."""
     settings, left_out = configuration.settings, _EXECUTABLES if model else set()
     given = {name for name in settings.model_fields_set - left_out if not _NOT_PASSED_ON.fullmatch(name)}
-    fleet.settings |= {name: _portable(name, getattr(settings, name)) for name in given}
+    fleet.settings |= {name: _for_child(name, getattr(settings, name)) for name in given}
 
     seeds = configuration.live.model_dump(mode="json", exclude_unset=True)
     for name, section in configuration.agents.items():
@@ -147,7 +148,7 @@ def _start_services(fleet: LocalFleet, configuration: Configuration, model: Scri
     return services
 
 
-def _portable(name: str, value: Any) -> object:
+def _for_child(name: str, value: Any) -> object:
     """A setting's value for a child, which has another working directory."""
     if name == "repo_paths":
         return [Path(path).expanduser().absolute() for path in value]
@@ -156,8 +157,8 @@ def _portable(name: str, value: Any) -> object:
     return value.get_secret_value() if isinstance(value, SecretStr) else value
 
 
-def _wait_until_serving(services: list[Service], settings: Settings, journal: "_Journal") -> None:
-    """The relay gets as long as it takes, since it may be waiting for a stock worker to leave, and says so."""
+def _wait_until_serving(services: list[Service], settings: Settings, logs: "_MergedLog") -> None:
+    """The relay has no time limit, since it may be waiting for a stock worker to leave. Its log then says so."""
     relay, *handlers = services
     began = time.monotonic()
     while not (all(handler.is_ready() for handler in handlers) and asyncio.run(launch.is_serving(relay, settings))):
@@ -166,13 +167,13 @@ def _wait_until_serving(services: list[Service], settings: Settings, journal: "_
                 raise service.failure("exited before it was ready")
             if service is not relay and time.monotonic() - began > service.timeout and not service.is_ready():
                 raise service.failure(f"was not ready after {service.timeout:g} s")
-        journal.print_news(only_trouble=True)
+        logs.print_new_lines(only_problems=True)
         time.sleep(_POLL_SECONDS)
-    journal.print_news(only_trouble=True)
+    logs.print_new_lines(only_problems=True)
 
 
-def _beacon(asked: Settings, ours: Settings, *, scripted: bool) -> Beacon:
-    return Beacon(
+def _describe(asked: Settings, ours: Settings, *, scripted: bool) -> RunningDev:
+    return RunningDev(
         pid=os.getpid(),
         scripted=scripted,
         engine_url=ours.engine_url,
@@ -202,12 +203,12 @@ def _welcome(fleet: LocalFleet, settings: Settings, problems: dict[str, str], *,
     say("Ctrl-C stops all of it.\n", "dim")
 
 
-def _keep_running(fleet: LocalFleet, journal: "_Journal") -> None:
-    """Whatever exits is started again, so that people can kill things and watch what happens."""
+def _keep_running(fleet: LocalFleet, logs: "_MergedLog") -> None:
+    """Restart each process that exits, so that people can kill one and watch what happens."""
     restarted_at: dict[Process, float] = {}
     while True:
         time.sleep(_POLL_SECONDS)
-        journal.print_news()
+        logs.print_new_lines()
         for process in fleet.processes.values():
             if not process.running:
                 if time.monotonic() - restarted_at.get(process, -math.inf) < _CRASH_LOOP_SECONDS:
@@ -218,7 +219,7 @@ def _keep_running(fleet: LocalFleet, journal: "_Journal") -> None:
 
 
 def _stop_turns(settings: Settings) -> None:
-    """A drain would put them back in the queue, and they would take the user by surprise at the next start."""
+    """Stop the live turns. A drain would queue them again, and they would then run unasked at the next start."""
 
     async def stop() -> None:
         async with open_store(settings) as store, open_broker(settings, seconds=1) as broker:
@@ -236,13 +237,13 @@ def _stop_turns(settings: Settings) -> None:
         asyncio.run(stop())
 
 
-class _Journal:
-    """The services' logs, as one."""
+class _MergedLog:
+    """Prints the lines that the services' logs have gained, each with its service's name."""
 
     def __init__(self, services: list[Service]) -> None:
         self._read_to = dict.fromkeys(services, 0)
 
-    def print_news(self, *, only_trouble: bool = False) -> None:
+    def print_new_lines(self, *, only_problems: bool = False) -> None:
         for service, start in self._read_to.items():
             with service.log_path.open("rb") as log:
                 log.seek(start)
@@ -253,7 +254,7 @@ class _Journal:
                     entry = dict(json.loads(text))
                 except (ValueError, TypeError):
                     entry = {"level": "error", "message": text}
-                if (style := _LEVEL_STYLES.get(entry["level"], "")) or not only_trouble:
+                if (style := _LEVEL_STYLES.get(entry["level"], "")) or not only_problems:
                     session = f" (session {quoted(entry['session_id'])})" if "session_id" in entry else ""
                     _log_line(service, entry["message"] + session, style)
 

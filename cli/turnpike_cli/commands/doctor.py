@@ -8,10 +8,10 @@ from redis.exceptions import ResponseError
 from rich.table import Table
 from rich.text import Text
 
-from turnpike_cli.beacon import located
 from turnpike_cli.checks import fleet, gate, machine, servers
 from turnpike_cli.checks.finding import Finding, fault
 from turnpike_cli.options import ENGINE, SERVERS, json_option, with_settings
+from turnpike_cli.running_dev import with_dev_servers
 from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import counted, line, out, print_json, print_table, say, working
 from turnpike_core.config.config_file import Configuration
@@ -48,7 +48,7 @@ def doctor(configuration: Configuration, as_json: bool) -> None:
 
 
 async def _examine(configuration: Configuration) -> tuple[list[Finding], list[Finding]]:
-    settings, dev = located(configuration.settings)
+    settings, dev = with_dev_servers(configuration.settings)
     (engine, functions), (redis, overview, configs), nats, blobs, here = await asyncio.gather(
         servers.engine(settings),
         _redis(settings),
@@ -57,7 +57,7 @@ async def _examine(configuration: Configuration) -> tuple[list[Finding], list[Fi
         machine.check(configuration, login=not (dev and dev.scripted)),
     )
     if overview and any(handler.agents for handler in overview.handlers):
-        here = machine.as_warnings(here)  # the fleet does without this machine
+        here = machine.as_warnings(here)  # Other handlers run turns, so the fleet does not need this machine.
     services = [*fleet.judge(overview), *gate.judge(configs, functions)] if overview else []
     return [*engine, *redis, *nats, *blobs, *services], here
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from turnpike_cli.beacon import located
 from turnpike_cli.migrate.mover import Mover, Verdict
 from turnpike_cli.migrate.records import State, read_file
 from turnpike_cli.options import ENGINE, SERVERS, json_option, with_settings
+from turnpike_cli.running_dev import with_dev_servers
 from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import line, print_json, print_table, say, table
 from turnpike_core.agents import AGENTS
@@ -74,7 +74,7 @@ def import_(
     Run it as the stock worker's user, or point the variables below at that user's agent homes. It can be repeated,
     and never overwrites a session that has gone further. Exits with 1 if a session needs attention.
     """
-    settings = located(configuration.settings)[0]
+    settings = with_dev_servers(configuration.settings)[0]
 
     async def run() -> list[_Row]:
         async with open_store(settings) as store:
@@ -106,7 +106,7 @@ def export(
     name. Turnpike keeps its copies. It can be repeated, and never overwrites a session that has gone further.
     Exits with 1 if a session needs attention.
     """
-    settings = located(configuration.settings)[0]
+    settings = with_dev_servers(configuration.settings)[0]
 
     async def run() -> list[_Row]:
         async with open_store(settings) as store, State.open(settings) as state:

@@ -13,13 +13,13 @@ from typing import Any, NoReturn, get_args
 import click
 
 from turnpike_cli import frames
-from turnpike_cli.beacon import Beacon, on_the_bus
 from turnpike_cli.caller import open_bus
 from turnpike_cli.display import Display
 from turnpike_cli.main import INTERRUPTED
 from turnpike_cli.options import ENGINE, json_option, with_settings
+from turnpike_cli.running_dev import RunningDev, with_dev_engine
 from turnpike_cli.terminal import err, note, print_json
-from turnpike_cli.turn import Turn, Withdrawn
+from turnpike_cli.turn_call import TurnCall, Withdrawn
 from turnpike_core.agents import AGENTS, DEFAULT_AGENT
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
@@ -38,7 +38,7 @@ def _fields(context: click.Context, parameter: click.Parameter, pairs: tuple[str
         if not (name and equals):
             raise click.BadParameter(f"{quoted(pair)} is not FIELD=VALUE")
         try:
-            fields[name] = json.loads(text, parse_constant=str)  # NaN would travel as null
+            fields[name] = json.loads(text, parse_constant=str)  # NaN stays text, since JSON would send it as null.
         except ValueError:
             fields[name] = text
     return fields
@@ -102,8 +102,8 @@ def run(
     if not prompt.strip():
         raise click.UsageError("the prompt is empty")
 
-    settings, dev = on_the_bus(configuration.settings)
-    if dev and fields["cwd"]:  # its handlers are on this machine, but in other directories
+    settings, dev = with_dev_engine(configuration.settings)
+    if dev and fields["cwd"]:  # Dev's handlers are on this machine, but have other working directories.
         fields["cwd"] = str(Path(fields["cwd"]).absolute())
     fields |= {"prompt": prompt, "workspace": repo and {"repo": repo, "ref": ref}}
     request = {name: value for name, value in fields.items() if value is not None} | more
@@ -113,7 +113,7 @@ def run(
 
 async def _run(
     settings: Settings,
-    dev: Beacon | None,
+    dev: RunningDev | None,
     agent: str,
     session: str | None,
     request: JsonObject,
@@ -122,7 +122,7 @@ async def _run(
     as_json: bool,
 ) -> int:
     async with open_bus(settings, "start `turnpike dev`, or set III_URL") as link:
-        turn = Turn(link, agent, session or f"run-{uuid.uuid4().hex[:12]}")
+        turn = TurnCall(link, agent, session or f"run-{uuid.uuid4().hex[:12]}")
         await turn.prepare(may_wait=request.get("on_busy") not in (None, "reject"))
         if here and turn.record is None:
             request["cwd"] = str(Path.cwd())
@@ -156,12 +156,14 @@ async def _run(
 def _on_signals() -> Shutdown:
     shutdown = Shutdown()
     shutdown.on_signals()
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, shutdown.ask)
     return shutdown
 
 
-async def _until_settled(turn: Turn, request: JsonObject, display: Display, shutdown: Shutdown) -> JsonObject | None:
+async def _until_settled(
+    turn: TurnCall, request: JsonObject, display: Display, shutdown: Shutdown
+) -> JsonObject | None:
     """The reply, or None if a second signal came first."""
 
     async def stop_when_asked() -> None:
@@ -171,12 +173,12 @@ async def _until_settled(turn: Turn, request: JsonObject, display: Display, shut
 
     try:
         return await race(turn.run(request, display), stop_when_asked())
-    except BrokenPipeError:  # nobody is reading, and the turn should not go on spending
+    except BrokenPipeError:  # Nobody reads the output any more, so the turn should stop spending.
         with suppress(TimeoutError, Disconnected):
             await asyncio.wait_for(turn.stop(), _LAST_STOP_SECONDS)
         raise
 
 
-async def _stop_and_wait(turn: Turn) -> NoReturn:
+async def _stop_and_wait(turn: TurnCall) -> NoReturn:
     await turn.stop()
     await forever()

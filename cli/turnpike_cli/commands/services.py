@@ -37,8 +37,8 @@ def run_service(serve: Callable[[Configuration, Shutdown], Awaitable[None]], con
         await serve(configuration, shutdown)
 
     logs.configure(configuration.settings)
-    # With the default thresholds, a tenth of a busy service's time goes into looking at objects that are in use.
+    # With the default thresholds, a tenth of a busy service's time goes into collecting garbage.
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
     asyncio.run(until_drained())
-    gc.freeze()  # or collecting on the way out would run past the drain time on a busy machine
+    gc.freeze()  # On a busy machine, the garbage collection at exit would run past the drain time.

@@ -85,7 +85,7 @@ def sessions(
 async def _page(
     store: Store, agents: list[str], query: SessionsQuery, limit: int, cursor: str | None
 ) -> tuple[list[JsonObject], str | None]:
-    """A cursor is an agent and that agent's own cursor."""
+    """A page of records from several agents, and the next cursor, which has the form `<agent>:<its own cursor>`."""
     first, _, start = (cursor or f"{agents[0]}:0").partition(":")
     if first not in agents or not re.fullmatch(r"[0-9]{1,14}", start):
         raise UnknownCursor(f"cursor {quoted(cursor or '')} is not from a page of this list; omit it to start again")
@@ -106,7 +106,7 @@ async def _page(
 def _listing(records: list[JsonObject]) -> Table:
     columns = "SESSION", "AGENT", "STATUS", "POOL", "TURNS", "COST", "AGO"
     listing = table(*columns, numbers=("TURNS", "COST", "AGO"), ids=("SESSION", "POOL"))
-    listing.padding = (0, 1, 0, 0)  # so that a UUID fits in 80 columns
+    listing.padding = (0, 1, 0, 0)  # With this padding, a row with a UUID fits in 80 columns.
     for record in records:
         listing.add_row(
             line(record["session_id"]),
@@ -137,7 +137,7 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
         "Agent": AGENTS[found["agent"]].contract.title,
         "Status": line(record["status"], STATUS_STYLES[record["status"]]),
         "Live turn": turn and turn["turn_id"],
-        "": turn and _whereabouts(turn),
+        "": turn and _turn_state(turn),
         "Held up": why,
         "Waiting": str(found["waiting"]) if found.get("waiting") else None,
         "Pool": record["pool"],
@@ -163,7 +163,7 @@ async def _status(settings: Settings, session_id: str, agent: str | None) -> tup
     return {"agent": agent, **found}, why
 
 
-def _whereabouts(turn: JsonObject) -> str:
+def _turn_state(turn: JsonObject) -> str:
     where = f"on {turn['handler']}" if turn["state"] == "running" else f"in pool {turn['pool']}"
     return f"{turn['state']} {where} for {_since(turn['since_ms'])}"
 

@@ -21,7 +21,7 @@ from turnpike_core.store.turns import expired
 from turnpike_core.values.text import quoted
 
 _POLL_SECONDS = 0.1
-_PATIENCE_WHILE_FOLLOWING = 10  # enough for a failover
+_FAILOVER_SECONDS = 10  # With --follow, a read waits this long for Redis.
 
 
 @click.command()
@@ -62,7 +62,7 @@ def tail(
                 for seq, event in enumerate(page.events, page.first):
                     if as_json or raw:
                         print_json(envelope(owner, session, page.epoch, seq, event) if as_json else event)
-                        if seq in page.closings:  # the closing frames do not carry the turn's warnings
+                        if seq in page.closings:  # The closing frames do not carry the turn's warnings.
                             frames.show_warnings(page.closings[seq].outcome.model_dump(), to=err)
                     elif seq in page.closings:
                         _show_end(page.closings[seq])
@@ -87,7 +87,7 @@ async def _pages(
         if start >= page.length:
             if not follow:
                 return
-            store.database.patience = _PATIENCE_WHILE_FOLLOWING
+            store.database.patience = _FAILOVER_SECONDS
             await asyncio.sleep(_POLL_SECONDS)
 
 

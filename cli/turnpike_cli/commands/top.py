@@ -66,16 +66,16 @@ def _screen(overview: Overview, trouble: str = "", height: int | None = None) ->
     """On a screen of `height` lines, handlers and turns share the room that the pools leave."""
     handlers, turns = len(overview.handlers), len(overview.turns)
     troubled_first = sorted(overview.handlers, key=lambda handler: not handler.problems)
-    told = _problems(overview.handlers)
+    problem_rows = _problems(overview.handlers)
     if height:
-        room = max(2, height - 10 - len(overview.pools) - 2 * bool(trouble) - len(told))
+        room = max(2, height - 10 - len(overview.pools) - 2 * bool(trouble) - len(problem_rows))
         handlers = min(handlers, max(room // 2, room - turns))
         turns = min(turns, room - handlers)
     running = sum(pool.running for pool in overview.pools)
     parts: list[Text | Table] = [_heading(overview), *([line(trouble, "red")] if trouble else [])]
     parts += [Text(), _pools(overview), Text()]
     parts += [_handlers(troubled_first[:handlers]) if handlers else line("No handlers.", "yellow")]
-    parts += [*_more(len(overview.handlers) - handlers, "handler"), *told, Text()]
+    parts += [*_more(len(overview.handlers) - handlers, "handler"), *problem_rows, Text()]
     parts += [_turns(overview, turns) if turns else line("No turns are running.", "dim")]
     return Group(*parts, *_more(running - turns, "turn"))
 
@@ -124,7 +124,7 @@ def _handlers(presences: list[Presence]) -> Table:
 
 
 def _problems(presences: list[Presence]) -> list[Text]:
-    """One row of the screen for each, since the layout counts rows."""
+    """Each problem is cut to one row of the screen, since the layout counts rows."""
     found = problems(presences)
     rows = [line(problem, "yellow") for problem in found[:_PROBLEMS]] + _more(len(found) - _PROBLEMS, "problem")
     for row in rows:

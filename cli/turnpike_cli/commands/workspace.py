@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 from nats.aio.client import Client
 
-from turnpike_cli.beacon import located
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
+from turnpike_cli.running_dev import with_dev_servers
 from turnpike_cli.servers import agent_of_session, open_broker, open_store
 from turnpike_cli.terminal import print_json, say
 from turnpike_core import snapshots
@@ -36,7 +36,7 @@ def export(configuration: Configuration, session: str, directory: Path, agent: s
 
     It needs no handler, relay or engine.
     """
-    had_files = asyncio.run(_export(located(configuration.settings)[0], session, agent, directory))
+    had_files = asyncio.run(_export(with_dev_servers(configuration.settings)[0], session, agent, directory))
     if as_json:
         print_json({"session_id": session, "directory": str(directory.absolute()), "empty": not had_files})
     else:

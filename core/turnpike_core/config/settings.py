@@ -33,7 +33,7 @@ Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
 
 def _address(*schemes: str) -> AfterValidator:
     def check(url: str) -> str:
-        with suppress(ValueError):  # its message may quote a password
+        with suppress(ValueError):  # The error's message may quote a password.
             if (parts := urlsplit(url)).scheme in schemes and parts.hostname and parts.port != 0:
                 return url
         raise ValueError("must look like " + " or ".join(f"{scheme}://host:port" for scheme in schemes))

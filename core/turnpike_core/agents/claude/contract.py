@@ -48,11 +48,11 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
             raise refusal("workspace.setup", "it runs a command without the approval gate; a route can set it")
 
     def sticky(self, request: ClaudeRequest, record: Record, config: ClaudeConfig) -> tuple[str, str]:
-        model = _stuck(request.model, record.model, config.defaults.model)
-        return model, "" if request.workspace else _stuck(request.cwd, record.cwd, config.defaults.cwd)
+        model = _sticky_value(request.model, record.model, config.defaults.model)
+        return model, "" if request.workspace else _sticky_value(request.cwd, record.cwd, config.defaults.cwd)
 
     def overrides(self, request: ClaudeRequest, live: LiveSettings) -> tuple[str | None, str | None]:
-        # A default model is no override: it would displace the one that stuck. The driver uses it where none did.
+        # The default options' model would displace the session's own, so the driver uses it only as a fallback.
         options = request.options or {}
         return as_text(options.get("model")) or None, as_text(options.get("cwd")) or None
 
@@ -77,7 +77,7 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
         return line.get("type") in ("assistant", "result")
 
 
-def _stuck(requested: str | None, recorded: str | None, configured: str) -> str:
+def _sticky_value(requested: str | None, recorded: str | None, configured: str) -> str:
     if requested:
         return requested
     if recorded is not None:

@@ -10,7 +10,7 @@ from turnpike_core.contract.requests import Argument, RunRequest
 from turnpike_core.values.jsonio import JsonObject
 
 PermissionMode = Literal["default", "acceptEdits", "plan", "bypassPermissions"]
-# In the published schema all the same: the engine hands out no stored value that the schema refuses.
+# An ignored key stays in the published schema, because the engine hands out no stored value that the schema refuses.
 _Ignored = Annotated[Any, BeforeValidator(lambda value: None), Field(exclude=True)]
 
 

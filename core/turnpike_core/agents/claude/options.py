@@ -25,21 +25,21 @@ from turnpike_core.values.jsonio import JsonObject
 
 @dataclass(frozen=True)
 class Flag:
-    """Becomes this flag: bare for `true`, with its value otherwise, and with a list's items joined by commas."""
+    """The option becomes this flag: bare for `true`, and otherwise with its value. A list is joined by commas."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Initialize:
-    """Travels under its own name in the `initialize` request, where size is no object and `ps` does not show it."""
+    """The option is sent in the `initialize` request, which has no size limit and which `ps` does not show."""
 
 
 def _inline_json(value: object) -> object:
     return jsonio.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
 
 
-def _is_a_program(server: JsonObject) -> JsonObject:
+def _check_mcp_server(server: JsonObject) -> JsonObject:
     if server.get("type") == "sdk":
         raise ValueError("a server of type sdk lives in the caller's process; use stdio, http or sse")
     if not isinstance(server.get("command", server.get("url")), str):
@@ -122,7 +122,7 @@ class TaskBudget(_CamelCase):
 
 
 class Options(_CamelCase):
-    """The keys that are honoured. Those without a `Flag` or `Initialize` have their own lines in the driver."""
+    """The keys that are honoured. The driver has code of its own for each key without a `Flag` or `Initialize`."""
 
     additional_directories: Names = Field(default=[])
     agent: Annotated[Argument | None, Flag("--agent")] = None
@@ -147,7 +147,7 @@ class Options(_CamelCase):
     max_budget_usd: PositiveFloat | None = None
     max_thinking_tokens: NonNegativeInt | None = None
     max_turns: PositiveInt | None = None
-    mcp_servers: dict[str, Annotated[JsonObject, AfterValidator(_is_a_program)]] = Field(default={})
+    mcp_servers: dict[str, Annotated[JsonObject, AfterValidator(_check_mcp_server)]] = Field(default={})
     model: Argument | None = None
     output_format: OutputFormat | None = None
     path_to_claude_code_executable: Argument | None = None
@@ -218,7 +218,7 @@ def refusal(path: str, reason: str) -> InvalidRequest:
 
 
 def present(given: JsonObject | None) -> dict[str, Any]:
-    """Without the keys that ask for nothing."""
+    """The given options without those that ask for nothing: null values, and `continue: false`."""
     return {
         key: value
         for key, value in (given or {}).items()

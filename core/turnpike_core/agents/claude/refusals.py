@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from turnpike_core.agents.claude.options import LOCK, MIRROR, Options, refusal
 from turnpike_core.values.jsonio import JsonObject
 
+# Each fault is a path in the options, and the reason for refusing it.
 Faults = Iterator[tuple[str, str]]
 
 _WIRE = "Turnpike speaks to the CLI through it"
@@ -42,12 +43,12 @@ _VARIABLES = {
     "III_AGENT_TAG": "the guard finds the agent's processes by it",
 }
 
-# These switch hooks off, so not even an operator's defaults may hold them while the gate is on.
+# These names switch hooks off, so not even an operator's defaults may hold them while the gate is on.
 HOOKLESS_VARIABLES = ("CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE")
 _HOOKLESS_FLAGS = ("bare", "safe-mode", "permission-mode", "permission-prompt-tool", "dangerously-skip-permissions")
 _HOOKLESS_SETTINGS = ("disableAllHooks", "allowManagedHooksOnly")
 
-# What a request may hold while the gate is on. Whatever a later CLI adds is refused until it is listed here.
+# A request may hold only these options while the gate is on, so a later CLI's new options are refused until listed.
 _GATED_OPTIONS = frozenset(
     """additionalDirectories agent agentProgressSummaries agents allowedTools betas cwd disallowedTools effort
     enableFileCheckpointing env extraArgs fallbackModel forkSession forwardSubagentText includeHookEvents
@@ -67,14 +68,14 @@ _GATED_VARIABLE = re.compile(
 
 def check_values(options: Options, within: str, *, gate: bool) -> None:
     """Refuse what neither a request nor an operator's defaults may hold."""
-    _refuse_first(_round_the_fleet(options), within)
+    _refuse_first(_bypassing_turnpike(options), within)
     if gate:
-        _refuse_first(_without_hooks(options), within)
+        _refuse_first(_disabling_hooks(options), within)
 
 
 def check_gated_request(options: Options) -> None:
     """Refuse what would let a caller run a command or read a file without a tool call."""
-    _refuse_first(_round_the_gate(options), "options")
+    _refuse_first(_bypassing_gate(options), "options")
 
 
 def _refuse_first(faults: Faults, within: str) -> None:
@@ -82,7 +83,7 @@ def _refuse_first(faults: Faults, within: str) -> None:
         raise refusal(f"{within}.{path}", reason)
 
 
-def _round_the_fleet(options: Options) -> Faults:
+def _bypassing_turnpike(options: Options) -> Faults:
     if not options.persist_session:
         yield "persistSession", MIRROR
     if options.permission_prompt_tool_name == "stdio":
@@ -99,7 +100,7 @@ def _round_the_fleet(options: Options) -> Faults:
             yield path, LOCK
 
 
-def _without_hooks(options: Options) -> Faults:
+def _disabling_hooks(options: Options) -> Faults:
     yield from ((f"extraArgs.{flag}", _GATE) for flag in options.extra_args if flag in _HOOKLESS_FLAGS)
     yield from ((path, _GATE) for path, name in _variables(options) if name in HOOKLESS_VARIABLES)
     yield from ((f"settings.{key}", _GATE) for key in _HOOKLESS_SETTINGS if _settings(options).get(key))
@@ -107,7 +108,7 @@ def _without_hooks(options: Options) -> Faults:
         yield "permissionPromptToolName", _GATE
 
 
-def _round_the_gate(options: Options) -> Faults:
+def _bypassing_gate(options: Options) -> Faults:
     for key in options.model_dump(by_alias=True, exclude_defaults=True):
         if key not in _GATED_OPTIONS:
             yield key, _OPERATOR
@@ -130,7 +131,8 @@ def _settings(options: Options) -> JsonObject:
     return options.settings if isinstance(options.settings, dict) else {}
 
 
-def _variables(options: Options) -> Faults:
+def _variables(options: Options) -> Iterator[tuple[str, str]]:
+    """The path in the options and the name of each environment variable that they set."""
     yield from ((f"env.{name}", name) for name in options.env)
     if isinstance(variables := _settings(options).get("env"), dict):
         yield from ((f"settings.env.{name}", name) for name in variables)

@@ -26,7 +26,7 @@ def request_options(request: ClaudeRequest, *, gate: bool) -> Options:
 
 
 def resolve(request: ClaudeRequest, config: ClaudeConfig, live: LiveSettings, iii_context: str | None) -> Options:
-    """Layers, lowest first: the configuration, the default options, the request's fields, the request's options."""
+    """Merge, lowest first, the configuration, the default options, the request's fields and its options."""
     gate, defaults = config.approval_gate, config.defaults
     configured = Options.model_validate(
         {
@@ -46,7 +46,7 @@ def resolve(request: ClaudeRequest, config: ClaudeConfig, live: LiveSettings, ii
             "systemPrompt": request.system_prompt or None,
         }
     )
-    options = _over(_over(configured, default_options(live, gate=gate)), fields)
+    options = _overlay(_overlay(configured, default_options(live, gate=gate)), fields)
     prompt = options.system_prompt
     if request.append_system_prompt is not None and not request.system_prompt:
         preset = prompt if isinstance(prompt, PresetPrompt) else PresetPrompt()
@@ -55,7 +55,7 @@ def resolve(request: ClaudeRequest, config: ClaudeConfig, live: LiveSettings, ii
         prompt = prompt.model_copy(update={"append": "\n\n".join(filter(None, (iii_context, prompt.append)))})
     allowed = options.allowed_tools if iii_context is None else [*options.allowed_tools, "Bash(iii *)"]
     options = options.model_copy(update={"system_prompt": prompt, "allowed_tools": allowed})
-    options = _over(options, request_options(request, gate=gate))
+    options = _overlay(options, request_options(request, gate=gate))
     # `@file` and slash commands read files and run commands without a tool call.
     return options.model_copy(update={"verbatim_prompts": True}) if gate else options
 
@@ -67,5 +67,5 @@ def _checked(given: JsonObject | None, within: str, *, gate: bool) -> Options:
     return options
 
 
-def _over(lower: Options, upper: Options) -> Options:
+def _overlay(lower: Options, upper: Options) -> Options:
     return lower.model_copy(update={name: getattr(upper, name) for name in upper.model_fields_set})

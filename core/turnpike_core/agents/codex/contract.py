@@ -30,7 +30,7 @@ _PIECE_BYTES = 1 << 14
 
 _MIRROR = "Turnpike decides where Codex keeps a thread, so that it can carry it between handlers"
 _TAG = "commands must keep the variable III_AGENT_TAG, by which they are ended with their turn"
-# Paths into `codex_config` that cannot be honoured; `*` is any key.
+# These paths into `codex_config` cannot be honoured. A `*` stands for any key.
 _REFUSED = {
     "ephemeral": _MIRROR,
     "sqlite_home": _MIRROR,
@@ -144,7 +144,7 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
     def sticky(self, request: CodexRequest, record: Record, config: CodexConfig) -> tuple[str, str]:
         model = request.model or record.model or config.defaults.model
         if request.workspace or (not request.cwd and record.cwd == ""):
-            return model, ""  # a default configured later must not take a session away from its files
+            return model, ""  # A default that is configured later must not move a session out of its workspace.
         return model, request.cwd or record.cwd or config.defaults.cwd
 
     def may_bring_login(self, request: CodexRequest) -> bool:
@@ -175,7 +175,7 @@ def assistant_message(block: Text, model: str, at_ms: int, usage: Usage | None =
 
 
 def merged_config(request: CodexRequest, live: LiveSettings) -> JsonObject:
-    """The operator's default `codex_config` under the request's own."""
+    """The operator's default `codex_config`, with the request's own keys overriding it."""
     own = request.codex_config if isinstance(request.codex_config, dict) else {}
     return live.of(CodexLiveKeys).codex_config | own
 
@@ -194,6 +194,7 @@ def needs_named_price(request: CodexRequest, live: LiveSettings) -> bool:
 
 
 def unpriced(model: str) -> str:
+    """The message that refuses a capped turn whose model has no price."""
     name = f"the model {quoted(model)}" if model else "Codex's default model, which it would not name"
     return (
         f"max_session_cost_usd cannot be kept: codex_prices has no price for {name}; "
@@ -222,7 +223,7 @@ def decode_image(image: str) -> tuple[str, bytes] | None:
 
 
 def _unquoted(data: bytes) -> bytes:
-    """This goes piece by piece, since the library makes an object of each escape."""
+    """Decode percent escapes piece by piece, since `unquote_to_bytes` holds an object in memory for each escape."""
     pieces, start = [], 0
     while start < len(data):
         end = start + _PIECE_BYTES
@@ -241,7 +242,7 @@ def _check_image_path(path: str) -> None:
 
 
 def _check_settings(config: JsonObject) -> None:
-    """As in `codex --config`, dots in a top-level key nest."""
+    """Refuse the keys that cannot be honoured. As in `codex --config`, dots in a top-level key nest."""
     if len(config) > _MAX_ITEMS:
         raise InvalidRequest(f"codex_config: must have at most {_MAX_ITEMS:,} keys")
     for key, value in config.items():

@@ -17,8 +17,8 @@ from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 
 _POLL_SECONDS = 0.5
-_OUTAGE_SECONDS = 60  # for a standby relay to take over, or Redis to fail over
-_REPLY_SECONDS = 5  # the relay holds a reply for a moment, while it delivers the turn's last events
+_OUTAGE_SECONDS = 60  # A standby relay takes over, or Redis fails over, within this time.
+_REPLY_SECONDS = 5  # The relay holds a reply for a moment, while it delivers the turn's last events.
 _EXPLAIN_SECONDS = 2
 _OUTAGES = (NOT_FOUND, "invocation_stopped", RelayDraining.code, StoreUnavailable.code)
 
@@ -29,10 +29,10 @@ class Withdrawn(CallFailed):
 
 class Watcher(Protocol):
     def frame(self, frame: JsonObject) -> None:
-        """The turn's AgentEvent frames: in order, and each once."""
+        """Receives the turn's AgentEvent frames, in order and each once."""
 
     def raw(self, seq: int, line: JsonObject) -> None:
-        """The agent's own lines as they arrive: perhaps late, out of order or not at all."""
+        """Receives the agent's own lines, which may come late, out of order or not at all."""
 
     def running(self, handler: str) -> None:
         """The turn is on this handler."""
@@ -41,7 +41,7 @@ class Watcher(Protocol):
         """The turn is held up. The same reason may be given again and again."""
 
 
-class Turn:
+class TurnCall:
     """One call of `<agent>::run`. Its `turn_id` makes it safe to call again when a relay is lost or overloaded."""
 
     def __init__(self, link: Link, agent: str, session_id: str) -> None:
@@ -56,12 +56,12 @@ class Turn:
         self._admitted = self._stopping = False
         self._refused = False
         """Every try so far was refused, so nothing can have run."""
-        self._trouble = "the relay does not answer"
+        self._last_error = "the relay does not answer"
         self._explain_at = time.monotonic() + _EXPLAIN_SECONDS
-        self._news = asyncio.Event()
+        self._frame_stored = asyncio.Event()
 
     async def prepare(self, *, may_wait: bool = False) -> None:
-        """Find where the session stands. Nothing has been asked of the agent if this fails."""
+        """Read the session's record and the length of its feed. If this fails, no turn has been sent."""
         try:
             status = await self._ask("status")
             self._behind = status["live"]
@@ -87,12 +87,12 @@ class Turn:
             raise Disconnected(f"lost the engine: {error}. {self._may_go_on()}") from None
         if reply.get("busy"):
             raise self._busy()
-        with suppress(EngineError, Disconnected, CallFailed):  # the reply matters more than the last frames
+        with suppress(EngineError, Disconnected, CallFailed):  # The reply matters more than the last frames.
             await self._show_frames(await self._result(), watcher)
         return reply
 
     async def stop(self) -> None:
-        """Returns once the stop is stored. The call may not have been admitted yet, so it is asked until then."""
+        """Returns once the stop is stored. The turn may not have been admitted yet, so the stop is repeated."""
         self._stopping = True
         while True:
             with suppress(EngineError, CallFailed):
@@ -112,7 +112,7 @@ class Turn:
             except EngineError as error:
                 if error.code not in (*_OUTAGES, Overloaded.code):
                     raise CallFailed(error.message) from None
-                self._trouble = error.message.rstrip(".")
+                self._last_error = error.message.rstrip(".")
                 only_refusals &= error.code in (Overloaded.code, NOT_FOUND)
                 if error.code == Overloaded.code and not self._admitted:
                     watcher.waiting("Waiting for room on the relay, which is overloaded")
@@ -124,7 +124,7 @@ class Turn:
 
     async def _listen(self, watcher: Watcher) -> None:
         async def frame_stored(call: Call) -> None:
-            self._news.set()
+            self._frame_stored.set()
 
         async def line_printed(call: Call) -> None:
             if self._start_found or not self._behind:
@@ -142,14 +142,14 @@ class Turn:
             raise CallFailed(f"the engine gave no answer in {CALL_SECONDS} s; nothing ran") from None
 
     async def _follow(self, watcher: Watcher) -> Any:
-        """Show the turn for as long as a relay tells of it. Returns its stored outcome if the reply goes astray."""
+        """Show the turn for as long as a relay answers about it. Returns its stored outcome if the reply is lost."""
         loop = asyncio.get_running_loop()
         with suppress(TimeoutError):
             async with asyncio.timeout(_OUTAGE_SECONDS) as silence:
                 while True:
                     # Events can overtake each other, repeat or be lost, so they only say when to read the stored feed.
-                    await within(_POLL_SECONDS, self._news)
-                    self._news.clear()
+                    await within(_POLL_SECONDS, self._frame_stored)
+                    self._frame_stored.clear()
                     try:
                         turn = await self._result()
                     except (EngineError, CallFailed) as error:
@@ -165,7 +165,7 @@ class Turn:
                         return turn["outcome"]
                     silence.reschedule(loop.time() + _OUTAGE_SECONDS)
         advice = "Nothing ran" if self._refused else self._may_go_on()
-        raise CallFailed(f"gave up after {_OUTAGE_SECONDS:g} s: {self._trouble}. {advice}")
+        raise CallFailed(f"gave up after {_OUTAGE_SECONDS:g} s: {self._last_error}. {advice}")
 
     def _is_sign_of_life(self, error: EngineError | CallFailed) -> bool:
         """Whether this failure to ask about the turn leaves reason to think that a relay holds its call."""
@@ -181,7 +181,7 @@ class Turn:
         elif turn["state"] == "queued" and time.monotonic() >= self._explain_at:
             self._explain_at = time.monotonic() + _EXPLAIN_SECONDS
             reason = f"Waiting for a handler in pool {turn['pool']}"
-            with suppress(EngineError, CallFailed):  # this caller's token may not be allowed to see the fleet
+            with suppress(EngineError, CallFailed):  # This caller's token may not be allowed to see the fleet.
                 overview = Overview.model_validate(await ask(self._link, "turnpike::fleet", {}))
                 reason += f": {why}" if (why := why_queued(overview, turn["pool"], self._agent)) else ""
             watcher.waiting(reason)
@@ -192,16 +192,17 @@ class Turn:
             page = await self._ask("events::list", from_seq=self._next_seq)
             self._next_seq, more = page["next_seq"], page["has_more"]
             for item in page["events"]:
-                if not self._ended:  # what follows is the next turn's
+                if not self._ended:  # Frames after `agent_end` belong to the next turn.
                     watcher.frame(item["event"])
                     self._ended = item["event"].get("type") == "agent_end"
 
     async def _find_start(self, turn: JsonObject) -> bool:
-        """Pass over the frames of the turns that went first. False while this turn has no place in the feed."""
+        """Skip the frames of earlier turns. Returns False while this turn has no place in the feed."""
         start = None
         if turn["state"] in ("queued", "running"):
             start = await self._after_the_last_turn()
-            turn = await self._result()  # if it has settled meanwhile, that last turn may have been this one
+            # If this turn has settled meanwhile, the last `agent_end` in the feed may have been its own.
+            turn = await self._result()
         if turn["state"] == "settled":
             start = turn["frames"]["from_seq"] if turn["frames"] else None
         if start is not None:

@@ -1,4 +1,8 @@
-"""How a running `turnpike dev` is found. Both files count only while they are locked, so a killed one leaves no lie."""
+"""How other commands find a running `turnpike dev`.
+
+`dev` keeps a lock file and a file of addresses. Each counts only while it is locked, so the files that a killed `dev`
+leaves behind are ignored.
+"""
 
 import fcntl
 import os
@@ -17,12 +21,12 @@ class AlreadyRunning(TurnpikeError):
     code = "already_running"
 
 
-class Beacon(BaseModel, frozen=True):
+class RunningDev(BaseModel, frozen=True):
     pid: int
     scripted: bool
     engine_url: str
     asked_engine_url: str
-    """What its settings named. It may have put a stand-in bus in the place of that."""
+    """The address in `dev`'s settings. It differs from `engine_url` if the stand-in bus had to take another port."""
     namespace: str | None
     redis_url: str
     nats_url: str
@@ -34,7 +38,7 @@ def dev_directory(settings: Settings) -> Path:
 
 
 @contextmanager
-def only_dev(settings: Settings) -> Iterator[None]:
+def lock_dev_directory(settings: Settings) -> Iterator[None]:
     directory = dev_directory(settings)
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -45,7 +49,7 @@ def only_dev(settings: Settings) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            which = f", as process {beacon.pid}" if (beacon := find(settings)) else ""
+            which = f", as process {dev.pid}" if (dev := find_dev(settings)) else ""
             raise AlreadyRunning(
                 f"`turnpike dev` is already running{which}; use that one, stop it, or choose another --data-dir"
             ) from None
@@ -53,11 +57,11 @@ def only_dev(settings: Settings) -> Iterator[None]:
 
 
 @contextmanager
-def shining(settings: Settings, beacon: Beacon) -> Iterator[None]:
+def publish_addresses(settings: Settings, dev: RunningDev) -> Iterator[None]:
     path = dev_directory(settings) / "addresses.json"
     with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        file.write(beacon.model_dump_json())
+        file.write(dev.model_dump_json())
         file.flush()
         os.replace(file.name, path)  # noqa: PTH105
         try:
@@ -66,35 +70,35 @@ def shining(settings: Settings, beacon: Beacon) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def find(settings: Settings) -> Beacon | None:
+def find_dev(settings: Settings) -> RunningDev | None:
     try:
         with (dev_directory(settings) / "addresses.json").open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                return Beacon.model_validate_json(file.read())
+                return RunningDev.model_validate_json(file.read())
     except OSError:
         pass
     return None
 
 
-def located(settings: Settings) -> tuple[Settings, Beacon | None]:
-    """The settings with a running dev's addresses in place of the defaults. Whoever names a server means another."""
+def with_dev_servers(settings: Settings) -> tuple[Settings, RunningDev | None]:
+    """The settings with a running dev's addresses in place of the defaults, unless they name a Redis or a NATS."""
     given = settings.model_fields_set
-    if given & {"redis_url", "nats_url"} or (beacon := find(settings)) is None:
+    if given & {"redis_url", "nats_url"} or (dev := find_dev(settings)) is None:
         return settings, None
-    found: dict[str, object] = {"redis_url": SecretStr(beacon.redis_url), "nats_url": SecretStr(beacon.nats_url)}
+    found: dict[str, object] = {"redis_url": SecretStr(dev.redis_url), "nats_url": SecretStr(dev.nats_url)}
     found |= {"blob_url": None, "nats_credentials": None, "redis_replicas": 0}
-    found |= {} if "prefix" in given else {"prefix": beacon.prefix}
-    return on_the_bus(settings)[0].model_copy(update=found), beacon
+    found |= {} if "prefix" in given else {"prefix": dev.prefix}
+    return with_dev_engine(settings)[0].model_copy(update=found), dev
 
 
-def on_the_bus(settings: Settings) -> tuple[Settings, Beacon | None]:
-    """The settings with a running dev's engine, unless they name another one than it was given."""
-    if (beacon := find(settings)) is None:
+def with_dev_engine(settings: Settings) -> tuple[Settings, RunningDev | None]:
+    """The settings with a running dev's engine, unless they name another engine or namespace than dev's."""
+    if (dev := find_dev(settings)) is None:
         return settings, None
     given = settings.model_fields_set
-    other_engine = "engine_url" in given and settings.engine_url not in (beacon.engine_url, beacon.asked_engine_url)
-    if other_engine or ("namespace" in given and settings.namespace != beacon.namespace):
+    other_engine = "engine_url" in given and settings.engine_url not in (dev.engine_url, dev.asked_engine_url)
+    if other_engine or ("namespace" in given and settings.namespace != dev.namespace):
         return settings, None
-    return settings.model_copy(update={"engine_url": beacon.engine_url, "namespace": beacon.namespace}), beacon
+    return settings.model_copy(update={"engine_url": dev.engine_url, "namespace": dev.namespace}), dev
