@@ -22,10 +22,10 @@ _ANSWER_SECONDS = 30
 
 
 def interrupt_on_signals() -> None:
-    """Take SIGTERM and a closed terminal for Ctrl-C, so that there is one way to clean up."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs begin by ignoring it
+    """Treat SIGTERM and a closed terminal as Ctrl-C, so that there is one way to clean up."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with SIGINT ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
@@ -39,7 +39,7 @@ def agent_problems(configuration: Configuration) -> dict[str, str]:
 
 
 def scripted_agent_problems(settings: Settings) -> dict[str, str]:
-    """The same for scripted handlers, which need no login, take no named CLI and search only the system's `PATH`."""
+    """Why scripted handlers would refuse an agent's turns. They need no login, and search only the system's `PATH`."""
     scripted = Configuration(Settings.model_construct(agents=settings.agents, require_login=False))
     return _problems(scripted, {"PATH": os.pathsep.join(SYSTEM_PATH)})
 
@@ -64,7 +64,7 @@ def own_environment() -> dict[str, str]:
 
 
 async def is_serving(relay: Service, settings: Settings) -> bool:
-    """A relay that stands by is ready too, as one is until the lease of a killed predecessor has run out."""
+    """Whether the relay answers calls. `is_ready` also holds while it waits for a killed relay's lease to run out."""
     if not relay.is_ready():
         return False
     with suppress(Disconnected, EngineError, TimeoutError):

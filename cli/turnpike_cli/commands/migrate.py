@@ -10,8 +10,8 @@ from typing import NamedTuple
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from turnpike_cli.migrate.mover import Mover, Verdict
-from turnpike_cli.migrate.records import State, read_file
+from turnpike_cli.migrate.mover import Mover, MoveReport
+from turnpike_cli.migrate.records import StateRecords, read_file
 from turnpike_cli.options import ENGINE, SERVERS, json_option, with_settings
 from turnpike_cli.running_dev import with_dev_servers
 from turnpike_cli.servers import open_store
@@ -32,10 +32,10 @@ _agent = click.option("--agent", type=click.Choice(list(AGENTS)), help="Only thi
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 
 
-class _Row(NamedTuple):
+class _SessionRow(NamedTuple):
     agent: str
     session_id: str | None
-    verdict: Verdict
+    report: MoveReport
 
 
 def _pool_name(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
@@ -76,19 +76,21 @@ def import_(
     """
     settings = with_dev_servers(configuration.settings)[0]
 
-    async def run() -> list[_Row]:
+    async def run() -> list[_SessionRow]:
         async with open_store(settings) as store:
             movers = _movers(store, settings, agent, dry_run)
             found = read_file(records) if records else await _records_in_state(settings, list(movers))
             named = [(name, _id_of(value), value) for name in movers for value in found[name]]
             _check_known(sessions, [session_id for _, session_id, _ in named], "the stock workers have")
             return [
-                _Row(name, session_id, await movers[name].bring_in(value, pool=pool, workspaces=workspaces))
+                _SessionRow(
+                    name, session_id, await movers[name].import_session(value, pool=pool, workspaces=workspaces)
+                )
                 for name, session_id, value in named
                 if not sessions or session_id in sessions
             ]
 
-    _report(asyncio.run(run()), dry_run, as_json)
+    _print_reports(asyncio.run(run()), dry_run, as_json)
 
 
 @click.command(epilog=_HOMES)
@@ -108,18 +110,18 @@ def export(
     """
     settings = with_dev_servers(configuration.settings)[0]
 
-    async def run() -> list[_Row]:
-        async with open_store(settings) as store, State.open(settings) as state:
+    async def run() -> list[_SessionRow]:
+        async with open_store(settings) as store, StateRecords.open(settings) as state:
             movers = _movers(store, settings, agent, dry_run)
             named = [(name, record.session_id) for name in movers async for _, record in store.sessions.scan(name)]
             _check_known(sessions, [session_id for _, session_id in named], "Turnpike has")
             return [
-                _Row(name, session_id, await movers[name].hand_back(session_id, state))
+                _SessionRow(name, session_id, await movers[name].export_session(session_id, state))
                 for name, session_id in named
                 if not sessions or session_id in sessions
             ]
 
-    _report(asyncio.run(run()), dry_run, as_json)
+    _print_reports(asyncio.run(run()), dry_run, as_json)
 
 
 def _movers(store: Store, settings: Settings, agent: str | None, dry_run: bool) -> dict[str, Mover]:
@@ -128,7 +130,7 @@ def _movers(store: Store, settings: Settings, agent: str | None, dry_run: bool) 
 
 
 async def _records_in_state(settings: Settings, agents: list[str]) -> dict[str, list[object]]:
-    async with State.open(settings) as state:
+    async with StateRecords.open(settings) as state:
         return {name: await state.all(AGENTS[name].contract) for name in agents}
 
 
@@ -142,18 +144,18 @@ def _check_known(asked: Sequence[str], known: Sequence[str | None], who_has: str
         raise UnknownSession(f"{who_has} no session {quoted(min(unknown))}; nothing was copied")
 
 
-def _report(rows: list[_Row], dry_run: bool, as_json: bool) -> None:
+def _print_reports(rows: list[_SessionRow], dry_run: bool, as_json: bool) -> None:
     if as_json:
-        listed = [{"agent": row.agent, "session_id": row.session_id, **vars(row.verdict)} for row in rows]
+        listed = [{"agent": row.agent, "session_id": row.session_id, **vars(row.report)} for row in rows]
         print_json({"dry_run": dry_run, "sessions": listed})
     else:
-        if changed := [row for row in rows if row.verdict.result != "same"]:
+        if changed := [row for row in rows if row.report.result != "same"]:
             made = table("AGENT", "SESSION", "RESULT", "NOTE", ids=("SESSION", "NOTE"))
-            for agent, session_id, verdict in changed:
-                result = line(verdict.result, "red" if verdict.needs_attention else "")
-                made.add_row(agent, line("?" if session_id is None else session_id), result, line(verdict.note))
+            for agent, session_id, report in changed:
+                result = line(report.result, "red" if report.needs_attention else "")
+                made.add_row(agent, line("?" if session_id is None else session_id), result, line(report.note))
             print_table(made)
-        counts = Counter(row.verdict.result for row in rows)
+        counts = Counter(row.report.result for row in rows)
         summary = ", ".join(f"{count:,} {result}" for result, count in counts.items()) or "There are no sessions"
         say(f"{summary}.{' This was a dry run: nothing was changed.' if dry_run else ''}")
-    sys.exit(1 if any(row.verdict.needs_attention for row in rows) else 0)
+    sys.exit(1 if any(row.report.needs_attention for row in rows) else 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from turnpike_cli.migrate import transcripts
-from turnpike_cli.migrate.records import State
+from turnpike_cli.migrate.records import StateRecords
 from turnpike_cli.migrate.transcripts import Ahead
 from turnpike_core.contract.turns import Record
 from turnpike_core.errors import InvalidRequest, TranscriptLost, TranscriptTooLarge
@@ -21,7 +21,7 @@ Result = Literal["copied", "same", "kept", "diverged", "busy", "incomplete", "fa
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MoveReport:
     result: Result
     note: str = ""
 
@@ -30,8 +30,8 @@ class Verdict:
         return self.result not in ("copied", "same", "kept")
 
 
-_BUSY = Verdict("busy", "it has a live turn; run this again when that has ended")
-_DIVERGED = Verdict("diverged", "each side has turns that the other lacks; both are left as they are")
+_BUSY = MoveReport("busy", "it has a live turn; run this again when that has ended")
+_DIVERGED = MoveReport("diverged", "each side has turns that the other lacks; both are left as they are")
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class Mover:
     max_transcript_bytes: int
     dry_run: bool
 
-    async def bring_in(self, value: object, *, pool: str | None, workspaces: bool) -> Verdict:
+    async def import_session(self, value: object, *, pool: str | None, workspaces: bool) -> MoveReport:
         """Import the session of a stock worker's record."""
-        return await _or_failed(self._bring_in(value, pool, workspaces))
+        return await _or_failed(self._import(value, pool, workspaces))
 
-    async def hand_back(self, session_id: str, state: State) -> Verdict:
-        return await _or_failed(self._hand_back(session_id, state))
+    async def export_session(self, session_id: str, state: StateRecords) -> MoveReport:
+        return await _or_failed(self._export(session_id, state))
 
-    async def _bring_in(self, value: object, pool: str | None, workspaces: bool) -> Verdict:
+    async def _import(self, value: object, pool: str | None, workspaces: bool) -> MoveReport:
         stock = self.agent.entry.contract.read_record(value)
         ours = await self.store.sessions.read(self._key(stock), manifest=True)
         if ours.live:
@@ -57,12 +57,12 @@ class Mover:
         if ahead is Ahead.BOTH:
             return _DIVERGED
         if ahead is Ahead.TURNPIKE:
-            return Verdict("kept", "Turnpike's has gone further")
-        # A record without its transcript comes in too, so that its next turn fails by name and is no fresh start.
+            return MoveReport("kept", "Turnpike's has gone further")
+        # A record is imported even without its transcript, so that its next turn fails and does not begin afresh.
         lost = stock.native_id and not (ours.manifest or self.agent.transcript_files(stock.native_id))
-        incomplete = Verdict("incomplete", f"its transcript is not under {self.agent.home}; import it where it is")
+        incomplete = MoveReport("incomplete", f"its transcript is not under {self.agent.home}; import it where it is")
         if ahead is Ahead.NEITHER:
-            return incomplete if lost else Verdict("same")
+            return incomplete if lost else MoveReport("same")
 
         mirror = Mirror(self.agent, None, {}, self.max_transcript_bytes)
         change = (await in_thread(mirror.growth, stock.native_id)).change
@@ -71,8 +71,8 @@ class Mover:
         if not self.dry_run and not await self.store.sessions.bring_in(name, record, change, ours.last_lease):
             return _BUSY
         if stock.status == "working" and not lost:
-            return Verdict("copied", "it was in a turn; if the stock worker still runs, import it again later")
-        return incomplete if lost else Verdict("copied")
+            return MoveReport("copied", "it was in a turn; if the stock worker still runs, import it again later")
+        return incomplete if lost else MoveReport("copied")
 
     def _imported(self, stock: Record, ours: Record | None, pool: str | None, workspaces: bool) -> Record:
         ours = ours or Record(session_id=stock.session_id)
@@ -82,7 +82,7 @@ class Mover:
                 "pool": pool or ours.pool,
                 "status": "error" if stock.status == "working" else stock.status,
                 "turns": max(stock.turns, ours.turns),
-                "cost_usd": max(stock.cost_usd, ours.cost_usd),  # the stock Codex worker drops it
+                "cost_usd": max(stock.cost_usd, ours.cost_usd),  # A stock worker may drop the cost from its record.
                 "updated_at_ms": max(stock.updated_at_ms, ours.updated_at_ms),
             }
         )
@@ -93,11 +93,11 @@ class Mover:
             return transcripts.directory_of(self.agent, stock.native_id) or stock.cwd or None
         return stock.cwd or None
 
-    async def _hand_back(self, session_id: str, state: State) -> Verdict:
+    async def _export(self, session_id: str, state: StateRecords) -> MoveReport:
         contract = self.agent.entry.contract
         ours = await self.store.sessions.read(session_key(contract.name, session_id), manifest=True)
         if ours.record is None:
-            return Verdict("failed", "it has just been deleted")
+            return MoveReport("failed", "it has just been deleted")
         if ours.live:
             return _BUSY
         stock = await state.get(contract, session_id)
@@ -105,25 +105,25 @@ class Mover:
         if ahead is Ahead.BOTH:
             return _DIVERGED
         if ahead is Ahead.STOCK:
-            return Verdict("kept", "the stock worker's has gone further")
+            return MoveReport("kept", "the stock worker's has gone further")
         if ours.record.native_id and not ours.manifest:
-            return Verdict("incomplete", "its transcript is not in Redis")
+            return MoveReport("incomplete", "its transcript is not in Redis")
         if ahead is Ahead.NEITHER:
-            return Verdict("same")
+            return MoveReport("same")
 
         if not self.dry_run:
             await self._write_files(self._key(ours.record), ours)
             await state.set(contract, ours.record)
         if ours.record.cwd == "" and ours.snapshot:
-            return Verdict("copied", "its files stay in its workspace; `turnpike workspace export` writes them out")
-        return Verdict("copied")
+            return MoveReport("copied", "its files stay in its workspace; `turnpike workspace export` writes them out")
+        return MoveReport("copied")
 
     async def _write_files(self, session: SessionKey, ours: SessionView) -> None:
         if native_id := ours.record and ours.record.native_id:
             local = self.agent.transcript_files(native_id)
             for name, old_name in transcripts.moved(local, ours.manifest, native_id).items():
                 (path := local_path(self.agent, name)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                local_path(self.agent, old_name).rename(path)  # the CLI would resume a copy that stayed behind
+                local_path(self.agent, old_name).rename(path)  # The CLI would resume a copy at the old path.
         # The files that `_ahead` reads come last, so that an export that was cut short is taken up again.
         for name in sorted(ours.manifest, key=lambda name: name.endswith(".jsonl")):
             path, stored = local_path(self.agent, name), ours.manifest[name]
@@ -131,7 +131,7 @@ class Mover:
                 await download(self.store.transcripts.chunks(session, name, stored.chunks), path, stored)
 
     async def _ahead(self, stock: Record | None, ours: SessionView) -> Ahead:
-        """Transcripts decide where they can: the state mirror makes a stock record look as new as ours."""
+        """Which side has gone further. Transcripts decide first, as the state mirror makes both records look alike."""
         if (record := ours.record) is None:
             return Ahead.STOCK
         files = Ahead.NEITHER
@@ -142,9 +142,9 @@ class Mover:
             return files if Ahead.STOCK in files else Ahead.TURNPIKE
         if stock.native_id == record.native_id:
             return files or _further(stock.updated_at_ms, record.updated_at_ms)
-        if record.native_id is None and ours.last_lease is None:  # no turn of ours has got as far as its prompt
+        if record.native_id is None and ours.last_lease is None:  # Turnpike has never prompted this session.
             return Ahead.STOCK
-        # Two conversations: one side has forked or begun afresh, and is ahead only if every sign says so.
+        # One side has forked or begun a new conversation. It is ahead only if its files, turns and time all say so.
         turns = _further(stock.turns, record.turns) or Ahead.BOTH
         return files | turns | _further(stock.updated_at_ms, record.updated_at_ms)
 
@@ -156,9 +156,9 @@ def _further(stock: int, turnpike: int) -> Ahead:
     return Ahead.NEITHER if stock == turnpike else Ahead.STOCK if stock > turnpike else Ahead.TURNPIKE
 
 
-async def _or_failed(moving: Awaitable[Verdict]) -> Verdict:
-    """One session's trouble does not hold up the others."""
+async def _or_failed(moving: Awaitable[MoveReport]) -> MoveReport:
+    """Report one session's error as its result, so that the other sessions are still moved."""
     try:
         return await moving
     except (InvalidRequest, TranscriptLost, TranscriptTooLarge, OSError) as error:
-        return Verdict("failed", str(error))
+        return MoveReport("failed", str(error))

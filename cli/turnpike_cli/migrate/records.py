@@ -23,7 +23,9 @@ class StateUnavailable(TurnpikeError):
     code = "state_unavailable"
 
 
-class State:
+class StateRecords:
+    """The session records in the engine's `state` worker."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
 
@@ -53,7 +55,7 @@ class State:
         await self._call("set", entry | {"value": contract.record(record)})
 
     async def _call(self, verb: str, data: JsonObject) -> Any:
-        """In our namespace, or else in the default one."""
+        """Call `state::<verb>` in the link's namespace, or in the default one if it is not served there."""
         for namespace in dict.fromkeys([self._link.namespace, None]):
             try:
                 return await self._link.call(f"state::{verb}", data, seconds=_CALL_SECONDS, namespace=namespace)

@@ -15,7 +15,7 @@ from turnpike_functions.transcripts import begins_with, download, local_path
 
 
 class Ahead(Flag):
-    """Who has something that the other lacks."""
+    """Which side has messages that the other lacks."""
 
     NEITHER = 0
     STOCK = auto()
@@ -24,7 +24,7 @@ class Ahead(Flag):
 
 
 async def compare(agent: Driver, stored: Transcripts, session: SessionKey, native_id: str, manifest: Manifest) -> Ahead:
-    """The conversation in the agent's home, against the stored one."""
+    """Compare the conversation in the agent's home with the stored one."""
     ahead, local = Ahead.NEITHER, agent.transcript_files(native_id)
     old_names = moved(local, manifest, native_id)
     for name in {*local, *manifest} - set(old_names.values()):
