@@ -40,12 +40,17 @@ class _IdleSession(NamedTuple):
 
 
 class Cache:
-    """Deletes a session's local files once it is gone from the store, or to make room, least recently used first."""
+    """Deletes a session's local files once it is gone from the store, or to make room, least recently used first.
+
+    Only an agent's driver knows its transcripts, and a handler loads no driver of an agent that it does not serve. Of
+    such an agent's sessions it deletes the workspaces, and leaves the rest to a handler that serves the agent.
+    """
 
     def __init__(
         self, settings: Settings, store: Store, drivers: Mapping[str, Driver], workspaces: Workspaces, warm: WarmPool
     ) -> None:
         self._store, self._drivers, self._workspaces, self._warm = store, drivers, workspaces, warm
+        self._agents = settings.agents
         self._folder = settings.data_dir.expanduser() / "sessions" / settings.prefix
         self._max_bytes, self._min_free = settings.max_cache_bytes, settings.min_free_bytes
         self._disks = [self._folder, settings.workspaces_dir, *(drivers[name].home for name in settings.agents)]
@@ -134,6 +139,8 @@ class Cache:
             some = entries[at : at + 1000]
             states = await self._store.sessions.incarnations([entry.session for entry in some])
             for entry, (incarnation, live) in zip(some, states, strict=True):
+                if not (self._serves(entry.session) or (await self._measure(entry)).size):
+                    continue  # Nothing is left of the session that this handler could delete.
                 if entry.is_stale(incarnation):
                     await self._try_delete(entry.session, only_if_gone=True)
                 elif not live:
@@ -153,6 +160,9 @@ class Cache:
     def _is_ours(self, name: str) -> bool:
         return bool(SESSION_KEY.fullmatch(name)) and agent_of(SessionKey(name)) in self._drivers
 
+    def _serves(self, session: SessionKey) -> bool:
+        return agent_of(session) in self._agents
+
     async def _disk_is_full(self) -> bool:
         with boundary("measuring the free disk"):
             return await in_thread(lambda: any(is_full(folder, self._min_free) for folder in self._disks))
@@ -167,12 +177,13 @@ class Cache:
         """Measure a session's files. The result is reused until the session is used again."""
         session = entry.session
         if session not in self._measured or self._measured[session].used != entry.used:
-            size, unsaved = 0, False
+            size, unsaved, served = 0, False, self._serves(session)
             with boundary(f"measuring the cached session {session}"):
                 unsaved = await self._workspaces.holds_unsaved(session)
                 size += await self._workspaces.size(session, with_aside=True)
-                size += await in_thread(self._transcript_size, entry)
-            self._measured[session] = _IdleSession(session, entry.used, max(size, _LEAST_BYTES), unsaved)
+                size += await in_thread(self._transcript_size, entry) if served else 0
+            size = max(size, _LEAST_BYTES) if served else size
+            self._measured[session] = _IdleSession(session, entry.used, size, unsaved)
         return self._measured[session]
 
     async def _try_delete(self, session: SessionKey, *, only_if_gone: bool) -> bool:
@@ -192,6 +203,10 @@ class Cache:
 
     async def _delete(self, session: SessionKey, entry: CacheEntry) -> None:
         """Delete a session's files. Its entry goes last, so that a failed deletion is tried again."""
+        if not self._serves(session):
+            self._measured.pop(session, None)
+            await self._workspaces.delete(session)
+            return
         await self._warm.discard(session)
         await together(in_thread(self._forget_transcripts, entry), self._workspaces.delete(session))
         await in_thread(remove, entry.path)

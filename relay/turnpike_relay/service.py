@@ -7,7 +7,6 @@ from http import HTTPStatus
 from typing import Any, NoReturn
 
 from turnpike_core.agents import AGENTS
-from turnpike_core.agents.codex import CodexLiveKeys
 from turnpike_core.blobs import open_blobs
 from turnpike_core.broker import Broker, News
 from turnpike_core.config.config_file import Configuration
@@ -225,10 +224,7 @@ class Relay:
             contract.check(contract.request_model(), contract.config_model(), live)
 
     def _caveat(self, live: LiveSettings) -> str:
-        prices = live.of(CodexLiveKeys).codex_prices
-        if "codex" in self._settings.agents and live.max_session_cost_usd is not None and not prices:
-            return "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
-        return ""
+        return "; ".join(filter(None, (AGENTS[name].contract.live_caveat(live) for name in self._settings.agents)))
 
     def _hear(self, news: News) -> None:
         for growth in news.feeds:

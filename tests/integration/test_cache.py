@@ -157,6 +157,25 @@ async def test_a_session_that_alone_is_larger_than_the_cache_pushes_no_other_out
     assert [len(left_of(session)) for session in (older, large)] == [3, 0]
 
 
+async def test_of_an_agent_that_is_not_served_the_workspaces_are_evicted_and_the_transcripts_kept(tmp_path):
+    machine = Machine(tmp_path, max_cache_bytes=150 * KiB)
+    deleted, large, small = sessions = [await machine.turn(name) for name in ("deleted", "large", "small")]
+    for session, size in ((deleted, KiB), (large, 200 * KiB), (small, KiB)):
+        (session.workspace / "file").write_bytes(os.urandom(size))
+    del machine.stored[deleted.key]
+    settings = machine.settings.model_copy(update={"agents": ("codex",)})
+    drivers = {"claude": None, "codex": machine.agent}
+    other = Cache(settings, SimpleNamespace(sessions=machine), drivers, machine.workspaces, WarmPool(settings))
+
+    await other.tidy()
+    await other.tidy()
+    assert [session.workspace.exists() for session in sessions] == [False, False, True]
+    assert all(session.transcript.exists() for session in sessions)
+
+    await machine.cache.tidy()
+    assert left_of(deleted) == []
+
+
 def test_disk_usage_counts_at_any_depth_and_each_linked_file_once(tmp_path):
     fill = f"import os\nfor _ in range(1100): os.chdir('deep')\nopen('f', 'wb').write(os.urandom({MiB}))\n"
     fill += "os.link('f', 'g')"

@@ -115,7 +115,7 @@ async def test_a_silent_relay_is_given_up_on(relay, one_turn, monkeypatch, troub
 
 
 async def test_an_engine_that_stops_answering_is_given_up_on(bus, one_turn, monkeypatch):
-    for module in (caller, turn):
+    for module in (caller, turn_call):
         monkeypatch.setattr(module, "CALL_SECONDS", 0.1)
     bus.freeze()
     try:

@@ -16,10 +16,6 @@ from turnpike_dev.environment import scripted_seeds
 
 ROOT = Path(__file__).parents[2]
 MAY_NAME_AGENTS = {"core/turnpike_core/agents/__init__.py", "cli/turnpike_cli/commands/demo.py"}
-STILL_NAME_AGENTS = {
-    "core/turnpike_core/engine/link.py",
-    "relay/turnpike_relay/service.py",
-}
 
 
 def has_word(text, name):
@@ -53,13 +49,12 @@ def test_no_code_names_an_agent_outside_its_own_folders():
     for path in (path for package in ("core", "relay", "functions", "cli") for path in (ROOT / package).rglob("*")):
         file = path.relative_to(ROOT).as_posix()
         read = {".py": python_texts, ".lua": lua_texts}.get(path.suffix)
-        if read and not any(f"/agents/{name}/" in file for name in AGENTS):
+        if read:
             source = path.read_text()
-            worth_parsing = [name for name in AGENTS if has_word(source, name)]
+            worth_parsing = [name for name in AGENTS if f"/agents/{name}/" not in file and has_word(source, name)]
             found[file] = worth_parsing and mentions(read(source), worth_parsing)
-    offenders = {file: lines for file, lines in found.items() if lines and file not in MAY_NAME_AGENTS}
-    assert {file: lines for file, lines in offenders.items() if file not in STILL_NAME_AGENTS} == {}
-    assert STILL_NAME_AGENTS - offenders.keys() == set(), "take these files out of the set"
+    assert {file: lines for file, lines in found.items() if lines and file not in MAY_NAME_AGENTS} == {}
+    assert all(found[file] for file in MAY_NAME_AGENTS)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ class IfUnreadable:
 
 
 class AgentConfig(Section):
-    """The keys that both stock workers' configurations have."""
+    """The keys that every stock worker's configuration has."""
 
     iii_context: bool = True
     """Teach the agent to use the iii bus."""
@@ -96,6 +96,10 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     @abstractmethod
     def check(self, request: RequestT, config: ConfigT, live: LiveSettings) -> None:
         """Raise `InvalidRequest`, naming the field, for anything that a handler could not honour."""
+
+    def live_caveat(self, live: LiveSettings) -> str:
+        """A warning about a live setting that is valid but has no effect on this agent, or empty."""
+        return ""
 
     @abstractmethod
     def sticky(self, request: RequestT, record: Record, config: ConfigT) -> tuple[str, str]:

@@ -108,7 +108,7 @@ class Link:
             with boundary("evicting the last relay's connection"):
                 await self._wire.send({"type": "reattach", **jsonio.loads(evict)})
         about = {"runtime": "python", "version": VERSION, "name": name, "os": platform.platform(), "pid": os.getpid()}
-        about |= {"description": "Claude Code and Codex turns on a fleet of handlers", "namespace": self.namespace}
+        about |= {"description": "Coding agents' turns on a fleet of handlers", "namespace": self.namespace}
         try:
             await self.call("engine::workers::register", about, seconds=_HANDSHAKE_SECONDS)
         except (EngineError, TimeoutError) as error:

@@ -141,6 +141,11 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
         if request.model and needs_named_price(request, live) and request.model not in prices(live):
             raise InvalidRequest(unpriced(request.model))
 
+    def live_caveat(self, live: LiveSettings) -> str:
+        if live.max_session_cost_usd is not None and not prices(live):
+            return "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
+        return ""
+
     def sticky(self, request: CodexRequest, record: Record, config: CodexConfig) -> tuple[str, str]:
         model = request.model or record.model or config.defaults.model
         if request.workspace or (not request.cwd and record.cwd == ""):

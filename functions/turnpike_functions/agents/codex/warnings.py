@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from turnpike_core.agents.codex.contract import has_cost_cap, prices
+from turnpike_core.agents.codex.contract import CONTRACT, has_cost_cap, prices
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text
@@ -56,9 +56,7 @@ class Notices:
 
 
 def of_options(options: Options) -> Iterator[TurnWarning]:
-    live = options.turn.spec.live
-    if live.max_session_cost_usd is not None and not prices(live):
-        message = "max_session_cost_usd does not limit Codex, which reports no cost, until codex_prices is set"
+    if message := CONTRACT.live_caveat(options.turn.spec.live):
         yield TurnWarning(code="cost_not_counted", message=message)
     if not isinstance(options.request.codex_config, dict | None):
         yield TurnWarning(code="settings_ignored", message="codex_config was ignored, since it is not an object")
