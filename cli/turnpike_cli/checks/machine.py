@@ -5,6 +5,7 @@ import shutil
 
 from turnpike_cli.checks.finding import Finding, fault, ok, warning
 from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentStartFailed
 from turnpike_functions.agents import Drivers
 from turnpike_functions.agents.driver import Driver
@@ -13,12 +14,17 @@ from turnpike_functions.hosts.base import Host, Job
 from turnpike_functions.hosts.local import LocalHost
 
 
-async def check(configuration: Configuration, *, login: bool) -> list[Finding]:
-    settings = configuration.settings.model_copy(update={} if login else {"require_login": False})
-    drivers = Drivers(settings)
+def load_drivers(settings: Settings, *, login: bool) -> list[Driver]:
+    """The drivers of the served agents. This blocks, for seconds on a busy machine, while it imports them."""
+    drivers = Drivers(settings.model_copy(update={} if login else {"require_login": False}))
+    return [drivers[name] for name in settings.agents]
+
+
+async def check(configuration: Configuration, drivers: list[Driver]) -> list[Finding]:
+    settings = configuration.settings
     async with LocalHost.open() as host:
         agents = await asyncio.gather(
-            *(_agent(drivers[name], configuration.agent(name).executable, host) for name in settings.agents)
+            *(_agent(driver, configuration.agent(driver.entry.name).executable, host) for driver in drivers)
         )
     # One agent is enough for a handler.
     findings = as_warnings(agents) if any(found.status == "ok" for found in agents) else list(agents)

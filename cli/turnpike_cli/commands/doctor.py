@@ -49,12 +49,14 @@ def doctor(configuration: Configuration, as_json: bool) -> None:
 
 async def _examine(configuration: Configuration) -> tuple[list[Finding], list[Finding]]:
     settings, dev = with_dev_servers(configuration.settings)
+    # The drivers are imported first, or the imports would use up the time that the servers have to answer.
+    drivers = machine.load_drivers(configuration.settings, login=not (dev and dev.scripted))
     (engine, functions), (redis, overview, configs), nats, blobs, here = await asyncio.gather(
         servers.engine(settings),
         _redis(settings),
         servers.nats(settings),
         servers.blobs(settings),
-        machine.check(configuration, login=not (dev and dev.scripted)),
+        machine.check(configuration, drivers),
     )
     if overview and any(handler.agents for handler in overview.handlers):
         here = machine.as_warnings(here)  # Other handlers run turns, so the fleet does not need this machine.
