@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -77,6 +77,19 @@ def test_one_table_has_every_error_code_and_how_it_arrives():
     rows = table("functions.md", "Code")
     listed = [(code, way) for codes, arrives, _ in rows for code in names(codes) for way in arrives.split(", ")]
     assert sorted(listed) == sorted(expected)
+
+
+def test_the_table_leaves_out_only_the_codes_that_reach_no_caller():
+    listed = {code for codes, _, _ in table("functions.md", "Code") for code in names(codes)}
+    codes = {kind.code for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, Exception)}
+    assert codes - listed - {errors.Refused.code} == {errors.ConfigError.code, errors.LeaseLost.code}
+
+
+def test_no_second_table_has_a_row_for_an_error_code():
+    codes = error_codes(errors.Refused) | error_codes(errors.TurnFailed)
+    first_cells = [cell for page in PAGES for cell in re.findall(r"^ *\|([^|]*)\|", page.read_text(), re.MULTILINE)]
+    rows = Counter(code for cell in first_cells for code in names(cell) if code in codes)
+    assert rows == dict.fromkeys(codes - {errors.Refused.code}, 1)
 
 
 def warning_codes(path):
