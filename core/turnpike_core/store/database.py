@@ -15,7 +15,7 @@ from turnpike_core.net.urls import without_credentials
 from turnpike_core.runtime.boundaries import report
 from turnpike_core.runtime.retries import Backoff
 from turnpike_core.store.connection import connect
-from turnpike_core.store.encoding import reading
+from turnpike_core.store.encoding import PARSE_ERRORS, damaged
 from turnpike_core.store.scripts import ScriptCall
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
@@ -67,8 +67,10 @@ class Database:
             report(work[:200], StoredDataDamaged(cause))
         if attached:
             reply["attached"] = attached[0]
-        with reading(script.reads):
-            return script.reply.validate_python(reply)
+        try:
+            return script.parse_reply(reply)
+        except PARSE_ERRORS:
+            raise damaged(script.reads) from None
 
     async def command(
         self,

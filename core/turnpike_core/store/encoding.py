@@ -1,17 +1,12 @@
 """Records and outcomes on their way into and out of scripts."""
 
-import uuid
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar
 
-from pydantic import (
-    BeforeValidator,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-)
+from pydantic import BeforeValidator, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from turnpike_core.contract.turns import Closing, Outcome, Record, Usage
 from turnpike_core.errors import StoredDataDamaged
@@ -24,7 +19,7 @@ from turnpike_core.values.text import quoted
 S = TypeVar("S")
 T = TypeVar("T")
 
-STOPPED = Outcome().aborted()
+PARSE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 class Summary(TypedDict):
@@ -40,7 +35,7 @@ class Summary(TypedDict):
 
 def new_attempt_id() -> str:
     """An idempotency key, by which a script tells a repeat from a new call. It is also a script's only randomness."""
-    return uuid.uuid4().hex
+    return os.urandom(16).hex()
 
 
 def milliseconds(seconds: float) -> int:
@@ -48,7 +43,7 @@ def milliseconds(seconds: float) -> int:
 
 
 def outcome_bytes(outcome: Outcome) -> bytes:
-    return jsonio.dumps(dict(outcome) | {"warnings": [dict(warning) for warning in outcome.warnings]})
+    return jsonio.dumps(vars(outcome) | {"warnings": [vars(warning) for warning in outcome.warnings]})
 
 
 def summary(outcome: Outcome) -> Summary:
@@ -83,9 +78,10 @@ def parse_record(fields: JsonObject) -> Record:
 
 
 def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    with suppress(ValidationError):
+    try:
         return validate(value)
-    return None
+    except ValidationError:
+        return None
 
 
 StoredRecord = Annotated[Record, BeforeValidator(parse_record)]
@@ -115,7 +111,7 @@ def reading(what: str) -> Iterator[None]:
     """Turn a failure to parse `what` into `StoredDataDamaged`. The cause is left out, since it may quote a prompt."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+    except PARSE_ERRORS:
         raise damaged(what) from None
 
 

@@ -10,7 +10,8 @@ FORMAT = 1
 SessionKey = NewType("SessionKey", str)
 TurnKey = NewType("TurnKey", str)
 
-_KEY = r"[a-z0-9]+-[0-9a-f]{32}"
+_KEY = re.compile(r"[a-z0-9]+-[0-9a-f]{32}")
+_BLOB_PREFIX = re.compile(_KEY.pattern + r"/[0-9a-f]{32}")
 
 
 def session_key(agent: str, session_id: str) -> SessionKey:
@@ -32,11 +33,11 @@ def blob_prefix(session: SessionKey, incarnation: str) -> str:
 
 def is_key(text: object) -> bool:
     """Whether something that came from outside can be the key of a session or a turn."""
-    return isinstance(text, str) and bool(re.fullmatch(_KEY, text))
+    return isinstance(text, str) and bool(_KEY.fullmatch(text))
 
 
 def is_blob_prefix(text: str) -> bool:
-    return bool(re.fullmatch(_KEY + r"/[0-9a-f]{32}", text))
+    return bool(_BLOB_PREFIX.fullmatch(text))
 
 
 def _digest(text: str) -> str:

@@ -3,7 +3,6 @@
 import time
 import uuid
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NotRequired, TypedDict, Unpack
 
@@ -12,20 +11,21 @@ from pydantic import BeforeValidator
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Outcome, Record, TurnSpec, TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
-from turnpike_core.errors import LeaseLost, StoredDataDamaged, StoreFull
+from turnpike_core.errors import LeaseLost, StoreFull
 from turnpike_core.runtime.boundaries import report
 from turnpike_core.runtime.retries import FOREVER, Backoff
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import (
     NONE_IF_DAMAGED,
+    PARSE_ERRORS,
     StoredRecord,
     Summary,
     Traced,
+    damaged,
     milliseconds,
     new_attempt_id,
     outcome_bytes,
-    reading,
     summary,
 )
 from turnpike_core.store.fleet import Presence
@@ -51,9 +51,10 @@ class Lease:
 
 
 def _json_or_none(data: bytes) -> object:
-    with suppress(ValueError, RecursionError):
+    try:
         return jsonio.loads(data)
-    return None
+    except (ValueError, RecursionError):
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,9 +245,9 @@ class Leases:
         if reply.answer != "claimed":
             return reply.answer, reply.effects
         try:
-            with reading("the turn's request or its session"):
-                return _claimed(preview, reply), reply.effects
-        except StoredDataDamaged as error:
+            return _claimed(preview, reply), reply.effects
+        except PARSE_ERRORS:
+            error = damaged("the turn's request or its session")
             report(f"claiming turn {lease.turn}", error)
             return "gone", await self.settle(lease, Outcome().failed(error))
 

@@ -55,11 +55,11 @@ class Script(Generic[P, R]):
         return self.source.startswith("#!lua\n")
 
     @cached_property
-    def reply(self) -> TypeAdapter[R]:
-        return TypeAdapter(self.signature.__annotations__["return"])
+    def parse_reply(self) -> Callable[[object], R]:
+        return TypeAdapter(self.signature.__annotations__["return"]).validator.validate_python
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ScriptCall(Generic[R]):
     script: Script[..., R]
     argv: tuple[object, ...]

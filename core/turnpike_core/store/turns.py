@@ -7,12 +7,11 @@ from typing import Annotated, Literal, TypedDict, cast
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.requests import RunRequest
-from turnpike_core.contract.turns import Closing, Phases, TurnSpec, TurnState
+from turnpike_core.contract.turns import Closing, Outcome, Phases, TurnSpec, TurnState
 from turnpike_core.errors import QueueFull, SessionExpired, TurnConflict, UnknownPool, UnknownTurn
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import (
-    STOPPED,
     Summary,
     damaged,
     milliseconds,
@@ -27,6 +26,8 @@ from turnpike_core.telemetry.tracing import NO_TRACE, Trace
 from turnpike_core.values import jsonio
 from turnpike_core.values.text import quoted
 from turnpike_core.version import VERSION
+
+_STOPPED, _STOPPED_SUMMARY = outcome_bytes(Outcome().aborted()), summary(Outcome().aborted())
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ class Turns:
         spec = new.spec.model_dump(exclude={"request"}, exclude_defaults=True) | {"request": new.spec.request}
         call = _admit(
             jsonio.dumps(spec),
-            outcome_bytes(STOPPED),
+            _STOPPED,
             turn=turn_key(new.agent, new.turn_id),
             session=session_key(new.agent, new.session_id),
             session_id=new.session_id,
@@ -180,7 +181,7 @@ class Turns:
             new_conversation=request.new_conversation,
             max_waiting=self._settings.max_waiting,
             max_queued=self._settings.max_queued,
-            stopped=summary(STOPPED),
+            stopped=_STOPPED_SUMMARY,
             format=FORMAT,
             attempt_id=new_attempt_id(),
         )
@@ -264,10 +265,10 @@ class Turns:
     async def stop(self, agent: str, session_id: str, turn_id: str | None = None) -> tuple[int, Effects]:
         """Stop one turn, or all of the session's. Returns how many there were."""
         call = _stop(
-            outcome_bytes(STOPPED),
+            _STOPPED,
             session=session_key(agent, session_id),
             turn=None if turn_id is None else turn_key(agent, turn_id),
-            stopped=summary(STOPPED),
+            stopped=_STOPPED_SUMMARY,
             attempt_id=new_attempt_id(),
         )
         reply = await self._db.run(call, replicated=True)
