@@ -1,9 +1,9 @@
-"""From a caller's request to a turn that can be admitted. Nothing here changes anything."""
+"""From a caller's request to a turn that can be admitted. These functions have no side effects."""
 
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.agent import AgentConfig, AnyContract
@@ -25,8 +25,8 @@ _SESSION_FIELDS = {"session_id", "parent_session_id", "prefix"}
 
 
 def parse(model: type[P], call: Call, settings: Settings) -> P:
-    """A call's request, if it keeps to the limits that hold for every function."""
-    # An event names its session twice, and only the rest of it can be cut down.
+    """Parse a call's request, and refuse it if it breaks a limit that holds for every function."""
+    # An event names its session twice, and a session id is never cut down to fit on the bus.
     for field in _SESSION_FIELDS & model.model_fields.keys() if isinstance(call.data, dict) else ():
         if isinstance(text := call.data.get(field), str) and len(jsonio.dumps(text)) > settings.max_bus_bytes // 4:
             raise RequestTooLarge(
@@ -39,13 +39,13 @@ def parse(model: type[P], call: Call, settings: Settings) -> P:
     return model.parse(call.data)
 
 
-def _too_deep(data: Any, limit: int) -> list[str]:
+def _too_deep(data: object, limit: int) -> list[str]:
     fields = data.items() if isinstance(data, dict) else ()
     return [name for name, value in fields if jsonio.nests_deeper_than(value, limit - 1)]
 
 
 def fingerprint(request: RunRequest, prompt: str) -> str:
-    """What a retry must repeat. Its timeout and its messages' timestamps may differ."""
+    """A hash of what a retry must repeat. The timeout and the messages' timestamps may differ."""
     asked = request.values("prompt", "messages", "turn_id", "timeout_ms", exclude_defaults=True)
     return hashlib.sha256(json.dumps([prompt, asked], sort_keys=True).encode()).hexdigest()
 
@@ -65,7 +65,7 @@ def routed(request: R, live: LiveSettings) -> tuple[R, str]:
 
 
 @dataclass(frozen=True)
-class Terms:
+class AdmissionConfig:
     """The configuration that a turn is admitted under, and keeps."""
 
     settings: Settings

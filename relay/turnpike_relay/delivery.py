@@ -1,4 +1,4 @@
-"""Delivering one agent's feeds. Each sink follows each session from its own cursor, so none holds up another."""
+"""Delivering one agent's feeds, at-least-once. Each sink has its own cursor in each feed, and holds up no other."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from turnpike_core.store.keys import SessionKey, agent_of
 from turnpike_relay.follower import Follower, Outlet, Sink
 
 CATCH_UP_SECONDS = 0.25
-MAX_FOLLOWERS = 2500  # for each sink; further sessions wait in Redis, where the scan finds them
+MAX_FOLLOWERS = 2500  # This is per sink. Further sessions wait in Redis, where the scan finds them.
 _SAVE_SECONDS = 0.25
 _SCAN_SECONDS = 2
 
@@ -36,7 +36,7 @@ class Delivery:
     async def run(self) -> None:
         self.running = True
         try:
-            await supervise(saving_cursors=restarting(self._keep_saving), scanning=restarting(self._keep_scanning))
+            await supervise(saving_cursors=restarting(self._save_often), scanning=restarting(self._scan_often))
         finally:
             self.running = False
             await self._tasks.cancel()
@@ -55,7 +55,7 @@ class Delivery:
     async def catch_up(self, session: SessionKey) -> None:
         """Give the sinks a moment, so that a caller mostly has its turn's events before its reply."""
         if not self.running:
-            await asyncio.sleep(CATCH_UP_SECONDS)  # another relay is delivering them
+            await asyncio.sleep(CATCH_UP_SECONDS)  # Another relay is delivering the events.
             return
         give_up = time.monotonic() + CATCH_UP_SECONDS
         for outlet in self._outlets:
@@ -75,7 +75,7 @@ class Delivery:
         moved = {session: list(cursors.values()) for session, cursors in self._unsaved.items()}
         if not moved:
             return
-        await self._link.barrier()  # a void call counts as offered only once the engine has read it
+        await self._link.barrier()  # A void call counts as delivered only once the engine has read it.
         sessions = list(moved)
         for at in range(0, len(sessions), 200):
             batch = {session: moved[session] for session in sessions[at : at + 200]}
@@ -84,20 +84,20 @@ class Delivery:
             if list(self._unsaved.get(session, {}).values()) == saved:
                 self._unsaved.pop(session, None)
 
-    async def _keep_saving(self) -> NoReturn:
+    async def _save_often(self) -> NoReturn:
         while True:
             await asyncio.sleep(_SAVE_SECONDS)
             with suppress(StoreUnavailable, Disconnected):
                 await self.save()
 
-    async def _keep_scanning(self) -> NoReturn:
-        """Finds the events whose news was lost, or came while no relay was delivering."""
+    async def _scan_often(self) -> NoReturn:
+        """Find the events whose news was lost, or came while no relay was delivering."""
         while True:
             self._scan_now.clear()
             with suppress(StoreUnavailable):
                 for session in await self._store.feeds.undelivered():
                     if agent_of(session) == self._agent and session not in self._unsaved:
-                        self._unsaved[session] = {}  # so that it leaves the set even if it has nothing left
+                        self._unsaved[session] = {}  # Saving takes the session off the list if nothing is left.
                         for outlet in self._outlets:
                             if follower := self._follower(session, outlet):
                                 follower.look_again()
@@ -113,6 +113,6 @@ class Delivery:
         try:
             await outlet.followers[session].run()
         except (StoreUnavailable, Disconnected):
-            return  # the scan finds the session again
+            return  # The scan finds the session again.
         finally:
             outlet.followers.pop(session).caught_up.set()

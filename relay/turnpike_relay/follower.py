@@ -1,4 +1,4 @@
-"""One sink in one session's feeds."""
+"""Delivering one session's feeds to one sink."""
 
 import asyncio
 from collections import deque
@@ -19,11 +19,11 @@ from turnpike_core.values import jsonio
 from turnpike_core.values.units import KiB, MiB
 
 _LINGER_SECONDS = 2
-_PAST_THE_END = 2**45  # still a whole number after a trip through Lua
+_PAST_THE_END = 2**45  # This is still a whole number after a trip through Lua.
 _PAGES_BYTES = 16 * MiB
-_SMALL_PAGES_BYTES = 256 * KiB  # not worth measuring
+_SMALL_PAGES_BYTES = 256 * KiB  # Pages below this size are not worth measuring.
 _READS_AT_ONCE = 16
-_MAX_HEARD = 256  # each has at most one NATS message's events
+_MAX_HEARD = 256  # Each piece of news holds at most one NATS message's events.
 _MAX_LINGERING = 2000
 _MAX_KEPT_IDS = 2000
 
@@ -32,7 +32,7 @@ class Sink(Protocol):
     name: str
 
     def wants(self, session: SessionKey, feed: FeedName) -> bool:
-        """If not, its cursor moves on without the events being read."""
+        """If the sink does not want a feed, its cursor moves on without the events being read."""
 
     async def deliver(self, source: Source, page: Page) -> None:
         """Offer the page's events, in order. Only a lost connection is an error."""
@@ -53,11 +53,11 @@ class Outlet:
     pages: Room = field(default_factory=lambda: Room(_PAGES_BYTES))
     reads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_READS_AT_ONCE))
     heard: int = 0
-    """The pieces of news that its followers hold."""
+    """How many pieces of news the followers hold."""
 
 
 class Follower:
-    """It takes events from the news while they follow on, and else from Redis."""
+    """A follower takes events from NATS's news while they have no gap, and otherwise reads them from Redis."""
 
     def __init__(self, cursors: Cursors, store: Store, budget: Budget, session: SessionKey, outlet: Outlet) -> None:
         self.caught_up = asyncio.Event()
@@ -114,7 +114,7 @@ class Follower:
             self._behind = True
 
     async def _catch_up(self) -> None:
-        """Room for a page is taken before it is read, and kept until the sink has had it."""
+        """Room for a page is taken before it is read, and is held until the sink has had the page."""
         async with self._outlet.reads:
             needed = reading_bytes(await self._store.sizes.session(self._session, feeds=True))
         with await self._outlet.pages.take(min(needed, _PAGES_BYTES // 2)) as share:
@@ -128,7 +128,7 @@ class Follower:
             await self._deliver_reading(reading, wanted)
 
     def _starts(self, wanted: list[FeedName]) -> dict[FeedName, int]:
-        for feed in FEEDS:  # while nobody wants a feed, its cursor moves on without us
+        for feed in FEEDS:  # While nobody wants a feed, `Delivery` moves its cursor without the follower.
             ours, latest = self._cursors.get(feed), self._positions.unsaved(self._session, self._sink.name, feed)
             if latest and (ours is None or (ours.epoch == latest.epoch and ours.next < latest.next)):
                 self._cursors[feed] = latest
@@ -144,7 +144,7 @@ class Follower:
             if page.feed not in wanted:
                 self._move(page, page.length)
             elif cursor and (cursor.epoch != page.epoch or cursor.next > page.length):
-                if cursor.epoch == page.epoch:  # Redis has lost events that we delivered
+                if cursor.epoch == page.epoch:  # Redis has lost events that were delivered.
                     await self._store.feeds.rotate_epochs([self._session])
                 self._move(page, 0)
                 self._behind = True
@@ -152,7 +152,7 @@ class Follower:
                 await self._deliver(reading.source, page)
                 self._behind |= page.next < page.length
                 if page.closings:
-                    self._source = None  # the next turn has its own trace
+                    self._source = None  # The next turn has its own trace.
 
     async def _deliver(self, source: Source, page: Page) -> None:
         if page.events:
@@ -160,7 +160,7 @@ class Follower:
         self._move(page, page.next)
 
     async def _offer(self, source: Source, page: Page) -> None:
-        """An event that the sink cannot take costs that event. It is found by offering the page's one by one."""
+        """If the sink fails on a page, its events are offered singly, so that only the faulty event is lost."""
         try:
             await self._sink.deliver(source, page)
         except (Disconnected, StoreUnavailable):

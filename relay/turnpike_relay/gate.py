@@ -18,7 +18,7 @@ from turnpike_core.telemetry.tracing import Trace
 from turnpike_core.values.units import MiB
 
 _QUESTIONS_BYTES = 32 * MiB
-_SPILL_BYTES = _QUESTIONS_BYTES // 2  # its size is not known until it is read
+_SPILL_BYTES = _QUESTIONS_BYTES // 2  # A spill's size is not known until it is read.
 
 
 async def serve_gate(link: Link, store: Store, broker: Broker) -> NoReturn:

@@ -15,8 +15,8 @@ from turnpike_core.values.jsonio import JsonObject
 log = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 60
-_MAX_BODY = 1_000_000  # it is stored with every turn
-_WAIT_SECONDS = 2  # a slow directory delays no turn by more than this; its text serves a later one
+_MAX_BODY = 1_000_000  # The text is stored with every turn.
+_WAIT_SECONDS = 2  # A slow directory delays no turn by more than this, and its text serves a later turn.
 
 _OWN_WORDS = """\
 # iii runtime
@@ -60,13 +60,15 @@ class IiiContext:
         now = time.monotonic()
         if now - self._fetched_at >= _FRESH_SECONDS and self._directory.expected:
             if not self._wanted.is_set():
-                self._wait_until = now + _WAIT_SECONDS  # one wait for all, or each turn would add it to the queue's
+                # All turns share one deadline. Otherwise each turn in a lane would add its own wait.
+                self._wait_until = now + _WAIT_SECONDS
                 self._fetched.clear()
                 self._wanted.set()
             await within(self._wait_until - now, self._fetched)
         return self._text
 
-    async def keep(self) -> NoReturn:
+    async def run(self) -> NoReturn:
+        """Fetch the directory's text whenever a turn finds it stale."""
         while True:
             await self._wanted.wait()
             self._runtime, self._skills = await together(
@@ -83,7 +85,7 @@ class IiiContext:
         return "\n\n".join(part for part in (self._runtime or _OWN_WORDS, self._skills, self._always) if part)
 
     async def _body(self, verb: str, data: JsonObject, last: str) -> str:
-        """The last text stays while the directory is there and gives no new one."""
+        """Fetch one text. `last` stays in force if the directory exists but fails to give a new text."""
         try:
             reply = await self._directory.call(verb, data)
         except Missing:

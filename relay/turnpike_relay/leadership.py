@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 class Leadership:
     def __init__(self, settings: Settings, store: Store, broker: Broker, name: str) -> None:
         self.won = asyncio.Event()
+        """Set while this relay is known to lead."""
         self.lost = asyncio.Event()
         """Set while another relay is known to lead. Losing Redis does not set it."""
         self.problem: str | None = None
@@ -34,11 +35,12 @@ class Leadership:
 
     @property
     def steady(self) -> bool:
-        """Whether Redis has answered for one whole lease, so that anyone alive has had the time to renew theirs."""
+        """Whether Redis has answered for one whole lease, so that every live process has had time to renew its own."""
         now = time.monotonic()
         return now - self._contact_since >= self._lease and now - self._last_contact < self._lease / 2
 
-    async def keep(self) -> NoReturn:
+    async def run(self) -> NoReturn:
+        """Renew the lease while this relay leads, and try for it while another does."""
         await self._broker.hear_leadership(self._nudged.set)
         self._started = self._contact_since = self._last_contact = time.monotonic()
         while True:
@@ -48,7 +50,7 @@ class Leadership:
             await within(min(0.5, self._lease / 8), self._nudged)
 
     async def confirm(self, connection: str | None = None) -> Standing:
-        """Take or renew the lease if it is to be had. `connection` is kept with it, for a successor to evict."""
+        """Take the lease if it is free, or renew it. `connection` is stored with it, for a successor to evict."""
         async with self._one_at_a_time:
             never_broken = (
                 self._contact_since == self._started and time.monotonic() - self._last_contact < self._lease / 2
@@ -74,7 +76,7 @@ class Leadership:
             return standing
 
     async def give_way(self) -> None:
-        """Let any other relay take over at once. Until one does, this one still leads."""
+        """Let any other relay take over at once. Until another relay does, this relay still leads."""
         self._yielding = True
         with suppress(StoreUnavailable):
             await self.confirm()

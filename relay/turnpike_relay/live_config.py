@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Section)
 
 _CALL_SECONDS = 5
-_POLL_SECONDS = 30  # for a change whose trigger never came
-_MISSING_POLL_SECONDS = 2  # a worker that is only late has the value that should be in force
+_POLL_SECONDS = 30  # The poll finds a change whose trigger never came.
+_MISSING_POLL_SECONDS = 2  # The worker may only be late, and it has the value that should be in force.
 
 
 class LiveConfig(Generic[S]):
@@ -67,7 +67,7 @@ class LiveConfig(Generic[S]):
                     self.value, self._has_good_value = self._salvaged(last_good), True
             except StoreUnavailable:
                 raise
-            except Exception as error:  # the engine's value replaces it
+            except Exception as error:  # The engine's value will replace the saved one.
                 report(f"reading the saved configuration {self.id}", error)
 
     async def load(self, link: Link) -> None:
@@ -80,7 +80,7 @@ class LiveConfig(Generic[S]):
                 self._go_without_the_worker()
                 return
             log.warning("could not register the configuration %s: %s", self.id, _cause(error))
-        while not await self.refresh(link):  # what we have not heard yet may switch the approval gate on
+        while not await self.refresh(link):  # The unread value may switch the approval gate on.
             pass
 
     async def follow(self, link: Link, function_id: str) -> NoReturn:
@@ -92,7 +92,7 @@ class LiveConfig(Generic[S]):
             await asyncio.sleep(_MISSING_POLL_SECONDS if self._worker_missing else _POLL_SECONDS)
 
     async def refresh(self, link: Link) -> bool:
-        """Returns whether the engine answered. Those who ask during one refresh share the next."""
+        """Return whether the engine answered. Callers that arrive during one refresh share the next."""
         asked_during = self._refreshes
         async with self._refreshing:
             if self._refreshes == asked_during:
@@ -123,7 +123,7 @@ class LiveConfig(Generic[S]):
         return True
 
     def _go_without_the_worker(self) -> None:
-        """The worker may only be late, so the last good value stays in Redis, and stays in force if it is the safer."""
+        """The worker may only be late, so the last good value stays in Redis, and in force if it is the safer."""
         self._worker_missing = True
         guarded = any(getattr(self.value, key) == safe for key, safe in self._safeguards().items())
         if self._has_good_value and (self._worker_seen or guarded):
@@ -145,7 +145,7 @@ class LiveConfig(Generic[S]):
         try:
             value = self._parse(stored)
         except InvalidRequest as error:
-            refusal = str(error)  # which, unlike the engine's, quotes no value
+            refusal = str(error)  # Unlike the engine's message, this quotes no value.
         except Exception as error:
             report(f"checking the configuration {self.id}", error)
             refusal = type(error).__name__
@@ -153,11 +153,11 @@ class LiveConfig(Generic[S]):
             await self._accept(value)
             return
         self._complain(f"is invalid ({refusal})")
-        if not self._has_good_value and isinstance(stored, dict):  # one bad key must not undo all the others
+        if not self._has_good_value and isinstance(stored, dict):  # One bad key must not undo all the others.
             self.value = self._salvaged(stored)
 
     async def _restore_schema(self, link: Link) -> None:
-        """The engine may take the file that it has just written for a new one, and then refuses every `set`."""
+        """The engine may mistake a file that it wrote for a new entry with no schema, and then refuses every `set`."""
         known = await link.call("configuration::schema", {"id": self.id}, seconds=_CALL_SECONDS)
         if isinstance(known, dict) and known.get("schema") is None:
             await link.call("configuration::register", self._entry(), seconds=_CALL_SECONDS)
@@ -229,7 +229,7 @@ class LiveConfig(Generic[S]):
         if value != self.value:
             log.info("the configuration %s has changed", self.id)
         self.value, self._complaint, self._has_good_value = value, "", True
-        with suppress(StoreUnavailable, StoreFull):  # the next poll saves it
+        with suppress(StoreUnavailable, StoreFull):  # The next poll saves the value.
             await self._store.fleet.save_config(self._name, value.model_dump(mode="json"))
 
     def _complain(self, what: str) -> None:
@@ -242,4 +242,4 @@ class LiveConfig(Generic[S]):
 def _cause(error: EngineError | TimeoutError) -> str:
     if isinstance(error, TimeoutError):
         return "no answer"
-    return error.code if error.code == "SCHEMA_INVALID" else str(error)[:300]  # that one's message quotes the value
+    return error.code if error.code == "SCHEMA_INVALID" else str(error)[:300]  # That error quotes the value.

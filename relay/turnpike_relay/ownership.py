@@ -19,7 +19,7 @@ _HANDOVER_SECONDS = 0.3  # For this long, the owner is most likely a relay that 
 class Ownership:
     def __init__(self, link: Link, settings: Settings) -> None:
         self.blocked: dict[str, str] = {}
-        """For each group of functions that we are waiting for, why."""
+        """Why each group of functions is not yet registered, for the groups whose ids another worker owns."""
         self._link = link
         self._settings = settings
         self._owned: set[str] = set()

@@ -1,8 +1,6 @@
 """JSON schemas as the engine's tools read them best: flat, with `type` arrays in place of `anyOf` and `$ref`."""
 
-from typing import Any
-
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from turnpike_core.values.jsonio import JsonObject
 
@@ -10,16 +8,24 @@ from turnpike_core.values.jsonio import JsonObject
 def schema(model: type[BaseModel]) -> JsonObject:
     nested = model.model_json_schema()
     flat = _flattened(nested, nested.pop("$defs", {}))
-    flat.pop("description", None)  # a model's docstring is for readers of the code
+    flat.pop("description", None)  # A model's docstring is for readers of the code.
     return flat
 
 
-def fields(**described: tuple[str, str]) -> JsonObject:
-    """The schema of a reply, from each field's JSON types (separated by `|`) and description."""
-    properties = {
-        name: {"type": _one(kinds.split("|")), "description": text} for name, (kinds, text) in described.items()
-    }
+def outline(*shapes: type) -> JsonObject:
+    """The schema of what may be any of these typed dictionaries: each field's JSON types and description."""
+    properties: JsonObject = {}
+    for shape in shapes:
+        for name, field in _fields(shape).items():
+            properties.setdefault(name, {key: field[key] for key in ("type", "description") if key in field})
     return {"type": "object", "properties": properties}
+
+
+def _fields(shape: type) -> JsonObject:
+    # A typed dictionary takes its configuration from the type around it, so it is put in a tuple.
+    config = ConfigDict(use_attribute_docstrings=True)
+    nested = TypeAdapter(tuple[shape], config=config).json_schema()  # type: ignore[valid-type]
+    return dict(_flattened(nested["prefixItems"][0], nested["$defs"])["properties"])
 
 
 def _flattened(node: JsonObject, definitions: JsonObject) -> JsonObject:
@@ -42,6 +48,6 @@ def _flattened(node: JsonObject, definitions: JsonObject) -> JsonObject:
     return merged | node
 
 
-def _one(kinds: list[str]) -> Any:
+def _one(kinds: list[str]) -> str | list[str]:
     kinds = list(dict.fromkeys(kinds))
     return kinds[0] if len(kinds) == 1 else kinds

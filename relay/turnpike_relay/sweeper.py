@@ -18,7 +18,7 @@ from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.sweeps import Findings, Overdue
 from turnpike_core.telemetry import logs
 from turnpike_core.values.text import quoted
-from turnpike_relay.parts import Parts
+from turnpike_relay.resources import Resources
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ _INTERVAL = 0.5
 
 class Sweeper:
     def __init__(
-        self, parts: Parts, live: Callable[[], LiveSettings], expire: Callable[[SessionKey], Awaitable[object]]
+        self, resources: Resources, live: Callable[[], LiveSettings], expire: Callable[[SessionKey], Awaitable[object]]
     ) -> None:
-        self._parts, self._live, self._expire = parts, live, expire
-        self._store, self._broker = parts.store, parts.broker
+        self._resources, self._live, self._expire = resources, live, expire
+        self._store, self._broker = resources.store, resources.broker
         self._findings = Findings([], [], [], [], Effects())
 
     async def run(self) -> NoReturn:
-        # Apart, so that a NATS or a blob store that hangs holds up no lease.
+        # Each chore has its own task, so that a NATS or a blob store that hangs delays no overdue turn.
         await supervise(
             sweeping=self._repeat("sweeping the turns", self.sweep_turns),
             publishing=self._repeat("publishing lost turns again", self._publish_again),
@@ -51,9 +51,9 @@ class Sweeper:
         self._findings = await self._store.sweeps.look(self._live().pools)
         await self._broker.announce(self._findings.effects)
         for turn in self._findings.overdue:
-            if self._parts.leadership.steady:
+            if self._resources.leadership.steady:
                 with _item(f"ending the overdue turn {turn.key}"):
-                    # It runs as a task, so that its log context ends with it.
+                    # `_end` runs as a task, so that the log context that it sets ends with it.
                     await self._broker.announce(await asyncio.create_task(self._end(turn)))
 
     async def _end(self, turn: Overdue) -> Effects:
@@ -72,7 +72,7 @@ class Sweeper:
             return False
         if turn.phase != "running":
             return True
-        return turn.on_crash == "continue" and turn.continuations < self._parts.settings.max_continuations
+        return turn.on_crash == "continue" and turn.continuations < self._resources.settings.max_continuations
 
     async def _publish_again(self) -> None:
         for pool, agent in self._findings.queues if self._broker.problem is None else ():
@@ -87,7 +87,7 @@ class Sweeper:
                 await self._expire(session)
         for prefix in findings.trash:
             with _item(f"deleting the blobs under {quoted(prefix)}"), suppress(BlobsUnavailable):
-                await self._parts.blobs.delete_prefix(prefix)
+                await self._resources.blobs.delete_prefix(prefix)
                 await self._store.sessions.trash_emptied(prefix)
 
 

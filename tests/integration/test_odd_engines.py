@@ -188,7 +188,7 @@ async def test_the_directorys_last_text_stays_when_it_gives_no_usable_one(later,
     answers = {"directory::skills::index": [{"result": {"body": "SKILLS"}}, later]}
     async with joined(answers | {"directory::system-prompts::get": [{"result": [7]}, {"result": {"body": 7}}]}) as bus:
         context = iii_context.IiiContext(bus.link, bus.settings)
-        bus.start("keeping", context.keep())
+        bus.start("fetching", context.run())
         first = await context.text()
         assert ("SKILLS" in first, "# iii runtime" in first, await context.text()) == (True, True, first)
         assert bus.engine.calls("directory::skills::index") == 2

@@ -28,8 +28,8 @@ async def test_the_log_says_what_became_of_a_lost_handlers_turn(deployment, capl
         await deployment.store.leases.prompted(lease, model="", cwd="", subdir="", new_conversation=False)
     deployment.redis.zadd(deployment.key("deadlines"), {lease.turn: 1})
 
-    parts = SimpleNamespace(leadership=SimpleNamespace(steady=True), **vars(deployment))
-    await Sweeper(parts, LiveSettings, None).sweep_turns()
+    resources = SimpleNamespace(leadership=SimpleNamespace(steady=True), **vars(deployment))
+    await Sweeper(resources, LiveSettings, None).sweep_turns()
     assert ((await deployment.turn("turn")).state, caplog.messages) == (state, [said])
 
 
@@ -41,4 +41,4 @@ async def test_the_leaderships_loop_outlasts_a_damaged_record_of_the_leader(depl
 
     deployment.redis.set(key := deployment.key("leader"), "junk")
     leadership = Leadership(deployment.settings, deployment.store, deployment.broker, "relay")
-    await supervise(keeping=leadership.keep(), mending=mend())
+    await supervise(leadership=leadership.run(), mending=mend())

@@ -13,7 +13,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.engine.budget import CALL_BYTES, DIFFS, HELD, TURNS, URGENT, WORK_BYTES, Budget, Lane, Ticket
 from turnpike_core.engine.room import Room
 from turnpike_core.errors import Overloaded, RequestTooLarge
-from turnpike_relay.agent_service import AgentService
+from turnpike_relay.api.functions import agent_functions
 
 
 async def waits(task):
@@ -129,9 +129,8 @@ def test_each_function_waits_in_the_lane_that_the_docs_give_it():
     page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
     rows = re.findall(r"^\| (`.+?`) \| (\d+)\D.*?(\d+) s \|$", page, re.MULTILINE)
     documented = {verb: (int(width), int(wait)) for verbs, width, wait in rows for verb in re.findall("`(.+?)`", verbs)}
-    parts, link, *others = (mock.MagicMock() for _ in range(6))
-    functions = AgentService(parts, link, CLAUDE, *others)._functions()
-    lanes = {function.id.removeprefix("claude::"): function.lane for function in functions if not function.metadata}
+    functions = agent_functions(CLAUDE, mock.Mock(), mock.Mock(), int)
+    lanes = {function.id.removeprefix("claude::"): function.lane for function in functions}
     assert {verb: documented[verb] for verb in lanes} == {
         verb: (lane.width, lane.patience) for verb, lane in lanes.items()
     }

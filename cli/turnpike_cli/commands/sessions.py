@@ -19,11 +19,11 @@ from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.queries import MAX_PAGE, SessionsQuery
 from turnpike_core.errors import UnknownCursor
+from turnpike_core.queries import sessions as queries
 from turnpike_core.store import Store
 from turnpike_core.store.turns import expired, unknown_pool
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
-from turnpike_relay.api import sessions as queries
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -156,8 +156,9 @@ async def _status(settings: Settings, session_id: str, agent: str | None) -> tup
     async with open_store(settings) as store:
         agent = await agent_of_session(store, session_id, agent)
         found = await queries.status(store, AGENTS[agent].contract, session_id)
-        queued = (turn := found.get("turn", {})).get("state") == "queued"
-        why = why_queued(await store.fleet.overview(), turn["pool"], agent) if queued else None
+        turn, why = found.get("turn"), None
+        if turn and turn["state"] == "queued":
+            why = why_queued(await store.fleet.overview(), turn["pool"], agent)
     if not found["record"]:
         raise expired(session_id, found.get("expired_at_ms") or int(time.time() * 1000))
     return {"agent": agent, **found}, why

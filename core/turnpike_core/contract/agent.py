@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from pydantic import ValidationError
 
 from turnpike_core.contract.base import Section, problems
 from turnpike_core.contract.frames import AgentEnd, Frame, TurnEnd
 from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.replies import PromptlessReply, RunReply, SessionRecord
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Closing, Outcome, Record, TurnWarning
 from turnpike_core.errors import InvalidRequest
@@ -49,9 +50,9 @@ ConfigT = TypeVar("ConfigT", bound=AgentConfig)
 
 class Contract(ABC, Generic[RequestT, ConfigT]):
     name: ClassVar[str]
-    """The noun of its function ids: `claude`."""
+    """The noun of the agent's function ids: `claude`."""
     title: ClassVar[str]
-    """For people: `Claude Code`."""
+    """The agent's name for people: `Claude Code`."""
     worker: ClassVar[str]
     """The stock worker's name, which is also its configuration id: `claude-code`."""
     native_id_field: ClassVar[str]
@@ -62,7 +63,7 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     """The `type` of each line in a history file that the model reads. The other lines are the CLI's bookkeeping."""
     reports_cost: ClassVar[bool] = False
     has_tasks: ClassVar[bool] = False
-    """Whether it offers `<name>::task`."""
+    """Whether the agent offers `<name>::task`."""
     closing_repeats_frames: ClassVar[bool] = False
     """Whether `closing_frames` needs the turn's earlier frames, which may take many reads."""
     run_alias: ClassVar[str | None] = None
@@ -70,6 +71,7 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     stopped_reply: ClassVar[JsonObject] = {}
     """Further fields of a successful stop's reply."""
     config_change_reply: ClassVar[JsonObject | None] = None
+    """What `<name>::on-config-change` replies."""
     how_to_send_files: ClassVar[str] = "put files where the agent can read them, and name them in the text"
 
     request_model: type[RequestT]
@@ -89,7 +91,7 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
         said = f"only the text of the last user message was delivered, and not its blocks of type {named}"
         return [TurnWarning(code="input_not_delivered", message=f"{said}; {self.how_to_send_files}")]
 
-    def promptless_reply(self, session_id: str, error: InvalidRequest) -> JsonObject | None:
+    def promptless_reply(self, session_id: str, error: InvalidRequest) -> PromptlessReply | None:
         """The reply to a request without a prompt, or None where that is a bus error."""
         return None
 
@@ -138,21 +140,23 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
         """The `state` scope in which the stock worker keeps its records."""
         return f"{self.name}_sessions"
 
-    def record(self, record: Record) -> JsonObject:
+    def record(self, record: Record) -> SessionRecord:
         """The record as callers read it."""
-        return {
-            "session_id": record.session_id,
-            self.native_id_field: record.native_id,
-            "cwd": record.cwd or "",
-            "model": record.model or "",
-            "status": record.status,
-            "turns": record.turns,
-            **self._cost(record),
-            "usage": record.usage,
-            "updated_at_ms": record.updated_at_ms,
-            "pool": record.pool,
-            **({"parent_session_id": record.parent_session_id} if record.parent_session_id else {}),
-        }
+        shown = SessionRecord(
+            session_id=record.session_id,
+            cwd=record.cwd or "",
+            model=record.model or "",
+            status=record.status,
+            turns=record.turns,
+            usage=record.usage,
+            updated_at_ms=record.updated_at_ms,
+            pool=record.pool,
+        )
+        if self._shows_cost(record):
+            shown["total_cost_usd"] = record.cost_usd
+        if record.parent_session_id:
+            shown["parent_session_id"] = record.parent_session_id
+        return cast("SessionRecord", {**self._ids(record), **shown})
 
     def read_record(self, value: object) -> Record:
         """A record as `record` or the stock worker writes it. Raises `InvalidRequest`."""
@@ -164,25 +168,32 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
         except ValidationError as error:
             raise InvalidRequest(f"its record cannot be read: {'; '.join(problems(error))}") from None
 
-    def reply(self, turn_id: str, outcome: Outcome, record: Record) -> JsonObject:
-        return {
-            **outcome.extra,
-            "session_id": record.session_id,
-            self.native_id_field: record.native_id,
-            "result": outcome.result,
-            "stop_reason": outcome.stop_reason,
-            "is_error": outcome.is_error,
-            "num_turns": record.turns,
-            **self._cost(record),
-            "usage": record.usage,
-            "turn_id": turn_id,
-            **({"error_code": outcome.error_code} if outcome.error_code else {}),
-            **({"ended_commands": outcome.ended_commands} if outcome.ended_commands else {}),
-            **({"warnings": [dict(warning) for warning in outcome.warnings]} if outcome.warnings else {}),
-        }
+    def reply(self, turn_id: str, outcome: Outcome, record: Record) -> RunReply:
+        reply = RunReply(
+            session_id=record.session_id,
+            result=outcome.result,
+            stop_reason=outcome.stop_reason,
+            is_error=outcome.is_error,
+            num_turns=record.turns,
+            usage=record.usage,
+            turn_id=turn_id,
+        )
+        if self._shows_cost(record):
+            reply["total_cost_usd"] = record.cost_usd
+        if outcome.error_code:
+            reply["error_code"] = outcome.error_code
+        if outcome.ended_commands:
+            reply["ended_commands"] = outcome.ended_commands
+        if outcome.warnings:
+            reply["warnings"] = [{"code": warning.code, "message": warning.message} for warning in outcome.warnings]
+        return cast("RunReply", {**outcome.extra, **self._ids(record), **reply})
 
-    def _cost(self, record: Record) -> JsonObject:
-        return {"total_cost_usd": record.cost_usd} if self.reports_cost or record.cost_usd else {}
+    def _ids(self, record: Record) -> JsonObject:
+        """No type can declare the conversation's id, since each agent has its own name for that field."""
+        return {"session_id": record.session_id, self.native_id_field: record.native_id}
+
+    def _shows_cost(self, record: Record) -> bool:
+        return self.reports_cost or bool(record.cost_usd)
 
 
 AnyContract = Contract[Any, Any]

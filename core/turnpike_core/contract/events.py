@@ -1,13 +1,39 @@
-"""An event as consumers receive it."""
+"""An event as consumers receive it, and how they ask for a session's events."""
+
+from typing import NotRequired
+
+from typing_extensions import TypedDict
 
 from turnpike_core.values.jsonio import JsonObject
+
+
+class BindingConfig(TypedDict):
+    session_id: str
+    """The session whose events are wanted."""
+    metadata: NotRequired[JsonObject]
+    """Sent beside each event."""
+
+
+class Envelope(TypedDict):
+    session_id: str
+    """The session."""
+    event_id: str
+    """The same for a repeat of this event."""
+    seq: int
+    """Contiguous from 0 in this session's feed. Calls can overtake each other; order by it."""
+    epoch: str
+    """Changes when the feed was deleted or rolled back."""
+    source: str
+    """The agent."""
+    event: JsonObject
+    """The event."""
 
 
 def event_id(session_id: str, epoch: str, seq: int) -> str:
     return f"{session_id}-{epoch}-{seq:08d}"
 
 
-def envelope(agent: str, session_id: str, epoch: str, seq: int, event: JsonObject) -> JsonObject:
+def envelope(agent: str, session_id: str, epoch: str, seq: int, event: JsonObject) -> Envelope:
     return {
         "session_id": session_id,
         "event_id": event_id(session_id, epoch, seq),

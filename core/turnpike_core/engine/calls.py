@@ -53,7 +53,7 @@ class Call:
 class Function:
     id: str
     description: str
-    serve: Callable[[Call], Awaitable[Any]]
+    serve: Callable[[Call], Awaitable[object]]
     request_format: JsonObject | None = None
     response_format: JsonObject | None = None
     metadata: JsonObject = field(default_factory=dict)

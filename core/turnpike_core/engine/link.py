@@ -5,7 +5,7 @@ import logging
 import os
 import platform
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, Self
@@ -191,7 +191,7 @@ class Link:
         finally:
             del self._results[invocation_id]
 
-    async def fire(self, binding: Binding, data: JsonObject, *, trace: Trace, cut: str) -> None:
+    async def fire(self, binding: Binding, data: Mapping[str, object], *, trace: Trace, cut: str) -> None:
         """A void call to a binding's function."""
         frame = {"type": "invokefunction", "function_id": binding.function_id, "data": data, "action": {"type": "void"}}
         frame |= _present(namespace=binding.namespace, metadata=binding.metadata) | trace.fields()

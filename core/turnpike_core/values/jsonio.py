@@ -4,6 +4,7 @@ Lone surrogates, deep nesting and integers beyond 64 bits survive.
 """
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import orjson
@@ -21,7 +22,7 @@ def dumps(value: object) -> bytes:
     try:
         data = orjson.dumps(value)
     except orjson.JSONEncodeError:  # orjson refuses lone surrogates, integers over 64 bits and deep nesting.
-        return json.dumps(value, separators=(",", ":")).encode()
+        return json.dumps(value, separators=(",", ":"), default=asdict).encode()
     # orjson's result keeps a buffer of several KB, however short it is, and thousands of them may be waiting.
     return bytes(memoryview(data)) if len(data) < 16_384 else data
 

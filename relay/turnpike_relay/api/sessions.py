@@ -1,151 +1,55 @@
-"""What can be asked about sessions. It needs only Redis and the blobs, so commands use it without an engine too."""
+"""`status`, `sessions::list`, `sessions::delete`, `events::list` and `workspace::diff`."""
 
-import re
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import TypeVar
 
-from turnpike_core import snapshots
 from turnpike_core.blobs import Blobs
+from turnpike_core.config.settings import Settings
 from turnpike_core.contract.agent import AnyContract
-from turnpike_core.contract.events import envelope
-from turnpike_core.contract.queries import EventsQuery, SessionsQuery
-from turnpike_core.contract.turns import Record
-from turnpike_core.errors import UnknownCursor, UnknownSession, WorkspaceLost
-from turnpike_core.snapshots import Snapshot
+from turnpike_core.contract.queries import EventsQuery, SessionQuery, SessionsQuery
+from turnpike_core.contract.replies import DeleteReply, DiffReply, EventsReply, SessionsReply, StatusReply
+from turnpike_core.engine import Call
+from turnpike_core.engine.budget import LIST_BYTES, reading_bytes
+from turnpike_core.queries import sessions
 from turnpike_core.store import Store
-from turnpike_core.store.keys import session_key
-from turnpike_core.store.turns import expired, unknown_pool
-from turnpike_core.values import jsonio
-from turnpike_core.values.jsonio import JsonObject
-from turnpike_core.values.text import quoted
-
-T = TypeVar("T")
-
-_SCAN_LIMIT = 20_000  # a filter that matches little gives a short page, not a long wait
-_ENVELOPE_BYTES = 4096
-_NO_CHANGES = snapshots.Diff(base=None, files=[], patch="", truncated=False)
+from turnpike_core.store.keys import SessionKey, session_key
+from turnpike_relay.admission import parse
 
 
-async def status(store: Store, contract: AnyContract, session_id: str) -> JsonObject:
-    session = await store.sessions.read(session_key(contract.name, session_id))
-    reply = {
-        "session_id": session_id,
-        "live": session.live is not None,
-        "record": session.record and contract.record(session.record),
-    }
-    if live := session.live:
-        turn = {"turn_id": live.turn_id, "state": live.state, "pool": live.pool, "handler": live.handler}
-        reply |= {"turn": turn | {"since_ms": live.since_ms}, "waiting": session.waiting}
-    if session.expired_at_ms:
-        reply |= {"expired": True, "expired_at_ms": session.expired_at_ms}
-    return reply
+class SessionFunctions:
+    """Each function takes its share of the relay's memory budget before it reads."""
 
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        blobs: Blobs,
+        contract: AnyContract,
+        remove: Callable[[SessionKey], Awaitable[bool]],
+    ) -> None:
+        self._settings, self._store, self._blobs, self._remove = settings, store, blobs, remove
+        self._contract, self._agent = contract, contract.name
 
-async def list_sessions(store: Store, contract: AnyContract, query: SessionsQuery, max_bytes: int) -> JsonObject:
-    """Sessions in the order of their creation, so that paging neither skips nor repeats any."""
-    if query.pool is not None:
-        await _check_pool(store, query.pool)
-    last = await _serial(store, contract.name, query.cursor) if query.cursor else 0
-    sessions: list[JsonObject] = []
-    room, scanned = max_bytes - _ENVELOPE_BYTES, 0
-    async for serial, record in store.sessions.scan(contract.name, last, expect=query.limit + 1):
-        if scanned == _SCAN_LIMIT:
-            return {"sessions": sessions, "next_cursor": str(last)}
-        if _matches(record, query):
-            shown = contract.record(record)
-            room -= len(jsonio.dumps(shown)) + 1
-            if len(sessions) == query.limit or (sessions and room < 0):
-                return {"sessions": sessions, "next_cursor": str(last)}
-            sessions.append(shown)
-        last, scanned = serial, scanned + 1
-    return {"sessions": sessions, "next_cursor": None}
+    async def status(self, call: Call) -> StatusReply:
+        session_id = parse(SessionQuery, call, self._settings).session_id
+        await call.ticket.need(reading_bytes(await self._store.sizes.session(session_key(self._agent, session_id))))
+        return await sessions.status(self._store, self._contract, session_id)
 
+    async def list(self, call: Call) -> SessionsReply:
+        query = parse(SessionsQuery, call, self._settings)
+        await call.ticket.need(LIST_BYTES)
+        return await sessions.list_sessions(self._store, self._contract, query, self._settings.max_bus_bytes)
 
-async def _check_pool(store: Store, pool: str) -> None:
-    known = ["default", *(found.name for found in (await store.fleet.overview()).pools)]
-    if pool not in known:
-        raise unknown_pool(pool, known)
+    async def delete(self, call: Call) -> DeleteReply:
+        session_id = parse(SessionQuery, call, self._settings).session_id
+        return {"session_id": session_id, "deleted": await self._remove(session_key(self._agent, session_id))}
 
+    async def events(self, call: Call) -> EventsReply:
+        query = parse(EventsQuery, call, self._settings)
+        stored = await self._store.sizes.session(session_key(self._agent, query.session_id), feeds=True)
+        await call.ticket.need(reading_bytes(stored))
+        return await sessions.list_events(self._store, self._agent, query, self._settings.max_bus_bytes)
 
-async def _serial(store: Store, agent: str, cursor: str) -> int:
-    if re.fullmatch(r"[0-9]{1,14}", cursor) and int(cursor) <= await store.sessions.last_serial(agent):
-        return int(cursor)
-    raise UnknownCursor(f"cursor {quoted(cursor)} is not the next_cursor of any page; omit it to start again")
-
-
-def _matches(record: Record, query: SessionsQuery) -> bool:
-    return (
-        query.status in (None, record.status)
-        and query.pool in (None, record.pool)
-        and query.parent_session_id in (None, record.parent_session_id)
-        and record.session_id.startswith(query.prefix or "")
-        and record.updated_at_ms >= (query.updated_since_ms or 0)
-    )
-
-
-async def list_events(store: Store, agent: str, query: EventsQuery, max_bytes: int) -> JsonObject:
-    session_id = query.session_id
-    reading = await store.feeds.read(session_key(agent, session_id), {query.feed: query.from_seq}, count=query.limit)
-    if reading.source is None:
-        raise _missing(session_id, reading.expired_at_ms)
-    (page,) = reading.pages
-    if query.epoch not in (None, page.epoch):
-        raise UnknownCursor(
-            f"epoch {quoted(query.epoch or '')} is not the {query.feed} feed's: the feed has expired, been deleted "
-            "or been rolled back; read it again from seq 0"
-        )
-    if query.from_seq > page.length:
-        raise UnknownCursor(
-            f"from_seq {query.from_seq} is past the end of the {query.feed} feed, which is {page.length}"
-        )
-    events: list[JsonObject] = []
-    room = max_bytes - _ENVELOPE_BYTES
-    for seq, event in enumerate(page.events, page.first):
-        item = envelope(agent, session_id, page.epoch, seq, event)
-        room -= len(jsonio.dumps(item)) + 1
-        if events and room < 0:
-            break
-        events.append(item)
-    next_seq = page.first + len(events)
-    position = {"next_seq": next_seq, "has_more": next_seq < page.length, "length": page.length}
-    return {"events": events, "epoch": page.epoch or None, **position}
-
-
-async def read_workspace(
-    store: Store, agent: str, session_id: str, read: Callable[[Snapshot], Awaitable[T]]
-) -> T | None:
-    """Apply `read` to the session's last snapshot. None if its workspace is still empty."""
-    snapshot = await _snapshot(store, agent, session_id)
-    while snapshot:
-        try:
-            return await read(snapshot)
-        except WorkspaceLost:  # a running turn may have compacted its blobs meanwhile
-            tried, snapshot = snapshot, await _snapshot(store, agent, session_id)
-            if snapshot == tried:
-                raise
-    return None
-
-
-async def _snapshot(store: Store, agent: str, session_id: str) -> Snapshot | None:
-    session = await store.sessions.read(session_key(agent, session_id))
-    if session.record is None:
-        raise _missing(session_id, session.expired_at_ms)
-    if session.snapshot is None and session.record.cwd:
-        raise UnknownSession(
-            f"session {quoted(session_id)} has no workspace: it works in {quoted(session.record.cwd)} on its handler"
-        )
-    return Snapshot.decode(session.snapshot) if session.snapshot else None
-
-
-async def workspace_diff(store: Store, blobs: Blobs, agent: str, session_id: str, max_bytes: int) -> JsonObject:
-    diff = await read_workspace(
-        store, agent, session_id, partial(snapshots.diff, blobs=blobs, max_bytes=max_bytes // 2)
-    )
-    return {"session_id": session_id, **(diff or _NO_CHANGES).model_dump(mode="json")}
-
-
-def _missing(session_id: str, expired_at_ms: int | None) -> Exception:
-    if expired_at_ms:
-        return expired(session_id, expired_at_ms)
-    return UnknownSession(f"there is no session {quoted(session_id)}")
+    async def diff(self, call: Call) -> DiffReply:
+        session_id = parse(SessionQuery, call, self._settings).session_id
+        max_bytes = self._settings.max_bus_bytes
+        return await sessions.workspace_diff(self._store, self._blobs, self._agent, session_id, max_bytes)

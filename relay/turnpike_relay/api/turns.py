@@ -6,97 +6,101 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import cast
 
+from turnpike_core.broker import Broker
 from turnpike_core.contract.queries import ResultQuery, StopRequest, TaskFields
+from turnpike_core.contract.replies import BusyReply, PromptlessReply, ResultReply, RunReply, StartReply, StopReply
 from turnpike_core.contract.requests import RunRequest
+from turnpike_core.contract.turns import Closing
 from turnpike_core.engine import Call
 from turnpike_core.engine.budget import WORK_BYTES, reading_bytes
 from turnpike_core.errors import InvalidRequest, StoreUnavailable
+from turnpike_core.store import Store
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import TurnKey, session_key, turn_key
 from turnpike_core.store.turns import Admission, NewTurn, TurnView
 from turnpike_core.telemetry import logs
 from turnpike_core.telemetry.tracing import Span
-from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 from turnpike_relay import admission
-from turnpike_relay.admission import Terms
+from turnpike_relay.admission import AdmissionConfig
 from turnpike_relay.delivery import Delivery
 from turnpike_relay.iii_context import IiiContext
-from turnpike_relay.parts import Parts
-from turnpike_relay.waiting import unknown_turn
+from turnpike_relay.waiters import Waiters, unknown_turn
 
 log = logging.getLogger(__name__)
 
-_BUSY = {"busy": True, "reason": "a run is already active for this session"}
-_UNSETTLED_BYTES = WORK_BYTES // 4  # a turn may settle, with any outcome, between being measured and being read
+_UNSETTLED_BYTES = WORK_BYTES // 4  # A turn may settle, with any outcome, between being measured and being read.
 
 
 class _Promptless(Exception):
-    def __init__(self, reply: JsonObject) -> None:
+    def __init__(self, reply: PromptlessReply | BusyReply) -> None:
         self.reply = reply
 
 
 class TurnFunctions:
     def __init__(
         self,
-        parts: Parts,
-        terms: Callable[[], Terms],
+        store: Store,
+        broker: Broker,
+        waiters: Waiters,
+        config: Callable[[], AdmissionConfig],
         context: IiiContext,
         delivery: Delivery,
         admitted: Callable[[NewTurn], None],
     ) -> None:
-        self._parts, self._terms, self._context = parts, terms, context
-        self._delivery, self._admitted = delivery, admitted
-        self._contract = terms().contract
+        self._store, self._broker, self._waiters, self._config = store, broker, waiters, config
+        self._context, self._delivery, self._admitted = context, delivery, admitted
+        self._settings, self._contract = config().settings, config().contract
         self._agent = self._contract.name
 
-    async def run(self, call: Call) -> JsonObject:
+    async def run(self, call: Call) -> RunReply | BusyReply | PromptlessReply:
         with Span(f"{self._agent}::run", call.trace) as span:
-            terms = self._terms()
+            config = self._config()
             try:
-                turn = await self._new_turn(call, terms, span)
+                turn = await self._new_turn(call, config, span)
             except _Promptless as promptless:
                 return promptless.reply
             turn_id, key = turn.turn_id, turn_key(self._agent, turn.turn_id)
-            with self._parts.waiting.bell(key) as bell:
-                admitted = await self._admit(turn, terms, call)
+            with self._waiters.register(key) as waiter:
+                admitted = await self._admit(turn, config, call)
                 if admitted.answer == "busy":
-                    return {"session_id": admitted.session_id, **_BUSY}
+                    return _busy(admitted.session_id)
                 if admitted.answer == "joined":
-                    bell.set()
+                    waiter.set()
                 catch_up = partial(self._delivery.catch_up, session_key(self._agent, admitted.session_id))
-                del turn, admitted, terms  # thousands of calls may wait here, and none needs its request any more
+                del turn, admitted, config  # Thousands of calls may wait here, and none needs its request.
                 call.hold()
-                view = await self._parts.waiting.settled(key, turn_id, bell, call.ticket, catch_up)
-            return self._outcome(view) or {}
+                view = await self._waiters.settled(key, turn_id, waiter, call.ticket, catch_up)
+            assert view.closing
+            return self._outcome(view, view.closing)
 
-    async def start(self, call: Call, task: str | None = None) -> JsonObject:
+    async def start(self, call: Call, task: str | None = None) -> StartReply:
         with Span(f"{self._agent}::{'start' if task is None else 'task'}", call.trace) as span:
-            terms = self._terms()
+            config = self._config()
             try:
-                turn = await self._new_turn(call, terms, span, task)
+                turn = await self._new_turn(call, config, span, task)
             except _Promptless as promptless:
-                return promptless.reply | {"started": False}
-            admitted = await self._admit(turn, terms, call)
+                return _not_started(promptless.reply)
+            admitted = await self._admit(turn, config, call)
         if admitted.answer == "busy":
-            return {"session_id": admitted.session_id, "started": False, **_BUSY}
+            return _not_started(_busy(admitted.session_id))
         return {"session_id": admitted.session_id, "started": True, "turn_id": turn.turn_id}
 
-    async def task(self, call: Call) -> JsonObject:
-        return await self.start(call, admission.parse(TaskFields, call, self._parts.settings).task)
+    async def task(self, call: Call) -> StartReply:
+        return await self.start(call, admission.parse(TaskFields, call, self._settings).task)
 
-    async def result(self, call: Call) -> JsonObject:
-        query = admission.parse(ResultQuery, call, self._parts.settings)
+    async def result(self, call: Call) -> ResultReply:
+        query = admission.parse(ResultQuery, call, self._settings)
         key = turn_key(self._agent, query.turn_id)
         view = None
         if query.wait_ms:
             call.hold()
-            with self._parts.waiting.bell(key) as bell, suppress(TimeoutError):
-                bell.set()
+            with self._waiters.register(key) as waiter, suppress(TimeoutError):
+                waiter.set()
                 async with asyncio.timeout(query.wait_ms / 1000):
-                    view = await self._parts.waiting.settled(key, query.turn_id, bell, call.ticket)
+                    view = await self._waiters.settled(key, query.turn_id, waiter, call.ticket)
             if view is None:
                 await call.ticket.resume()
         if (view := view or await self._read(key, call)) is None:
@@ -109,49 +113,49 @@ class TurnFunctions:
             "handler": view.handler,
             "admitted_at_ms": view.admitted_at_ms,
             "phases_ms": view.phases_ms,
-            "frames": view.frames and {"from_seq": view.frames[0], "next_seq": view.frames[1]},
-            "outcome": self._outcome(view),
+            "frames": {"from_seq": view.frames[0], "next_seq": view.frames[1]} if view.frames else None,
+            "outcome": self._outcome(view, view.closing) if view.closing else None,
         }
 
-    async def stop(self, call: Call) -> JsonObject:
-        request = admission.parse(StopRequest, call, self._parts.settings)
-        stopped, effects = await self._parts.store.turns.stop(self._agent, request.session_id, request.turn_id)
-        await self._parts.broker.announce(effects)
+    async def stop(self, call: Call) -> StopReply:
+        request = admission.parse(StopRequest, call, self._settings)
+        stopped, effects = await self._store.turns.stop(self._agent, request.session_id, request.turn_id)
+        await self._broker.announce(effects)
         if not stopped:
             return {"session_id": request.session_id, "stopped": False, "reason": "no live run"}
-        return {"session_id": request.session_id, "stopped": True, **self._contract.stopped_reply}
+        return cast("StopReply", {"session_id": request.session_id, "stopped": True, **self._contract.stopped_reply})
 
     async def _read(self, key: TurnKey, call: Call) -> TurnView | None:
-        stored = await self._parts.store.sizes.turn(key)
+        stored = await self._store.sizes.turn(key)
         await call.ticket.need(reading_bytes(stored.size) + (0 if stored.over else _UNSETTLED_BYTES))
-        return await self._parts.store.turns.read(key)
+        return await self._store.turns.read(key)
 
-    async def _new_turn(self, call: Call, terms: Terms, span: Span, task: str | None = None) -> NewTurn:
-        asked: RunRequest = admission.parse(self._contract.request_model, call, terms.settings)
+    async def _new_turn(self, call: Call, config: AdmissionConfig, span: Span, task: str | None = None) -> NewTurn:
+        asked: RunRequest = admission.parse(self._contract.request_model, call, config.settings)
         call.forget()
         session_id = str(uuid.uuid4()) if asked.session_id is None else asked.session_id
         turn_id = asked.turn_id or str(uuid.uuid4())
         logs.about(agent=self._agent, session_id=session_id, turn_id=turn_id)
         span.note(agent=self._agent, session_id=session_id, turn_id=turn_id)
         prompt = task or await self._prompt(asked, session_id)
-        request, subdir = admission.routed(asked, terms.live)
-        context = await self._context.text() if terms.wants_context(request) else None
-        spec = terms.spec(request, prompt, subdir, context)
+        request, subdir = admission.routed(asked, config.live)
+        context = await self._context.text() if config.wants_context(request) else None
+        spec = config.spec(request, prompt, subdir, context)
         fingerprint = admission.fingerprint(asked, prompt)
         return NewTurn(self._agent, session_id, turn_id, fingerprint, request, spec, task, span.trace)
 
-    async def _prompt(self, request: Any, session_id: str) -> str:
+    async def _prompt(self, request: RunRequest, session_id: str) -> str:
         try:
             return self._contract.prompt(request)
         except InvalidRequest as error:
             if (reply := self._contract.promptless_reply(session_id, error)) is None:
                 raise
-        session = await self._parts.store.sessions.read(session_key(self._agent, session_id))
-        raise _Promptless({"session_id": session_id, **_BUSY} if session.live else reply)
+        session = await self._store.sessions.read(session_key(self._agent, session_id))
+        raise _Promptless(_busy(session_id) if session.live else reply)
 
-    async def _admit(self, turn: NewTurn, terms: Terms, call: Call) -> Admission:
+    async def _admit(self, turn: NewTurn, config: AdmissionConfig, call: Call) -> Admission:
         try:
-            terms.check(turn.request)
+            config.check(turn.request)
         except InvalidRequest:
             # The configuration may have changed since a retry's first call, and a refusal says that nothing ran.
             known = turn.request.turn_id and await self._read(turn_key(self._agent, turn.turn_id), call)
@@ -159,20 +163,28 @@ class TurnFunctions:
                 return Admission("joined", known.session_id, Effects())
             raise
         try:
-            admitted = await self._parts.store.turns.admit(turn)
+            admitted = await self._store.turns.admit(turn)
         except StoreUnavailable as error:
             raise StoreUnavailable(
                 f"{error}. The turn may have been admitted all the same; "
                 f"to be safe, retry with turn_id {quoted(turn.turn_id)}"
             ) from None
-        await self._parts.broker.announce(admitted.effects)
+        await self._broker.announce(admitted.effects)
         if admitted.answer == "admitted":
             log.debug("admitted a turn")
             self._admitted(turn)
         return admitted
 
-    def _outcome(self, view: TurnView) -> JsonObject | None:
-        if view.closing is None:
-            return None
-        reply = self._contract.reply(view.turn_id, view.closing.outcome, view.closing.record)
-        return reply | ({"handler": view.handler} if view.handler else {})
+    def _outcome(self, view: TurnView, closing: Closing) -> RunReply:
+        reply = self._contract.reply(view.turn_id, closing.outcome, closing.record)
+        if view.handler:
+            reply["handler"] = view.handler
+        return reply
+
+
+def _busy(session_id: str) -> BusyReply:
+    return {"session_id": session_id, "busy": True, "reason": "a run is already active for this session"}
+
+
+def _not_started(why: PromptlessReply | BusyReply) -> StartReply:
+    return cast("StartReply", {**why, "started": False})

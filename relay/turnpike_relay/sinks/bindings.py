@@ -4,44 +4,35 @@ import asyncio
 import time
 from dataclasses import replace
 
-from turnpike_core.contract.events import envelope
+from turnpike_core.contract.events import BindingConfig, Envelope, envelope
 from turnpike_core.engine import Binding, FrameTooLarge, Link
 from turnpike_core.engine.budget import parsed_bytes
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.runtime.boundaries import report
 from turnpike_core.runtime.tasks import within
-from turnpike_core.store.effects import FEEDS, FeedName
+from turnpike_core.store.effects import FeedName
 from turnpike_core.store.feeds import Page, Source
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.values import jsonio
 from turnpike_core.values.text import quoted
 from turnpike_core.values.units import KiB, MiB
-from turnpike_relay.schemas import fields
+from turnpike_relay.schemas import outline
 
 _MAX_SESSION_ID = 512
-# Each binding may take this much memory, and what the larger ones take beyond it must fit in the rest.
+# Each binding may take _OWN_BYTES of memory. What larger bindings take beyond that must fit in _SHARED_BYTES.
 _OWN_BYTES, _SHARED_BYTES = 8 * KiB, 16 * MiB
 # After the engine restarts, consumers reconnect in their own time. Their events are kept back for this long.
 _RETURN_SECONDS = 30
 
-PAYLOAD_FORMAT = fields(
-    session_id=("string", "The session."),
-    event_id=("string", "The same for a repeat of this event."),
-    seq=("integer", "Contiguous from 0 in this session's feed. Calls can overtake each other; order by it."),
-    epoch=("string", "Changes when the feed was deleted or rolled back."),
-    source=("string", "The agent."),
-    event=("object", "The event."),
-)
-
 
 class FeedTrigger:
-    """One trigger type and its bindings. It outlasts connections, to know whom to expect back."""
+    """One trigger type and its bindings. It outlasts a connection, so that it knows which consumers to expect back."""
 
-    payload_format = PAYLOAD_FORMAT
-    config_format = fields(
-        session_id=("string", "The session whose events are wanted."),
-        metadata=("object", "Sent beside each event."),
-    ) | {"required": ["session_id"], "additionalProperties": False}
+    payload_format = outline(Envelope)
+    config_format = outline(BindingConfig) | {
+        "required": sorted(BindingConfig.__required_keys__),
+        "additionalProperties": False,
+    }
 
     def __init__(self, agent: str, feed: FeedName, limit: int) -> None:
         self.id = f"{agent}::{feed}-event"
@@ -89,21 +80,21 @@ class FeedTrigger:
             if not self._bindings[session]:
                 del self._bindings[session]
 
-    def has_takers(self, session: SessionKey) -> bool:
+    def has_consumers(self, session: SessionKey) -> bool:
         return session in self._bindings or (session in self._awaited and time.monotonic() < self._await_until)
 
-    async def takers_returned(self, session: SessionKey) -> None:
+    async def consumers_returned(self, session: SessionKey) -> None:
         if session in self._awaited:
             await within(self._await_until - time.monotonic(), self._awaited[session][1])
             self._awaited.pop(session, None)
 
-    def takers(self, session: SessionKey) -> list[Binding]:
+    def bindings(self, session: SessionKey) -> list[Binding]:
         return list(self._bindings.get(session, {}).values())
 
     def _checked(self, config: object) -> tuple[str, object]:
         if not isinstance(config, dict):
             raise InvalidRequest(f"{self.id}: config must be an object with a session_id")
-        if unknown := config.keys() - {"session_id", "metadata"}:
+        if unknown := config.keys() - BindingConfig.__annotations__.keys():
             raise InvalidRequest(f"{self.id}: unknown config key {quoted(min(unknown))}")
         session_id = config.get("session_id")
         if not isinstance(session_id, str) or not 0 < len(session_id) <= _MAX_SESSION_ID:
@@ -113,10 +104,6 @@ class FeedTrigger:
         return session_id, config.get("metadata")
 
 
-def feed_triggers(agent: str, limit: int) -> dict[FeedName, FeedTrigger]:
-    return {feed: FeedTrigger(agent, feed, limit) for feed in FEEDS}
-
-
 class BindingSink:
     name = "bindings"
 
@@ -124,14 +111,14 @@ class BindingSink:
         self._link, self._agent, self._triggers = link, agent, triggers
 
     def wants(self, session: SessionKey, feed: FeedName) -> bool:
-        return self._triggers[feed].has_takers(session)
+        return self._triggers[feed].has_consumers(session)
 
     async def deliver(self, source: Source, page: Page) -> None:
         trigger = self._triggers[page.feed]
-        await trigger.takers_returned(source.key)
+        await trigger.consumers_returned(source.key)
         for seq, event in enumerate(page.events, page.first):
             payload = envelope(self._agent, source.session_id, page.epoch, seq, event)
-            for binding in trigger.takers(source.key):
+            for binding in trigger.bindings(source.key):
                 try:
                     await self._link.fire(binding, payload, trace=source.trace, cut="event")
                 except FrameTooLarge as error:

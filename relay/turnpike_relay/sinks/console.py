@@ -1,4 +1,4 @@
-"""What the iii console reads: records in `state`, and child sessions in the session worker. All of it best effort."""
+"""What the iii console reads: records in `state`, and child sessions in the session worker. All is best effort."""
 
 import asyncio
 import logging
@@ -57,7 +57,7 @@ class ConsoleSink:
         return feed == "agent"
 
     def admitted(self, turn: NewTurn) -> None:
-        """Show a new turn, without waiting. If too many wait to be shown, its session appears when it settles."""
+        """Show a new turn, without waiting. If the backlog is full, the session appears when the turn settles."""
         parent = turn.request.parent_session_id
         child = None if parent is None else _Child(turn.session_id, parent, turn.spec.prompt, turn.trace)
         texts = (child.session_id, child.parent, child.prompt, child.trace.baggage) if child else ()
@@ -136,17 +136,17 @@ class ConsoleSink:
         }
 
     async def _mirror_record(self, session: SessionKey) -> bool:
-        """Writes the record as it is now, so that a late write cannot bring back an earlier one."""
+        """Write the record as it is now, so that a late write cannot bring back an earlier one."""
         if not (self._mirror and self._state.expected):
             return False
         if record := (await self._store.sessions.read(session)).record:
             if record.native_id is None and record.turns == 0:
                 await self._rescue_stock_record(record.session_id)
-            await self._set(self._contract.record_scope, record.session_id, self._contract.record(record))
+            await self._set(self._contract.record_scope, record.session_id, dict(self._contract.record(record)))
         return record is not None
 
     async def _rescue_stock_record(self, session_id: str) -> None:
-        """The record of a session that nobody imported is all that leads to its conversation."""
+        """Copy a stock worker's record aside before overwriting it, since nothing else leads to its conversation."""
         scope = self._contract.record_scope
         with suppress(Absent):
             found = await self._state.call("get", {"scope": scope, "key": session_id})

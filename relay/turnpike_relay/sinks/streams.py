@@ -23,7 +23,7 @@ class StreamSink:
     async def deliver(self, source: Source, page: Page) -> None:
         config = self._config()
         name = config.raw_events_stream if page.feed == "raw" else config.events_stream
-        # One at a time: the engine runs each call as its own task, so calls in flight together can overtake.
+        # Events go one at a time, since the engine runs each call as a task, and calls can overtake each other.
         for seq, event in enumerate(page.events, page.first):
             item_id = event_id(source.session_id, page.epoch, seq)
             item = {"stream_name": name, "group_id": source.session_id, "item_id": item_id, "data": event}

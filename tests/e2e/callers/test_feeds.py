@@ -168,7 +168,7 @@ def test_a_binding_with_a_known_id_replaces_it_even_at_the_limit():
     trigger = FeedTrigger("claude", "agent", limit=1)
     for session_id in ("old", "new"):
         trigger.bind(Binding("one", "test::collect", {"session_id": session_id}, None, None))
-    assert [len(trigger.takers(session_key("claude", name))) for name in ("old", "new")] == [0, 1]
+    assert [len(trigger.bindings(session_key("claude", name))) for name in ("old", "new")] == [0, 1]
     with pytest.raises(InvalidRequest, match="claude::agent-event: config must be an object"):
         trigger.bind(Binding("one", "test::collect", None, None, None))
     with pytest.raises(InvalidRequest, match="binding limit"):

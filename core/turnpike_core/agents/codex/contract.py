@@ -14,6 +14,7 @@ from turnpike_core.contract.agent import AgentConfig, Contract
 from turnpike_core.contract.base import Section
 from turnpike_core.contract.frames import AgentEnd, AssistantMessage, Frame, Text, TurnEnd, as_last
 from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.replies import PromptlessReply
 from turnpike_core.contract.requests import Argument, RunRequest
 from turnpike_core.contract.turns import Closing, Record, Usage
 from turnpike_core.errors import InvalidRequest
@@ -122,7 +123,7 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
         texts = (block.get("text") for block in message.content if isinstance(block, dict))
         return "\n".join(text for text in texts if isinstance(text, str))
 
-    def promptless_reply(self, session_id: str, error: InvalidRequest) -> JsonObject:
+    def promptless_reply(self, session_id: str, error: InvalidRequest) -> PromptlessReply:
         return {"session_id": session_id, "is_error": True, "result": str(error)}
 
     def check(self, request: CodexRequest, config: CodexConfig, live: LiveSettings) -> None:

@@ -1,4 +1,4 @@
-"""What lasts for as long as the relay does, across its terms and its connections to the engine."""
+"""What lasts for as long as the relay does, whether it leads or not, and across its connections to the engine."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,15 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.engine.budget import Budget
 from turnpike_core.store import Store
 from turnpike_relay.leadership import Leadership
-from turnpike_relay.waiting import Waiting
+from turnpike_relay.waiters import Waiters
 
 
 @dataclass(frozen=True)
-class Parts:
+class Resources:
     settings: Settings
     store: Store
     broker: Broker
     blobs: Blobs
     leadership: Leadership
-    waiting: Waiting
+    waiters: Waiters
     budget: Budget

@@ -13,44 +13,45 @@ from turnpike_core.store.keys import TurnKey
 from turnpike_core.store.turns import TurnView
 from turnpike_core.values.text import quoted
 
-_POLL_SECONDS = 1  # for news that was lost
+_POLL_SECONDS = 1  # The poll finds the settled turns whose news was lost.
 
 
-class Waiting:
+class Waiters:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._bells: dict[TurnKey, set[asyncio.Event]] = {}
+        self._waiters: dict[TurnKey, set[asyncio.Event]] = {}
         self._nudged = asyncio.Event()
         self._abandoned = False
 
     def __len__(self) -> int:
-        return sum(map(len, self._bells.values()))
+        return sum(map(len, self._waiters.values()))
 
     @contextmanager
-    def bell(self, turn: TurnKey) -> Iterator[asyncio.Event]:
-        """Rings when the turn may have settled. Hang it up before anything that could settle the turn."""
-        bell = asyncio.Event()
-        self._bells.setdefault(turn, set()).add(bell)
+    def register(self, turn: TurnKey) -> Iterator[asyncio.Event]:
+        """The waiter is set when the turn may have settled. Register it before anything can settle the turn."""
+        waiter = asyncio.Event()
+        self._waiters.setdefault(turn, set()).add(waiter)
         try:
-            yield bell
+            yield waiter
         finally:
-            self._bells[turn].discard(bell)
-            if not self._bells[turn]:
-                del self._bells[turn]
+            self._waiters[turn].discard(waiter)
+            if not self._waiters[turn]:
+                del self._waiters[turn]
 
     async def settled(
         self,
         turn: TurnKey,
         turn_id: str,
-        bell: asyncio.Event,
+        waiter: asyncio.Event,
         ticket: Ticket,
         before_reading: Callable[[], Awaitable[None]] | None = None,
     ) -> TurnView:
+        """Wait until the turn has settled. The call holds almost none of the memory budget meanwhile."""
         while True:
             ticket.rest()
             if not self._abandoned:
-                await bell.wait()
-                bell.clear()
+                await waiter.wait()
+                waiter.clear()
             with suppress(StoreUnavailable):
                 await ticket.resume()
                 if (stored := await self._store.sizes.turn(turn)).over:
@@ -69,25 +70,26 @@ class Waiting:
                     "ask `result` for that turn_id to get its outcome"
                 )
 
-    def ring(self, turns: Iterable[TurnKey]) -> None:
+    def wake(self, turns: Iterable[TurnKey]) -> None:
         for turn in turns:
-            for bell in self._bells.get(turn, ()):
-                bell.set()
+            for waiter in self._waiters.get(turn, ()):
+                waiter.set()
 
     def poll_now(self) -> None:
         self._nudged.set()
 
     def abandon(self) -> None:
+        """Fail the calls whose turns have not settled, now and from now on."""
         self._abandoned = True
-        self.ring(self._bells)
+        self.wake(self._waiters)
 
     async def poll(self) -> NoReturn:
         while True:
             await within(_POLL_SECONDS, self._nudged)
             self._nudged.clear()
-            if self._bells:
+            if self._waiters:
                 with suppress(StoreUnavailable):
-                    self.ring(await self._store.turns.over(list(self._bells)))
+                    self.wake(await self._store.turns.over(list(self._waiters)))
 
 
 def unknown_turn(turn_id: str) -> UnknownTurn:

@@ -1,0 +1,188 @@
+"""The replies of an agent's functions. A field's docstring is its description in the published schema.
+
+They are typed dictionaries, since callers tell an absent field from a null, and since an agent adds fields of its own.
+"""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from turnpike_core.contract.events import Envelope
+from turnpike_core.contract.turns import Phases, TurnState, Usage
+from turnpike_core.values.jsonio import JsonObject
+
+
+class SessionRecord(TypedDict):
+    """`Contract.record` adds the conversation's id, under the agent's own name for it."""
+
+    session_id: str
+    cwd: str
+    model: str
+    status: Literal["working", "done", "error"]
+    turns: int
+    total_cost_usd: NotRequired[float]
+    usage: Usage | None
+    updated_at_ms: int
+    pool: str
+    parent_session_id: NotRequired[str]
+
+
+class WarningFields(TypedDict):
+    code: str
+    message: str
+
+
+class RunReply(TypedDict):
+    """`Contract.reply` adds the conversation's id, under the agent's own name for it, and the outcome's `extra`."""
+
+    session_id: str
+    """Send it again to continue the conversation."""
+    result: str
+    """The agent's last message, or the cause of the failure."""
+    stop_reason: str
+    """`end`, `aborted`, `error`, or the agent's own reason."""
+    is_error: bool
+    """Whether the turn failed."""
+    error_code: NotRequired[str]
+    """A stable name for the failure, where it has one."""
+    num_turns: int
+    """The session's total."""
+    total_cost_usd: NotRequired[float]
+    """The session's total, where cost is known."""
+    usage: Usage | None
+    """Tokens, as last reported."""
+    turn_id: str
+    """Names this turn for `result`, `stop` and safe retries."""
+    handler: NotRequired[str]
+    """The handler that finished the turn."""
+    ended_commands: NotRequired[list[str]]
+    """Commands that were still running, and were ended with the turn."""
+    warnings: NotRequired[list[WarningFields]]
+    """Present if the turn ran without something: each has a `code` and a `message`."""
+
+
+class BusyReply(TypedDict):
+    session_id: str
+    busy: bool
+    """Present if the session has a live turn, and this one was not admitted."""
+    reason: str
+    """Why not."""
+
+
+class PromptlessReply(TypedDict):
+    """Some stock workers answer a request that has no prompt with this, instead of a bus error."""
+
+    session_id: str
+    is_error: bool
+    result: str
+
+
+class StartReply(TypedDict):
+    """If no turn was admitted, the fields of a `BusyReply` or a `PromptlessReply` say why."""
+
+    session_id: str
+    """The session."""
+    started: bool
+    """Whether the turn was admitted."""
+    turn_id: NotRequired[str]
+    """Ask `result` for it."""
+
+
+class FrameRange(TypedDict):
+    from_seq: int
+    next_seq: int
+
+
+class ResultReply(TypedDict):
+    turn_id: str
+    """The turn."""
+    session_id: str
+    """The session."""
+    state: TurnState
+    """`waiting`, `queued`, `running` or `settled`."""
+    pool: str
+    """Its pool."""
+    handler: str | None
+    """The handler that has it, or finished it."""
+    admitted_at_ms: int
+    """When it was admitted."""
+    phases_ms: Phases
+    """The time that it has spent waiting, queued, starting and running."""
+    frames: FrameRange | None
+    """Its `from_seq` and `next_seq` in the agent feed, once it has settled."""
+    outcome: RunReply | None
+    """What `run` replies, once it has settled."""
+
+
+class StopReply(TypedDict):
+    session_id: str
+    """The session."""
+    stopped: bool
+    """Whether there was a turn to stop. A running one settles shortly after."""
+    reason: NotRequired[str | None]
+    """Why not."""
+
+
+class TurnStatus(TypedDict):
+    turn_id: str
+    state: TurnState
+    pool: str
+    handler: str | None
+    since_ms: int
+
+
+class StatusReply(TypedDict):
+    session_id: str
+    """The session."""
+    live: bool
+    """Whether it has a queued or running turn."""
+    record: SessionRecord | None
+    """Its record."""
+    turn: NotRequired[TurnStatus]
+    """The live turn's `turn_id`, `state`, `pool`, `handler` and `since_ms`."""
+    waiting: NotRequired[int]
+    """The turns that wait behind the live one."""
+    expired: NotRequired[bool]
+    """Present if the session has expired."""
+    expired_at_ms: NotRequired[int]
+    """When it expired."""
+
+
+class SessionsReply(TypedDict):
+    sessions: list[SessionRecord]
+    """Records, oldest session first."""
+    next_cursor: str | None
+    """The `cursor` of the next page, if there is one."""
+
+
+class DeleteReply(TypedDict):
+    session_id: str
+    """The session."""
+    deleted: bool
+    """Whether there was such a session."""
+
+
+class EventsReply(TypedDict):
+    events: list[Envelope]
+    """The events, each as a bound function receives it."""
+    epoch: str | None
+    """The feed's epoch."""
+    next_seq: int
+    """The `from_seq` of the next page."""
+    has_more: bool
+    """Whether the feed already has more."""
+    length: int
+    """The events in the feed now, which is the `seq` of its next one."""
+
+
+class DiffReply(TypedDict):
+    session_id: str
+    """The session."""
+    base: str | None
+    """The commit that the workspace started from; null if it started empty."""
+    files: list[JsonObject]
+    """Each changed file's `path`, `status`, `additions` and `deletions`."""
+    patch: str
+    """For `git apply`."""
+    truncated: bool
+    """Whether files were left out of the patch or the list. What is there still applies."""

@@ -1,0 +1,76 @@
+"""An agent's functions as they are published: each with its id, its lane, its description and its schemas."""
+
+from collections.abc import Awaitable, Callable
+
+from pydantic import create_model
+
+from turnpike_core.contract import replies
+from turnpike_core.contract.agent import AnyContract
+from turnpike_core.contract.queries import (
+    EventsQuery,
+    ResultQuery,
+    SessionQuery,
+    SessionsQuery,
+    StopRequest,
+    TaskFields,
+)
+from turnpike_core.engine import Call, Function
+from turnpike_core.engine.budget import DELETIONS, DIFFS, EVENTS, LISTS, RESULTS, TURNS, URGENT, Lane
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_relay.api.sessions import SessionFunctions
+from turnpike_relay.api.turns import TurnFunctions
+from turnpike_relay.schemas import outline, schema
+
+# These are made at import, so that a standby relay has no such work left to do when it takes over.
+_RUN = outline(replies.RunReply, replies.BusyReply)
+_START = outline(replies.StartReply, replies.BusyReply)
+_RESULT = schema(ResultQuery), outline(replies.ResultReply)
+_STOP = schema(StopRequest), outline(replies.StopReply)
+_STATUS = schema(SessionQuery), outline(replies.StatusReply)
+_LIST = schema(SessionsQuery), outline(replies.SessionsReply)
+_DELETE = schema(SessionQuery), outline(replies.DeleteReply)
+_EVENTS = schema(EventsQuery), outline(replies.EventsReply)
+_DIFF = schema(SessionQuery), outline(replies.DiffReply)
+
+
+def agent_functions(
+    contract: AnyContract, turns: TurnFunctions, sessions: SessionFunctions, added_to_a_turn: Callable[[], int]
+) -> list[Function]:
+    """The first function is `run`."""
+
+    def function(
+        verb: str, lane: Lane, serve: Callable[[Call], Awaitable[object]], text: str, *formats: JsonObject
+    ) -> Function:
+        added_bytes = added_to_a_turn if lane is TURNS else int
+        return Function(f"{contract.name}::{verb}", text, serve, *formats, lane=lane, added_bytes=added_bytes)
+
+    title, request = contract.title, schema(contract.request_model)
+    running = f"Run one {title} turn and wait for its result. Turns take minutes: raise the call's timeout."
+    deleting = "Delete a session with its transcript, workspace, events and turns."
+    diffing = "What has changed in a session's workspace since it began."
+    functions = [
+        function("run", TURNS, turns.run, running, request, _run_reply(contract)),
+        function("start", TURNS, turns.start, f"Start one {title} turn and return at once.", request, _START),
+        function("result", RESULTS, turns.result, "A turn's state or outcome.", *_RESULT),
+        function("stop", URGENT, turns.stop, "Stop a session's turns, or one of them.", *_STOP),
+        function("status", URGENT, sessions.status, "A session's record and live turn.", *_STATUS),
+        function("sessions::list", LISTS, sessions.list, "List sessions.", *_LIST),
+        function("sessions::delete", DELETIONS, sessions.delete, deleting, *_DELETE),
+        function("events::list", EVENTS, sessions.events, "Replay a session's events.", *_EVENTS),
+        function("workspace::diff", DIFFS, sessions.diff, diffing, *_DIFF),
+    ]
+    if contract.has_tasks:
+        text = f"Give {title} a task and return at once. Its outcome is written to the state scope agent_tasks."
+        functions.append(function("task", TURNS, turns.task, text, _task_request(contract), _START))
+    return functions
+
+
+def _run_reply(contract: AnyContract) -> JsonObject:
+    native_id = {"type": ["string", "null"], "description": f"{contract.title}'s own id for the conversation."}
+    return _RUN | {"properties": {"session_id": None, contract.native_id_field: native_id} | _RUN["properties"]}
+
+
+def _task_request(contract: AnyContract) -> JsonObject:
+    flat = schema(create_model("Task", __base__=(contract.request_model, TaskFields)))
+    del flat["properties"]["prompt"], flat["properties"]["messages"]
+    return flat

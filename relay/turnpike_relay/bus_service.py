@@ -1,0 +1,90 @@
+"""All that the relay serves on one connection to the engine: each agent, its own functions and the approval gate."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NoReturn
+
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.engine import Call, Function, Link
+from turnpike_core.engine.budget import LIST_BYTES, LISTS
+from turnpike_core.errors import StoreUnavailable
+from turnpike_core.runtime.tasks import Shutdown, forever, race, restarting, supervise
+from turnpike_core.store.fleet import Overview
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_relay.agent_service import AgentService, ServedAgent
+from turnpike_relay.gate import serve_gate
+from turnpike_relay.iii_context import IiiContext
+from turnpike_relay.live_config import LiveConfig
+from turnpike_relay.ownership import Ownership
+from turnpike_relay.resources import Resources
+from turnpike_relay.schemas import schema
+
+log = logging.getLogger(__name__)
+
+
+class BusService:
+    def __init__(
+        self, resources: Resources, link: Link, live: LiveConfig[LiveSettings], agents: Mapping[str, ServedAgent]
+    ) -> None:
+        self._resources, self._link, self._live = resources, link, live
+        self._context, self._ownership = IiiContext(link, resources.settings), Ownership(link, resources.settings)
+        self.agents = {name: AgentService(resources, link, agents[name], live, self._context) for name in agents}
+
+    async def run(self, shutdown: Shutdown) -> None:
+        """Serve until the relay has drained."""
+        await supervise(serving=self._serve(), iii_context=restarting(self._context.run), drain=self._drain(shutdown))
+
+    async def _serve(self) -> NoReturn:
+        resources = self._resources
+        await supervise(
+            **{name: agent.run(self._ownership) for name, agent in self.agents.items()},
+            own_functions=self._serve_own_functions(),
+            gate=serve_gate(self._link, resources.store, resources.broker),
+            deposed=resources.leadership.lost.wait(),
+        )
+        # The successor delivers events from here on. The connection stays, so that a drain can answer its calls.
+        await self._save_cursors()
+        await forever()
+
+    async def _drain(self, shutdown: Shutdown) -> None:
+        await shutdown.asked.wait()
+        waiters, seconds = self._resources.waiters, self._resources.settings.drain_seconds
+        log.info("draining: handing over, and answering %d held calls", len(waiters))
+        await self._ownership.withdraw()
+        await self._save_cursors()
+        await self._resources.leadership.give_way()
+        await race(self._link.answered(), shutdown.after(seconds - min(2, seconds / 2)))
+        waiters.abandon()
+        await self._link.answered()
+        await self._save_cursors()
+
+    async def _save_cursors(self) -> None:
+        for agent in self.agents.values():
+            with suppress(StoreUnavailable):
+                await agent.delivery.save()
+
+    async def _serve_own_functions(self) -> NoReturn:
+        on_change, text = "turnpike::on-config-change", "Pools, handlers and running turns."
+        functions = [
+            Function("turnpike::fleet", text, self._fleet, None, schema(Overview), lane=LISTS),
+            Function(on_change, "Read the live settings again.", self._reload, metadata={"internal": True}),
+        ]
+        await self._ownership.take("turnpike", functions)
+        await self._live.follow(self._link, on_change)
+
+    async def _fleet(self, call: Call) -> JsonObject:
+        await call.ticket.need(LIST_BYTES)
+        return (await self._resources.store.fleet.overview(turns=1000)).model_dump()
+
+    async def _reload(self, call: Call) -> None:
+        call.hold()
+        await self._live.refresh(self._link)
+
+    def problems(self) -> list[str]:
+        """An agent whose ids a stock worker still owns is no problem, as long as another agent is served."""
+        blocked = self._ownership.blocked
+        missing = [name for name, agent in self.agents.items() if not agent.serving.is_set()]
+        if len(missing) < len(self.agents) and all(name in blocked for name in missing):
+            return []
+        return [blocked.get(name, f"registering {name}::*") for name in missing]
