@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from turnpike_core.broker import Broker
-from turnpike_core.broker.gate import decode_question, encode_verdict, spill_name
+from turnpike_core.broker.gate import decode_question, encode_answer, spill_name
 from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Question
 from turnpike_core.engine import Disconnected, EngineError, FrameTooLarge, Link
 from turnpike_core.engine.budget import parsed_bytes
@@ -38,7 +38,7 @@ async def serve_gate(link: Link, store: Store, broker: Broker) -> NoReturn:
                 if whole := data if spill is None else await store.spills.take(spill):
                     share.resize(parsed_bytes(whole))
                     denial = await _ask_policy(link, decode_question(whole))
-        return encode_verdict(denial)
+        return encode_answer(denial)
 
     stop = await broker.answer_gate(answer)
     try:

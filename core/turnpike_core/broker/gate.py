@@ -8,7 +8,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 
 from turnpike_core.broker.broker import Broker
-from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Question, Verdict
+from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Answer, Question
 from turnpike_core.errors import StoreFull, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_core.values import jsonio
@@ -23,7 +23,7 @@ async def ask_gate(store: Store, broker: Broker, question: Question) -> str | No
         if len(message := _encode_question(question)) > broker.room:
             message = _encode_question(Question(), await store.spills.put(message))
         if answer := await broker.request_verdict(message, POLICY_SECONDS + 1):
-            return Verdict(**jsonio.loads(answer)).denial
+            return Answer(**jsonio.loads(answer)).denial
     return UNREACHABLE
 
 
@@ -36,8 +36,8 @@ def decode_question(message: bytes) -> Question:
     return Question(**jsonio.loads(message))
 
 
-def encode_verdict(denial: str | None) -> bytes:
-    return jsonio.dumps(dict(Verdict(denial=denial)))
+def encode_answer(denial: str | None) -> bytes:
+    return jsonio.dumps(dict(Answer(denial=denial)))
 
 
 def _encode_question(question: Question, spill: str | None = None) -> bytes:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import ClassVar, Generic, TypeVar, cast
 
 from pydantic import ValidationError
 
@@ -196,4 +196,5 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
         return self.reports_cost or bool(record.cost_usd)
 
 
-AnyContract = Contract[Any, Any]
+AnyContract = Contract[RunRequest, AgentConfig]
+"""A contract as shared code sees it. Pass it only requests and configurations that its own models have parsed."""

@@ -15,6 +15,6 @@ class Question(BaseModel, frozen=True):
     trace: dict[str, str] = {}
 
 
-class Verdict(BaseModel, frozen=True):
+class Answer(BaseModel, frozen=True):
     denial: str | None
     """None if the call is allowed."""

@@ -38,7 +38,7 @@ async def run_child(
     stdout: Stream = subprocess.PIPE,
     stderr: Stream = subprocess.PIPE,
 ) -> tuple[int, T]:
-    """Its exit status, and what `follow` returns. `follow` runs in a thread, and waits for the child to exit.
+    """Return the exit status and the result of `follow`, which runs in a thread and waits for the child to exit.
 
     The child has a session of its own: no terminal to prompt on, and one group, which is killed however this ends.
     """

@@ -24,7 +24,7 @@ class Invocation:
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class StopNotice:
     turn: TurnKey
     handler: str = ""
 
@@ -45,7 +45,7 @@ class Growth:
 @dataclass(slots=True)
 class Effects:
     invocations: LuaList[Invocation] = field(default_factory=list)
-    stops: LuaList[Stop] = field(default_factory=list)
+    stops: LuaList[StopNotice] = field(default_factory=list)
     settled: LuaList[TurnKey] = field(default_factory=list)
     feeds: LuaList[Growth] = field(default_factory=list)
 

@@ -1,7 +1,7 @@
 -- Deadlines are times by Redis's clock, which may step. In `args.clock` a relay gives the range in which it expects
 -- that clock to be, going by its last reading and by its own monotonic clock.
 
--- By how many milliseconds the clock has stepped since that reading; 0 if it has not.
+-- Returns the milliseconds by which the clock has stepped since that reading, or 0.
 local function clock_step()
   local expected = args.clock
   if not expected or (now >= expected.earliest - expected.slack and now <= expected.latest + expected.slack) then

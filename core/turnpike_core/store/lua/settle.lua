@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Ends a turn, for its handler or for the sweeper: stores the outcome (ARGV[3]), updates the record, appends the
--- closing frames, frees the lock and promotes the next waiting turn. It happens once, and a repeat is told "ok".
+-- closing frames, frees the lock and promotes the next waiting turn. A turn settles once; a repeat is told "ok".
 --use feeds turns
 
 local turn = load_turn(args.turn)

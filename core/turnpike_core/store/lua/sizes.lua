@@ -23,7 +23,7 @@ end
 local size = ids(args.session)
 for _, feed in ipairs(args.feeds and { 'raw', 'agent' } or {}) do
   local stream = key('feed', args.session, feed)
-  -- Measuring takes as long as the feed is, and a long one is read many times.
+  -- Measuring takes time in proportion to the feed, and a long feed is read many times.
   size = size + (measure('XLEN', stream) > LONG_FEED and UNMEASURED or measure('MEMORY', 'USAGE', stream, 'SAMPLES', 0))
 end
 return reply({ size = size })
