@@ -77,9 +77,14 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     request_model: type[RequestT]
     config_model: type[ConfigT]
 
-    @abstractmethod
     def prompt(self, request: RequestT) -> str:
         """The prompt that the request holds. Raises `InvalidRequest` if it has none."""
+        if request.prompt is not None:
+            return request.prompt
+        for index, message in reversed(list(enumerate(request.messages or []))):
+            if message.role == "user":
+                return _text_of(message.content, f"messages.{index}.content")
+        raise InvalidRequest(f"{self.name}::run requires `prompt` or a user message in `messages`")
 
     def warnings(self, request: RequestT) -> list[TurnWarning]:
         """What `prompt` leaves out. Only the relay can tell, since a stored turn has no `messages`."""
@@ -95,7 +100,6 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
         """The reply to a request without a prompt, or None where that is a bus error."""
         return None
 
-    @abstractmethod
     def check(self, request: RequestT, config: ConfigT, live: LiveSettings) -> None:
         """Raise `InvalidRequest`, naming the field, for anything that a handler could not honour."""
 
@@ -111,9 +115,9 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
         """A model and a cwd for this turn alone, which do not stick to the session."""
         return None, None
 
-    @abstractmethod
     def may_bring_login(self, request: RequestT) -> bool:
         """Whether the request could put a key or an endpoint of its own in place of the handler's."""
+        return False
 
     @abstractmethod
     def closing_frames(self, closing: Closing, frames: Sequence[Frame]) -> tuple[TurnEnd, AgentEnd]:
@@ -198,3 +202,28 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
 
 AnyContract = Contract[RunRequest, AgentConfig]
 """A contract as shared code sees it. Pass it only requests and configurations that its own models have parsed."""
+
+
+def sticky_values(request: RunRequest, record: Record, default_model: str, default_cwd: str) -> tuple[str, str]:
+    """A `Contract.sticky` in which the configured defaults apply to a new session only."""
+    model = _sticky_value(request.model, record.model, default_model)
+    return model, "" if request.workspace else _sticky_value(request.cwd, record.cwd, default_cwd)
+
+
+def _sticky_value(requested: str | None, recorded: str | None, configured: str) -> str:
+    if requested:
+        return requested
+    if recorded is not None:
+        return recorded
+    return configured if requested is None else ""
+
+
+def _text_of(content: object, path: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InvalidRequest(f"invalid request: {path}: Input should be a string or a list of blocks")
+    for index, block in enumerate(content):
+        if not (isinstance(block, dict) and isinstance(block.get("type"), str)):
+            raise InvalidRequest(f"invalid request: {path}.{index}: Input should be an object with a string `type`")
+    return "\n".join(text for block in content if (text := as_text(block.get("text"))))

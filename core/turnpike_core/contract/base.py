@@ -1,9 +1,17 @@
 """The two kinds of model that input is parsed into, and readable errors for both."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
 
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.values.jsonio import JsonObject
@@ -12,6 +20,9 @@ from turnpike_core.values.text import printable
 MAX_ITEMS = 100_000
 _MAX_FIELDS = 1000
 _KEY_SHOWN = 100
+
+# An ignored key stays in the published schema, since the engine hands out no stored value that the schema refuses.
+Ignored = Annotated[Any, BeforeValidator(lambda value: None), Field(exclude=True)]
 
 
 def _bound_collections(schema: object) -> None:

@@ -6,7 +6,7 @@ from turnpike_core.agents.claude.frames import closing_frames
 from turnpike_core.agents.claude.models import ClaudeConfig, ClaudeRequest
 from turnpike_core.agents.claude.options import refusal
 from turnpike_core.agents.claude.resolve import default_options, request_options
-from turnpike_core.contract.agent import Contract
+from turnpike_core.contract.agent import Contract, sticky_values
 from turnpike_core.contract.frames import AgentEnd, Frame, TurnEnd
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Closing, Record
@@ -30,14 +30,6 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
     request_model = ClaudeRequest
     config_model = ClaudeConfig
 
-    def prompt(self, request: ClaudeRequest) -> str:
-        if request.prompt is not None:
-            return request.prompt
-        for index, message in reversed(list(enumerate(request.messages or []))):
-            if message.role == "user":
-                return _text_of(message.content, f"messages.{index}.content")
-        raise InvalidRequest("claude::run requires `prompt` or a user message in `messages`")
-
     def check(self, request: ClaudeRequest, config: ClaudeConfig, live: LiveSettings) -> None:
         gate = config.approval_gate
         default_options(live, gate=gate)
@@ -48,8 +40,7 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
             raise refusal("workspace.setup", "it runs a command without the approval gate; a route can set it")
 
     def sticky(self, request: ClaudeRequest, record: Record, config: ClaudeConfig) -> tuple[str, str]:
-        model = _sticky_value(request.model, record.model, config.defaults.model)
-        return model, "" if request.workspace else _sticky_value(request.cwd, record.cwd, config.defaults.cwd)
+        return sticky_values(request, record, config.defaults.model, config.defaults.cwd)
 
     def overrides(self, request: ClaudeRequest, live: LiveSettings) -> tuple[str | None, str | None]:
         # The default options' model would displace the session's own, so the driver uses it only as a fallback.
@@ -75,25 +66,6 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
 
     def ends_draft(self, line: JsonObject) -> bool:
         return line.get("type") in ("assistant", "result")
-
-
-def _sticky_value(requested: str | None, recorded: str | None, configured: str) -> str:
-    if requested:
-        return requested
-    if recorded is not None:
-        return recorded
-    return configured if requested is None else ""
-
-
-def _text_of(content: object, path: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise InvalidRequest(f"invalid request: {path}: Input should be a string or a list of blocks")
-    for index, block in enumerate(content):
-        if not (isinstance(block, dict) and isinstance(block.get("type"), str)):
-            raise InvalidRequest(f"invalid request: {path}.{index}: Input should be an object with a string `type`")
-    return "\n".join(text for block in content if (text := as_text(block.get("text"))))
 
 
 CONTRACT = ClaudeContract()

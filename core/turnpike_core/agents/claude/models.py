@@ -1,17 +1,15 @@
 """What a caller asks of Claude, and what an operator configures for it."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from turnpike_core.contract.agent import AgentConfig, IfUnreadable
-from turnpike_core.contract.base import Section
+from turnpike_core.contract.base import Ignored, Section
 from turnpike_core.contract.requests import Argument, RunRequest
 from turnpike_core.values.jsonio import JsonObject
 
 PermissionMode = Literal["default", "acceptEdits", "plan", "bypassPermissions"]
-# An ignored key stays in the published schema, because the engine hands out no stored value that the schema refuses.
-_Ignored = Annotated[Any, BeforeValidator(lambda value: None), Field(exclude=True)]
 
 
 class ClaudeRequest(RunRequest):
@@ -59,9 +57,9 @@ class ClaudeConfig(AgentConfig):
     """The Claude Code CLI on the handlers; empty for the pinned one."""
     raw_events_stream: str = "claude::events"
     """The stream for the agent's own lines."""
-    terminal: _Ignored = None
+    terminal: Ignored = None
     """Accepted and ignored: the stock worker's terminal is not offered."""
-    external_sessions: _Ignored = None
+    external_sessions: Ignored = None
     """Accepted and ignored, like `terminal`."""
 
     @property
