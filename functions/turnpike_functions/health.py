@@ -15,6 +15,7 @@ from typing import NoReturn
 from pydantic import ValidationError
 
 from turnpike_core.config.config_file import Configuration
+from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.errors import StoredDataDamaged, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_functions.agents.driver import Driver
@@ -117,15 +118,15 @@ class Health:
     async def _own_problem(self, agent: str) -> str | None:
         try:
             async with Job(self._host) as job:
-                return await self._drivers[agent].problem(await self._configured_executable(agent), job)
+                return await self._drivers[agent].problem(await self._config(agent), job)
         except Exception as error:  # Whatever went wrong, the other agents are still served.
             return f"its CLI or its login cannot be checked: {error}"
 
-    async def _configured_executable(self, agent: str) -> str:
+    async def _config(self, agent: str) -> AgentConfig:
         config = self._configuration.agent(agent)
         with suppress(StoreUnavailable, StoredDataDamaged, KeyError, ValidationError):
             config = type(config).model_validate((await self._store.fleet.saved_configs())[agent])
-        return config.executable
+        return config
 
 
 def disk_problem(folders: Iterable[Path], min_free: int) -> str | None:

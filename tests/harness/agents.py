@@ -104,9 +104,12 @@ class AgentRig:
         )
         return ResolvedTurn(spec, **{"cwd": self.cwd} | fields)
 
-    async def problem(self, configured=""):
+    async def problem(self, configured="", **config):
+        """`configured` is the CLI that the agent's configuration names, and `config` is its other keys."""
+        entry = AGENTS[self.name]
+        config |= {entry.executable_setting: configured} if configured else {}
         async with Job(self.host) as job:
-            return await self.driver.problem(configured, job)
+            return await self.driver.problem(entry.contract.config_model.parse(config), job)
 
     async def start(self, turn):
         self.job = Job(self.host)

@@ -6,6 +6,7 @@ import shutil
 from turnpike_cli.checks.finding import Finding, fault, ok, warning
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.errors import AgentStartFailed
 from turnpike_functions.agents import Drivers
 from turnpike_functions.agents.driver import Driver
@@ -24,7 +25,7 @@ async def check(configuration: Configuration, drivers: list[Driver]) -> list[Fin
     settings = configuration.settings
     async with LocalHost.open() as host:
         agents = await asyncio.gather(
-            *(_agent(driver, configuration.agent(driver.entry.name).executable, host) for driver in drivers)
+            *(_agent(driver, configuration.agent(driver.entry.name), host) for driver in drivers)
         )
     # One agent is enough for a handler.
     findings = as_warnings(agents) if any(found.status == "ok" for found in agents) else list(agents)
@@ -39,13 +40,13 @@ def as_warnings(findings: list[Finding]) -> list[Finding]:
     return [warning(f.check, f.message, f.remedy or "") if f.status == "fault" else f for f in findings]
 
 
-async def _agent(driver: Driver, configured: str, host: Host) -> Finding:
+async def _agent(driver: Driver, config: AgentConfig, host: Host) -> Finding:
     name = driver.entry.name
     async with Job(host) as job:
-        if problem := await driver.problem(configured, job):
+        if problem := await driver.problem(config, job):
             return fault(name, problem)
         try:
-            version = await driver.version(configured, job)
+            version = await driver.version(config.executable, job)
         except (AgentStartFailed, OSError) as error:
             return fault(name, f"its CLI does not run: {error}", f"install it again, or set {name}_executable")
     return ok(name, f"version {version}, {'has a login' if driver.settings.require_login else 'login not needed'}")

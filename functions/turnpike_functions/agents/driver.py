@@ -2,13 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Protocol
 
 from turnpike_core.agents.entry import AgentEntry
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.errors import AgentStartFailed
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.jsonio import JsonObject
@@ -95,19 +96,23 @@ class Driver(ABC):
         """The CLI to run. This handler's own setting outranks the fleet's configuration. This blocks."""
         return self.locate(self.settings.executable(self.entry.name) or configured)
 
-    async def problem(self, configured: str, job: Job) -> str | None:
+    async def problem(self, config: AgentConfig, job: Job) -> str | None:
         """Why this machine cannot run the agent's turns, and how to mend that."""
         try:
-            executable = await in_thread(self.executable, configured)
+            executable = await in_thread(self.executable, config.executable)
         except AgentStartFailed as error:
             return str(error)
         return await self.login_problem(executable, job) if self.settings.require_login else None
 
     async def version(self, configured: str, job: Job) -> str:
         """Raises `AgentStartFailed` or `OSError` if the CLI does not run."""
-        executable = await in_thread(self.executable, configured)
-        status, output = await job.run(Command((str(executable), "--version"), Path()), _VERSION_SECONDS)
-        if status != 0:
-            raise AgentStartFailed(f"`{executable} --version` {how_it_ended(status)}")
-        found = re.search(rb"[0-9]+(\.[0-9]+)+", output)
-        return found[0].decode() if found else "unknown"
+        return await version_of([str(await in_thread(self.executable, configured))], job)
+
+
+async def version_of(program: Sequence[str], job: Job, variables: Mapping[str, str] | None = None) -> str:
+    """Raises `AgentStartFailed` or `OSError` if the program does not run."""
+    status, output = await job.run(Command((*program, "--version"), Path(), variables or {}), _VERSION_SECONDS)
+    if status != 0:
+        raise AgentStartFailed(f"`{program[-1]} --version` {how_it_ended(status)}")
+    found = re.search(rb"[0-9]+(\.[0-9]+)+", output)
+    return found[0].decode() if found else "unknown"
