@@ -14,6 +14,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.store.sessions import SessionView
+from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.transcripts import Mirror, download, local_path
 
@@ -109,14 +110,20 @@ class Mover:
         if ours.record.native_id and not ours.manifest:
             return MoveReport("incomplete", "its transcript is not in Redis")
         if ahead is Ahead.NEITHER:
+            # The state mirror cannot name local files, and the stock worker would not find the conversation.
+            if not self.dry_run and (local_fields := self._local_fields(ours.record)):
+                await state.set(contract, ours.record, local_fields)
             return MoveReport("same")
 
         if not self.dry_run:
             await self._write_files(self._key(ours.record), ours)
-            await state.set(contract, ours.record)
+            await state.set(contract, ours.record, self._local_fields(ours.record))
         if ours.record.cwd == "" and ours.snapshot:
             return MoveReport("copied", "its files stay in its workspace; `turnpike workspace export` writes them out")
         return MoveReport("copied")
+
+    def _local_fields(self, record: Record) -> JsonObject:
+        return self.agent.local_record_fields(record.native_id) if record.native_id else {}
 
     async def _write_files(self, session: SessionKey, ours: SessionView) -> None:
         if native_id := ours.record and ours.record.native_id:

@@ -50,9 +50,9 @@ class StateRecords:
         found = await self._call("get", {"scope": contract.record_scope, "key": session_id})
         return None if found is None else contract.read_record(found)
 
-    async def set(self, contract: AnyContract, record: Record) -> None:
+    async def set(self, contract: AnyContract, record: Record, local_fields: JsonObject) -> None:
         entry = {"scope": contract.record_scope, "key": record.session_id}
-        await self._call("set", entry | {"value": contract.record(record)})
+        await self._call("set", entry | {"value": contract.record(record) | local_fields})
 
     async def _call(self, verb: str, data: JsonObject) -> Any:
         """Call `state::<verb>` in the link's namespace, or in the default one if it is not served there."""

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from enum import Flag, auto
-from itertools import dropwhile, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 
 from turnpike_core.runtime.threads import in_thread
@@ -67,13 +67,15 @@ def directory_of(agent: Driver, native_id: str) -> str:
 
 
 def _compare_lines(stock: Path, turnpike: Path, message_types: tuple[str, ...]) -> Ahead:
-    """Only messages count, since a CLI adds other lines even after a turn has ended."""
-    pairs, ahead = zip_longest(_whole_lines(stock), _whole_lines(turnpike), fillvalue=b""), Ahead.NEITHER
-    for pair in dropwhile(lambda pair: pair[0] == pair[1], pairs):
-        for side, line in zip((Ahead.STOCK, Ahead.TURNPIKE), pair, strict=True):
-            if line and side not in ahead and (parse_object(line) or {}).get("type") in message_types:
-                ahead |= side
-    return ahead
+    """Only messages count, since a CLI adds other lines even after a turn has ended, and a driver may edit them."""
+
+    def messages(path: Path) -> Iterator[bytes]:
+        return (line for line in _whole_lines(path) if (parse_object(line) or {}).get("type") in message_types)
+
+    for theirs, ours in zip_longest(messages(stock), messages(turnpike)):
+        if theirs != ours:
+            return Ahead.BOTH if theirs and ours else Ahead.STOCK if theirs else Ahead.TURNPIKE
+    return Ahead.NEITHER
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:

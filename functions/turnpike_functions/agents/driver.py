@@ -92,6 +92,10 @@ class Driver(ABC):
     def forget(self, native_id: str) -> None:
         """Delete all that `home` holds of this conversation, and nothing else. This blocks."""
 
+    def local_record_fields(self, native_id: str) -> JsonObject:
+        """The fields by which a stock worker's record leads to the conversation's files here. This blocks."""
+        return {}
+
     def executable(self, configured: str) -> Path:
         """The CLI to run. This handler's own setting outranks the fleet's configuration. This blocks."""
         return self.locate(self.settings.executable(self.entry.name) or configured)
