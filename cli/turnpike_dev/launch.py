@@ -7,9 +7,11 @@ import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.engine import Disconnected, EngineError, Link
+from turnpike_core.errors import AgentStartFailed
 from turnpike_dev.environment import SYSTEM_PATH
 from turnpike_dev.processes import StartFailed
 from turnpike_dev.servers import find_program
@@ -40,8 +42,20 @@ def agent_problems(configuration: Configuration) -> dict[str, str]:
 
 def scripted_agent_problems(settings: Settings) -> dict[str, str]:
     """Why scripted handlers would refuse an agent's turns. They need no login, and search only the system's `PATH`."""
-    scripted = Configuration(Settings.model_construct(agents=settings.agents, require_login=False))
-    return _problems(scripted, {"PATH": os.pathsep.join(SYSTEM_PATH)})
+    scripted = Settings.model_construct(agents=settings.agents, require_login=False)
+    configuration = Configuration(scripted.model_copy(update=scripted_executables(settings)))
+    return _problems(configuration, {"PATH": os.pathsep.join(SYSTEM_PATH)})
+
+
+def scripted_executables(settings: Settings) -> dict[str, str]:
+    """The settings that lead scripted handlers to the user's own CLIs, for the agents that no package brings."""
+    executables = {}
+    for entry in (AGENTS[name] for name in settings.agents if not AGENTS[name].is_packaged):
+        try:
+            executables[entry.executable_setting] = str(Drivers(settings)[entry.name].executable(""))
+        except AgentStartFailed:  # The handlers then report the CLI that is missing.
+            executables[entry.executable_setting] = settings.executable(entry.name) or ""
+    return executables
 
 
 def _problems(configuration: Configuration, environment: Mapping[str, str], advice: str = "") -> dict[str, str]:

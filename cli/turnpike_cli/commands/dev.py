@@ -131,6 +131,8 @@ def _start_services(fleet: LocalFleet, configuration: Configuration, model: Scri
     settings, left_out = configuration.settings, _EXECUTABLES if model else set()
     given = {name for name in settings.model_fields_set - left_out if not _NOT_PASSED_ON.fullmatch(name)}
     fleet.settings |= {name: _for_child(name, getattr(settings, name)) for name in given}
+    if model:
+        fleet.settings |= launch.scripted_executables(settings)
 
     seeds = configuration.live.model_dump(mode="json", exclude_unset=True)
     for name, section in configuration.agents.items():

@@ -1,4 +1,4 @@
-"""The Anthropic Messages API, as far as Claude Code uses it."""
+"""The Anthropic Messages API, as far as the agents use it."""
 
 import json
 import time
@@ -34,7 +34,9 @@ def answer(body: JsonObject, position: Position) -> JsonObject:
     if step.text is not None:
         content.append({"type": "text", "text": "".join(step.deltas)})
     for call in step.calls:
-        name, arguments = (call.tool, call.input) if call.shell is None else ("Bash", {"command": call.shell})
+        name, arguments = (
+            (call.tool, call.input) if call.shell is None else (_shell_tool(body), {"command": call.shell})
+        )
         content.append(
             {"type": "tool_use", "id": position.call_id("toolu"), "name": name, "input": arguments | call.input}
         )
@@ -48,6 +50,10 @@ def answer(body: JsonObject, position: Position) -> JsonObject:
         "stop_sequence": None,
         "usage": _USAGE,
     }
+
+
+def _shell_tool(body: JsonObject) -> str:
+    return "bash" if any(tool.get("name") == "bash" for tool in body.get("tools", ())) else "Bash"
 
 
 def events(body: JsonObject, position: Position) -> Iterator[JsonObject]:

@@ -34,6 +34,8 @@ class AgentEntry:
     """The name of the agent's folders, and the noun of its function ids."""
     served_by_default: bool = False
     """Whether the default of the setting `agents` includes the agent."""
+    is_packaged: bool = True
+    """Whether a Python package brings the CLI. If none does, even `dev --scripted` runs the one that the user has."""
     executable_help: str
     """The description of the setting `<name>_executable`."""
     live_keys: type[Section] | None = None
