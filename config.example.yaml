@@ -7,6 +7,7 @@ nats_url: nats://127.0.0.1:4222
 redis_url: redis://127.0.0.1:6379
 pool: default
 slots: 4
+agents: [claude, codex] # add pi once its CLI is installed; see docs/pi.md
 
 # All that follows only seeds the engine's configuration worker, once. Later, change it there.
 
@@ -38,6 +39,17 @@ codex: # the id `codex`
   base_url: ""
   events_stream: agent::events
   raw_events_stream: codex::events
+
+pi: # the id `pi`
+  defaults:
+    model: ""
+    thinking_level: medium
+    cwd: ""
+    tools: []
+    agent_dir: ""
+  iii_context: true
+  events_stream: agent::events
+  raw_events_stream: pi::events
 
 # Turnpike's own live settings, under the id `turnpike`. None is set by default.
 #

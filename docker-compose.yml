@@ -13,11 +13,14 @@ x-environment: &environment
   TURNPIKE_HTTP_PORT: 8080
   TURNPIKE_DRAIN_SECONDS: 300
   TURNPIKE_OTLP_ENDPOINT: # a name alone takes its value from .env or the shell, if it has one there
+  TURNPIKE_AGENTS:
 
 x-turnpike: &turnpike
   build:
     context: .
     dockerfile: infra/Dockerfile
+    args:
+      WITH_PI: ${WITH_PI:-false}
   restart: unless-stopped
   stop_grace_period: 310s # longer than TURNPIKE_DRAIN_SECONDS
   cap_drop: [ALL]

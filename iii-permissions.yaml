@@ -4,6 +4,7 @@ version: 1
 rules:
   - "!claude::on-config-change"
   - "!codex::on-config-change"
+  - "!pi::on-config-change"
   - "!turnpike::on-config-change"
   - claude::status
   - claude::result
@@ -11,3 +12,6 @@ rules:
   - codex::status
   - codex::result
   - codex::sessions::list
+  - pi::status
+  - pi::result
+  - pi::sessions::list

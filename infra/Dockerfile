@@ -1,9 +1,23 @@
 # One image for relays and handlers. From the repository's root: docker build -f infra/Dockerfile -t turnpike .
+# With --build-arg WITH_PI=true, it also has pi and Node.js.
+ARG WITH_PI=false
+
 FROM iiidev/iii:0.25.0 AS iii
+
+FROM node:22.22-bookworm-slim AS pi-true
+WORKDIR /opt/pi
+COPY infra/pi/package.json infra/pi/package-lock.json ./
+RUN npm ci --no-audit --no-fund --ignore-scripts \
+    && mkdir bin && cp "$(command -v node)" bin/node && ln -s ../node_modules/.bin/pi bin/pi
+
+FROM python:3.11-slim-bookworm AS pi-false
+RUN mkdir /opt/pi
+
+FROM pi-${WITH_PI} AS pi
 
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /src
-# The dependencies first, at their locked versions: both agents are among them, so this layer is large.
+# The dependencies first, at their locked versions: Claude Code and Codex are among them, so this layer is large.
 COPY pyproject.toml requirements.lock ./
 RUN awk '/^[^ ]/ { wanted = /^uv==/ } wanted' requirements.lock >uv.txt \
     && pip install --no-cache-dir --require-hashes -r uv.txt \
@@ -20,11 +34,13 @@ RUN apt-get update \
     && useradd --uid 10001 --user-group --create-home --shell /bin/bash turnpike \
     && install -d -o turnpike -g turnpike /var/lib/turnpike
 COPY --from=iii /app/iii /usr/local/bin/iii
+COPY --from=pi /opt/pi /opt/pi
 COPY --from=build /opt/turnpike /opt/turnpike
 # Links, so that an agent's `python` and `pip` are not Turnpike's own.
 RUN packages=$(echo /opt/turnpike/lib/python3*/site-packages) \
     && ln -s /opt/turnpike/bin/turnpike "$packages/claude_agent_sdk/_bundled/claude" \
-        "$packages/codex_cli_bin/bin/codex" /usr/local/bin/
+        "$packages/codex_cli_bin/bin/codex" /usr/local/bin/ \
+    && if [ -d /opt/pi/bin ]; then ln -s /opt/pi/bin/* /usr/local/bin/; fi
 
 # Every handler has its workspaces at the same path, since the model remembers absolute paths.
 ENV TURNPIKE_DATA_DIR=/var/lib/turnpike

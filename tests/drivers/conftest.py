@@ -16,7 +16,9 @@ class Rig(AgentRig):
         return super().resolve(prompt, request=MAY_RUN_COMMANDS | (request or {}), **fields)
 
 
-@pytest.fixture(params=AGENTS)
+@pytest.fixture(
+    params=[pytest.param(name, marks=[] if e.is_packaged else pytest.mark.tools) for name, e in AGENTS.items()]
+)
 async def rig(request, tmp_path, model):
     async with Rig.open(request.param, tmp_path, model) as rig:
         yield rig

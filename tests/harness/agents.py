@@ -8,6 +8,7 @@ from unittest import mock
 
 import psutil
 
+from tests.harness.tools import AGENT_PATH
 from tests.harness.waiting import until
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings
@@ -76,7 +77,7 @@ class AgentRig:
 
     def use_machine(self, name, **settings):
         os.environ.clear()
-        os.environ.update(agent_environment(self.root / name, self.model.url))
+        os.environ.update(agent_environment(self.root / name, self.model.url), PATH=AGENT_PATH)
         self.configure(**settings)
 
     def configure(self, **settings):
@@ -105,9 +106,12 @@ class AgentRig:
         return ResolvedTurn(spec, **{"cwd": self.cwd} | fields)
 
     async def problem(self, configured="", **config):
-        """`configured` is the CLI that the agent's configuration names, and `config` is its other keys."""
+        """`configured` names the CLI, in the agent's configuration if that has a key for it. `config` is the rest."""
         entry = AGENTS[self.name]
-        config |= {entry.executable_setting: configured} if configured else {}
+        if entry.executable_setting in entry.contract.config_model.model_fields:
+            config[entry.executable_setting] = configured
+        elif configured:
+            self.configure(**{entry.executable_setting: configured})
         async with Job(self.host) as job:
             return await self.driver.problem(entry.contract.config_model.parse(config), job)
 

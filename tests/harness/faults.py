@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.harness import Fleet, eventually, scaled
+from tests.harness.tools import PI
 from tests.harness.watched import WatchedSession
 from turnpike_core.store.keys import session_key
 from turnpike_functions.agents.claude.sdk import BUNDLED_CLI
@@ -100,7 +101,7 @@ def drain(handler):
 def packaged_cli(agent):
     import codex_cli_bin
 
-    return BUNDLED_CLI if agent == "claude" else codex_cli_bin.bundled_codex_path()
+    return {"claude": BUNDLED_CLI, "codex": codex_cli_bin.bundled_codex_path(), "pi": PI}[agent]
 
 
 def wrapped_cli(path, agent, after):

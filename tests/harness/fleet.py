@@ -10,6 +10,7 @@ import yaml
 
 from tests.harness.caller import Caller
 from tests.harness.engine import III_BIN, RealEngine
+from tests.harness.tools import AGENT_PATH
 from tests.harness.waiting import eventually, scaled
 from turnpike_dev.bus import BusOptions
 from turnpike_dev.fleet import LocalFleet
@@ -61,7 +62,8 @@ class Fleet:
         return relay
 
     def add_handler(self, name, *, wait=True, env=None, config=None, **settings):
-        handler = self.local.add_scripted_handler(name, self.model.url, settings, self._variables(name, env, config))
+        variables = {"PATH": AGENT_PATH} | self._variables(name, env, config)
+        handler = self.local.add_scripted_handler(name, self.model.url, settings, variables)
         self.handlers[name] = handler
         if wait:
             handler.wait_ready()

@@ -7,6 +7,7 @@ from turnpike_core.agents.entry import AgentEntry
 _FOLDERS = (
     "claude",
     "codex",
+    "pi",
 )
 
 AGENTS: dict[str, AgentEntry] = {name: import_module(f"{__name__}.{name}").ENTRY for name in _FOLDERS}

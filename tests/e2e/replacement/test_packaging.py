@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from turnpike_cli.main import COMMANDS
+from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings, variable
 
 ROOT = Path(__file__).parents[3]
@@ -45,8 +46,9 @@ def test_the_compose_example_runs_this_worker_with_real_settings_and_lets_it_dra
     assert float(container["environment"]["TURNPIKE_DRAIN_SECONDS"]) < stop_seconds
 
 
-def test_the_permissions_deny_what_is_internal_and_allow_only_questions(caller):
-    functions, rules = registered(caller), read("iii-permissions.yaml")["rules"]
+def test_the_permissions_deny_what_is_internal_and_allow_only_questions(fleet):
+    fleet.add_relay(agents=list(AGENTS))
+    functions, rules = registered(fleet.caller()), read("iii-permissions.yaml")["rules"]
     denied = {rule[1:] for rule in rules if rule.startswith("!")}
     allowed = {rule for rule in rules if not rule.startswith("!")}
     assert denied == {function_id for function_id, internal in functions.items() if internal}

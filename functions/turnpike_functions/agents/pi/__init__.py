@@ -1,0 +1,1 @@
+"""The driver of pi, which runs in its RPC mode."""

@@ -1,0 +1,115 @@
+"""pi's driver: where its CLI and its login are, and how a process is started for a turn."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from turnpike_core.agents.pi.contract import PiConfig
+from turnpike_core.contract.agent import AgentConfig
+from turnpike_core.errors import AgentStartFailed
+from turnpike_core.runtime.threads import in_thread
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.text import quoted
+from turnpike_functions.agents.driver import Driver, Program, version_of
+from turnpike_functions.agents.pi import history, install
+from turnpike_functions.agents.pi.home import Home
+from turnpike_functions.agents.pi.protocol import PiProtocol
+from turnpike_functions.agents.pi.setup import Setup
+from turnpike_functions.agents.protocol import input_withdrawn
+from turnpike_functions.hosts.base import Command, Job, how_it_ended
+from turnpike_functions.turn.resolve import ResolvedTurn
+
+_EXTENSION = Path(__file__).with_name("extension.js")
+# These keys spare the check a process. pi knows many more providers.
+_LOGIN_VARIABLES = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY")
+_LOGIN_CHECK_SECONDS = 20
+
+
+class PiDriver(Driver):
+    @cached_property
+    def _home(self) -> Home:
+        return Home(self.home)
+
+    def locate(self, named: str) -> Path:
+        return install.locate(named, self.environment)
+
+    async def problem(self, config: AgentConfig, job: Job) -> str | None:
+        """Under an old Node.js, npm installs an old pi without a word, and that one never says that a turn is over."""
+        assert isinstance(config, PiConfig)
+        try:
+            if install.is_older(version := await self.version("", job), install.PI_VERSION):
+                return f"pi {version} is older than {install.PI_VERSION}; {install.HOW_TO_INSTALL}"
+            executable = await in_thread(self.executable, "")
+            agent_dir = await in_thread(self._agent_dir, config.defaults.agent_dir)
+            return await self.login_problem(executable, job, agent_dir) if self.settings.require_login else None
+        except (AgentStartFailed, OSError) as error:
+            return str(error)
+
+    async def version(self, configured: str, job: Job) -> str:
+        *node, executable = await in_thread(self._launcher)
+        if node and install.is_older(found := await version_of(node, job), install.NODE_VERSION):
+            raise AgentStartFailed(
+                f'pi needs Node.js {install.NODE_VERSION} or later, and "{node[0]}" is {found}; '
+                f'put a newer `node` beside "{executable}", or else first on PATH'
+            )
+        # pi reads its settings even for this, so it is given an empty home.
+        return await version_of([*node, executable], job, {self.entry.home_variable: str(await job.make_scratch())})
+
+    async def login_problem(self, executable: Path, job: Job, agent_dir: Path | None = None) -> str | None:
+        """pi lists the models of the providers that it has a login for."""
+        if any(map(self.environment.get, _LOGIN_VARIABLES)):
+            return None
+        argv = [*await in_thread(self._launcher), "--offline", "--no-approve", "--list-models"]
+        command = Command(argv, Path(), {self.entry.home_variable: str(agent_dir := agent_dir or self.home)})
+        status, output = await job.run(command, _LOGIN_CHECK_SECONDS)
+        if status != 0:
+            return f"`{executable} --list-models` {how_it_ended(status)}"
+        if b"No models available" not in output:
+            return None
+        return (
+            f"pi has no login in {agent_dir}; set a provider's key, such as ANTHROPIC_API_KEY, "
+            f"or run `{executable} auth login <provider>`"
+        )
+
+    def transcript_files(self, native_id: str) -> list[str]:
+        file = self._home.session_file(native_id)
+        return [file.relative_to(self.home).as_posix()] if file else []
+
+    def local_record_fields(self, native_id: str) -> JsonObject:
+        file = self._home.session_file(native_id)
+        return {"session_file": str(file)} if file else {}
+
+    def forget(self, native_id: str) -> None:
+        self._home.forget(native_id)
+
+    async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
+        return await in_thread(self._prepare, turn, await job.make_scratch())
+
+    def _prepare(self, turn: ResolvedTurn, scratch: Path) -> Program:
+        setup, warnings = Setup.of(turn), []
+        argv = [*self._launcher(), "--mode", "rpc", "--extension", str(_EXTENSION), *setup.arguments]
+        argv += ["--session-dir", str(self._home.new_sessions)]
+        if turn.native_id:
+            file = history.resumable(self._home.session_file(turn.native_id), turn.native_id, turn.cwd)
+            warnings += [input_withdrawn("an earlier turn's input")] if history.withdraw_refused_input(file) else []
+            argv += ["--session", str(file)]
+        if setup.iii_context:
+            (context := scratch / "iii-context.md").write_text(setup.iii_context, "utf-8", "replace")
+            argv += ["--turnpike-iii-context", str(context)]
+        variables = {self.entry.home_variable: str(self._agent_dir(setup.agent_dir)), "TMPDIR": str(scratch / "tmp")}
+        return Program(Command(argv, turn.cwd, variables | setup.bus), PiProtocol(setup, turn, warnings))
+
+    def _launcher(self) -> list[str]:
+        executable = self.executable("")  # The stock configuration has no key for the CLI.
+        return [*install.node_for(executable, self.environment), str(executable)]
+
+    def _agent_dir(self, configured: str) -> Path:
+        """Where pi reads its login and its settings. Sessions stay under the home, as with the stock worker."""
+        if not configured:
+            return self.home
+        if not os.path.isdir(path := os.path.expanduser(configured)):  # noqa: PTH111, PTH112 (`Path` raises for odd names)
+            raise AgentStartFailed(f"pi's defaults.agent_dir, {quoted(configured)}, is not a directory on this handler")
+        return Path(path).absolute()
+
+
+DRIVER = PiDriver

@@ -1,0 +1,29 @@
+// The handler's extension of pi. driver.py and protocol.py use the names that begin with `turnpike-`.
+const { readFileSync } = require("node:fs");
+
+module.exports = (pi) => {
+  pi.registerFlag("turnpike-iii-context", { type: "string", description: "A file that teaches the iii bus" });
+
+  pi.on("before_agent_start", (event, ctx) => {
+    // `--append-system-prompt` would displace the operator's own APPEND_SYSTEM.md.
+    const file = pi.getFlag("turnpike-iii-context");
+    if (file) event.systemPromptOptions.sections.iii = readFileSync(file, "utf8");
+    // pi passes over a name in `--tools` that it does not know, so the handler is told which ones it does.
+    ctx.ui.setStatus("turnpike-tools", pi.getAllTools().map((tool) => tool.name).join(","));
+  });
+
+  // Every call of one model response now has its result in the session file, and the next request has not been made.
+  pi.on("turn_end", async (event, ctx) => {
+    if (event.toolResults.length === 0) return;
+    // Without the signal, an abort would wait for the answer.
+    if (await ctx.ui.confirm("turnpike-leave-off", "", { signal: ctx.signal })) ctx.abort();
+  });
+
+  // A request between turns would be paid for and belong to no turn.
+  pi.on("cache_warming_decision", (_event, ctx) => (ctx.isIdle() ? { action: "stop" } : undefined));
+
+  pi.registerCommand("turnpike-reload", {
+    description: "Read context files, skills and settings again",
+    handler: (_args, ctx) => ctx.reload(),
+  });
+};

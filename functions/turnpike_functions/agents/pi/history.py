@@ -1,0 +1,85 @@
+"""Making a session file fit to resume, while no pi has it open. All of this blocks."""
+
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import chain
+from pathlib import Path
+
+from turnpike_core.errors import TranscriptLost
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object, as_objects, as_text, parse_object
+from turnpike_functions.agents import jsonl
+from turnpike_functions.agents.pi.api_errors import ApiError
+
+_WITHDRAWN = "[The model's API refused this input, so it was taken out of the conversation.]"
+
+
+def resumable(file: Path | None, native_id: str, cwd: Path) -> Path:
+    """The file, bound to this directory. pi works wherever the file's first line says, not where it is started.
+
+    Raises `TranscriptLost` where pi would begin an empty conversation without a word.
+    """
+    lines = (line for _, line in jsonl.forwards(file)) if file else iter(())
+    header = parse_object(first := next(lines, b"")) or {}
+    if not file or header.get("type") != "session" or header.get("id") != native_id:
+        raise TranscriptLost(
+            f"the stored transcript is not pi's session {native_id}; send new_conversation: true to go on without it"
+        )
+    if header.get("cwd") != str(cwd):
+        jsonl.replace(file, chain([jsonl.in_place_of(first, header | {"cwd": str(cwd)})], lines))
+    return file
+
+
+def withdraw_refused_input(file: Path) -> bool:
+    """If the API's last answer was to refuse the input, hide that from later requests, which it would refuse too.
+
+    The file keeps the input, since pi has an entry for changing what the model sees. Returns whether any was hidden.
+    """
+    leaf, unanswered, error = _unanswered(file)
+    if not (error and error.blames_input):
+        return False
+    with_images = [entry for entry in unanswered if _has_image(entry)] if error.names_media else []
+    with file.open("ab") as log:
+        for entry in with_images or unanswered:
+            edit = {"type": "context_edit", "id": uuid.uuid4().hex, "parentId": leaf, "timestamp": _now()}
+            log.write(
+                jsonio.dumps(edit | {"targetId": entry.get("id"), "replacement": {"content": _WITHDRAWN}}) + b"\n"
+            )
+            leaf = edit["id"]
+    return bool(unanswered)
+
+
+def _unanswered(file: Path) -> tuple[object, list[JsonObject], ApiError | None]:
+    """The last entry's id, the prompts and tool results that the model has not answered, and the latest error."""
+    leaf, edited, unanswered, error = None, [], [], None
+    for entry in _branch_backwards(file):
+        leaf, message = leaf or entry.get("id"), as_object(entry.get("message"))
+        if entry.get("type") == "context_edit":
+            edited.append(entry.get("targetId"))
+        elif message.get("role") in ("user", "toolResult") and error and entry.get("id") not in edited:
+            unanswered.append(entry)
+        elif message.get("stopReason") == "error":
+            error = error or ApiError.of(message)
+        elif message.get("role") == "assistant" and message.get("stopReason") != "aborted":
+            break
+    return leaf, unanswered, error
+
+
+def _branch_backwards(file: Path) -> Iterator[JsonObject]:
+    """The entries form a tree, and the conversation is the path from the last one to the root."""
+    wanted = None
+    for _, line in jsonl.backwards(file):
+        if (entry := parse_object(line)) and wanted in (None, entry.get("id")):
+            yield entry
+            if not (wanted := as_text(entry.get("parentId"))):
+                return
+
+
+def _has_image(entry: JsonObject) -> bool:
+    return any(block.get("type") == "image" for block in as_objects(entry["message"].get("content")))
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,28 @@
+"""Warnings of what a turn of pi ran without."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from turnpike_core.contract.turns import TurnWarning
+from turnpike_core.values.text import quoted
+
+
+def in_stderr(text: str) -> Iterator[TurnWarning]:
+    for line in text.splitlines():
+        if (said := line.removeprefix("Warning: ")) == line:
+            continue
+        if said.startswith("Could not restore model"):
+            yield TurnWarning(code="model_fallback", message=said)
+        else:
+            yield TurnWarning(code="settings_ignored" if "settings" in said else "agent_warning", message=said)
+
+
+def missing_tools(wanted: Iterable[str], known: Collection[str]) -> Iterator[TurnWarning]:
+    """Patterns, removals and the tools of MCP servers, which may connect later, are passed over."""
+    for name in wanted:
+        if name.removeprefix("+") not in known and "*" not in name and not name.startswith(("-", "mcp__", "+mcp__")):
+            yield TurnWarning(code="tool_missing", message=f"`tools` names {quoted(name)}, and pi has no such tool")
+
+
+def unanswered(title: str) -> TurnWarning:
+    message = f"an extension of pi asked {quoted(title)}; nobody could answer, so the question was dismissed"
+    return TurnWarning(code="question_unanswered", message=message)

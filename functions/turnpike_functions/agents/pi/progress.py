@@ -1,0 +1,92 @@
+"""What pi's events say of one turn so far: its result, its spending, and the marks that it leaves in the file."""
+
+from collections.abc import Iterable
+
+from turnpike_core.contract.turns import AgentStopReason, Outcome, TurnWarning, Usage
+from turnpike_core.values import jsonio
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_amount, as_object, as_text
+from turnpike_functions.agents.pi import translate
+from turnpike_functions.agents.pi.api_errors import ApiError
+from turnpike_functions.agents.protocol import input_withdrawn
+
+
+class Progress:
+    def __init__(self, before: Usage, num_turns: int) -> None:
+        """`before` is the conversation's usage as the turn begins."""
+        self.prompt_mark: bytes | None = None
+        self.last_mark: bytes | None = None
+        self.was_aborted = False
+        self._last: JsonObject = {}
+        self._before, self._tokens = before, translate.usage(None)
+        self._so_far = Outcome(num_turns=num_turns)
+
+    @property
+    def cost_usd(self) -> float:
+        return self._so_far.cost_usd
+
+    @property
+    def usage(self) -> Usage:
+        """The whole conversation's."""
+        return _sum(self._before, self._tokens)
+
+    def note(self, line: JsonObject) -> None:
+        match line:
+            case {"type": "message_end", "message": dict(message)}:
+                self._note_message(message)
+                self._spend(message.get("usage"))  # A tool that asks a model has a usage too.
+            case {"type": "compaction_end", "result": {"usage": usage}} | {
+                "type": "entry_appended",
+                "entry": {"usage": usage},
+            }:
+                self._spend(usage)
+            case {"type": "agent_settled"}:
+                self.was_aborted = line.get("aborted") is True
+            case {"type": "extension_error"}:
+                said = f"the extension {as_text(line.get('extensionPath'))} failed: {as_text(line.get('error'))}"
+                self.warn([TurnWarning(code="hook_failed", message=said)])
+
+    def warn(self, warnings: Iterable[TurnWarning]) -> None:
+        self._so_far = self._so_far.warned(warnings)
+
+    def spent(self) -> Outcome:
+        """The turn so far, as a success."""
+        return self._so_far.replace(usage=self.usage, tokens=self._tokens)
+
+    def outcome(self) -> Outcome:
+        """How pi ended the turn. Only its last message says so: pi settles in the same way after an error."""
+        outcome, reason = self.spent(), self._last.get("stopReason")
+        if reason == "error":
+            error = ApiError.of(self._last)
+            return outcome.failed(error.failure).warned([input_withdrawn("some input")] * error.blames_input)
+        if reason == "aborted" or self.was_aborted:
+            return outcome.aborted()
+        return outcome.replace(stop_reason=AgentStopReason("length")) if reason == "length" else outcome
+
+    def _note_message(self, message: JsonObject) -> None:
+        match message:
+            case {"role": "user", "timestamp": int(at_ms)} if not self.prompt_mark:
+                self.prompt_mark = b'],"timestamp":%d}' % at_ms
+            case {"role": "toolResult"}:
+                self.last_mark = _mark(message)
+            case {"role": "assistant"}:
+                self._last = message
+                if message.get("stopReason") not in ("error", "aborted"):
+                    said = "".join(block["text"] for block in translate.blocks(message) if block["type"] == "text")
+                    self._so_far = self._so_far.replace(result=said or self._so_far.result)
+                    self.last_mark = _mark(message)
+
+    def _spend(self, usage: object) -> None:
+        cost = as_amount(as_object(as_object(usage).get("cost")).get("total"))
+        self._so_far = self._so_far.replace(cost_usd=self.cost_usd + cost)
+        self._tokens = _sum(self._tokens, translate.usage(usage))
+
+
+def _sum(first: Usage, second: Usage) -> Usage:
+    return {kind: first.get(kind, 0) + count for kind, count in second.items()}
+
+
+def _mark(message: JsonObject) -> bytes | None:
+    """A field of the message as the file has it. pi's events do not have the ids of the file's entries."""
+    key = next((key for key in ("toolCallId", "responseId", "timestamp") if message.get(key)), None)
+    return jsonio.dumps({key: message[key]})[1:-1] if key else None
