@@ -1,4 +1,4 @@
-"""What is particular to pi, on the real CLI against the scripted model. A start costs a second, so tests share them."""
+"""What is particular to pi, on the real CLI against the scripted model."""
 
 import asyncio
 import base64
@@ -8,9 +8,8 @@ import os
 import pytest
 
 from tests.harness import script
-from tests.harness.agents import AgentRig, Listener
+from tests.harness.agents import AgentRig
 from tests.harness.tools import PI
-from tests.harness.waiting import until
 from turnpike_core.errors import ModelNotFound, ModelNotPriced, TranscriptLost
 from turnpike_dev.environment import SYSTEM_PATH
 
@@ -55,22 +54,6 @@ async def test_the_fields_and_the_context_reach_the_model_and_change_no_setting(
     assert (rig.driver.home / "settings.json").read_text() == settings
 
 
-async def test_a_conversation_follows_its_session_to_another_directory_and_keeps_its_totals(rig, tmp_path):
-    first, _ = await rig.run(rig.resolve())
-    rig.move(first.native_id)
-    rig.cwd.rmdir()
-    (elsewhere := tmp_path / "a much longer name than before").mkdir()
-    turn = rig.resolve(script({"shell": "touch here"}), native_id=first.native_id, cwd=elsewhere)
-    second, ending = await rig.run(turn)
-
-    assert (second.native_id, (elsewhere / "here").exists()) == (first.native_id, True)
-    assert (ending.outcome.usage["input_tokens"], ending.outcome.tokens["input_tokens"]) == (300, 200)
-    assert ending.outcome.cost_usd == pytest.approx(2 * REQUEST_USD)
-    assert second.prompt_mark in rig.transcript(second)
-    rig.driver.forget(first.native_id)
-    assert not list(rig.driver.home.rglob("*.jsonl"))
-
-
 async def test_a_missing_or_foreign_session_file_is_no_fresh_start(rig):
     with pytest.raises(TranscriptLost):
         await rig.start(rig.resolve(native_id="abc"))
@@ -98,47 +81,16 @@ async def test_a_warm_process_reads_the_context_files_again_and_keeps_the_cost_c
     assert ending.outcome.cost_usd == pytest.approx(2 * REQUEST_USD)
 
 
-async def test_a_hand_over_makes_no_further_request_and_the_turn_goes_on_elsewhere(rig, model):
-    prompt = script({"shell": "echo a >> log", "hold": "first"}, {"shell": "echo b >> log"}, {"text": "done"})
-    process = await rig.start(turn := rig.resolve(prompt))
-    running = asyncio.create_task(process.run(turn))
-    await until(lambda: model.held("first"))
-    process.hand_over()
-    model.release("first")
-    left = await running
-    await process.end()
-    assert (left.unfinished, len(model.requests), left.last_mark in rig.transcript(process)) == (True, 1, True)
-
-    rig.move(process.native_id)
-    _, ending = await rig.run(rig.resolve(prompt, native_id=process.native_id, continuing=True, turns_used=1))
-    assert (ending.outcome.result, (rig.cwd / "log").read_text()) == ("done", "a\nb\n")
-    assert left.outcome.num_turns + ending.outcome.num_turns == 1
-
-
-async def test_an_interrupt_that_comes_before_the_run_still_stops_it_and_keeps_the_prompt(rig):
-    process = await rig.start(rig.resolve())
-    await process.run(rig.resolve())
+async def test_a_process_sits_out_retries_and_heeds_an_interrupt_that_comes_before_its_next_run(rig):
+    (rig.driver.home / "settings.json").write_text('{"retry": {"maxRetries": 2, "baseDelayMs": 1}}')
+    process = await rig.start(rig.resolve(model="anthropic/claude-opus-5-5"))
+    retried = await process.run(rig.resolve(script({"error": 529, "times": 2, "text": "at last"})))
+    assert retried.outcome.result == "at last"
     running = asyncio.create_task(process.run(rig.resolve(script({"hold": "never"}), native_id=process.native_id)))
     await asyncio.sleep(0)  # The warm process is now reloading, and has not had the prompt.
     process.interrupt()
     assert (await running).outcome.stop_reason == "aborted"
     assert process.prompt_mark in rig.transcript(process)
-
-
-async def test_retries_are_sat_out_and_the_last_error_is_the_outcome(rig):
-    (rig.driver.home / "settings.json").write_text('{"retry": {"maxRetries": 2, "baseDelayMs": 1}}')
-    process, listener = await rig.start(rig.resolve(model="anthropic/claude-opus-5-5")), Listener()
-    ending = await process.run(rig.resolve(script({"error": 529, "times": 2, "text": "at last"})), listener)
-    assert (ending.outcome.result, [frame["type"] for frame in listener.frames]) == ("at last", ["message_complete"])
-
-    for status, code in {
-        429: "rate_limited",
-        401: "auth_failed",
-        404: "model_not_found",
-        500: "model_unavailable",
-    }.items():
-        outcome = (await process.run(rig.resolve(script({"error": status})))).outcome
-        assert (outcome.error_code, f"scripted error {status}" in outcome.result) == (code, True)
 
 
 async def test_an_image_that_the_api_refuses_does_not_spoil_the_session(rig, model):

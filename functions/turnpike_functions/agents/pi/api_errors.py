@@ -26,7 +26,6 @@ _BY_STATUS: dict[int | None, type[TurnFailed]] = {
     404: ModelNotFound,
     408: ModelUnavailable,
     413: ContextTooLong,
-    429: RateLimited,
 }
 # These come first, since an API may give them the status of something else, or none.
 _BY_WORDS: dict[str, type[TurnFailed]] = {
@@ -52,9 +51,11 @@ class ApiError:
     def failure(self) -> TurnFailed:
         found = _STATUS.search(self.text)
         status = int(found[1] or found[2]) if found else None
-        by_words = (kind for words, kind in _BY_WORDS.items() if re.search(words, self.text, re.IGNORECASE))
+        by_words = next((kind for words, kind in _BY_WORDS.items() if re.search(words, self.text, re.I)), None)
         otherwise = RequestRefused if status and status < 500 else ModelUnavailable
-        return (next(by_words, None) or _BY_STATUS.get(status, otherwise))(self.text)
+        if status == 429:  # A limit on tokens a minute may be worded like a context that is too long.
+            return (QuotaExceeded if by_words is QuotaExceeded else RateLimited)(self.text)
+        return (by_words or _BY_STATUS.get(status, otherwise))(self.text)
 
     @property
     def blames_input(self) -> bool:

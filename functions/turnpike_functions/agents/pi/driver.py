@@ -90,7 +90,7 @@ class PiDriver(Driver):
         argv = [*self._launcher(), "--mode", "rpc", "--extension", str(_EXTENSION), *setup.arguments]
         argv += ["--session-dir", str(self._home.new_sessions)]
         if turn.native_id:
-            file = history.resumable(self._home.session_file(turn.native_id), turn.native_id, turn.cwd)
+            file = history.resumable(self._home.session_file(turn.native_id), turn.native_id, turn.cwd.resolve())
             warnings += [input_withdrawn("an earlier turn's input")] if history.withdraw_refused_input(file) else []
             argv += ["--session", str(file)]
         if setup.iii_context:

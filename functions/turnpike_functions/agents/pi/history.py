@@ -13,7 +13,7 @@ from turnpike_core.values.shapes import as_object, as_objects, as_text, parse_ob
 from turnpike_functions.agents import jsonl
 from turnpike_functions.agents.pi.api_errors import ApiError
 
-_WITHDRAWN = "[The model's API refused this input, so it was taken out of the conversation.]"
+_WITHDRAWN = {"content": "[The model's API refused this input, so it was taken out of the conversation.]"}
 
 
 def resumable(file: Path | None, native_id: str, cwd: Path) -> Path:
@@ -44,9 +44,7 @@ def withdraw_refused_input(file: Path) -> bool:
     with file.open("ab") as log:
         for entry in with_images or unanswered:
             edit = {"type": "context_edit", "id": uuid.uuid4().hex, "parentId": leaf, "timestamp": _now()}
-            log.write(
-                jsonio.dumps(edit | {"targetId": entry.get("id"), "replacement": {"content": _WITHDRAWN}}) + b"\n"
-            )
+            log.write(jsonio.dumps(edit | {"targetId": entry.get("id"), "replacement": _WITHDRAWN}) + b"\n")
             leaf = edit["id"]
     return bool(unanswered)
 
@@ -56,6 +54,8 @@ def _unanswered(file: Path) -> tuple[object, list[JsonObject], ApiError | None]:
     leaf, edited, unanswered, error = None, [], [], None
     for entry in _branch_backwards(file):
         leaf, message = leaf or entry.get("id"), as_object(entry.get("message"))
+        if entry.get("replacement") == _WITHDRAWN and not error:
+            break  # The API has not been asked since an earlier withdrawal.
         if entry.get("type") == "context_edit":
             edited.append(entry.get("targetId"))
         elif message.get("role") in ("user", "toolResult") and error and entry.get("id") not in edited:

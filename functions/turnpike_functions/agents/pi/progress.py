@@ -16,7 +16,7 @@ class Progress:
         """`before` is the conversation's usage as the turn begins."""
         self.prompt_mark: bytes | None = None
         self.last_mark: bytes | None = None
-        self.was_aborted = False
+        self._was_aborted = False
         self._last: JsonObject = {}
         self._before, self._tokens = before, translate.usage(None)
         self._so_far = Outcome(num_turns=num_turns)
@@ -41,7 +41,7 @@ class Progress:
             }:
                 self._spend(usage)
             case {"type": "agent_settled"}:
-                self.was_aborted = line.get("aborted") is True
+                self._was_aborted = line.get("aborted") is True
             case {"type": "extension_error"}:
                 said = f"the extension {as_text(line.get('extensionPath'))} failed: {as_text(line.get('error'))}"
                 self.warn([TurnWarning(code="hook_failed", message=said)])
@@ -56,11 +56,12 @@ class Progress:
     def outcome(self) -> Outcome:
         """How pi ended the turn. Only its last message says so: pi settles in the same way after an error."""
         outcome, reason = self.spent(), self._last.get("stopReason")
+        # An abort may come while pi waits to retry a request, or while it compacts after its answer.
+        if reason == "aborted" or (self._was_aborted and reason not in ("stop", "length")):
+            return outcome.aborted()
         if reason == "error":
             error = ApiError.of(self._last)
-            return outcome.failed(error.failure).warned([input_withdrawn("some input")] * error.blames_input)
-        if reason == "aborted" or self.was_aborted:
-            return outcome.aborted()
+            return outcome.failed(error.failure).warned([input_withdrawn("some input")] if error.blames_input else [])
         return outcome.replace(stop_reason=AgentStopReason("length")) if reason == "length" else outcome
 
     def _note_message(self, message: JsonObject) -> None:
