@@ -3,6 +3,7 @@
 Its prompt is JSON: `sleep` is for how many seconds, and `events` how many messages it prints (by default one).
 """
 
+import asyncio
 import json
 import signal
 from functools import partial
@@ -16,10 +17,9 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.runtime.cancellation import keep_cancellations
-from turnpike_core.runtime.tasks import forever
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.driver import Driver, Program
-from turnpike_functions.agents.protocol import Actions, AgentProtocol, Emit, Ending, Exit, Finished, SetTimer
+from turnpike_functions.agents.protocol import Actions, AgentProtocol, Emit, Ending, Exit, Finished, Send, SetTimer
 from turnpike_functions.hosts.base import Child, Command, Job, OnStderr
 from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.service import serve
@@ -40,7 +40,7 @@ class NoopProtocol(AgentProtocol):
     def prompt(self, turn: ResolvedTurn) -> Actions:
         asked = json.loads(turn.prompt)
         self._left = asked.get("events", 1)
-        return [SetTimer(asked["sleep"])] if "sleep" in asked else self.timer_expired()
+        return [Send(asked)] if "sleep" in asked else self.timer_expired()
 
     def timer_expired(self) -> Actions:
         count = min(self._left, _EVENTS_AT_ONCE)
@@ -49,7 +49,7 @@ class NoopProtocol(AgentProtocol):
         yield SetTimer(0) if self._left else Finished(Ending(Outcome(result="done", num_turns=1)))
 
     def receive(self, line: JsonObject, at_ms: int) -> Actions:
-        return ()
+        return self.timer_expired()
 
     def interrupt(self) -> Actions:
         return ()
@@ -79,15 +79,20 @@ class NoopDriver(Driver):
         return Program(Command((), turn.cwd), NoopProtocol())
 
 
-class SilentChild:
+class SleepingChild:
+    """It prints each line back after the line's `sleep`."""
+
     pid = unread_bytes = unsent_bytes = 0
     status, stderr = None, b""
 
+    def __init__(self) -> None:
+        self._output = asyncio.Queue[bytes]()
+
     async def read(self) -> bytes:
-        await forever()
+        return await self._output.get()
 
     def write(self, data: bytes) -> None:
-        """Nothing is sent to it."""
+        asyncio.get_running_loop().call_later(json.loads(data)["sleep"], self._output.put_nowait, data)
 
     def close_input(self) -> None:
         """It has no input."""
@@ -101,7 +106,7 @@ class SilentChild:
 
 class NoopHost(LocalHost):
     async def spawn(self, command: Command, job: Job, on_stderr: OnStderr) -> Child:
-        return SilentChild()
+        return SleepingChild()
 
 
 def _drivers(settings: Settings) -> dict[str, Driver]:

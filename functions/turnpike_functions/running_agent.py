@@ -5,14 +5,14 @@ import errno
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from typing import NoReturn, assert_never
 
 from turnpike_core.contract.frames import Frame
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TurnFailed
-from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.boundaries import boundary, report
 from turnpike_core.runtime.tasks import Background, race
 from turnpike_core.runtime.threads import in_thread, to_the_end
 from turnpike_core.values import jsonio
@@ -72,21 +72,18 @@ class RunningAgent:
     @classmethod
     async def start(cls, driver: Driver, turn: ResolvedTurn, job: Job) -> "RunningAgent":
         """An agent that is ready for its prompt. It owns the job, which is ended if this fails."""
-        seconds = driver.settings.idle_seconds
-        async with AsyncExitStack() as on_failure:
-            on_failure.push_async_callback(job.end)
-            try:
-                async with asyncio.timeout(seconds):
-                    program = await driver.prepare(turn, job)
-                    on_failure.push_async_callback((agent := cls(driver, program, job)).end)
+        title, seconds, agent = driver.entry.contract.title, driver.settings.idle_seconds, None
+        try:
+            async with asyncio.timeout(seconds):
+                with _as_start_failure(f"{title}'s files could not be written"):
+                    agent = cls(driver, program := await driver.prepare(turn, job), job)
+                with _as_start_failure(f"failed to spawn {driver.entry.name}"):
                     await agent._start(program)
-            except TimeoutError:
-                raise AgentStartFailed(f"{driver.entry.contract.title} did not start within {seconds:g} s") from None
-            except (OSError, UnicodeError) as error:
-                if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                raise AgentStartFailed(f"failed to spawn {driver.entry.name}: {error}") from None
-            on_failure.pop_all()
+        except BaseException as error:
+            await (agent or job).end()
+            if isinstance(error, TimeoutError):
+                raise AgentStartFailed(f"{title} did not start within {seconds:g} s") from None
+            raise
         return agent
 
     @property
@@ -159,11 +156,12 @@ class RunningAgent:
                 self._exited(None)
             elif (max_bytes := max_bytes - len(data)) < 0:
                 self._abandon(AgentStartFailed(f"{self._title} printed on and on without getting ready"))
-            # A line that is not a JSON object is a wrapper's banner, or a runtime's warning.
-            elif (line := parse_object(data)) is not None and not (
-                self._adapter and self._adapter.takes_from_cli(line)
-            ):
-                self._receive(line)
+            elif (line := parse_object(data)) is not None:  # Any other line is a wrapper's banner, or the like.
+                self._route(line)
+
+    def _route(self, line: JsonObject) -> None:
+        if not (self._adapter and self._adapter.intercept_from_cli(line)):
+            self._receive(line)
 
     def _receive(self, line: JsonObject) -> None:
         self._step(partial(self.protocol.receive, line, time.time_ns() // 1_000_000))
@@ -181,12 +179,18 @@ class RunningAgent:
 
     def _step(self, event: Callable[[], Actions]) -> None:
         """Tell the protocol of an event, and carry out what follows."""
+        actions: list[Action] = []
         try:
-            for action in list(event()):
-                self._perform(action)
+            try:
+                actions.extend(event())  # The protocol's step ends before any action can lead to another.
+            finally:
+                for action in actions:
+                    self._perform(action)
             self.on_native_id(self.protocol.native_id)
         except Exception as error:
             self._disturbed = True
+            if self._done.done():
+                report(f"following {self._title}", error)
             self._finish(error)
 
     def _perform(self, action: Action) -> None:
@@ -195,7 +199,7 @@ class RunningAgent:
                 if self._turn:
                     self._turn[0](line, frames)
             case Send(line):
-                if not (self._adapter and self._adapter.takes_from_protocol(line)):
+                if not (self._adapter and self._adapter.intercept_from_protocol(line)):
                     self._write(line)
             case SendAndClose(data):
                 self._child.write(data)
@@ -243,16 +247,16 @@ class RunningAgent:
                 denial = await self._turn[1](asked.function_id, asked.args)
         self._step(partial(self.protocol.gate_answered, asked, denial))
 
-    def _set_timer(self, seconds: float | None, *, may_wait: bool = True) -> None:
-        def expire() -> None:
-            if may_wait and self._lines.are_waiting:  # After a stall of this process, the answer may be among them.
-                self._set_timer(_CATCH_UP_SECONDS, may_wait=False)
-            else:
-                self._step(self.protocol.timer_expired)
+    def _set_timer(self, seconds: float | None) -> None:
+        """A timer is always a little late. If the handler has stalled, the CLI's waiting lines are then read first."""
+        loop = asyncio.get_running_loop()
+
+        def catch_up(grace: float) -> None:
+            self._timer = loop.call_later(grace, self._step, self.protocol.timer_expired)
 
         if self._timer:
             self._timer.cancel()
-        self._timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, expire)
+        self._timer = None if seconds is None else loop.call_later(seconds, catch_up, min(seconds, _CATCH_UP_SECONDS))
 
     def _kill_between_calls(self, give_up: threading.Event) -> None:
         """The look and the kill share a thread, since the agent's next call may begin within milliseconds."""
@@ -271,3 +275,14 @@ class RunningAgent:
     def _clean_up(self, files: ProcessFiles) -> None:
         with boundary(f"cleaning up after {self._title}"):
             files.clean_up(self._pid)
+
+
+@contextmanager
+def _as_start_failure(what: str) -> Iterator[None]:
+    """A full disk keeps its own error, since that is the handler's fault and not the turn's."""
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise AgentStartFailed(f"{what}: {error}") from None

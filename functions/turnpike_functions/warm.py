@@ -38,6 +38,9 @@ class WarmPool:
     def __len__(self) -> int:
         return len(self._parked)
 
+    def holds(self, session: SessionKey) -> bool:
+        return session in self._parked
+
     def park(self, session: SessionKey, last_lease: str, conversation: Conversation) -> None:
         """`last_lease` is the session's, for as long as no other process has been prompted for it."""
         self._parked[session] = _Parked(conversation, last_lease)

@@ -1,5 +1,8 @@
 """Real programs on the handler's own machine."""
 
+import asyncio
+import time
+
 import psutil
 import pytest
 
@@ -78,3 +81,17 @@ async def test_a_program_that_cannot_start_raises_one_kind_of_error(job, tmp_pat
 )
 async def test_an_exit_is_put_in_words(job, sh, script, words):
     assert how_it_ended((await job.run(sh(script), 30)).status) == words
+
+
+async def test_a_cancellation_during_the_start_does_not_wait_for_what_the_program_has_started(job, sh, tmp_path):
+    before = psutil.Process().children()
+    running = asyncio.create_task(job.run(sh("sleep 600 & echo $! > new; mv new pid; wait"), 600))
+    while set(psutil.Process().children()) <= set(before):
+        await asyncio.sleep(0)
+    deadline = time.monotonic() + 30
+    while not (tmp_path / "pid").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)  # The loop is held, so that the start is still under way.
+    running.cancel()
+    assert (await asyncio.wait([running], timeout=30))[0]
+    await job.end()
+    assert is_gone(int((tmp_path / "pid").read_text()))

@@ -171,3 +171,18 @@ def _name(task: asyncio.Future[Any]) -> str:
         return "that was awaited"
     unnamed = task.get_name().startswith("Task-")
     return getattr(task.get_coro(), "__qualname__", task.get_name()) if unnamed else task.get_name()
+
+
+async def uninterrupted(work: Awaitable[T], hasten: Callable[[], None] = lambda: None) -> T:
+    """Await `work`. If the caller is cancelled, call `hasten`, and pass the cancellation on once `work` is done."""
+    future = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        if not future.done():
+            hasten()
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        future.exception()  # Work that was cut short is expected to fail.
+        raise

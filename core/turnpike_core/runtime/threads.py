@@ -5,9 +5,11 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import IO, Literal, ParamSpec, TypeVar
+
+from turnpike_core.runtime.tasks import uninterrupted
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,17 +25,7 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
 
 async def to_the_end(work: Callable[[], T], hasten: Callable[[], None]) -> T:
     """Run `work` in a thread. If the caller is cancelled, call `hasten` and wait for `work` to return."""
-    future = asyncio.get_running_loop().run_in_executor(_THREADS, work)
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        if not future.done():
-            hasten()
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        future.exception()  # Work that was cut short is expected to fail.
-        raise
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(_THREADS, work), hasten)
 
 
 @asynccontextmanager

@@ -44,11 +44,11 @@ class Adapter(Protocol):
     async def run(self, to_cli: Callable[[JsonObject], None], to_protocol: Callable[[JsonObject], None]) -> NoReturn:
         """This runs from the start of the process, and is cancelled at its end."""
 
-    def takes_from_cli(self, line: JsonObject) -> bool:
-        """Whether the line is for the library alone."""
+    def intercept_from_cli(self, line: JsonObject) -> bool:
+        """Pass a line of the CLI's to the library if it wants it. Returns True if the protocol is not to see it."""
 
-    def takes_from_protocol(self, line: JsonObject) -> bool:
-        """Whether the line is for the library alone."""
+    def intercept_from_protocol(self, line: JsonObject) -> bool:
+        """Pass a line of the protocol's to the library if it wants it. Returns True if the CLI is not to get it."""
 
 
 @dataclass(frozen=True)

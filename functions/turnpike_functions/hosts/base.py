@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
 from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.tasks import uninterrupted
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.values.units import KiB
@@ -98,9 +99,13 @@ class Job:
         return self.scratch or await in_thread(self._make_scratch)
 
     async def spawn(self, command: Command, on_stderr: OnStderr = lambda lines: None) -> Child:
-        child = await self._host.spawn(command, self, on_stderr)
-        self._children.append(child)
-        return child
+        """A start is never cancelled halfway, which would leave a program that the job does not know of."""
+
+        async def start() -> Child:
+            self._children.append(child := await self._host.spawn(command, self, on_stderr))
+            return child
+
+        return await uninterrupted(start())
 
     async def run(self, command: Command, seconds: float, *, kept_bytes: int = 64 * KiB) -> Completed:
         """Run a program without input, and keep the end of its output. Raises `OSError`, and so `TimeoutError`."""

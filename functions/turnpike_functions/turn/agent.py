@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.threads import in_thread
 from turnpike_functions import transcripts
 from turnpike_functions.agents.driver import Driver
@@ -18,17 +19,16 @@ from turnpike_functions.warm import Conversation, WarmPool
 async def ready_agent(
     attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry, warm: WarmPool
 ) -> AsyncIterator[Conversation]:
-    """On exit the agent is ended, unless its turn was saved with the agent merely paused. Then it is kept warm."""
+    """On exit the agent is ended, unless it has been put in the warm pool."""
     conversation = await _resume(attempt, turn, warm) or await _start(attempt, turn, driver, cached)
-    agent = conversation.agent
-    async with AsyncExitStack() as on_exit:
-        on_exit.push_async_callback(agent.end)
-        agent.on_native_id = cached.note
-        cached.note(agent.protocol.native_id)
+    try:
+        conversation.agent.on_native_id = cached.note
+        cached.note(conversation.agent.protocol.native_id)  # The CLI's files exist even if it is never prompted.
         yield conversation
-        if agent.reusable and warm.capacity:
-            warm.park(attempt.claim.session, attempt.lease.token, conversation)
-            on_exit.pop_all()
+    finally:
+        if not warm.holds(attempt.claim.session):
+            with boundary("ending an agent"):
+                await conversation.agent.end()
 
 
 async def _resume(attempt: Attempt, turn: ResolvedTurn, warm: WarmPool) -> Conversation | None:

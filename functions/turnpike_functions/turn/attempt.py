@@ -12,7 +12,7 @@ from turnpike_core.store.keys import agent_of
 from turnpike_core.store.leases import Claim, Lease
 from turnpike_core.telemetry.tracing import Span
 from turnpike_functions.hosts.base import Host, Job
-from turnpike_functions.turn.inbox import Inbox
+from turnpike_functions.turn.inbox import CutShort, Inbox
 from turnpike_functions.turn.report import Report
 
 
@@ -49,6 +49,11 @@ class Attempt:
         self._was_warm = True
         self._cover(job)
 
+    def pause(self, job: Job) -> None:
+        """Pause the job of an agent that is to be kept warm. No renewal of the lease resumes it."""
+        self.jobs.remove(job)
+        job.tree.park()
+
     def lease_renewed(self) -> None:
         for job in self.jobs:
             job.tree.allow_until(self.lease.deadline)
@@ -57,8 +62,12 @@ class Attempt:
     async def starting(self) -> AsyncIterator[None]:
         """The steps before the prompt. Raises `CutShort` if the turn is cut during them."""
         with Span("start agent", self.span.trace) as span:
-            async with self.inbox.unless_cut():
-                yield
+            try:
+                async with self.inbox.unless_cut():
+                    yield
+            except CutShort:
+                span.end()  # A cut is no failure of the start.
+                raise
             span.note(warm=self._was_warm)
 
     def _cover(self, job: Job) -> Job:

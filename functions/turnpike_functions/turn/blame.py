@@ -1,6 +1,7 @@
 """Telling a turn's failure from its handler's, so that a broken handler does not fail the turns that it takes."""
 
 from turnpike_core.errors import AgentStartFailed, AuthFailed, DiskFull
+from turnpike_core.runtime.boundaries import boundary
 from turnpike_functions.health import Health
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.ending import ending_so_far
@@ -9,6 +10,11 @@ from turnpike_functions.turn.report import Unforeseen
 
 async def examine_handler(attempt: Attempt, health: Health) -> None:
     """Update the handler's health from the turn, and note in the report what `decide` needs to know of it."""
+    with boundary("examining the handler"):  # If this fails, the turn keeps its own ending.
+        await _examine(attempt, health)
+
+
+async def _examine(attempt: Attempt, health: Health) -> None:
     report, agent, refused_by = attempt.report, attempt.agent, attempt.claim.refused_by
     outcome = ending_so_far(report).outcome
     if not report.prompted:

@@ -16,10 +16,11 @@ from turnpike_functions.health import Health
 from turnpike_functions.running_agent import RunningAgent
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.events import EventWriter
-from turnpike_functions.turn.inbox import CutShort, Fail, HandOver, Inbox, Stop
+from turnpike_functions.turn.inbox import CutShort, Fail, Inbox, Stop, interrupts
 from turnpike_functions.turn.report import as_turn_failure
 from turnpike_functions.turn.resolve import ResolvedTurn
 
+_SILENCE_POLL_SECONDS = 1
 _INTERRUPT_SECONDS = 3  # An interrupted agent has this long to say what it has spent, before it is killed.
 
 
@@ -56,7 +57,7 @@ async def converse(
 async def _follow_inbox(inbox: Inbox, agent: RunningAgent) -> Ending:
     """Returns only if the agent does not react to an interrupt."""
     while not inbox.cut:
-        if await inbox.get() == HandOver(at_once=False):
+        if not interrupts(await inbox.get()):
             agent.hand_over()
     agent.interrupt()
     await asyncio.sleep(_INTERRUPT_SECONDS)
@@ -65,14 +66,17 @@ async def _follow_inbox(inbox: Inbox, agent: RunningAgent) -> Ending:
 
 async def _limit_silence(attempt: Attempt, agent: RunningAgent, events: EventWriter) -> NoReturn:
     """An agent that the guard has paused is not idle, and nor is one whose command is still running."""
-    limit, busy_at = attempt.settings.idle_seconds, time.monotonic()
+    limit, tree = attempt.settings.idle_seconds, agent.job.tree
+    busy_at = looked_at = time.monotonic()
     while True:
-        await asyncio.sleep(limit / 10)
-        tree, silent_for = agent.job.tree, time.monotonic() - max(busy_at, events.heard_at)
+        await asyncio.sleep(min(_SILENCE_POLL_SECONDS, limit / 10))
+        now, busy = time.monotonic(), tree.overdue
         may_run_commands = events.in_call or agent.protocol.acts_unseen
-        if tree.overdue or (silent_for > limit / 10 and may_run_commands and await tree.commands()):
-            busy_at = time.monotonic()
-        elif silent_for > limit:
+        if not busy and may_run_commands and now - max(events.heard_at, looked_at) > limit / 10:
+            looked_at, busy = now, bool(await tree.commands())  # This reads the process table, so it is done seldom.
+        if busy:
+            busy_at = now
+        elif now - max(busy_at, events.heard_at) > limit:
             message = f"the agent was silent for {limit:g} s (idle_seconds) with no command running"
             attempt.inbox.put(Fail(AgentIdle(message)))
 

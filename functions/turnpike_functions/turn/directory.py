@@ -44,12 +44,12 @@ async def working_directory(
         on_exit.callback(attempt.report.warnings.extend, warnings)
         try:
             workspace = await _open(attempt, turn, workspaces, warnings)
+            on_exit.push_async_callback(_release, attempt, workspace)
+            if not await in_thread(os.path.isdir, path := workspace.path / turn.subdir):
+                raise CwdNotFound(f"the workspace that cwd is routed to has no directory {quoted(turn.subdir)}")
         except BaseException:
-            await warm.discard(attempt.claim.session)  # The warm agent's directory may have been replaced under it.
+            await warm.discard(attempt.claim.session)  # The next turn may replace the directory under a warm agent.
             raise
-        on_exit.push_async_callback(_release, attempt, workspace)
-        if not await in_thread(os.path.isdir, path := workspace.path / turn.subdir):
-            raise CwdNotFound(f"the workspace that cwd is routed to has no directory {quoted(turn.subdir)}")
         yield Directory(path, workspace)
 
 

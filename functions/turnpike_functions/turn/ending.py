@@ -46,7 +46,7 @@ def decide(report: Report) -> Settle | Requeue:
             return requeue
         case "stopped":
             return Settle(requeue.spent.aborted())
-        case "not_resumable":  # The agent was prompted, but the stored transcript does not have the prompt.
+        case "not_resumable":  # The stored transcript lacks the prompt, or too many handlers have failed to start.
             lost = HandlerLost(f"handler {report.handler} shut down as the turn began")
             return Settle(_failing(requeue.spent, lost))
 

@@ -38,6 +38,11 @@ Cut = Stop | HandOver | Fail
 Message = Cut | LeaseRevoked
 
 
+def interrupts(cut: Cut) -> bool:
+    """Whether a prompted agent is to be interrupted, and not just asked to leave off between two tool calls."""
+    return not isinstance(cut, HandOver) or cut.at_once
+
+
 class CutShort(Exception):
     """The turn was cut before its agent was prompted."""
 
@@ -56,7 +61,7 @@ class Inbox:
         if isinstance(message, LeaseRevoked):
             self._lease.cancel()
             return
-        if message != HandOver(at_once=False) and not isinstance(self.cut, Stop | Fail):
+        if interrupts(message) and not isinstance(self.cut, Stop | Fail):
             self.cut = message
         self._unread.put_nowait(message)
         self._start.cancel()

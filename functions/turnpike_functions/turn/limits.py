@@ -10,6 +10,7 @@ from turnpike_core.errors import DiskLimitExceeded, DurationExceeded
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.tasks import Background
 from turnpike_core.runtime.threads import in_thread
+from turnpike_functions.cache import Cache
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.ending import ending_so_far
@@ -33,11 +34,12 @@ async def enforcing_limits(attempt: Attempt, turn: ResolvedTurn, workspaces: Wor
         await watchers.cancel()
 
 
-async def drop_oversized_workspace(attempt: Attempt, workspaces: Workspaces) -> None:
+async def drop_oversized_workspace(attempt: Attempt, cache: Cache, workspaces: Workspaces) -> None:
     """The ignored files that failed this turn must not fail the session's next turn too."""
     if ending_so_far(attempt.report).outcome.error_code == DiskLimitExceeded.code:
         with boundary("deleting a workspace that is past max_session_disk_bytes"):
-            await workspaces.forget(attempt.claim.session)
+            async with cache.using(attempt.claim.session, attempt.claim.incarnation):
+                await workspaces.forget(attempt.claim.session)
 
 
 async def _limit_duration(attempt: Attempt, limit_ms: int) -> None:

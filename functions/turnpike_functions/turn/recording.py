@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from turnpike_core.errors import LeaseLost, TurnFailed
 from turnpike_core.runtime.tasks import Background
@@ -13,16 +13,19 @@ from turnpike_functions.turn.ending import ending_so_far
 from turnpike_functions.turn.events import EventWriter
 from turnpike_functions.turn.inbox import Fail, Inbox, LeaseRevoked
 from turnpike_functions.turn.report import as_turn_failure
-from turnpike_functions.warm import Conversation
+from turnpike_functions.warm import Conversation, WarmPool
 from turnpike_functions.workspaces import Workspace
 
 
 @asynccontextmanager
 async def recording(
-    attempt: Attempt, conversation: Conversation, workspace: Workspace | None
+    attempt: Attempt, conversation: Conversation, workspace: Workspace | None, warm: WarmPool
 ) -> AsyncIterator[EventWriter]:
-    """On exit the agent is paused or ended, and the turn is saved. Raises if some of it cannot be stored."""
-    agent, errands, agent_done = conversation.agent, Background(), asyncio.Event()
+    """On exit the agent is paused or ended, the turn is saved, and a paused agent is put in the warm pool.
+
+    Raises if some of the turn cannot be stored.
+    """
+    agent, report, errands, agent_done = conversation.agent, attempt.report, Background(), asyncio.Event()
     events = EventWriter(attempt)
 
     def may_have_acted() -> bool:
@@ -33,29 +36,33 @@ async def recording(
     attempt.save_again = checkpoints.save_whole
     writing = errands.start("storing events", _or_cut(events.write(), attempt.inbox))
     saving = errands.start("saving checkpoints", _or_cut(checkpoints.run(agent_done), attempt.inbox))
-    try:
+    async with AsyncExitStack() as on_failure:
+        on_failure.push_async_callback(errands.cancel)
+        on_failure.push_async_callback(agent.end)  # This runs first, since an errand may take long to end.
         yield events
         agent_done.set()
         events.close()
-        if may_have_acted():
-            attempt.report.ended_commands = await agent.job.tree.commands()
-        await _save_the_end(attempt, agent, checkpoints, saving)
+        try:
+            report.ended_commands = await agent.job.tree.commands() if may_have_acted() else []
+            keep = await _save_the_end(attempt, agent, checkpoints, saving, may_keep=warm.capacity > 0)
+        except LeaseLost:
+            raise
+        except Exception:
+            await agent.end()
+            await errands.finished()  # The events are worth storing even without the checkpoint.
+            raise
         if unwritten := await writing:
             raise unwritten
-    except BaseException as error:
-        try:
-            await agent.end()  # This comes first, since an errand may take long to end.
-            if isinstance(error, Exception) and not isinstance(error, LeaseLost) and agent_done.is_set():
-                await errands.finished()
-        finally:
-            await errands.cancel()
-        raise
+        on_failure.pop_all()
+    if keep:
+        warm.park(attempt.claim.session, attempt.lease.token, conversation)
 
 
 async def _save_the_end(
-    attempt: Attempt, agent: RunningAgent, checkpoints: Checkpoints, saving: Awaitable[object]
-) -> None:
-    ending = ending_so_far(attempt.report)
+    attempt: Attempt, agent: RunningAgent, checkpoints: Checkpoints, saving: Awaitable[object], *, may_keep: bool
+) -> bool:
+    """The agent is brought to rest before its files are read. Returns whether it was only paused, to be kept warm."""
+    report, ending, keep = attempt.report, ending_so_far(attempt.report), False
     if ending.outcome.is_error or ending.outcome.stop_reason == "aborted":
         await agent.end()
         await saving
@@ -63,18 +70,14 @@ async def _save_the_end(
     else:
         await saving
         growth = await checkpoints.growth_up_to(ending.last_mark)  # The agent writes it a moment after printing it.
-        if _is_worth_keeping(attempt, agent):
-            attempt.jobs.remove(agent.job)  # No renewal of the lease may resume it.
-            agent.job.tree.park()
+        undisturbed = not (ending.unfinished or report.ended_commands or attempt.inbox.cut)
+        if keep := may_keep and undisturbed and agent.reusable:
+            attempt.pause(agent.job)
         else:
             await agent.end()
     await despite_blob_outage(lambda: checkpoints.save(growth))
-    attempt.report.saved = True
-
-
-def _is_worth_keeping(attempt: Attempt, agent: RunningAgent) -> bool:
-    disturbed = attempt.report.ending.unfinished or attempt.report.ended_commands or attempt.inbox.cut
-    return agent.reusable and not disturbed
+    report.saved = True
+    return keep
 
 
 async def _or_cut(errand: Awaitable[None], inbox: Inbox) -> TurnFailed | None:

@@ -35,8 +35,8 @@ async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effect
     """Take a claimed turn to its end, or as far as this handler can.
 
     No step ends the turn. The steps note what happened in `attempt.report`, and `decide` alone turns that into an
-    ending. Stops, hand-overs and exceeded limits arrive through `attempt.inbox`. The one way past `decide` is a lost
-    lease: `LeaseLost` is raised, nothing more is written, and the turn is the sweeper's to requeue or settle.
+    ending. Stops, hand-overs and exceeded limits arrive through `attempt.inbox`. If the lease is lost or the handler
+    exits, nothing more is written, and the relay's sweeper requeues or settles the turn.
     """
     claim, report = attempt.claim, attempt.report
     async with attempt.inbox.while_leased():
@@ -51,8 +51,9 @@ async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effect
                     turn = turn.working_in(directory.path)
                     conversation = await hold(ready_agent(attempt, turn, driver, cached, machine.warm))
                 await mark_prompted(attempt, turn)  # From here on, the turn may be continued but never begun again.
-                async with recording(attempt, conversation, directory.workspace) as events:  # It saves on exit.
+                async with recording(attempt, conversation, directory.workspace, machine.warm) as events:
                     await converse(attempt, turn, conversation.agent, events, machine.health)
-        await drop_oversized_workspace(attempt, machine.workspaces)
+                # By now the agent is paused or ended, and the turn is saved. The workspace is released next.
+        await drop_oversized_workspace(attempt, machine.cache, machine.workspaces)
         await examine_handler(attempt, machine.health)  # This notes whether another handler could do better.
     return await finish(attempt, decide(report))

@@ -47,8 +47,11 @@ class _Question(NamedTuple):
 
 
 class ClaudeProtocol(AgentProtocol):
-    """The process is `starting` until its handshake is done. Each turn is `running`, then `closing` while the CLI is
-    asked what its lines left out, and then the process is `idle`."""
+    """The process is `starting` until its first prompt.
+
+    Each turn is `running`, and then `closing` while the CLI is asked what its lines left out. Between turns the process
+    is `idle`.
+    """
 
     def __init__(
         self,
@@ -149,13 +152,17 @@ class ClaudeProtocol(AgentProtocol):
         yield Send({"type": "sdk", "id": asked.request_id, "denial": denial})
 
     def timer_expired(self) -> Actions:
-        return self._answered({}) if self._question else self._close_turn()
+        return self._stop_waiting()
 
     def exited(self, exit: Exit) -> Actions:
         self._exit = exit
         if self._state == "starting":
             raise self._start_failure(exit)
-        return self.timer_expired()
+        return self._stop_waiting()
+
+    def _stop_waiting(self) -> Actions:
+        """Go on without the answer to an open question, or without the line that would say that the CLI is idle."""
+        return self._answered({}) if self._question else self._close_turn()
 
     # The start
 
@@ -166,9 +173,7 @@ class ClaudeProtocol(AgentProtocol):
             case "connected":
                 self._check_agent(as_object(line["info"]))
                 request = {"subtype": "apply_flag_settings", "settings": self._late_settings}
-                yield from (
-                    self._ask(request, _SETTINGS_SECONDS, self._applied) if self._late_settings else self._ready()
-                )
+                yield from (self._ask(request, _SETTINGS_SECONDS, self._applied) if self._late_settings else [Ready()])
             case "before_tool":
                 yield AskGate(line["id"], f"{PROVIDER}::{line['tool']}", line["args"])
             case "after_tools":
@@ -185,11 +190,7 @@ class ClaudeProtocol(AgentProtocol):
         if response.get("subtype") != "success":
             reason = str(response.get("error", "it gave no answer"))[:4000]
             raise AgentStartFailed(f"{_TITLE} did not take allowed_tools and disallowed_tools: {reason}")
-        return self._ready()
-
-    def _ready(self) -> Actions:
-        self._state = "idle"
-        yield Ready()
+        return [Ready()]
 
     def _start_failure(self, exit: Exit) -> TurnFailed:
         for line, _ in self._early_lines:

@@ -60,7 +60,7 @@ class SdkAdapter(Transport):
                 async with asyncio.timeout(_DISCONNECT_SECONDS):
                     await client.disconnect()
 
-    def takes_from_cli(self, line: JsonObject) -> bool:
+    def intercept_from_cli(self, line: JsonObject) -> bool:
         # The SDK stops reading at the first control frame of a wrong shape, so it is given none.
         match line:
             case (
@@ -72,7 +72,7 @@ class SdkAdapter(Transport):
         # The protocol makes control requests of its own, so it is shown the responses too.
         return line.get("type") in ("control_request", "control_cancel_request", _SDK)
 
-    def takes_from_protocol(self, line: JsonObject) -> bool:
+    def intercept_from_protocol(self, line: JsonObject) -> bool:
         if line["type"] == _SDK and (answer := self._answers.get(line["id"])) and not answer.done():
             answer.set_result(line)
         return bool(line["type"] == _SDK)

@@ -1,0 +1,55 @@
+"""What the steps of a turn leave behind when one of them fails."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.harness.fake_agent import FakeProtocol, answer
+from tests.harness.store import new_turn
+from turnpike_core.contract.turns import Outcome
+from turnpike_core.errors import AuthFailed
+from turnpike_functions.agents.protocol import Ending
+from turnpike_functions.health import Health
+from turnpike_functions.turn.checkpoints import Checkpoints
+
+
+@pytest.fixture
+def clis(monkeypatch):
+    """The CLIs that have answered. Each asks to be kept warm."""
+    monkeypatch.setattr(FakeProtocol, "reusable", True)
+    return []
+
+
+def noting(clis):
+    return lambda cli: clis.append(cli) or answer(cli)
+
+
+async def test_a_fault_in_examining_the_handler_leaves_the_turn_its_own_ending(deployment, monkeypatch):
+    async def refuse(cli):
+        return Ending(Outcome(cost_usd=2).failed(AuthFailed("invalid key")))
+
+    monkeypatch.setattr(Health, "has_sound_peer", lambda *_: 1 / 0)
+    await deployment.add_handler(behave=refuse)
+    outcome = await deployment.run("turn")
+    assert (outcome.error_code, outcome.cost_usd) == ("auth_failed", 2)
+
+
+async def test_a_turn_that_fails_in_its_workspace_ends_the_warm_agent_there(deployment, clis):
+    await deployment.add_handler(behave=noting(clis))
+    await deployment.run("first", "session")
+    assert not clis[0].closed.is_set()
+
+    routed = new_turn("routed", "session", workspace={})
+    routed = replace(routed, spec=routed.spec.model_copy(update={"subdir": "absent"}))
+    await deployment.broker.announce((await deployment.store.turns.admit(routed)).effects)
+    assert ((await deployment.outcome("routed")).error_code, clis[0].closed.is_set()) == ("cwd_not_found", True)
+
+
+@pytest.mark.parametrize("warm_processes", [0, 1])
+async def test_an_agent_that_cannot_be_kept_is_ended_before_the_last_save(
+    deployment, clis, monkeypatch, warm_processes
+):
+    save, ended = Checkpoints.save, []
+    monkeypatch.setattr(Checkpoints, "save", lambda *args: ended.append(clis[0].closed.is_set()) or save(*args))
+    await deployment.add_handler(behave=noting(clis), warm_processes=warm_processes)
+    assert ((await deployment.run("turn")).result, ended) == ("done", [not warm_processes])
