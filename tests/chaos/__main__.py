@@ -16,6 +16,7 @@ from tests.chaos.nemesis import CLUSTER_KINDS, KINDS
 from tests.chaos.plan import draw
 from tests.chaos.run import run
 from tests.chaos.summary import summary
+from tests.harness.tools import installed_agents
 
 
 @click.command(context_settings={"show_default": True})
@@ -40,7 +41,7 @@ def main(seed, turns, faults, only, cluster, callers, handlers, keep, saved):
     seed = random.randrange(1_000_000) if seed is None else seed
     directory = Path(tempfile.mkdtemp(prefix="chaos-"))
     click.echo(f"Seed {seed}, in {directory}", err=True)
-    plan = draw(seed, turns, faults, only or kinds, callers)
+    plan = draw(seed, turns, faults, only or kinds, callers, installed_agents())
     history = run(plan, directory, callers=callers, handlers=handlers, cluster=cluster, progress=_show_progress)
     status = _report(history)
     if status or keep:

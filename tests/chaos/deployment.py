@@ -151,9 +151,10 @@ def _add_sentinel(local, primary):
 
 
 @contextlib.contextmanager
-def deployed(directory, *, cluster, handlers, lease, env, steps_clock):
+def deployed(directory, *, cluster, handlers, agents, lease, env, steps_clock):
     with contextlib.ExitStack() as stack:
         fleet = stack.enter_context(Fleet(directory, redis_config=_REDIS))
+        fleet.settings["agents"] = agents
         deployment = (Cluster if cluster else Deployment)(fleet, stack)
         if steps_clock:  # it needs a C compiler, which other runs can do without
             deployment.clock = RedisClock(fleet.redis_server)

@@ -1,5 +1,6 @@
 """What a run will do, drawn from its seed. The same seed gives the same turns and faults, but not the same timing."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from typing import Literal
@@ -8,7 +9,8 @@ from pydantic import BaseModel
 
 _SESSION_TURNS = (8, 24)
 _MOVES = {"run": 50, "start": 14, "twice": 6, "enqueue": 7, "interrupt": 4, "stop": 4, "intrude": 4}
-_CODEX_SHARE = 0.25  # each of its turns starts a process
+# Sessions go to the agents in this order. Claude has most, since its turns cost the least.
+_ROTA = ("claude", "codex", "pi", "claude", "claude")
 
 
 class Turn(BaseModel):
@@ -78,13 +80,18 @@ class Plan(BaseModel):
     def size(self):
         return sum(move.size for session in self.sessions for move in session.moves)
 
+    @property
+    def agents(self):
+        """The agents to serve. Floods and a broken CLI are always Claude's."""
+        return sorted({"claude", *(session.agent for session in self.sessions)})
 
-def draw(seed: int, turns: int, faults: int, kinds: Sequence[str], callers: int) -> Plan:
+
+def draw(seed: int, turns: int, faults: int, kinds: Sequence[str], callers: int, agents: Sequence[str]) -> Plan:
     dice, sessions, left = random.Random(seed), [], turns
+    rota = itertools.cycle(agent for agent in _ROTA if agent in agents)
     while left > 0:
         length = min(dice.randint(*_SESSION_TURNS), left, -(-turns // callers))
-        agent = "codex" if len(sessions) % round(1 / _CODEX_SHARE) == 1 else "claude"
-        sessions.append(_session(dice, f"s{len(sessions)}", agent, length))
+        sessions.append(_session(dice, f"s{len(sessions)}", next(rota), length))
         left -= sum(move.size for move in sessions[-1].moves)
     # Dealt like cards, so that even a short run has every kind.
     deck = []

@@ -21,7 +21,7 @@ def run(plan, directory, *, callers, handlers=3, cluster=False, env=None, progre
     history = History(seed=plan.seed, lease=scaled(LEASE), slack=scaled(1))
     pace = Pace(plan.size, len(plan.strikes))
     steps_clock = any(strike.kind == "redis_clock_stepped" for strike in plan.strikes)
-    shape = {"cluster": cluster, "handlers": handlers, "steps_clock": steps_clock}
+    shape = {"cluster": cluster, "handlers": handlers, "agents": plan.agents, "steps_clock": steps_clock}
     with deployed(directory, lease=history.lease, env=env or {}, **shape) as deployment:
         fleet, began = deployment.fleet, time.monotonic()
         workload, vitals = Workload(deployment, history, pace, len(plan.sessions)), Vitals(fleet, history)

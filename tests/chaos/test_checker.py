@@ -8,6 +8,7 @@ from tests.chaos.checker import CHECKS, check
 from tests.chaos.history import Call, Command, Event, Exit, Fault, History, Logged, Request
 from tests.chaos.nemesis import KINDS
 from tests.chaos.plan import Turn, draw
+from turnpike_core.agents import AGENTS
 
 A, B, C = "s0t1", "s0t2", "s0t3"
 
@@ -212,7 +213,7 @@ def test_a_saved_history_is_checked_again_with_a_true_exit_code(tmp_path):
 
 
 def test_a_seed_fixes_the_plan_and_every_fault_comes_before_any_comes_again():
-    plan = draw(7, 100, len(KINDS), KINDS, 8)
-    assert plan == draw(7, 100, len(KINDS), KINDS, 8) != draw(8, 100, len(KINDS), KINDS, 8)
+    plan = draw(7, 100, len(KINDS), KINDS, 8, AGENTS)
+    assert plan == draw(7, 100, len(KINDS), KINDS, 8, AGENTS) != draw(8, 100, len(KINDS), KINDS, 8, AGENTS)
     assert sorted(strike.kind for strike in plan.strikes) == sorted(KINDS)
     assert plan.size >= 100

@@ -13,6 +13,7 @@ from tests.chaos.plan import Move, Plan, Session, Strike, Turn, draw
 from tests.chaos.run import run
 from tests.chaos.summary import summary
 from tests.harness import scaled
+from tests.harness.tools import installed_agents
 
 pytestmark = pytest.mark.timeout(scaled(400))
 
@@ -20,7 +21,7 @@ _LEASE_CHECK = re.compile(r"(?<!function )holds_lease\(turn\)|turn.state == 'run
 
 
 def test_the_promises_hold_under_each_fault(tmp_path_factory):
-    plan = draw(seed=1, turns=70, faults=len(KINDS), kinds=KINDS, callers=5)
+    plan = draw(seed=1, turns=70, faults=len(KINDS), kinds=KINDS, callers=5, agents=installed_agents())
     strikes = {strike.kind: strike for strike in plan.strikes}
     strikes["relay_flooded"].leases = 0.1  # a full flood takes as long as all the other faults together
     strikes["neighbour_silent"].pick = 0  # all four, and first, so that the run outlasts the relay's wait for them
@@ -35,6 +36,8 @@ def test_the_promises_hold_under_each_fault(tmp_path_factory):
     assert history.exits
     assert len(history.turns) >= 70
     assert any(request.file for request in history.requests)
+    agents = {turn.id: turn.agent for turn in history.turns}
+    assert {agents[request.turn] for request in history.requests} == set(installed_agents())
 
 
 def test_the_checker_fails_when_the_lease_check_is_taken_out(tmp_path, tmp_path_factory):

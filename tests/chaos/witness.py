@@ -52,7 +52,7 @@ def event(feed, payload, time=0):
         type=frame["type"],
         digest=hashlib.sha256(text.encode()).hexdigest()[:12],
         turns=sorted(set(_MENTION.findall(text))),
-        stop_reason=frame["message"]["stop_reason"] if frame["type"] == "turn_end" else None,
+        stop_reason=frame["message"]["stop_reason"] if (feed, frame["type"]) == ("agent", "turn_end") else None,
         time=time,
     )
 

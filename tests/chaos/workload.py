@@ -122,7 +122,7 @@ class Workload:
         async def receive(payload):
             event = witness.event(feed, payload, time.time())
             self._history.received.append(event)
-            if event.type == "agent_end" and not self._pace.abandoned:
+            if (feed, event.type) == ("agent", "agent_end") and not self._pace.abandoned:
                 self._errands.submit(self._try, self._consumer, payload["source"], "status", event.session)
 
         return receive

@@ -1,11 +1,18 @@
 """The programs that infra/tools.sh installs. A test that needs one is marked `tools`."""
 
 import os
+import shutil
 from pathlib import Path
 
+from turnpike_core.agents import AGENTS
 from turnpike_dev.environment import SYSTEM_PATH
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 PI = TOOLS / "pi" / "bin" / "pi"
 AGENT_PATH = os.pathsep.join((str(PI.parent), *SYSTEM_PATH))
 """The `PATH` of a test's handlers."""
+
+
+def installed_agents():
+    """The agents whose CLI is here. CI fails before any test if it cannot install them all."""
+    return [name for name, entry in AGENTS.items() if entry.is_packaged or shutil.which(name, path=PI.parent)]
