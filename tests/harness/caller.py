@@ -1,11 +1,10 @@
 """A caller on the bus, which is the official Python SDK and nothing of ours."""
 
-import os
 import threading
 import uuid
 from concurrent.futures import Future
-from unittest import mock
 
+import pytest
 from iii import InitOptions, InvocationError, TriggerAction, register_worker
 
 from tests.harness.collector import Collector
@@ -16,14 +15,17 @@ _environment_lock = threading.Lock()
 
 
 class Caller:
-    def __init__(self, url, home, namespace=None):
+    def __init__(self, url, home, namespace=None, prefix="turnpike"):
         self.name = f"caller-{uuid.uuid4().hex[:8]}"
-        self.namespace = namespace
+        self.namespace, self.prefix = namespace, prefix
+        """The deployment's prefix is also the id of its live settings."""
         options = InitOptions(
             worker_name=self.name, namespace=namespace, enable_metrics_reporting=False, otel={"enabled": False}
         )
         # The SDK writes a marker under HOME as it starts.
-        with _environment_lock, mock.patch.dict(os.environ, HOME=str(home), OTEL_ENABLED="false"):
+        with _environment_lock, pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HOME", str(home))
+            patch.setenv("OTEL_ENABLED", "false")
             self.sdk = register_worker(url, options)
 
     def call(self, function_id, payload=None, *, timeout=CALL_TIMEOUT, **request):

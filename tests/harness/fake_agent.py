@@ -2,14 +2,18 @@
 
 import asyncio
 import json
+import tempfile
 import uuid
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from turnpike_core.agents import AGENTS
 from turnpike_core.contract.turns import Outcome
+from turnpike_core.runtime.tasks import forever
 from turnpike_functions.agents.driver import Driver, Program
 from turnpike_functions.agents.protocol import AgentProtocol, Emit, Ending, Finished, Send
+from turnpike_functions.guard import Guard
 from turnpike_functions.hosts.base import Command
 from turnpike_functions.hosts.local import LocalHost
 
@@ -24,9 +28,10 @@ class FakeCli:
     pid = unread_bytes = unsent_bytes = 0
     status, stderr = None, b""
 
-    def __init__(self, driver, turn, scratch):
-        self.turn, self.scratch = turn, scratch
+    def __init__(self, driver, turn, job):
+        self.turn, self.job, self.scratch, self.contract = turn, job, job.scratch, driver.entry.contract
         self.native_id, self.prompt_mark = turn.native_id or str(uuid.uuid4()), uuid.uuid4().hex
+        self.transcript = driver.home / f"{self.native_id}.jsonl"
         self.interrupted, self.asked_to_hand_over, self.closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self.heeds_interrupts = True
         self._driver, self._output, self._work = driver, asyncio.Queue(), None
@@ -68,7 +73,7 @@ class FakeCli:
 
     async def _run(self):
         await asyncio.sleep(0)  # As with a real agent, the prompt is not in the transcript at once.
-        with (self._driver.home / f"{self.native_id}.jsonl").open("a") as transcript:
+        with self.transcript.open("a") as transcript:
             transcript.write(f'"{self.prompt_mark}"\n')
         try:
             self._finish(await self._driver.behave(self))
@@ -119,7 +124,7 @@ class FakeDriver(Driver):
     def __init__(self, name, settings, home, behave):
         super().__init__(AGENTS[name], settings, {AGENTS[name].home_variable: str(home)})
         self.behave, self.prompts = behave, []
-        home.mkdir(parents=True)
+        home.mkdir(parents=True, exist_ok=True)
 
     def locate(self, named):
         return Path("fake")
@@ -134,12 +139,35 @@ class FakeDriver(Driver):
         (self.home / f"{native_id}.jsonl").unlink(missing_ok=True)
 
     async def prepare(self, turn, job):
-        cli = FakeCli(self, turn, await job.make_scratch())
+        await job.make_scratch()
+        cli = FakeCli(self, turn, job)
         return Program(FakeCommand((), turn.cwd, cli=cli), FakeProtocol(cli))
+
+
+class NoGuard(Guard):
+    """A guard's process acts when its handler is frozen or gone, which a handler in the test's process never is."""
+
+    def __init__(self):
+        pass
+
+    async def died(self):
+        await forever()
+
+    def cover_children(self):
+        pass
+
+    def tell(self, order, tag, value=None):
+        pass
 
 
 class FakeHost(LocalHost):
     """Other programs, such as `workspace.setup`, really run."""
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls):
+        with tempfile.TemporaryDirectory(prefix="tp-") as scratch:
+            yield cls(NoGuard(), Path(scratch))
 
     async def spawn(self, command, job, on_stderr):
         return command.cli if isinstance(command, FakeCommand) else await super().spawn(command, job, on_stderr)

@@ -82,7 +82,7 @@ class Fleet:
             service.wait_ready()
 
     def caller(self, namespace=None):
-        caller = Caller(self.engine.url, self.directory / "callers", namespace)
+        caller = Caller(self.engine.url, self.directory / "callers", namespace, self.settings.get("prefix", "turnpike"))
         self._callers.append(caller)
         return caller
 
@@ -143,8 +143,7 @@ class Fleet:
         return [*self.handlers.values(), *self.relays]
 
     def _add_engine(self, options):
-        # A real engine can do without streams or state; for anything else, only the stand-in has a switch.
-        if not III_BIN or dataclasses.replace(options, streams=True, state=True) != BusOptions():
+        if not wants_real_engine(options):
             return self.local.add_bus("engine", options)
         ports = self.local.reserve_port(), self.local.reserve_port()
         engine = self.local.add(RealEngine(self.directory / "engine", *ports, options))
@@ -161,8 +160,13 @@ class Fleet:
         return variables
 
 
-def keys_without_expiry(client, allowed=()):
-    keys = set(client.scan_iter(count=1000))
+def wants_real_engine(options):
+    """A real engine can do without streams or state; for anything else, only the stand-in has a switch."""
+    return bool(III_BIN) and dataclasses.replace(options, streams=True, state=True) == BusOptions()
+
+
+def keys_without_expiry(client, allowed=(), within=None):
+    keys = set(client.scan_iter(within, count=1000))
     keys = sorted(keys.difference(*(client.scan_iter(pattern, count=1000) for pattern in allowed)))
     with client.pipeline(transaction=False) as pipeline:
         for key in keys:

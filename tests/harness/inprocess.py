@@ -1,8 +1,11 @@
-"""Handlers in the test's own event loop, on real servers, with an agent that is a coroutine of the test's."""
+"""Services in the test's own event loop, on real servers, with an agent that is a coroutine of the test's."""
 
 import asyncio
+import logging
 import os
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextvars import ContextVar, copy_context
+from functools import partial
 from unittest import mock
 
 import redis
@@ -17,23 +20,55 @@ from turnpike_core.runtime.tasks import Shutdown
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_functions import service
+from turnpike_relay import service as relay
+
+_service = ContextVar("service", default=None)
 
 
 class Service:
-    def __init__(self, name, serve, agent=None):
-        self.name, self.agent, self.shutdown = name, agent, Shutdown()
-        self.task = asyncio.create_task(serve(self.shutdown))
+    """A relay's or a handler's task. `agent` is a handler's driver for Claude."""
+
+    def __init__(self, settings, serve, agent=None):
+        self.name, self.agent, self.shutdown, self.log = settings.name, agent, Shutdown(), ""
+        self._may_exit = False
+        (context := copy_context()).run(_service.set, self)
+        self.task = asyncio.create_task(serve(self.shutdown), context=context)
+
+    async def exited(self):
+        self._may_exit = True
+        await asyncio.shield(self.task)
 
     async def end(self):
         """Fails if the service had ended by itself."""
-        exited = self.task.done() and not self.shutdown.asked.is_set()
+        exited = self.task.done() and not (self._may_exit or self.shutdown.asked.is_set())
+        self._may_exit = True
         self.task.cancel()
         await asyncio.wait([self.task])
         assert not exited, f"{self.name} exited: {self.task}"
 
 
+class _ServiceLogs(logging.Handler):
+    """Adds each line to the `log` of the service whose task wrote it."""
+
+    def emit(self, record):
+        if service := _service.get():
+            service.log += f"{self.format(record)}\n"
+
+    @classmethod
+    @contextmanager
+    def kept(cls):
+        handler = cls()
+        with ExitStack() as stack:
+            for logger in map(logging.getLogger, ("turnpike_core", "turnpike_relay", "turnpike_functions")):
+                stack.callback(logger.setLevel, logger.level)
+                stack.callback(logger.removeHandler, handler)
+                logger.setLevel(logging.INFO)
+                logger.addHandler(handler)
+            yield
+
+
 class Deployment:
-    """The test takes the relay's part: it admits turns to the store, and announces them."""
+    """Unless it starts a relay, the test takes that part: it admits turns to the store, and announces them."""
 
     def __init__(self, stack, directory, settings, store, broker):
         self.directory, self.settings, self.store, self.broker = directory, settings, store, broker
@@ -46,23 +81,29 @@ class Deployment:
         options = Settings(redis_url=redis_url, nats_url=nats_url, prefix=new_prefix(), agents="claude", **settings)
         async with AsyncExitStack() as stack:
             stack.enter_context(mock.patch.dict(os.environ))  # a handler changes its process's variables
+            stack.enter_context(_ServiceLogs.kept())
             store = await stack.enter_async_context(Store.open(options))
             broker = await stack.enter_async_context(Broker.open(options))
             await broker.reached()
             yield cls(stack, directory, options, store, broker)
 
-    def add(self, name, serve, agent=None):
-        self._stack.push_async_callback((added := Service(name, serve, agent)).end)
-        return added
+    def start_relay(self, configuration):
+        return self._keep(Service(configuration.settings, partial(relay.serve, configuration)))
+
+    def start_handler(self, configuration, behave):
+        settings = configuration.settings
+        home = self.directory / settings.name / "home"
+        drivers = {name: FakeDriver(name, settings, home / name, behave) for name in settings.agents}
+        serve = partial(service.serve, configuration, drivers_for=lambda _: drivers, open_host=FakeHost.open)
+        return self._keep(Service(settings, serve, drivers.get("claude")))
+
+    def _keep(self, started):
+        self._stack.push_async_callback(started.end)
+        return started
 
     async def add_handler(self, name="a", behave=answer, **settings):
         own = self.settings.model_copy(update={"name": name, "data_dir": self.directory / name / "data", **settings})
-        agent = FakeDriver("claude", own, self.directory / name / "home", behave)
-        handler = self.add(
-            name,
-            lambda stop: service.serve(Configuration(own), stop, lambda _: {"claude": agent}, FakeHost.open),
-            agent,
-        )
+        handler = self.start_handler(Configuration(own), behave)
 
         async def is_ready():
             presence = await self.presence(name)

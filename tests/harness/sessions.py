@@ -100,7 +100,7 @@ def failed(code=None):
 
 def set_live(caller, **settings):
     """Replace Turnpike's live settings as an operator does, and wait until the pools' limits hold."""
-    caller.call("configuration::set", {"id": "turnpike", "value": settings})
+    caller.call("configuration::set", {"id": caller.prefix, "value": settings})
     caller.call("turnpike::on-config-change")
 
     def in_force():

@@ -14,7 +14,6 @@ from turnpike_core.contract.live import LiveSettings, PoolLimits
 from turnpike_core.engine import EngineError, Link
 from turnpike_core.store.keys import session_key, turn_key
 from turnpike_dev.bus import BusOptions
-from turnpike_relay import service as relay
 
 JUNK = [
     *(b"", b"junk", b"\xff\x00\xfe", b"a b\r\nPUB x 0", b"../..", b"x" * 100_000),
@@ -114,7 +113,7 @@ async def site(tmp_path, redis_url, nats_url, engine_url, monkeypatch):
     ):
         site = Site(deployment, link)
         configuration = Configuration(deployment.settings, LiveSettings(pools={"default": PoolLimits(max_running=500)}))
-        site.services.append(deployment.add("relay", lambda shutdown: relay.serve(configuration, shutdown)))
+        site.services.append(deployment.start_relay(configuration))
         site.services.append(await deployment.add_handler(behave=site.behave))
         await until(lambda: site.attempt("status", session_id="any"))
         gate = await site.running("bystander", "bystander")

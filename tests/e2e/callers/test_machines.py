@@ -123,17 +123,6 @@ def test_a_stopped_turn_is_aborted_and_not_carried_on(request, pooled, claude, t
     assert not (tmp_path / "carried-on").exists()
 
 
-def test_without_handlers_a_turn_waits_and_then_ends_as_no_handler(session, live):
-    live(pools={"hasty": {"queue_seconds": 0.2, "max_running": 9}})
-    frames = session.bind()
-    reply = session.run(pool="hasty")
-    assert ending(reply) == failed("no_handler")
-    assert "pool hasty" in reply["result"]
-    assert session.result(reply["turn_id"])["phases_ms"]["queued"] >= 200
-    assert frames.wait_for("turn_end")["message"]["error_message"] == reply["result"]
-    assert (session.status()["live"], session.record["status"]) == (False, "error")
-
-
 def test_services_wait_for_their_servers_and_turns_wait_for_a_handler(fleet):
     servers = {"Redis": fleet.redis_server, "NATS": fleet.nats_server, "the engine": fleet.engine}
     for server in servers.values():

@@ -1,108 +1,19 @@
-"""Pools, routes and caps: how operators and callers bound what runs, where, and for how much."""
-
-from itertools import accumulate
+"""Routes and cost caps with real agents. `tests/inprocess/test_pools.py` has the rules of pools and routes."""
 
 import pytest
 
-from tests.harness import eventually, script
-from tests.harness.sessions import AGENTS, CLAUDE_REQUEST_USD, ENDED, Session, ending, failed, refused
+from tests.harness import script
+from tests.harness.sessions import CLAUDE_REQUEST_USD, ENDED, ending, failed
 
 # These make an answer from the scripted model cost Codex what it costs Claude.
 CODEX_PRICES = {"*": {"input": 5, "output": 10}}
 
 
-def load(caller, pool):
-    return next(found for found in caller.call("turnpike::fleet")["pools"] if found["name"] == pool)
-
-
-def most_at_once(results):
-    """By Redis's own clock, which stamps every claim and every settlement."""
-    changes = []
-    for result in results:
-        phases = result["phases_ms"]
-        claimed = result["admitted_at_ms"] + phases["waiting"] + phases["queued"]
-        changes += [(claimed, 1), (claimed + phases["starting"] + phases["running"], -1)]
-    return max(accumulate(change for _, change in sorted(changes)))
-
-
-def test_a_pool_sticks_to_its_session_and_an_unknown_one_is_named(session):
-    with refused("unknown_pool", '"bacth"', "batch, default"):
-        session.run(pool="bacth")
-    assert session.record is None
-    nowhere = {"cwd": "/no/such/directory"}
-    handlers = [session.run(**nowhere, pool=pool)["handler"] for pool in (None, "batch", None, "default", None)]
-    assert handlers == ["a", "b", "b", "a", "a"]
-
-
-def test_a_long_batch_holds_up_no_other_pool_and_keeps_to_max_running(pooled, caller, live, add_handlers):
-    add_handlers(pool="batch", agents=AGENTS)
-    live(pools={"batch": {"max_running": 2}})
-    batch = [Session(caller, AGENTS[n % 2], pool="batch") for n in range(302)]
-    turns = [session.start(script({"hold": "go"})) for session in batch[:2]]
-    eventually(lambda: pooled.model.held("go") == 2)
-    # Most of them find no directory, so that they hold a slot without the price of an agent.
-    turns += [session.start(cwd="/no/such/directory" if n % 75 else None) for n, session in enumerate(batch[2:])]
-
-    assert Session(caller).run()["result"] == "reply 1"
-    assert load(caller, "batch").items() >= {"running": 2, "queued": 300, "held": 300}.items()
-
-    pooled.model.release("go")
-    results = [session.settled(turn) for session, turn in zip(batch, turns, strict=True)]
-    endings = [ending(result["outcome"]) for result in results]
-    assert (endings.count(ENDED), endings.count(failed("cwd_not_found"))) == (6, 296)
-    assert most_at_once(results) == 2
-    assert len({result["handler"] for result in results}) == 2
-
-
-def test_a_paused_pool_keeps_its_turns_up_to_its_own_limit(pooled, session, live):
-    live(pools={"batch": {"max_running": 0, "max_queued": 2, "queue_seconds": 0.1}})
-    rival = Session(session.caller, next(agent for agent in AGENTS if agent != session.agent))
-    turn_id, _ = session.start(pool="batch"), rival.start(pool="batch")
-    late = Session(session.caller, session.agent)
-    with refused("queue_full", '"batch"', "max_queued"):
-        late.start(pool="batch")
-    assert late.record is None
-    assert late.run(cwd="/no/such/directory")["handler"] == "a"
-    rival.call("stop")
-
-    assert session.result(turn_id, wait_ms=1500)["state"] == "queued"
-    live(pools={"batch": {"max_running": 1}})
-    assert ending(session.outcome(turn_id)) == ENDED
-
-
-def test_routes_let_an_editor_send_the_path_on_its_own_machine(session, live, repos, tmp_path):
+def test_a_route_gives_an_editors_path_a_pool_and_a_workspace(claude, live, repos):
     workspace = {"repo": repos.create("app", {"src/main.py": "from the repository"})}
-    routes = [
-        {"cwd_prefix": str(tmp_path), "pool": "batch"},
-        {"cwd_prefix": "/Users/ada", "pool": "batch"},
-        {"cwd_prefix": "/Users/ada/app", "workspace": workspace},
-        {"cwd_prefix": "C:\\code\\app", "workspace": workspace, "pool": "batch"},
-    ]
-    live(routes=routes)
-    assert session.run(script({"shell": "cat main.py; touch new"}), cwd="/Users/ada/app/src")["handler"] == "a"
-    assert session.last_output() == "from the repository"
-    assert session.run(script({"shell": "ls src"}), cwd="C:\\code\\app")["handler"] == "b"
-    assert session.last_output().split() == ["main.py", "new"]
-    missing = session.run(cwd="/Users/ada/app/docs")
-    assert (ending(missing), '"docs"' in missing["result"]) == (failed("cwd_not_found"), True)
-
-    mounted = Session(session.caller, session.agent, **session.fields)
-    assert mounted.run(script({"shell": "pwd"}), cwd=str(tmp_path))["handler"] == "b"
-    assert mounted.last_output() == str(tmp_path)
-    for cwd, pool, handler in (("/Users/adam", None, "a"), ("/Users/ada/other", "default", "a")):
-        reply = Session(session.caller, session.agent).run(cwd=cwd, pool=pool)
-        assert (ending(reply), reply["handler"]) == (failed("cwd_not_found"), handler)
-
-
-def test_a_turn_ends_at_the_lower_of_its_own_and_the_configured_duration(pooled, session, live):
-    for configured, asked in ((300, 10**9), (10**9, 300)):
-        live(max_duration_ms=configured)
-        reply = session.run(script({"hold": "never"}), max_duration_ms=asked)
-        assert (ending(reply), "300 ms" in reply["result"]) == (failed("max_duration_exceeded"), True)
-        phases = session.result(reply["turn_id"])["phases_ms"]
-        assert phases["starting"] + phases["running"] >= 300
-    eventually(lambda: not pooled.model.held("never"))
-    assert session.run(script({"text": "in time"}))["result"] == "in time"
+    live(routes=[{"cwd_prefix": "/Users/ada/app", "workspace": workspace, "pool": "batch"}])
+    assert claude.run(script({"shell": "cat main.py"}), cwd="/Users/ada/app/src")["handler"] == "b"
+    assert claude.last_output() == "from the repository"
 
 
 def test_a_session_at_its_cost_cap_gets_no_more_turns(pooled, session, live):
@@ -119,12 +30,6 @@ def test_a_session_at_its_cost_cap_gets_no_more_turns(pooled, session, live):
 
     live(codex_prices=CODEX_PRICES)
     assert ending(session.run()) == ENDED
-
-
-def test_the_operator_is_told_of_a_cost_cap_that_cannot_hold_for_codex(pooled, live):
-    since = len(pooled.relays[0].log)
-    live(max_session_cost_usd=25)
-    eventually(lambda: "max_session_cost_usd does not limit Codex" in pooled.relays[0].log[since:])
 
 
 def test_claude_is_stopped_within_the_turn_that_reaches_the_cost_cap(pooled, claude):

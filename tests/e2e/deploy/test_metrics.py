@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from tests.e2e.deploy.support import ROOT, Metrics, load, page
-from tests.harness import BusOptions, eventually, scaled, script
+from tests.harness import eventually, scaled, script
 from tests.harness.sessions import CLAUDE_REQUEST_USD, Session, ending, failed, set_live
 
 IDLE = {"queued": 0, "running": 0, "load": 0}
@@ -164,18 +164,3 @@ def test_other_probes_neither_fill_the_log_nor_delay_the_exit(fleet):
         assert relay.get("/healthz")[0] == 200
         relay.terminate()
         assert relay.wait(scaled(5)) == 0
-
-
-@pytest.mark.parametrize(
-    "warns",
-    [
-        pytest.param(False, id="0.25", marks=pytest.mark.fleet(bus=BusOptions(features=("observe.v1",)))),
-        pytest.param(True, id="0.26", marks=pytest.mark.fleet(bus=BusOptions(features=("observe.v1", "observe.v2")))),
-    ],
-)
-def test_the_relay_warns_of_an_engine_without_trigger_types_and_serves_it(fleet, warns):
-    relay, session = fleet.add_relay(), Session(fleet.caller())
-    assert ("0.26 or later" in relay.log) == warns
-    session.start()
-    session.call("stop")
-    eventually(lambda: "agent_end" in [frame["type"] for frame in session.caller.stream("agent::events", session.id)])

@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness import eventually, scaled, script
 from tests.harness.faults import site_fixtures
-from tests.harness.sessions import AGENTS, refused
+from tests.harness.sessions import AGENTS
 from tests.harness.watched import failure
 from turnpike_core.values.units import MiB
 from turnpike_dev.services import settings_environment
@@ -30,10 +30,7 @@ LONG_ANSWER = {"text": "0123456 ", "repeat": 150_000}
 
 
 def prepare(fleet):
-    pools = {"empty": {}, "impatient": {"queue_seconds": 0.5}}
-    limits = {"max_bus_bytes": BUS_BYTES, "max_request_bytes": "100KiB", "max_queued": 2, "max_waiting": 1}
-    limits |= {"max_line_bytes": "2MiB", "max_transcript_bytes": "8MiB"}
-    fleet.add_services(config={"pools": pools}, **limits)
+    fleet.add_services(max_bus_bytes=BUS_BYTES, max_line_bytes="2MiB", max_transcript_bytes="8MiB")
 
 
 module_fleet, site = site_fixtures(prepare)
@@ -68,12 +65,6 @@ def test_an_old_sdk_that_drops_its_socket_at_1_mib_gets_its_reply(site, tmp_path
     assert (reply["stop_reason"], reply["truncated"], reply["original_bytes"] > MiB) == ("end", True, True)
 
 
-def test_a_request_over_a_lowered_limit_is_refused(site):
-    for function, field in (("codex::run", "prompt"), ("claude::start", "prompt"), ("claude::task", "task")):
-        with refused("request_too_large", "max_request_bytes is 102400"):
-            site.caller.call(function, {field: "x" * 102_400})
-
-
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_line_over_the_limit_fails_its_turn_by_name_and_the_session_goes_on(site, agent):
     session = site.session(agent)
@@ -94,24 +85,3 @@ def test_a_transcript_over_the_limit_fails_that_session_alone_until_it_starts_af
     assert neighbour.ended()["result"] == "reply 1"
     assert session.succeed(new_conversation=True)["result"] == "reply 1"
     assert session.saved_files() == {"kept"}
-
-
-def test_a_full_queue_refuses_turns_by_name_until_there_is_room(site):
-    first, second, third = (site.session(agent, pool="empty") for agent in ("claude", "codex", "claude"))
-    first.begin()
-    second.begin()
-    with refused("queue_full", '"empty"', "max_queued"):
-        third.begin()
-    assert third.record is None
-    first.begin(on_busy="enqueue")
-    with refused("queue_full", first.id, "max_waiting"):
-        first.begin(on_busy="enqueue")
-    site.session().succeed()  # in another pool
-    second.call("stop")
-    third.begin()
-
-
-def test_a_turn_that_no_handler_takes_in_time_ends_by_name(site):
-    session = site.session(pool="impatient")
-    assert "queue_seconds" in failure(session.play(), "no_handler")
-    session.assert_whole_feed(turns=1)

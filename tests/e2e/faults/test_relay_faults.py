@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness import InvocationError, eventually, scaled, script
 from tests.harness.faults import LEASE, why_not_ready
+from tests.harness.sessions import AGENTS
 from tests.harness.watched import WatchedSession, succeeded
 
 STEPS = ({"shell": "echo one"}, {"hold": "fault", "shell": "echo two"}, {"hold": "end", "text": "done"})
@@ -119,3 +120,30 @@ def test_an_engine_restart_in_the_middle_of_a_turn_leaves_no_gap(fleet):
     assert succeeded(session.ended())["result"] == "done"
     session.assert_whole_feed(turns=1)
     eventually(lambda: session.caller.stream("agent::events", session.id)[-1]["type"] == "agent_end")
+
+
+def test_a_caller_retries_across_a_relay_kill_and_the_model_sees_the_prompt_once(fleet):
+    first = fleet.add_relay(lease_seconds=scaled(1.5))
+    fleet.add_relay(wait=False, lease_seconds=scaled(1.5))
+    fleet.add_handler("a", wait=False)
+    fleet.wait_ready()
+    caller, request = fleet.caller(), {"prompt": script({"hold": "go"}), "turn_id": "once"}
+    calls = [caller.call_later(f"{agent}::run", request) for agent in AGENTS]
+    eventually(lambda: fleet.model.held("go") == 2)
+
+    first.kill()
+    for call in calls:
+        with pytest.raises(InvocationError):
+            call.result()
+    for agent in AGENTS:
+        caller.wait_for_function(f"{agent}::run")
+        caller.wait_for_function(f"{agent}::result")
+    retries = [caller.call_later(f"{agent}::run", request) for agent in AGENTS]
+    assert [caller.call(f"{agent}::result", request)["state"] for agent in AGENTS] == ["running"] * 2
+    fleet.model.release("go")
+
+    for agent, retry in zip(AGENTS, retries, strict=True):
+        assert retry.result()["result"] == "reply 1"
+        (record,) = caller.call(f"{agent}::sessions::list")["sessions"]
+        assert record["session_id"] == retry.result()["session_id"]
+    assert len(fleet.model.requests) == 2

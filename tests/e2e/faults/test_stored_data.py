@@ -1,9 +1,8 @@
 """How long Redis keeps things, and handlers of two versions on one Redis."""
 
 import sys
-import time
 
-from tests.harness import InvocationError, eventually, scaled
+from tests.harness import eventually
 from tests.harness.faults import stay_for
 from tests.harness.sessions import AGENTS, refused
 from tests.harness.watched import WatchedSession, succeeded
@@ -13,40 +12,6 @@ from turnpike_core.store import keys, turns
 keys.FORMAT = turns.FORMAT = keys.FORMAT + 1
 import turnpike_cli.__main__
 """
-
-
-def error_code(call):
-    try:
-        call()
-    except InvocationError as error:
-        return error.code
-    return None
-
-
-def test_events_and_outcomes_expire_after_their_turn_while_the_session_lives_on(fleet):
-    fleet.add_services(agents="claude", feed_retention_seconds=1, turn_retention_seconds=scaled(3))
-    session = WatchedSession(fleet.caller())
-
-    def epoch_of_a_turn():
-        reply = session.play_later({"shell": "touch file"}, {"hold": "end"}, prompt="Remember PLUM.")
-        eventually(lambda: fleet.model.held("end"))
-        first = eventually(session.replay)[0]
-        stay_for(1.5, session.replay)
-        released_at = time.monotonic()
-        fleet.model.reset()
-        succeeded(reply.result())
-        assert first["seq"] == 0
-        return first["epoch"], released_at
-
-    old_epoch, released_at = epoch_of_a_turn()
-    eventually(lambda: not session.replay())
-    with refused("unknown_cursor", "expired"):
-        session.call("events::list", epoch=old_epoch)
-    eventually(lambda: error_code(session.turn) == "unknown_turn")
-    assert time.monotonic() - released_at >= scaled(3)
-    assert session.saved_files() == {"file"}
-    assert epoch_of_a_turn()[0] != old_epoch
-    assert session.record["turns"] == 4
 
 
 def test_an_expired_session_says_so_and_leaves_nothing_else_but_a_running_one_does_not_expire(fleet):

@@ -2,10 +2,8 @@
 
 import time
 
-import pytest
-
-from tests.harness import InvocationError, eventually, scaled, script
-from tests.harness.sessions import ABORTED, AGENTS, ENDED, Session, ending, refused, unique
+from tests.harness import eventually, script
+from tests.harness.sessions import ABORTED, ENDED, Session, ending, refused, unique
 
 
 def test_a_repeated_call_joins_the_turn_and_then_returns_its_outcome(pooled, session):
@@ -91,30 +89,3 @@ def test_result_follows_a_turn_through_its_phases(pooled, session, live):
     settled = session.result(turn_id)
     assert (settled["outcome"], settled["handler"], reply["result"]) == (reply, "b", "reply 1")
     assert settled["admitted_at_ms"] + sum(settled["phases_ms"].values()) == session.record["updated_at_ms"]
-
-
-def test_a_caller_retries_across_a_relay_kill_and_the_model_sees_the_prompt_once(fleet):
-    first = fleet.add_relay(lease_seconds=scaled(1.5))
-    fleet.add_relay(wait=False, lease_seconds=scaled(1.5))
-    fleet.add_handler("a", wait=False)
-    fleet.wait_ready()
-    caller, request = fleet.caller(), {"prompt": script({"hold": "go"}), "turn_id": "once"}
-    calls = [caller.call_later(f"{agent}::run", request) for agent in AGENTS]
-    eventually(lambda: fleet.model.held("go") == 2)
-
-    first.kill()
-    for call in calls:
-        with pytest.raises(InvocationError):
-            call.result()
-    for agent in AGENTS:
-        caller.wait_for_function(f"{agent}::run")
-        caller.wait_for_function(f"{agent}::result")
-    retries = [caller.call_later(f"{agent}::run", request) for agent in AGENTS]
-    assert [caller.call(f"{agent}::result", request)["state"] for agent in AGENTS] == ["running"] * 2
-    fleet.model.release("go")
-
-    for agent, retry in zip(AGENTS, retries, strict=True):
-        assert retry.result()["result"] == "reply 1"
-        (record,) = caller.call(f"{agent}::sessions::list")["sessions"]
-        assert record["session_id"] == retry.result()["session_id"]
-    assert len(fleet.model.requests) == 2

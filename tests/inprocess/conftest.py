@@ -1,0 +1,21 @@
+"""Here the bus, the relays and the handlers are tasks in the test's process, and the agents are fakes."""
+
+import pytest
+
+from tests.harness.inprocess_fleet import InProcessFleet
+from tests.harness.pooled import *  # noqa: F403 (the fixtures)
+from tests.harness.pooled import add_pools
+
+
+@pytest.fixture
+def fleet(request, tmp_path, redis_url, nats_url):
+    """A bus with no relay or handler yet. To vary it: `@pytest.mark.fleet(bus=BusOptions(streams=False))`."""
+    marker = request.node.get_closest_marker("fleet")
+    with InProcessFleet(tmp_path / "fleet", redis_url, nats_url, **(marker.kwargs if marker else {})) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def pooled(fleet):
+    add_pools(fleet)
+    return fleet

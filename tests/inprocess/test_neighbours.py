@@ -1,0 +1,89 @@
+"""Sharing an engine with a stock worker, and with other agent workers."""
+
+import pytest
+
+from tests.harness import BusOptions, eventually
+from tests.harness.sessions import ENDED, Session, ending, refused
+from tests.harness.stock_worker import stock_worker
+
+pytestmark = pytest.mark.filterwarnings("ignore:register_trigger_type is deprecated")
+BEFORE_0_23 = pytest.mark.fleet(bus=BusOptions(last_wins=True))
+
+
+@pytest.mark.parametrize("engine", ["first wins", pytest.param("last wins", marks=BEFORE_0_23)])
+def test_a_stock_worker_keeps_its_ids_and_trigger_types_until_it_stops(fleet, engine):
+    stock, caller = stock_worker(fleet), fleet.caller()
+    relay, _ = fleet.add_services()
+    eventually(lambda: f"waiting for claude::run, claude::status: owned by {stock.name}; stop it" in relay.log)
+    assert Session(caller, "codex").record is None
+    assert (caller.call("claude::run"), caller.has_function("claude::start")) == ("stock", False)
+    with refused("NOT_FOUND"):
+        caller.call("configuration::get", {"id": "claude-code"})
+    session = Session(caller)
+    frames = session.bind()
+    eventually(lambda: stock.bindings.register_trigger.called)
+
+    stock.close()
+    eventually(lambda: "serving claude::*" in relay.log)  # until then, the alias may still be the stock worker's
+    caller.wait_for_function("run::start_and_wait")
+    assert ending(session.run()) == ENDED
+    frames.wait_for("agent_end")
+
+
+def test_take_over_cannot_move_an_owner_from_0_23_on_and_says_so(fleet):
+    stock, caller = stock_worker(fleet), fleet.caller()
+    relay = fleet.add_relay(wait=False, agents="claude", take_over=True)
+    eventually(lambda: "waiting for claude::run, claude::status: owned by" in relay.log)
+    status, page = relay.get("/readyz")
+    assert (status, "claude::run" in page, "--take-over" in page) == (503, True, False)
+    Session(caller).bind()
+    eventually(lambda: stock.bindings.register_trigger.called)
+    assert caller.call("claude::run") == "stock"
+
+
+@BEFORE_0_23
+def test_take_over_moves_an_owner_before_0_23(fleet):
+    stock_worker(fleet)
+    fleet.add_relay(take_over=True)
+    session = Session(fleet.caller())
+    frames = session.bind()
+    session.call("stop", turn_id=session.start())
+    frames.wait_for("agent_end")
+    assert session.record["status"] == "done"
+
+
+def test_another_worker_may_keep_the_shared_alias(fleet):
+    other, caller = fleet.caller(), fleet.caller()
+    other.serve("run::start_and_wait", lambda data: "other")
+    relay = fleet.add_relay()
+    assert (caller.call("run::start_and_wait"), Session(caller).record) == ("other", None)
+    assert f"waiting for run::start_and_wait: owned by {other.name}" in relay.log
+
+
+def test_the_alias_and_the_mirror_can_be_switched_off(fleet):
+    fleet.add_relay(start_and_wait=False, state_mirror=False)
+    caller = fleet.caller()
+    assert (caller.has_function("claude::run"), caller.has_function("run::start_and_wait")) == (True, False)
+
+    session, stocks = Session(caller), {"scope": "claude_sessions", "value": "the stock worker's"}
+    caller.call("state::set", stocks | {"key": session.id})
+    session.call("task", task="hi")
+    session.call("stop")
+    eventually(lambda: caller.call("state::list", {"scope": "agent_tasks"}))
+    session.call("sessions::delete")
+    assert caller.call("state::list", {"scope": "claude_sessions"}) == [stocks["value"]]
+
+
+@pytest.mark.parametrize(
+    "warns",
+    [
+        pytest.param(False, id="0.25", marks=pytest.mark.fleet(bus=BusOptions(features=("observe.v1",)))),
+        pytest.param(True, id="0.26", marks=pytest.mark.fleet(bus=BusOptions(features=("observe.v1", "observe.v2")))),
+    ],
+)
+def test_the_relay_warns_of_an_engine_without_trigger_types_and_serves_it(fleet, warns):
+    relay, session = fleet.add_relay(), Session(fleet.caller())
+    assert ("0.26 or later" in relay.log) == warns
+    session.start()
+    session.call("stop")
+    eventually(lambda: "agent_end" in [frame["type"] for frame in session.caller.stream("agent::events", session.id)])
