@@ -19,3 +19,9 @@ def fleet(request, tmp_path, redis_url, nats_url):
 def pooled(fleet):
     add_pools(fleet)
     return fleet
+
+
+@pytest.fixture
+def steady_relay(monkeypatch):
+    """A relay ends overdue turns only once it has run for a whole lease. With this, it does so at once."""
+    monkeypatch.setattr("turnpike_relay.leadership.Leadership.steady", True)

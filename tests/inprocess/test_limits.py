@@ -35,6 +35,7 @@ def test_a_full_queue_refuses_turns_by_name_until_there_is_room(site):
     third.begin()
 
 
+@pytest.mark.usefixtures("steady_relay")
 def test_a_turn_that_no_handler_takes_in_time_ends_by_name(site):
     session = site.session(pool="impatient")
     assert "queue_seconds" in failure(session.play(), "no_handler")

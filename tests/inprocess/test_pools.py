@@ -2,6 +2,8 @@
 
 from itertools import accumulate
 
+import pytest
+
 from tests.harness import eventually, script
 from tests.harness.sessions import AGENTS, ENDED, Session, ending, failed, refused
 
@@ -106,6 +108,7 @@ def test_the_operator_is_told_of_a_cost_cap_that_cannot_hold_for_codex(pooled, l
     eventually(lambda: "max_session_cost_usd does not limit Codex" in pooled.relays[0].log[since:])
 
 
+@pytest.mark.usefixtures("steady_relay")
 def test_without_handlers_a_turn_waits_and_then_ends_as_no_handler(session, live):
     live(pools={"hasty": {"queue_seconds": 0.2, "max_running": 9}})
     frames = session.bind()

@@ -12,10 +12,11 @@ import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from tests.harness.waiting import until
 from turnpike_core.errors import TranscriptLost, TranscriptTooLarge
-from turnpike_core.store.transcripts import StoredFile, parse_manifest
+from turnpike_core.store.transcripts import StoredFile, StoredManifest
 from turnpike_functions.transcripts import Mirror, restore
 from turnpike_functions.turn.checkpoints import Checkpoints
 
@@ -206,7 +207,9 @@ async def test_a_restore_spares_a_file_of_a_folder_that_an_older_release_did_not
 async def test_a_manifest_entry_that_is_junk_is_a_named_error_and_the_local_copy_stays(first, entry):
     first.write("talk/main.jsonl", b"one\n")
     with pytest.raises(TranscriptLost, match="damaged"):
-        await restore(first, Stored(), "session", "talk", parse_manifest({"talk/other.jsonl": entry}))
+        await restore(
+            first, Stored(), "session", "talk", TypeAdapter(StoredManifest).validate_python({"talk/other.jsonl": entry})
+        )
     assert first.contents() == {"talk/main.jsonl": b"one\n"}
 
 
