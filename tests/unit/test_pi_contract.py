@@ -1,12 +1,14 @@
 """pi's requests, records and session files, without a process."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.harness.replay import recorded, resolved
 from turnpike_core.agents.pi.contract import CONTRACT, PiConfig, PiRequest
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.values import jsonio
-from turnpike_functions.agents.pi import history
+from turnpike_functions.agents.pi import history, install
 from turnpike_functions.agents.pi.home import Home
 from turnpike_functions.agents.pi.setup import Setup
 
@@ -35,6 +37,16 @@ def test_an_imported_model_is_kept_only_with_its_provider(stored, kept):
     record = CONTRACT.read_record({"session_id": "s", "pi_session_id": "n", "session_file": "/x", "model": stored})
     assert CONTRACT.sticky(PiRequest(), record, PiConfig.parse({"defaults": {"model": "new/default"}}))[0] == kept
     assert CONTRACT.record(record).items() >= {"pi_session_id": "n", "session_file": None}.items()
+
+
+def test_the_lock_file_the_driver_and_the_manual_agree_on_the_versions():
+    root, name = Path(__file__).parents[2], "@earendil-works/pi-coding-agent"
+    packages = jsonio.loads((root / "infra/pi/package-lock.json").read_bytes())["packages"]
+    locked = packages[f"node_modules/{name}"]
+    assert (locked["version"], locked["engines"]["node"]) == (install.PI_VERSION, f">={install.NODE_VERSION}.0")
+    assert f"{name}@{install.PI_VERSION}" in (root / "docs/pi.md").read_text()
+    # With no address in the lock file, npm uses the registry of whoever installs it.
+    assert all("integrity" in package and "resolved" not in package for path, package in packages.items() if path)
 
 
 def test_an_id_finds_only_its_own_file(tmp_path):

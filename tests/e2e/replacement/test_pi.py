@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.e2e.callers.test_manual import named, schemas, section
 from tests.e2e.replacement.stock import StockMachine
 from tests.harness import Fleet, eventually, scaled, script
 from tests.harness.sessions import ABORTED, ENDED, Session, ending, failed, refused, unique
@@ -61,6 +62,13 @@ def test_a_session_runs_fails_stops_and_meets_its_cap_with_true_totals(site):
     with refused("invocation_failed", "pi::run requires `prompt`"):
         session.call("run")
     assert not any(map(caller.has_function, ("run::start_and_wait", "claude::run")))
+
+
+def test_the_manual_has_every_published_field(site):
+    fields, reply = schemas(site.caller(), "pi::run")
+    common, own = section("functions.md", "`<agent>::run`"), section("pi.md", "Request fields")
+    assert fields == named(common, "Field") | named(own, "Field")
+    assert reply == named(common, "Reply") | named(section("pi.md", "Replies"), "Reply")
 
 
 def test_a_conversation_is_imported_changes_its_directory_and_is_exported(site, tmp_path):
