@@ -85,7 +85,7 @@ async def _out_of_time(settings: Settings, shutdown: Shutdown) -> None:
     log.warning("the drain time is up; the sweeper takes over the turns that could not be saved")
 
 
-def _routes(settings: Settings, broker: Broker, health: Health, handler: Handler) -> dict[str, web.Route]:
+def _routes(settings: Settings, broker: Broker, health: Health, handler: Handler) -> dict[str, web.Endpoint]:
     async def readiness(query: dict[str, str]) -> web.Response:
         presence = handler.presence()
         problems = [handler.store_problem, broker.problem, "draining" if presence.draining else None]

@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from turnpike_core.engine.budget import Budget
-from turnpike_core.store.fleet import PHASE_BUCKETS, Count, Overview
+from turnpike_core.store.fleet import PHASE_BUCKETS, Overview, Total
 from turnpike_core.values.jsonio import JsonObject
 
 _COUNTERS = {
@@ -44,7 +44,7 @@ def readiness(problems: list[str]) -> Metric:
     return GaugeMetricFamily("turnpike_relay_ready", "Whether this relay's /readyz finds nothing wrong", not problems)
 
 
-def fleet_metrics(overview: Overview, counts: list[Count]) -> list[Metric]:
+def fleet_metrics(overview: Overview, counts: list[Total]) -> list[Metric]:
     """Only the active relay reports these, so that they can be summed over relays."""
     lag = overview.delivery_lag_ms / 1000
     return [
@@ -84,7 +84,7 @@ def _pool_gauges(overview: Overview) -> list[Metric]:
     return list(gauges.values())
 
 
-def _counters(overview: Overview, counts: list[Count]) -> list[Metric]:
+def _counters(overview: Overview, counts: list[Total]) -> list[Metric]:
     families = {
         key: CounterMetricFamily(name, text, labels=["agent", "pool", *labels])
         for key, (name, text, labels) in _COUNTERS.items()
@@ -98,7 +98,7 @@ def _counters(overview: Overview, counts: list[Count]) -> list[Metric]:
     return list(families.values())
 
 
-def _phases(counts: list[Count]) -> Metric:
+def _phases(counts: list[Total]) -> Metric:
     family = HistogramMetricFamily(
         "turnpike_phase_seconds",
         "The time that turns spend waiting, queued, starting and running",

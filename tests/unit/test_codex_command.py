@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
-from turnpike_functions.agents.codex.command import Inputs, Options
+from turnpike_functions.agents.codex.command import CodexOptions, Inputs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 FILES = Inputs("p", Path("/state"))
@@ -22,7 +22,7 @@ def options(request=None, *, context=None, live=None, config=None, **turn):
     spec = TurnSpec(
         prompt="hi", request=request or {}, config=config or {}, iii_context=context, live=LiveSettings.parse(live)
     )
-    return Options.of(ResolvedTurn(spec, Path("/w"), **turn))
+    return CodexOptions.of(ResolvedTurn(spec, Path("/w"), **turn))
 
 
 def test_empty_fields_mean_the_defaults():

@@ -9,7 +9,7 @@ from turnpike_core.contract.requests import TurnId, Word
 
 MAX_PAGE = 10_000
 # `iii trigger ... cursor=42` sends a number.
-Cursor = Annotated[Word, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+PageCursor = Annotated[Word, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
 class SessionQuery(Payload):
@@ -32,7 +32,7 @@ class ResultQuery(Payload):
 class SessionsQuery(Payload):
     limit: int = Field(MAX_PAGE, ge=1, le=MAX_PAGE)
     """The most sessions to return."""
-    cursor: Cursor | None = None
+    cursor: PageCursor | None = None
     """The `next_cursor` of the page before."""
     status: Literal["working", "done", "error"] | None = None
     """Only sessions with this status: `working`, `done` or `error`."""

@@ -30,7 +30,7 @@ class Response:
     content_type: str = "text/plain; charset=utf-8"
 
 
-Route = Callable[[dict[str, str]], Awaitable[Response]]
+Endpoint = Callable[[dict[str, str]], Awaitable[Response]]
 
 
 def json_response(value: object, status: HTTPStatus = HTTPStatus.OK) -> Response:
@@ -56,7 +56,7 @@ def metrics_response(metrics: list[Metric]) -> Response:
 
 
 @asynccontextmanager
-async def serving(settings: Settings, routes: Mapping[str, Route]) -> AsyncIterator[None]:
+async def serving(settings: Settings, routes: Mapping[str, Endpoint]) -> AsyncIterator[None]:
     """Serve the routes and `/healthz`, if a port is set. Each connection gets one answer."""
     if settings.http_port is None:
         yield
@@ -77,7 +77,7 @@ async def serving(settings: Settings, routes: Mapping[str, Route]) -> AsyncItera
         await clients.cancel()
 
 
-async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, routes: Mapping[str, Route]) -> None:
+async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, routes: Mapping[str, Endpoint]) -> None:
     http = h11.Connection(h11.SERVER)
     with closing(writer), suppress(OSError):  # `TimeoutError` is an `OSError` too.
         async with asyncio.timeout(_CLIENT_SECONDS):
@@ -99,7 +99,7 @@ async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, ro
             await writer.drain()
 
 
-async def _route(request: h11.Request, routes: Mapping[str, Route]) -> Response:
+async def _route(request: h11.Request, routes: Mapping[str, Endpoint]) -> Response:
     path, _, query = request.target.decode(errors="replace").partition("?")
     if request.method not in (b"GET", b"HEAD"):
         return Response("only GET and HEAD are served\n", HTTPStatus.METHOD_NOT_ALLOWED)

@@ -13,7 +13,7 @@ from typing import IO, TypeVar
 from turnpike_core.runtime.threads import to_the_end
 
 T = TypeVar("T")
-Child = subprocess.Popen[bytes]
+BlockingChild = subprocess.Popen[bytes]
 Stream = int | IO[bytes]
 
 HANDLER_TAG = "III_HANDLER_TAG"
@@ -30,7 +30,7 @@ def guarded(env: Mapping[str, str]) -> dict[str, str]:
 
 async def run_child(
     command: Sequence[str | Path],
-    follow: Callable[[Child], T],
+    follow: Callable[[BlockingChild], T],
     *,
     cwd: Path,
     env: Mapping[str, str],
@@ -42,7 +42,7 @@ async def run_child(
 
     The child has a session of its own: no terminal to prompt on, and one group, which is killed however this ends.
     """
-    running: list[Child] = []
+    running: list[BlockingChild] = []
     cancelled = threading.Event()
 
     def run() -> tuple[int, T]:
@@ -66,7 +66,7 @@ async def run_child(
     return await to_the_end(run, hasten)
 
 
-def read_tails(child: Child, look: Callable[[int], None] = lambda printed: None) -> tuple[bytes, bytes]:
+def read_tails(child: BlockingChild, look: Callable[[int], None] = lambda printed: None) -> tuple[bytes, bytes]:
     """Return the ends of the child's stdout and stderr. `look` is called often, with the bytes printed so far.
 
     This returns when the child exits, since a process that it left behind may hold the pipes open.
@@ -94,6 +94,6 @@ def read_tails(child: Child, look: Callable[[int], None] = lambda printed: None)
     return output, errors
 
 
-def _kill_group(child: Child) -> None:
+def _kill_group(child: BlockingChild) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)

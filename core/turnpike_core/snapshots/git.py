@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from turnpike_core.errors import DiskFull, WorkspaceFailed
-from turnpike_core.runtime.children import Child, run_child
+from turnpike_core.runtime.children import BlockingChild, run_child
 from turnpike_core.snapshots.scrub import scrub_credentials
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -27,7 +27,7 @@ async def run_git(
     env: Mapping[str, str],
     stdin: bytes | IO[bytes] = b"",
     stdout: IO[bytes] | None = None,
-    follow: Callable[[Child], tuple[bytes, bytes]] | None = None,
+    follow: Callable[[BlockingChild], tuple[bytes, bytes]] | None = None,
 ) -> bytes:
     """Run git and return its output, or raise `GitFailed` or `DiskFull`.
 

@@ -87,7 +87,7 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Count:
+class Total:
     agent: str
     pool: str
     name: str
@@ -155,7 +155,7 @@ class Fleet:
         overview.turns.sort(key=lambda turn: turn.since_ms)
         return overview
 
-    async def counts(self) -> list[Count]:
+    async def counts(self) -> list[Total]:
         """Totals that the scripts keep, so that they are exact and outlive handlers."""
         found = await self._db.command(lambda redis: redis.hgetall(self._db.key("stats")), patience=0)
         return each_readable("a counter", found.items(), _count)
@@ -185,11 +185,11 @@ class Fleet:
         await self._db.command(write, needs_room=True)
 
 
-def _count(row: tuple[bytes | str, bytes | str]) -> Count:
+def _count(row: tuple[bytes | str, bytes | str]) -> Total:
     agent, pool, name, *labels = _text(row[0]).split("|")
     if len(labels) != _LABELS.get(name, len(labels)):
         raise ValueError("the counter has the wrong labels")
-    return Count(agent, pool, name, tuple(labels), float(row[1]))
+    return Total(agent, pool, name, tuple(labels), float(row[1]))
 
 
 def _saved_config(row: tuple[bytes | str, bytes | str]) -> tuple[str, JsonObject]:

@@ -1,4 +1,4 @@
-"""Files of JSON lines, in which both CLIs keep a conversation: reading them from either end, and editing them.
+"""Files of JSON lines, in which CLIs keep their conversations: reading them from either end, and editing them.
 
 An edited line is never shorter than it was. The mirror looks for a turn's marks only beyond the size that the turn
 began with, and a fork of a Codex thread refers to its parent by a count of bytes.

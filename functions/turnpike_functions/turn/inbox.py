@@ -35,7 +35,6 @@ class LeaseRevoked:
 
 Cut = Stop | HandOver | Fail
 """A reason to end a turn early."""
-Message = Cut | LeaseRevoked
 
 
 def interrupts(cut: Cut) -> bool:
@@ -57,7 +56,7 @@ class Inbox:
         self._unread = asyncio.Queue[Cut]()
         self._lease, self._start = _CancelScope(), _CancelScope()
 
-    def put(self, message: Message) -> None:
+    def put(self, message: Cut | LeaseRevoked) -> None:
         if isinstance(message, LeaseRevoked):
             self._lease.cancel()
             return

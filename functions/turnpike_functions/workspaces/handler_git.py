@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from turnpike_core.config.settings import Settings
-from turnpike_core.runtime.children import Child, read_tails
+from turnpike_core.runtime.children import BlockingChild, read_tails
 from turnpike_core.snapshots.git import GitFailed, run_git
 from turnpike_functions.guard import ProcessTree
 
@@ -49,7 +49,7 @@ class HandlerGit:
         self._settings, self._tree = settings, tree
 
     async def local(self, directory: Path, *arguments: str | Path) -> str:
-        return await self._run(directory, arguments, Child.communicate, _OFFLINE)
+        return await self._run(directory, arguments, BlockingChild.communicate, _OFFLINE)
 
     async def remote(
         self, directory: Path, *arguments: str | Path, waited: float = 0, on_progress: Callable[[], None] = lambda: None
@@ -62,10 +62,10 @@ class HandlerGit:
         self,
         directory: Path,
         arguments: tuple[str | Path, ...],
-        follow: Callable[[Child], tuple[bytes, bytes]],
+        follow: Callable[[BlockingChild], tuple[bytes, bytes]],
         variables: dict[str, str],
     ) -> str:
-        def adopt_and_follow(child: Child) -> tuple[bytes, bytes]:
+        def adopt_and_follow(child: BlockingChild) -> tuple[bytes, bytes]:
             self._tree.adopt_from_thread(child.pid)
             return follow(child)
 
@@ -95,10 +95,10 @@ class _ProgressMonitor:
         self._since = self._checked_at - waited
         self._seen: tuple[int, int] | None = None
 
-    def follow(self, child: Child) -> tuple[bytes, bytes]:
+    def follow(self, child: BlockingChild) -> tuple[bytes, bytes]:
         return read_tails(child, lambda printed: self._check(child, printed))
 
-    def _check(self, child: Child, printed: int) -> None:
+    def _check(self, child: BlockingChild, printed: int) -> None:
         now = time.monotonic()
         if now < min(self._checked_at + self._limit / _CHECKS_PER_TIMEOUT, self._since + self._limit):
             return

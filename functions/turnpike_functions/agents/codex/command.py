@@ -32,7 +32,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Options:
+class CodexOptions:
     """A request, resolved against the configuration."""
 
     turn: ResolvedTurn

@@ -9,7 +9,7 @@ from typing import Self
 
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_text
-from turnpike_functions.agents.codex.command import Options
+from turnpike_functions.agents.codex.command import CodexOptions
 
 _SYSTEM_FILE = Path("/etc/codex/config.toml")
 _MAX_FILE_BYTES = 1 << 20
@@ -22,7 +22,7 @@ class Configured:
     has_mcp_servers: bool
 
     @classmethod
-    def read(cls, options: Options, home: Path) -> Self:
+    def read(cls, options: CodexOptions, home: Path) -> Self:
         """A project's files outrank the turn's settings, which outrank the home's file."""
         projects = map(_read, _project_files(options.turn.cwd))
         layers = [*projects, options.settings, _read(home / "config.toml"), _read(_SYSTEM_FILE)]

@@ -11,7 +11,7 @@ from turnpike_core.errors import AgentStartFailed, ModelNotPriced
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values import jsonio
 from turnpike_functions.agents.codex import install, probes, state, warnings
-from turnpike_functions.agents.codex.command import Inputs, Options
+from turnpike_functions.agents.codex.command import CodexOptions, Inputs
 from turnpike_functions.agents.codex.configured import Configured
 from turnpike_functions.agents.codex.files import CodexFiles
 from turnpike_functions.agents.codex.home import Home
@@ -58,13 +58,13 @@ class CodexDriver(Driver):
             variables["RUST_LOG"] = f"{self.environment.get('RUST_LOG') or 'error'},{warnings.MCP_LOG_FILTER}"
         return Program(Command(argv, turn.cwd, variables | turn.bus_variables), files.protocol, files)
 
-    def _resolve(self, turn: ResolvedTurn) -> tuple[Options, Installation, Configured]:
-        options = Options.of(turn, in_workspace=turn.cwd.is_relative_to(self.settings.workspaces_dir))
+    def _resolve(self, turn: ResolvedTurn) -> tuple[CodexOptions, Installation, Configured]:
+        options = CodexOptions.of(turn, in_workspace=turn.cwd.is_relative_to(self.settings.workspaces_dir))
         cli = Installation.at(self.executable(options.config.executable), self.environment)
         return options, cli, Configured.read(options, self.home)
 
     def _lay_out(
-        self, options: Options, scratch: Path, litter: Litter, blank_state: dict[str, bytes]
+        self, options: CodexOptions, scratch: Path, litter: Litter, blank_state: dict[str, bytes]
     ) -> tuple[Inputs, CodexFiles]:
         """Write all that the process will read."""
         turn, protocol, baseline = options.turn, CodexProtocol(options.turn), self._home.prepare(options)
@@ -75,14 +75,14 @@ class CodexDriver(Driver):
         return inputs, CodexFiles(options, protocol, self._home, baseline, inputs.state, litter)
 
 
-def _priced(options: Options, model: str) -> Options:
+def _priced(options: CodexOptions, model: str) -> CodexOptions:
     """The options with the model named outright, so that the one whose price was checked is the one that runs."""
     if model not in prices(options.turn.spec.live):
         raise ModelNotPriced(unpriced(model))
     return replace(options, turn=replace(options.turn, model=model))
 
 
-def _write_inputs(options: Options, scratch: Path, profile: str, blank_state: dict[str, bytes]) -> Inputs:
+def _write_inputs(options: CodexOptions, scratch: Path, profile: str, blank_state: dict[str, bytes]) -> Inputs:
     (scratch / "state").mkdir()
     for name, data in blank_state.items():
         (scratch / "state" / name).write_bytes(data)

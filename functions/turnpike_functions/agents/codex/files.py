@@ -10,7 +10,7 @@ from turnpike_core.agents.codex.contract import prices
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_functions.agents.codex import failures, refusals, rollout, state, warnings
-from turnpike_functions.agents.codex.command import Options
+from turnpike_functions.agents.codex.command import CodexOptions
 from turnpike_functions.agents.codex.denials import denials
 from turnpike_functions.agents.codex.home import Baseline, Home
 from turnpike_functions.agents.codex.litter import Litter
@@ -25,7 +25,7 @@ _MAX_DENIALS = 20
 
 @dataclass
 class CodexFiles(ProcessFiles):
-    options: Options
+    options: CodexOptions
     protocol: CodexProtocol
     home: Home
     baseline: Baseline

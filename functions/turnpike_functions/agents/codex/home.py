@@ -8,7 +8,7 @@ from pathlib import Path
 from turnpike_core.contract.turns import Usage
 from turnpike_core.runtime import trees
 from turnpike_functions.agents.codex import failures, refusals, rollout, state
-from turnpike_functions.agents.codex.command import Options
+from turnpike_functions.agents.codex.command import CodexOptions
 from turnpike_functions.agents.codex.litter import remove_thread_files
 from turnpike_functions.agents.codex.threads import THREAD_ID, Threads
 
@@ -61,7 +61,7 @@ class Home:
                 path.unlink(missing_ok=True)
         state.erase_threads(self.path, threads)
 
-    def prepare(self, options: Options) -> Baseline:
+    def prepare(self, options: CodexOptions) -> Baseline:
         """Make the turn's thread ready to resume."""
         turn = options.turn
         if turn.native_id is None:

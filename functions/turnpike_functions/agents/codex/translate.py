@@ -23,7 +23,7 @@ _USAGE_NAMES = {
 }
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     function_id: str
     args: object
     output: str
@@ -104,7 +104,7 @@ class Translator:
             frames.append(execution_end(call_id, call.function_id, [call.output], is_error=call.failed, duration_ms=0))
         return frames
 
-    def _remember(self, key: int, call: Call) -> None:
+    def _remember(self, key: int, call: ToolCall) -> None:
         command = as_text(as_object(call.args).get("command"))[:_COMMAND_CHARACTERS]
         self.open_calls[key] = command if call.function_id == "codex::shell" else None
         self._started[key] = None
@@ -136,23 +136,23 @@ def cost_of(used: Usage, price: Price | None) -> float:
     return (fresh * price.input + cached * cached_price + used["output_tokens"] * price.output) / 1e6
 
 
-def _call_of(item: JsonObject) -> Call | None:
+def _call_of(item: JsonObject) -> ToolCall | None:
     failed = item.get("status") == "failed"
     match item.get("type"):
         case "command_execution":
             args, output = {"command": as_text(item.get("command"))}, as_text(item.get("aggregated_output"))
-            return Call("codex::shell", args, output, failed or item.get("exit_code") not in (None, 0))
+            return ToolCall("codex::shell", args, output, failed or item.get("exit_code") not in (None, 0))
         case "file_change":
             changes = item.get("changes", [])
-            return Call("codex::apply_patch", {"changes": changes}, jsonio.dumps(changes).decode(), failed)
+            return ToolCall("codex::apply_patch", {"changes": changes}, jsonio.dumps(changes).decode(), failed)
         case "mcp_tool_call":
             name = f"{as_text(item.get('server')) or 'mcp'}::{as_text(item.get('tool')) or 'tool'}"
             error = item.get("error")
             output = as_text(as_object(error).get("message")) or jsonio.dumps(item.get("result")).decode()
-            return Call(name, item.get("arguments"), output, failed or error is not None)
+            return ToolCall(name, item.get("arguments"), output, failed or error is not None)
         case "web_search":
             query = as_text(item.get("query"))
-            return Call("codex::web_search", {"query": query}, query, False)
+            return ToolCall("codex::web_search", {"query": query}, query, False)
     return None
 
 

@@ -8,7 +8,7 @@ from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text
 from turnpike_functions.agents.codex import rollout
-from turnpike_functions.agents.codex.command import Options, clean
+from turnpike_functions.agents.codex.command import CodexOptions, clean
 
 # Codex tells of an MCP server that it goes on without only in its log, and only at these levels.
 MCP_LOG_FILTER = "codex_mcp::rmcp_client=warn,codex_mcp::connection_manager::tool_catalog=trace"
@@ -55,7 +55,7 @@ class Notices:
             self._by_subject[subject] = TurnWarning(code=code, message=message)
 
 
-def of_options(options: Options) -> Iterator[TurnWarning]:
+def of_options(options: CodexOptions) -> Iterator[TurnWarning]:
     if message := CONTRACT.live_caveat(options.turn.spec.live):
         yield TurnWarning(code="cost_not_counted", message=message)
     if not isinstance(options.request.codex_config, dict | None):
@@ -65,7 +65,7 @@ def of_options(options: Options) -> Iterator[TurnWarning]:
         yield TurnWarning(code="settings_ignored", message=message)
 
 
-def of_subagents(options: Options) -> Iterator[TurnWarning]:
+def of_subagents(options: CodexOptions) -> Iterator[TurnWarning]:
     """The warnings for a turn in which subagents ran."""
     live = options.turn.spec.live
     if prices(live) and has_cost_cap(options.request, live):
