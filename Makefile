@@ -2,7 +2,10 @@
 BIN := .venv/bin
 WORKERS ?= 3
 
-.PHONY: setup demo test lint lock chaos floods bench
+# Without their cached bytecode, the tests and their libraries take seconds longer to load in each worker.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo quick test lint lock chaos floods bench
 
 setup:
 	@bash infra/setup.sh
@@ -10,8 +13,12 @@ setup:
 demo: setup
 	@$(BIN)/turnpike demo $(ARGS)
 
+quick: setup
+	TEST_EXAMPLES_SCALE=0.1 $(BIN)/pytest -q -n $(WORKERS) --dist loadfile \
+		tests/inprocess tests/integration/test_turn_states.py tests/unit $(ARGS)
+
 test: lint
-	sh infra/test.sh -n $(WORKERS) --dist loadgroup $(ARGS)
+	sh infra/test.sh -n $(WORKERS) --dist loadgroup --cov --durations=30 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

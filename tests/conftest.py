@@ -1,6 +1,7 @@
 """Fixtures with real servers. `tests/harness` shows how they are used."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,8 @@ from turnpike_core.runtime import boundaries
 from turnpike_core.runtime.cancellation import keep_cancellations
 from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.model import ScriptedModel
+
+_UNMEASURED = ("e2e", "chaos", "releases")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,6 +27,24 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("TURNPIKE_", "III_", "OTEL_")) and name != "III_BIN":
             del os.environ[name]
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tracing would only slow the tests whose services are processes, since those are not measured."""
+    if _measures_coverage(config):
+        for item in items:
+            if item.path.relative_to(Path(__file__).parent).parts[0] in _UNMEASURED:
+                item.add_marker(pytest.mark.no_cover)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_terminal_summary(terminalreporter, config):
+    if _measures_coverage(config):
+        terminalreporter.section(f"coverage below: the tests' own processes only, without {', '.join(_UNMEASURED)}")
+
+
+def _measures_coverage(config):
+    return bool(config.getoption("cov_source", None))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -50,21 +50,23 @@ class Service:
 class _ServiceLogs(logging.Handler):
     """Adds each line to the `log` of the service whose task wrote it."""
 
+    def __init__(self):
+        super().__init__()
+        self.services = []
+
     def emit(self, record):
-        if service := _service.get():
+        if (service := _service.get()) in self.services:
             service.log += f"{self.format(record)}\n"
 
-    @classmethod
     @contextmanager
-    def kept(cls):
-        handler = cls()
+    def kept(self):
         with ExitStack() as stack:
             for logger in map(logging.getLogger, ("turnpike_core", "turnpike_relay", "turnpike_functions")):
                 stack.callback(logger.setLevel, logger.level)
-                stack.callback(logger.removeHandler, handler)
+                stack.callback(logger.removeHandler, self)
                 logger.setLevel(logging.INFO)
-                logger.addHandler(handler)
-            yield
+                logger.addHandler(self)
+            yield self
 
 
 class Deployment:
@@ -73,7 +75,7 @@ class Deployment:
     def __init__(self, stack, directory, settings, store, broker):
         self.directory, self.settings, self.store, self.broker = directory, settings, store, broker
         self.redis = stack.enter_context(redis.Redis.from_url(settings.redis_url.get_secret_value()))
-        self._stack = stack
+        self._stack, self._logs = stack, stack.enter_context(_ServiceLogs().kept())
 
     @classmethod
     @asynccontextmanager
@@ -81,7 +83,6 @@ class Deployment:
         options = Settings(redis_url=redis_url, nats_url=nats_url, prefix=new_prefix(), agents="claude", **settings)
         async with AsyncExitStack() as stack:
             stack.enter_context(mock.patch.dict(os.environ))  # a handler changes its process's variables
-            stack.enter_context(_ServiceLogs.kept())
             store = await stack.enter_async_context(Store.open(options))
             broker = await stack.enter_async_context(Broker.open(options))
             await broker.reached()
@@ -98,6 +99,7 @@ class Deployment:
         return self._keep(Service(settings, serve, drivers.get("claude")))
 
     def _keep(self, started):
+        self._logs.services.append(started)
         self._stack.push_async_callback(started.end)
         return started
 

@@ -112,15 +112,20 @@ class InProcessFleet(Fleet):
         """Call a function, or await a coroutine function, in the services' event loop."""
         return self._portal.call(function, *arguments)
 
+    def check(self, since=None):
+        assert not self.engine.dropped, f"the bus dropped frames: {self.engine.dropped}"
+        immortal = keys_without_expiry(self.redis, within=self.key("*"))
+        assert not immortal, f"these Redis keys have no expiry: {immortal}"
+
     def close(self, *, check=True):
         with self._cleanup:
             self.close_callers()
             for service in self._services():
                 service.kill()
             if check:
-                assert not self.engine.dropped, f"the bus dropped frames: {self.engine.dropped}"
-                immortal = keys_without_expiry(self.redis, within=self.key("*"))
-                assert not immortal, f"these Redis keys have no expiry: {immortal}"
+                self.check()
+            if keys := self.redis.keys(self.key("*")):  # Every later check would have to scan them.
+                self.redis.unlink(*keys)
 
     def _add(self, name, config, settings, start):
         (directory := self.directory / name).mkdir(parents=True, exist_ok=True)

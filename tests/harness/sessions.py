@@ -115,3 +115,9 @@ def subagent(prompt, *, background):
     """A step of a script that gives a subagent this prompt."""
     task = {"description": "help", "prompt": prompt, "subagent_type": "general-purpose"}
     return {"tool": "Agent", "input": task | {"run_in_background": background}}
+
+
+def listed(session, **query):
+    """A page of the ids of the agent's sessions, and the cursor to the next."""
+    page = session.caller.call(f"{session.agent}::sessions::list", query)
+    return [record["session_id"] for record in page["sessions"]], page["next_cursor"]

@@ -15,10 +15,18 @@ def fleet(request, tmp_path, redis_url, nats_url):
         yield fleet
 
 
+@pytest.fixture(scope="module")
+def running_pooled(tmp_path_factory, redis_url, nats_url):
+    with InProcessFleet(tmp_path_factory.mktemp("pooled"), redis_url, nats_url) as fleet:
+        add_pools(fleet)
+        yield fleet
+
+
 @pytest.fixture
-def pooled(fleet):
-    add_pools(fleet)
-    return fleet
+def pooled(request, running_pooled):
+    """A module's tests share it, so they use new session ids and break nothing."""
+    with running_pooled.lent_to(request) as fleet:
+        yield fleet
 
 
 @pytest.fixture

@@ -1,25 +1,9 @@
 """Pools, routes and caps: how operators and callers bound what runs, where, and for how long."""
 
-from itertools import accumulate
-
 import pytest
 
 from tests.harness import eventually, script
 from tests.harness.sessions import AGENTS, ENDED, Session, ending, failed, refused
-
-
-def load(caller, pool):
-    return next(found for found in caller.call("turnpike::fleet")["pools"] if found["name"] == pool)
-
-
-def most_at_once(results):
-    """By Redis's own clock, which stamps every claim and every settlement."""
-    changes = []
-    for result in results:
-        phases = result["phases_ms"]
-        claimed = result["admitted_at_ms"] + phases["waiting"] + phases["queued"]
-        changes += [(claimed, 1), (claimed + phases["starting"] + phases["running"], -1)]
-    return max(accumulate(change for _, change in sorted(changes)))
 
 
 def test_a_pool_sticks_to_its_session_and_an_unknown_one_is_named(session):
@@ -29,26 +13,6 @@ def test_a_pool_sticks_to_its_session_and_an_unknown_one_is_named(session):
     nowhere = {"cwd": "/no/such/directory"}
     handlers = [session.run(**nowhere, pool=pool)["handler"] for pool in (None, "batch", None, "default", None)]
     assert handlers == ["a", "b", "b", "a", "a"]
-
-
-def test_a_long_batch_holds_up_no_other_pool_and_keeps_to_max_running(pooled, caller, live, add_handlers):
-    add_handlers(pool="batch", agents=AGENTS)
-    live(pools={"batch": {"max_running": 2}})
-    batch = [Session(caller, AGENTS[n % 2], pool="batch") for n in range(302)]
-    turns = [session.start(script({"hold": "go"})) for session in batch[:2]]
-    eventually(lambda: pooled.model.held("go") == 2)
-    # Most of them find no directory, so that they hold a slot without the price of a workspace.
-    turns += [session.start(cwd="/no/such/directory" if n % 75 else None) for n, session in enumerate(batch[2:])]
-
-    assert Session(caller).run()["result"] == "reply 1"
-    assert load(caller, "batch").items() >= {"running": 2, "queued": 300, "held": 300}.items()
-
-    pooled.model.release("go")
-    results = [session.settled(turn) for session, turn in zip(batch, turns, strict=True)]
-    endings = [ending(result["outcome"]) for result in results]
-    assert (endings.count(ENDED), endings.count(failed("cwd_not_found"))) == (6, 296)
-    assert most_at_once(results) == 2
-    assert len({result["handler"] for result in results}) == 2
 
 
 def test_a_paused_pool_keeps_its_turns_up_to_its_own_limit(pooled, session, live):

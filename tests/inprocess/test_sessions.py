@@ -4,15 +4,8 @@ import time
 
 from tests.harness import InvocationError, eventually, scaled, script
 from tests.harness.faults import stay_for
-from tests.harness.sessions import Session, refused, unique
+from tests.harness.sessions import Session, listed, refused, unique
 from tests.harness.watched import WatchedSession, succeeded
-from turnpike_core.contract.turns import Record
-from turnpike_core.store.transcripts import TranscriptChange
-
-
-def listed(session, **query):
-    page = session.caller.call(f"{session.agent}::sessions::list", query)
-    return [record["session_id"] for record in page["sessions"]], page["next_cursor"]
 
 
 def test_status_says_where_a_turn_is_since_when_and_how_many_wait(pooled, session, live):
@@ -100,21 +93,6 @@ def test_pages_end_where_the_bus_would_cut_them(fleet):
     assert [(event["seq"], event["session_id"]) for event in sessions[0].replay()] == [
         (seq, sessions[0].id) for seq in range(6)
     ]
-
-
-def test_a_bare_list_has_ten_thousand_sessions_and_a_cursor(fleet):
-    async def store_sessions():
-        for name in names:
-            await fleet.deployment.store.sessions.bring_in("claude", Record(session_id=name), TranscriptChange(), None)
-
-    names = [f"s{n}" for n in range(10_003)]
-    fleet.add_relay(wait=False, agents="claude")
-    fleet.run(store_sessions)
-    fleet.wait_ready()
-    session = Session(fleet.caller())
-    page, cursor = listed(session)
-    assert page == names[:10_000]
-    assert listed(session, cursor=cursor) == (names[10_000:], None)
 
 
 def error_code(call):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from tests.harness import store as harness
+from tests.harness.examples import examples
 from tests.harness.fleet import keys_without_expiry
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.live import PoolLimits
@@ -295,7 +296,11 @@ class TurnStates(RuleBasedStateMachine):
 
 def test_any_sequence_of_changes_keeps_the_promises(redis_url):
     options = settings(
-        derandomize=True, max_examples=40, stateful_step_count=50, deadline=None, suppress_health_check=HealthCheck
+        derandomize=True,
+        max_examples=examples(40),
+        stateful_step_count=50,
+        deadline=None,
+        suppress_health_check=HealthCheck,
     )
     run_state_machine_as_test(lambda: TurnStates(redis_url), settings=options)
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from tests.harness.examples import examples
 from tests.harness.replay import recorded
 from turnpike_core.agents.claude.contract import CONTRACT as CLAUDE
 from turnpike_core.contract.frames import function_id
@@ -112,7 +113,7 @@ any_line = typed(["assistant", "user", "system", "result"], FIELDS, message=mess
 
 
 @seed(1)
-@settings(max_examples=60, deadline=None, database=None, suppress_health_check=["too_slow"])
+@settings(max_examples=examples(60), deadline=None, database=None, suppress_health_check=["too_slow"])
 @given(st.lists(any_line, max_size=4))
 def test_lines_of_any_shape_give_well_formed_frames_and_an_outcome(lines):
     frames = translate(lines)

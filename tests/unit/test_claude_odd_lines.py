@@ -7,6 +7,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness.examples import examples
 from turnpike_core.agents.claude.options import Options
 from turnpike_core.contract.turns import Outcome
 from turnpike_functions.agents.claude import history
@@ -44,7 +45,7 @@ def bent(value):
     return st.integers(0, 5).flatmap(lambda draw: ODD if draw == 5 else same)
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(derandomize=True, deadline=None, max_examples=examples(150))
 @given(st.lists(st.one_of(*map(bent, LINES)).filter(lambda line: isinstance(line, dict)), max_size=6))
 def test_any_lines_come_to_an_outcome_that_can_be_stored(lines):
     progress, translator = Progress("prompt"), Translator()
@@ -59,7 +60,7 @@ def test_any_lines_come_to_an_outcome_that_can_be_stored(lines):
     assert progress.native_id is None
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(derandomize=True, deadline=None, max_examples=examples(100))
 @given(st.lists(st.lists(st.one_of(*map(bent, ENTRIES)), max_size=5), min_size=1, max_size=2))
 def test_mending_any_transcripts_leaves_one_that_is_no_shorter(copies):
     with tempfile.TemporaryDirectory() as folder:

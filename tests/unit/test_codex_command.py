@@ -5,6 +5,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness.examples import examples
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_functions.agents.codex.command import CodexOptions, Inputs
@@ -69,7 +70,7 @@ def test_switches_are_arguments_and_secrets_are_not():
     assert "SECRET" not in " ".join(arguments)
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(derandomize=True, deadline=None, database=None, max_examples=examples())
 @given(VALUES)
 def test_any_setting_reads_back_equal(value):
     assert tomllib.loads(options({"codex_config": {"key": value}}).profile())["key"] == value

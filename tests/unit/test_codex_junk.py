@@ -5,6 +5,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness.examples import examples
 from turnpike_core.runtime import trees
 from turnpike_core.values import jsonio
 from turnpike_functions.agents.codex import refusals, rollout, warnings
@@ -35,7 +36,7 @@ ENTRIES = st.fixed_dictionaries(
 REFUSALS = st.sampled_from(["{}", "{image", "{encrypted", "{input[1].name"])
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@settings(derandomize=True, deadline=None, database=None, max_examples=examples(60))
 @given(st.lists(ENTRIES.map(jsonio.dumps) | st.binary(max_size=5), max_size=5), REFUSALS)
 def test_junk_in_a_rollout_fails_no_reader_and_no_line_is_lost(tmp_path_factory, lines, refusal):
     path = tmp_path_factory.getbasetemp() / "junk-rollout.jsonl"

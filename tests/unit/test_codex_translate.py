@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness.examples import examples
 from tests.harness.replay import recorded
 from turnpike_core.agents.codex import Price
 from turnpike_core.values import jsonio
@@ -110,7 +111,7 @@ def test_the_cause_on_stderr_reaches_the_caller(stderr, code):
     assert (error.code, stderr in str(error), "Reading" in str(error)) == (code, True, False)
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(derandomize=True, deadline=None, database=None, max_examples=examples())
 @given(st.lists(LINES, max_size=8))
 def test_any_lines_give_one_start_for_each_call_before_its_end(lines):
     turn, frames = translate(lines)

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.harness.examples import examples
 from turnpike_core.engine.frames import MAX_DEPTH, FrameTooLarge, encode
 from turnpike_core.values import jsonio
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, deadline=None, max_examples=examples(150))
 LIMIT = 16 * 1024
 
 

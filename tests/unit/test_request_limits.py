@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from tests.harness.examples import examples
 from turnpike_core.agents.claude.models import ClaudeRequest
 from turnpike_core.agents.claude.options import Options, parse_options
 from turnpike_core.agents.codex.contract import CodexRequest
@@ -93,7 +94,7 @@ def values_in(value):
 tricky = st.text('\\",:[{}]aé')
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True, deadline=None, max_examples=examples())
 @given(st.recursive(tricky | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(tricky, inner)))
 @example(['{"a,\\' * 50_000, [{"b": ","}] * 20_000])
 def test_values_are_counted_without_parsing_and_text_that_looks_like_json_is_one(value):

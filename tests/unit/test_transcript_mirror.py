@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
+from tests.harness.examples import examples
 from tests.harness.waiting import until
 from turnpike_core.errors import TranscriptLost, TranscriptTooLarge
 from turnpike_core.store.transcripts import StoredFile, StoredManifest
@@ -70,7 +71,7 @@ pieces = st.lists(st.sampled_from([b"\n", b"{}", b"\xff", b"x" * 2000]), max_siz
 names = st.sampled_from(["talk/main.jsonl", "talk/subagent.jsonl", "talk/output.txt"])
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=examples(60))
 @given(st.lists(st.tuples(names, pieces, st.booleans()), min_size=1, max_size=12), st.dictionaries(names, pieces))
 async def test_another_home_gets_all_whole_lines_and_whole_files_whatever_it_held(writes, leftovers):
     with tempfile.TemporaryDirectory() as directory:

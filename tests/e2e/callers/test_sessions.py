@@ -9,7 +9,7 @@ from nats.js.errors import NotFoundError
 
 from tests.harness import eventually, script
 from tests.harness.disks import contents, paths_in
-from tests.harness.sessions import MAY_RUN_COMMANDS, Session, refused, subagent, unique
+from tests.harness.sessions import MAY_RUN_COMMANDS, Session, listed, refused, subagent, unique
 from turnpike_core.store.keys import session_key
 
 
@@ -81,8 +81,7 @@ def test_delete_leaves_nothing_in_redis_the_blobs_the_handlers_or_the_console(po
     for turn_id in (first["turn_id"], last, dropped):
         with refused("unknown_turn"):
             session.result(turn_id)
-    listed = session.caller.call(f"{session.agent}::sessions::list", {"prefix": session.id})
-    assert (session.record, listed) == (None, {"sessions": [], "next_cursor": None})
+    assert (session.record, listed(session, prefix=session.id)) == (None, ([], None))
     assert not session.call("sessions::delete")["deleted"]
 
     afresh = session.run(script({"shell": "cat note"}), pool="batch")
