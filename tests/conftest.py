@@ -13,7 +13,7 @@ from turnpike_core.runtime.cancellation import keep_cancellations
 from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.model import ScriptedModel
 
-_UNMEASURED = ("e2e", "chaos", "releases")
+_UNMEASURED = ("e2e", "chaos", "releases")  # Their services are subprocesses.
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,17 +30,20 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tracing would only slow the tests whose services are processes, since those are not measured."""
+    """Tracing at least doubles the time of Python code, so it is paused where it would cost much and show little."""
     if _measures_coverage(config):
         for item in items:
-            if item.path.relative_to(Path(__file__).parent).parts[0] in _UNMEASURED:
+            folder = item.path.relative_to(Path(__file__).parent).parts[0]
+            if folder in _UNMEASURED or hasattr(item.function, "hypothesis"):
                 item.add_marker(pytest.mark.no_cover)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_terminal_summary(terminalreporter, config):
     if _measures_coverage(config):
-        terminalreporter.section(f"coverage below: the tests' own processes only, without {', '.join(_UNMEASURED)}")
+        terminalreporter.section("what the coverage below includes")
+        terminalreporter.line("Only code that ran in pytest's own processes, and so no subprocess.")
+        terminalreporter.line(f"Not {', '.join(_UNMEASURED)}, the property tests or the tests marked no_cover.")
 
 
 def _measures_coverage(config):

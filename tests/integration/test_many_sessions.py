@@ -12,6 +12,8 @@ from tests.harness.sessions import AGENTS, ENDED, Session, ending, failed, liste
 from turnpike_core.contract.turns import Record
 from turnpike_core.store.transcripts import TranscriptChange
 
+pytestmark = pytest.mark.no_cover
+
 
 @pytest.fixture
 def fleet(tmp_path, redis_url, nats_url):

@@ -294,6 +294,7 @@ class TurnStates(RuleBasedStateMachine):
             assert [frame["type"] for frame in page.events] == session.feed
 
 
+@pytest.mark.no_cover
 def test_any_sequence_of_changes_keeps_the_promises(redis_url):
     options = settings(
         derandomize=True,

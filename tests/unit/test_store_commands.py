@@ -9,7 +9,7 @@ from tests.harness.waiting import until
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoredDataDamaged, StoreUnavailable
 from turnpike_core.store import Store
-from turnpike_core.store.fleet import Count
+from turnpike_core.store.fleet import Total
 from turnpike_core.store.keys import session_key, turn_key
 
 SESSION = session_key("claude", "one")
@@ -69,7 +69,7 @@ async def test_pools_are_paused_and_resumed_one_by_one(store, redis):
 async def test_counters_that_cannot_be_read_are_left_out(store, redis):
     damaged = {"junk": 1, "claude|default|turns": 1, "claude|default|cost": "much", b"\xff|default|lost": 1}
     redis.hset("team:stats", mapping={"claude|default|turns|success": 3, **damaged})
-    assert await store.fleet.counts() == [Count("claude", "default", "turns", ("success",), 3)]
+    assert await store.fleet.counts() == [Total("claude", "default", "turns", ("success",), 3)]
 
 
 async def test_a_handler_that_leaves_takes_only_its_own_presence(store, redis):
