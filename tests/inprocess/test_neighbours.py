@@ -87,3 +87,21 @@ def test_the_relay_warns_of_an_engine_without_trigger_types_and_serves_it(fleet,
     session.start()
     session.call("stop")
     eventually(lambda: "agent_end" in [frame["type"] for frame in session.caller.stream("agent::events", session.id)])
+
+
+def test_the_directory_workers_text_replaces_ours_but_for_the_address(fleet):
+    fleet.add_services(agents="claude")
+    caller, asked = fleet.caller(), []
+    caller.serve("directory::skills::index", lambda data: {"body": "SKILL INDEX"})
+    caller.serve("directory::system-prompts::get", lambda data: asked.append(data["name"]) or {"body": "THEIR WORDS"})
+    session = Session(caller)
+
+    def their_context():
+        session.run()
+        return "THEIR WORDS" in (context := fleet.model.requests[-1].turn.spec.iii_context) and context
+
+    prompt = eventually(their_context)
+    assert prompt.index("THEIR WORDS") < prompt.index("SKILL INDEX") < prompt.index(fleet.engine.url)
+    assert ("# iii runtime" in prompt, "before you install anything" in prompt) == (False, True)
+    session.run()
+    assert asked == ["iii-runtime"]

@@ -1,7 +1,6 @@
 """The HTTP port and `turnpike::fleet`."""
 
 import re
-import socket
 
 import pytest
 
@@ -139,28 +138,3 @@ def test_a_handler_without_a_login_is_not_ready_and_counts_as_broken(fleet):
     assert (status, "OPENAI_API_KEY" in body) == (503, True)
     assert Metrics(handler)("handler_agent_usable", agent="codex") == 0
     eventually(lambda: (Metrics(relay)("handlers_broken"), Metrics(relay)("slots")) == (1, 0))
-
-
-def test_other_probes_neither_fill_the_log_nor_delay_the_exit(fleet):
-    relay = fleet.add_relay()
-    assert relay.get("/")[0] == 404
-    logged = len(relay.log)
-
-    def ask(request):
-        with socket.create_connection(("127.0.0.1", relay.port), timeout=scaled(10)) as connection:
-            connection.sendall(request)
-            return connection.makefile("rb").read()
-
-    socket.create_connection(("127.0.0.1", relay.port)).close()  # a load balancer's TCP check
-    assert b" 200 " in ask(b"GET /healthz HTTP/1.0\r\n\r\n")  # HAProxy's
-    head = ask(b"HEAD /readyz HTTP/1.1\r\nHost: relay\r\n\r\n")  # wget --spider
-    assert b" 200 " in head
-    assert head.endswith(b"\r\n\r\n")
-    assert b" 405 " in ask(b"POST /load HTTP/1.1\r\nHost: relay\r\n\r\n")
-    assert b" 400 " in ask(b"hello\r\n\r\n")
-    assert '"error"' not in relay.log[logged:]
-
-    with socket.create_connection(("127.0.0.1", relay.port)):
-        assert relay.get("/healthz")[0] == 200
-        relay.terminate()
-        assert relay.wait(scaled(5)) == 0

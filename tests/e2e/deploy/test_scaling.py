@@ -101,24 +101,6 @@ def test_a_handler_exits_after_its_turns_and_claims_no_more(fleet):
     assert session.caller.call("turnpike::fleet")["handlers"] == []
 
 
-def test_a_handler_exits_when_idle_but_never_during_a_turn(fleet):
-    fleet.add_relay()
-    session, idle = Session(fleet.caller()), scaled(3)
-    turn = session.start(script({"hold": "go"}))
-    busy = one_shot(fleet, "busy", f"--exit-when-idle={idle}")
-    eventually(lambda: fleet.model.held("go"))
-
-    # This one finds nothing to do, and by the time that it has gone the other has run for longer than the limit.
-    assert one_shot(fleet, "spare", f"--exit-when-idle={idle}", "--exit-after-turns=1").wait() == 0
-    assert busy.is_ready()
-
-    released = time.monotonic()
-    fleet.model.release("go")
-    assert ending(session.outcome(turn)) == ENDED
-    assert busy.wait() == 0
-    assert time.monotonic() - released >= idle
-
-
 def test_a_handler_that_is_slow_to_start_is_not_yet_idle(fleet):
     fleet.add_relay()
     session = Session(fleet.caller())

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import eventually, script
+from tests.harness import script
 from tests.harness.sessions import Session
 from tests.integration.codex_rig import MCP_SERVER
 
@@ -54,20 +54,6 @@ def test_codex_is_taught_the_bus_unless_the_caller_has_instructions_of_its_own(d
     assert (HEADING in deployed.model.requests[-1].text, codex.last_output()) == (True, "engine at ws://127.0.0.1:4000")
     Session(caller, "codex").run(codex_config={"developer_instructions": "Speak French."})
     assert [words in deployed.model.requests[-1].text for words in (HEADING, "Speak French.")] == [False, True]
-
-
-def test_the_directory_workers_text_replaces_ours_but_for_the_address(fleet):
-    fleet.add_services(agents="claude")
-    caller, asked = fleet.caller(), []
-    caller.serve("directory::skills::index", lambda data: {"body": "SKILL INDEX"})
-    caller.serve("directory::system-prompts::get", lambda data: asked.append(data["name"]) or {"body": "THEIR WORDS"})
-    session = Session(caller)
-
-    prompt = eventually(lambda: session.run() and "THEIR WORDS" in system_prompt(fleet) and system_prompt(fleet))
-    assert prompt.index("THEIR WORDS") < prompt.index("SKILL INDEX") < prompt.index(fleet.engine.url)
-    assert (HEADING in prompt, "before you install anything" in prompt) == (False, True)
-    session.run()
-    assert asked == ["iii-runtime"]
 
 
 def test_a_projects_instructions_skill_and_server_work_on_a_first_turn_and_elsewhere(deployed, claude):
