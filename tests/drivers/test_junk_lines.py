@@ -67,7 +67,7 @@ async def test_a_real_turns_lines_may_be_bent_in_any_way(rig, monkeypatch):
 
     for at, (before, line) in enumerate(seen):
         for junk in bent(line):
-            if adapter and adapter.takes_from_cli(junk):  # The CLI cannot get such a line to the protocol.
+            if adapter and adapter.intercept_from_cli(junk):  # The CLI cannot get such a line to the protocol.
                 continue
             try:
                 with suppress(TurnFailed):

@@ -63,6 +63,7 @@ async def plan_file(rig, native_id=None):
 async def test_all_that_any_tool_keeps_travels_and_goes_with_the_session(rig, repository):
     notebook, text = str(rig.cwd / "book.ipynb"), str(rig.cwd / "text")
     cells = json.dumps({"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5})
+    seeded = files_in(rig.driver.home.parent)  # The other agents' settings.
     native_id, plan = await plan_file(rig)
     first = script(
         tool("EnterPlanMode"),
@@ -122,7 +123,7 @@ async def test_all_that_any_tool_keeps_travels_and_goes_with_the_session(rig, re
     travelling = set(rig.driver.transcript_files(native_id))
     assert without((*MACHINES_OWN, "tasks/*/.lock"), files_in(rig.driver.home)) == travelling
     assert {name.partition("/")[0] for name in travelling} == {"projects", "plans", "tasks", "file-history"}
-    assert without((".claude/*", ".codex/config.toml"), files_in(rig.driver.home.parent)) == set()
+    assert without((".claude/*",), files_in(rig.driver.home.parent)) == seeded
     rig.driver.forget(native_id)
     assert without(MACHINES_OWN, files_in(rig.driver.home)) == set()
 

@@ -53,6 +53,7 @@ class Watcher:
         self.rig, self.model = rig, model
         self.files, self.tables, self.called = set(), set(), set()
         self.home = Path(os.environ["HOME"])
+        self.seeded = set(self.home.rglob("*")) - set(rig.driver.home.rglob("*"))  # The other agents' settings.
         model.refuse(self.look, 500)
 
     def look(self, request=None):
@@ -60,7 +61,8 @@ class Watcher:
         for folder, folders, names in os.walk(self.home):
             if Path(folder) == self.home:
                 folders.remove("tmp")  # The scratch directories are here.
-            self.files |= {os.path.relpath(Path(folder, name), self.rig.driver.home) for name in names}
+            paths = {Path(folder, name) for name in names} - self.seeded
+            self.files |= {os.path.relpath(path, self.rig.driver.home) for path in paths}
         return False
 
     async def turn(self, steps, thread=None, **fields):

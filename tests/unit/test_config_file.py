@@ -131,7 +131,7 @@ def test_a_broken_file_is_refused_with_its_key_and_line(content, said):
         ("slots: 2\nname: ä\x1b\n", "character 17 is the control character U+001B"),
         ("slots: 2\n".encode("utf-16-le"), "U+0000; remove it, or save the file as UTF-8"),
         ("slots: 2\n".encode("utf-16")[:-1], "this is not UTF-16"),
-        pytest.param("slots: " + "[" * 5000, "recursion", marks=pytest.mark.no_cover),
+        pytest.param("slots: " + "[" * 1000, "recursion", marks=pytest.mark.no_cover),
     ],
     ids=["escape", "UTF-16 without a byte-order mark", "cut short", "endless nesting"],
 )

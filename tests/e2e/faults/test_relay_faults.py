@@ -123,6 +123,7 @@ def test_an_engine_restart_in_the_middle_of_a_turn_leaves_no_gap(fleet):
 
 
 def test_a_caller_retries_across_a_relay_kill_and_the_model_sees_the_prompt_once(fleet):
+    fleet.settings.update(agents=AGENTS)
     first = fleet.add_relay(lease_seconds=scaled(1.5))
     fleet.add_relay(wait=False, lease_seconds=scaled(1.5))
     fleet.add_handler("a", wait=False)
