@@ -124,6 +124,8 @@ async def test_the_configured_directory_has_the_login_models_and_extensions_but_
     (own / "extensions" / "careful.js").write_text("""module.exports = (pi) => {
       pi.on("tool_call", async (_, ctx) => ({ block: !(await ctx.ui.confirm("Run it?", "")) }));
       pi.registerCommand("noop", { handler: async () => {} });
+      pi.registerCommand("ask", { handler: async (text) => pi.sendUserMessage(text) });
+      pi.on("input", () => new Promise((resolve) => setTimeout(resolve, 150)));
     };""")
     assert await rig.problem(**config) is None
     with pytest.raises(ModelNotPriced, match="local/free"):
@@ -134,6 +136,7 @@ async def test_the_configured_directory_has_the_login_models_and_extensions_but_
     assert (model.requests[0].headers["x-api-key"], (rig.cwd / "ran").exists()) == ("own-key", False)
     assert (bool(rig.transcript(process)), list(own.rglob("*.jsonl"))) == (True, [])
     assert (await process.run(rig.resolve("/noop", config=config))).outcome.stop_reason == "end"
+    assert (await process.run(rig.resolve("/ask " + script({"text": "late"}), config=config))).outcome.result == "late"
 
 
 async def test_a_missing_cli_an_old_node_and_an_old_pi_are_each_named(rig, tmp_path):

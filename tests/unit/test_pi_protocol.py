@@ -12,9 +12,11 @@ from turnpike_functions.agents.pi.api_errors import ApiError
 from turnpike_functions.agents.pi.protocol import PiProtocol
 from turnpike_functions.agents.pi.setup import Setup
 from turnpike_functions.agents.pi.translate import Translator
-from turnpike_functions.agents.protocol import Emit, Exit, Finished, Ready, Send
+from turnpike_functions.agents.protocol import Emit, Exit, Finished, Ready, Send, SetTimer
 
 REQUEST_USD = 0.0006
+HANDLED = {"id": "3", "type": "response", "success": True, "data": {"disposition": "handled"}}
+INPUT = {"type": "extension_ui_request", "method": "setStatus", "statusKey": "turnpike-input"}
 
 
 def started(lines, turn):
@@ -202,10 +204,51 @@ def test_only_a_missing_login_of_the_default_model_casts_doubt_on_the_handler(mo
 
 def test_a_command_that_begins_a_run_in_another_conversation_is_followed_to_its_end():
     protocol, lines = prompted("pi-text")
-    handled = {"id": "3", "type": "response", "success": True, "data": {"disposition": "handled"}}
     state = {"id": "4", "type": "response", "success": True, "data": {"isStreaming": True, "sessionId": "other"}}
-    assert ending(replay(protocol, [handled, state, *lines])).outcome.result == "Hello. Hello. "
+    assert ending(replay(protocol, [HANDLED, state, *lines])).outcome.result == "Hello. Hello. "
     assert protocol.native_id == "other"
+
+
+def answer(protocol, actions, **state):
+    """What follows from pi's answer to the `get_state` among the actions."""
+    (asked,) = (line for line in sent(actions) if line["type"] == "get_state")
+    return replay(protocol, [{"id": asked["id"], "type": "response", "success": True, "data": state}])
+
+
+def test_a_command_whose_run_begins_late_is_followed_to_its_end():
+    protocol, lines = prompted("pi-text")
+    assert answer(protocol, replay(protocol, [INPUT, HANDLED])) == [SetTimer(0.1)]
+    asked = protocol.timer_expired()
+    assert ending(replay(protocol, lines)).outcome.result == "Hello. Hello. "
+    assert answer(protocol, asked) == []
+
+
+@pytest.mark.parametrize("busy", ["isCompacting", "isStreaming"])
+def test_a_command_is_waited_for_while_pi_is_busy_without_a_run(busy):
+    protocol, _ = prompted("pi-text")
+    assert answer(protocol, replay(protocol, [HANDLED]), **{busy: True}) == [SetTimer(0.1)]
+    assert ending(answer(protocol, protocol.timer_expired())).outcome.stop_reason == "end"
+
+
+def test_a_commands_message_that_begins_no_run_ends_the_turn_with_a_warning():
+    protocol, _ = prompted("pi-text")
+    actions = answer(protocol, replay(protocol, [INPUT, HANDLED]))
+    for _ in range(100):
+        assert actions == [SetTimer(0.1)]
+        actions = answer(protocol, protocol.timer_expired())
+    assert [warning.code for warning in ending(actions).outcome.warnings] == ["agent_warning"]
+
+    protocol, _ = prompted("pi-text")
+    failed = {"type": "extension_error", "event": "send_user_message", "error": "No API key found"}
+    actions = answer(protocol, replay(protocol, [INPUT, failed, HANDLED]))
+    assert [warning.code for warning in ending(actions).outcome.warnings] == ["hook_failed"]
+
+
+def test_an_interrupt_ends_the_wait_for_a_commands_run():
+    protocol, _ = prompted("pi-text")
+    answer(protocol, replay(protocol, [INPUT, HANDLED]))
+    protocol.interrupt()
+    assert ending(protocol.timer_expired()).outcome.stop_reason == "aborted"
 
 
 def test_a_warm_process_suits_only_the_same_conversation_and_setup_and_adds_to_its_totals():

@@ -12,6 +12,11 @@ module.exports = (pi) => {
     ctx.ui.setStatus("turnpike-tools", pi.getAllTools().map((tool) => tool.name).join(","));
   });
 
+  // pi looks idle while other extensions' hooks work on a message that a command has sent. This hook runs first.
+  pi.on("input", (event, ctx) => {
+    if (event.source === "extension") ctx.ui.setStatus("turnpike-input", "");
+  });
+
   // Every call of one model response now has its result in the session file, and the next request has not been made.
   pi.on("turn_end", async (event, ctx) => {
     if (event.toolResults.length === 0) return;

@@ -26,3 +26,8 @@ def missing_tools(wanted: Iterable[str], known: Collection[str]) -> Iterator[Tur
 def unanswered(title: str) -> TurnWarning:
     message = f"an extension of pi asked {quoted(title)}; nobody could answer, so the question was dismissed"
     return TurnWarning(code="question_unanswered", message=message)
+
+
+def no_run(seconds: float) -> TurnWarning:
+    message = f"an extension of pi sent a message that began no run within {seconds:g} s, so the model has not seen it"
+    return TurnWarning(code="agent_warning", message=message)

@@ -20,12 +20,24 @@ from turnpike_functions.agents.pi import omissions, translate
 from turnpike_functions.agents.pi.progress import Progress
 from turnpike_functions.agents.pi.setup import Setup
 from turnpike_functions.agents.pi.translate import Translator
-from turnpike_functions.agents.protocol import Actions, AgentProtocol, Emit, Ending, Exit, Finished, Ready, Send
+from turnpike_functions.agents.protocol import (
+    Actions,
+    AgentProtocol,
+    Emit,
+    Ending,
+    Exit,
+    Finished,
+    Ready,
+    Send,
+    SetTimer,
+)
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _DIALOGS = ("select", "confirm", "input", "editor")
 _UNKNOWN_MODEL = re.compile(r'^Error: (Model ".*" (?:not found|is ambiguous).*)', re.MULTILINE)
 _NO_LOGIN = re.compile(r"No API key found|No model selected|Authentication failed")
+_POLL_SECONDS = 0.1
+_INPUT_POLLS = 100  # A hook may swallow an extension's message, and pi does not say so.
 
 _Then = Callable[[JsonObject], Actions]
 
@@ -45,7 +57,9 @@ class PiProtocol(AgentProtocol):
         self._awaited: tuple[str, _Then] | None = None
         self._progress: Progress | None = None
         self._translator = Translator()
-        self._accepted = self._as_new = False
+        self._accepted = self._as_new = self._running = False
+        self._input_polls: int | None = None
+        """How often pi has been found idle since an extension sent a message, until that begins a run."""
         self._interrupted = self._handing_over = self._left_off = False
 
     @property
@@ -100,6 +114,13 @@ class PiProtocol(AgentProtocol):
     def hand_over(self) -> Actions:
         self._handing_over = True
         return ()
+
+    def timer_expired(self) -> Actions:
+        if self._running or not self._progress:
+            return ()
+        if self._interrupted:
+            return [Finished(Ending(self._progress.spent().aborted()))]
+        return self._ask({"type": "get_state"}, self._after_command)
 
     def exited(self, exit: Exit) -> Actions:
         if self._progress:
@@ -167,19 +188,35 @@ class PiProtocol(AgentProtocol):
         return AuthFailed(f"pi has no login on this handler: {reason}")
 
     def _after_command(self, response: JsonObject) -> Actions:
-        """An extension took the prompt. It may have begun a run, or another conversation."""
+        """An extension took the prompt. It may have begun a run, a compaction or another conversation."""
         state = as_object(response.get("data"))
         self._native_id, self._accepted = as_text(state.get("sessionId")) or self._native_id, True
-        return () if state.get("isStreaming") is True else self._finish()
+        if self._running:
+            return ()
+        if state.get("isStreaming") is True or state.get("isCompacting") is True:
+            return [SetTimer(_POLL_SECONDS)]
+        if self._input_polls is not None:
+            self._input_polls += 1
+            if self._input_polls <= _INPUT_POLLS:
+                return [SetTimer(_POLL_SECONDS)]
+            self._warn([omissions.no_run(_INPUT_POLLS * _POLL_SECONDS)])
+        return self._finish()
 
     def _follow(self, progress: Progress, line: JsonObject, at_ms: int) -> Actions:
         progress.note(line)
         if not self._translator.is_surplus(line, at_ms):
             yield Emit(line, self._translator.frames(line, at_ms))
-        if line["type"] == "agent_start" and self._interrupted:
-            yield from self.interrupt()  # pi ignores an abort that comes before the run.
-        elif line["type"] == "agent_settled" and self._accepted:
-            yield from self._finish()
+        match line:
+            case {"type": "agent_start"}:
+                self._running = True
+                if self._interrupted:
+                    yield from self.interrupt()  # pi ignores an abort that comes before the run.
+            case {"type": "extension_error", "event": "send_user_message"}:
+                self._input_polls = None
+            case {"type": "agent_settled"}:
+                self._running, self._input_polls = False, None
+                if self._accepted:
+                    yield from self._finish()
 
     def _hear_extension(self, request: JsonObject) -> Actions:
         answer = {"type": "extension_ui_response", "id": request.get("id")}
@@ -188,6 +225,8 @@ class PiProtocol(AgentProtocol):
             yield Send(answer | {"confirmed": self._left_off})
         elif request.get("statusKey") == "turnpike-tools":
             self._warn(list(omissions.missing_tools(self._setup.tools, as_text(request.get("statusText")).split(","))))
+        elif request.get("statusKey") == "turnpike-input":
+            self._input_polls = 0
         elif request.get("method") in _DIALOGS:
             self._warn([omissions.unanswered(as_text(request.get("title")))])
             yield Send(answer | {"cancelled": True})
@@ -200,6 +239,7 @@ class PiProtocol(AgentProtocol):
         progress = self._progress
         assert progress
         self._usage, self._accepted, self._start_warnings = progress.usage, False, []
+        self._awaited = self._input_polls = None
         if failure:
             yield Finished(Ending(progress.spent().failed(failure)))
         elif self._left_off and self._is_over_budget():
