@@ -251,6 +251,31 @@ def test_an_interrupt_ends_the_wait_for_a_commands_run():
     assert ending(protocol.timer_expired()).outcome.stop_reason == "aborted"
 
 
+def notice(text, level=None):
+    return {"type": "extension_ui_request", "method": "notify", "message": text, "notifyType": level}
+
+
+def test_what_a_command_shows_is_the_result_unless_the_model_answers():
+    shown, hidden = (
+        {"type": "message_end", "message": {"role": "custom", "content": "a report", "display": display}}
+        for display in (True, False)
+    )
+    protocol, _ = prompted("pi-text")
+    outcome = ending(answer(protocol, replay(protocol, [notice("42 to do"), shown, hidden, HANDLED]))).outcome
+    assert (outcome.result, list(outcome.warnings)) == ("42 to do\na report", [])
+
+    protocol, lines = prompted("pi-text")
+    assert ending(replay(protocol, [notice("42 to do"), *lines])).outcome.result == "Hello. Hello. "
+
+
+def test_an_extensions_complaints_are_warnings_even_before_the_prompt():
+    protocol = started(lines := recorded("pi-text"), turn := resolved())
+    replay(protocol, [notice("MCP servers need attention:\n  s: failed\nRun /mcp to fix.", "warning"), notice("Hi")])
+    protocol.prompt(turn)
+    warnings = ending(replay(protocol, [notice("No licence", "error"), *lines[2:]])).outcome.warnings
+    assert [warning.code for warning in warnings] == ["mcp_server_failed", "agent_warning"]
+
+
 def test_a_warm_process_suits_only_the_same_conversation_and_setup_and_adds_to_its_totals():
     protocol, lines = prompted("pi-text")
     replay(protocol, lines)

@@ -28,6 +28,12 @@ def unanswered(title: str) -> TurnWarning:
     return TurnWarning(code="question_unanswered", message=message)
 
 
+def complaint(said: str) -> TurnWarning:
+    """An extension's notice of trouble. pi's MCP client is an extension, and has no other way to report a server."""
+    is_mcp = said.startswith(("MCP servers need attention", "MCP failed to load"))
+    return TurnWarning(code="mcp_server_failed" if is_mcp else "agent_warning", message=said)
+
+
 def no_run(seconds: float) -> TurnWarning:
     message = f"an extension of pi sent a message that began no run within {seconds:g} s, so the model has not seen it"
     return TurnWarning(code="agent_warning", message=message)

@@ -10,12 +10,16 @@ from turnpike_functions.agents.pi import translate
 from turnpike_functions.agents.pi.api_errors import ApiError
 from turnpike_functions.agents.protocol import input_withdrawn
 
+_SHOWN_CHARACTERS = 100_000
+
 
 class Progress:
     def __init__(self, before: Usage, num_turns: int) -> None:
         """`before` is the conversation's usage as the turn begins."""
         self.prompt_mark: bytes | None = None
         self.last_mark: bytes | None = None
+        self.shown = ""
+        """What extensions have shown to the user. It is the result of a turn in which the model is not asked."""
         self._was_aborted = False
         self._last: JsonObject = {}
         self._before, self._tokens = before, translate.usage(None)
@@ -46,6 +50,9 @@ class Progress:
                 said = f"the extension {as_text(line.get('extensionPath'))} failed: {as_text(line.get('error'))}"
                 self.warn([TurnWarning(code="hook_failed", message=said)])
 
+    def show(self, text: str) -> None:
+        self.shown = "\n".join(filter(None, (self.shown, text)))[:_SHOWN_CHARACTERS]
+
     def warn(self, warnings: Iterable[TurnWarning]) -> None:
         self._so_far = self._so_far.warned(warnings)
 
@@ -59,6 +66,8 @@ class Progress:
         # An abort may come while pi waits to retry a request, or while it compacts after its answer.
         if reason == "aborted" or (self._was_aborted and reason not in ("stop", "length")):
             return outcome.aborted()
+        if not self._last:
+            return outcome.replace(result=self.shown)
         if reason == "error":
             error = ApiError.of(self._last)
             return outcome.failed(error.failure).warned([input_withdrawn("some input")] if error.blames_input else [])
@@ -68,19 +77,24 @@ class Progress:
         match message:
             case {"role": "user", "timestamp": int(at_ms)} if not self.prompt_mark:
                 self.prompt_mark = b'],"timestamp":%d}' % at_ms
+            case {"role": "custom", "display": True, "content": content}:
+                self.show(as_text(content) or _said(message))
             case {"role": "toolResult"}:
                 self.last_mark = _mark(message)
             case {"role": "assistant"}:
                 self._last = message
                 if message.get("stopReason") not in ("error", "aborted"):
-                    said = "".join(block["text"] for block in translate.blocks(message) if block["type"] == "text")
-                    self._so_far = self._so_far.replace(result=said or self._so_far.result)
+                    self._so_far = self._so_far.replace(result=_said(message) or self._so_far.result)
                     self.last_mark = _mark(message)
 
     def _spend(self, usage: object) -> None:
         cost = as_amount(as_object(as_object(usage).get("cost")).get("total"))
         self._so_far = self._so_far.replace(cost_usd=self.cost_usd + cost)
         self._tokens = _sum(self._tokens, translate.usage(usage))
+
+
+def _said(message: JsonObject) -> str:
+    return "".join(block["text"] for block in translate.blocks(message) if block["type"] == "text")
 
 
 def _sum(first: Usage, second: Usage) -> Usage:

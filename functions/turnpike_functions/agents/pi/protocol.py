@@ -169,6 +169,8 @@ class PiProtocol(AgentProtocol):
 
     def _send_prompt(self, _: JsonObject) -> Actions:
         """Even an interrupted turn sends its prompt, since only then can another handler continue it."""
+        assert self._progress
+        self._progress.shown = ""  # Extensions may greet as they are loaded again.
         return self._ask({"type": "prompt", "message": self._turn.prompt}, self._prompted)
 
     def _prompted(self, response: JsonObject) -> Actions:
@@ -227,6 +229,12 @@ class PiProtocol(AgentProtocol):
             self._warn(list(omissions.missing_tools(self._setup.tools, as_text(request.get("statusText")).split(","))))
         elif request.get("statusKey") == "turnpike-input":
             self._input_polls = 0
+        elif request.get("method") == "notify":
+            said = as_text(request.get("message"))
+            if request.get("notifyType") in ("warning", "error"):
+                self._warn([omissions.complaint(said)])
+            if self._progress:
+                self._progress.show(said)
         elif request.get("method") in _DIALOGS:
             self._warn([omissions.unanswered(as_text(request.get("title")))])
             yield Send(answer | {"cancelled": True})
