@@ -108,6 +108,9 @@ class RunningAgent:
         assert ending
         return await in_thread(self._files.review, ending) if self._files else ending
 
+    async def commands(self) -> list[str]:
+        return await self.job.tree.commands(detaches_helpers=self.protocol.detaches_helpers)
+
     def interrupt(self) -> None:
         self._disturbed = True
         self._step(self.protocol.interrupt)

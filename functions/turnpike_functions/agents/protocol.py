@@ -115,6 +115,8 @@ class AgentProtocol(ABC):
 
     acts_unseen = False
     """Whether the CLI may run commands or change files with no tool call among its frames."""
+    detaches_helpers = False
+    """Whether the CLI starts its MCP servers in Unix sessions of their own, as it does its commands."""
 
     @property
     @abstractmethod

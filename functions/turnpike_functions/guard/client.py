@@ -101,8 +101,8 @@ class ProcessTree:
         """Pause an idle agent until the next `allow_until`."""
         self._tell("park")
 
-    async def commands(self) -> list[str]:
-        return await in_thread(self._members.commands) if self._used else []
+    async def commands(self, *, detaches_helpers: bool = False) -> list[str]:
+        return await in_thread(self._members.commands, detaches_helpers) if self._used else []
 
     async def end(self) -> None:
         order = "end"  # If the kill is cancelled, the guard finishes it.

@@ -10,6 +10,7 @@ import shlex
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -56,12 +57,16 @@ class TreeMembers:
         self._known = set(map(_identity, found))
         return found
 
-    def commands(self) -> list[str]:
+    def commands(self, detaches_helpers: bool = False) -> list[str]:
         """The innermost commands that the agent has running.
 
-        An agent starts each command in a new session, and keeps helpers such as MCP servers in its own.
+        An agent starts each command in a new session, and keeps helpers such as MCP servers in its own. If it
+        gives those new sessions too, they are the children that it writes to.
         """
-        running = [process for process in self.find() if process.session != self._session]
+        found, helping = self.find(), {self._session}
+        if detaches_helpers:
+            helping |= {child.session for child in found if child.parent == self._session and _reads_a_socket(child)}
+        running = [process for process in found if process.session not in helping]
         parents = {process.parent for process in running}
         return sorted(line for process in running if process.pid not in parents and (line := _command_line(process)))
 
@@ -119,6 +124,14 @@ def _send(process: Row, number: signal.Signals) -> None:
     if _is_alive(process):
         with suppress(OSError):
             os.kill(process.pid, number)
+
+
+def _reads_a_socket(process: Row) -> bool:
+    """Node.js gives a child a socket for a pipe. Only Linux shows this."""
+    try:
+        return Path(f"/proc/{process.pid}/fd/0").is_socket()
+    except OSError:
+        return False
 
 
 def _command_line(process: Row) -> str:

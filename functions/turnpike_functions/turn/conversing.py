@@ -73,7 +73,7 @@ async def _limit_silence(attempt: Attempt, agent: RunningAgent, events: EventWri
         now, busy = time.monotonic(), tree.overdue
         may_run_commands = events.in_call or agent.protocol.acts_unseen
         if not busy and may_run_commands and now - max(events.heard_at, looked_at) > limit / 10:
-            looked_at, busy = now, bool(await tree.commands())  # This reads the process table, so it is done seldom.
+            looked_at, busy = now, bool(await agent.commands())  # This reads the process table, so it is done seldom.
         if busy:
             busy_at = now
         elif now - max(busy_at, events.heard_at) > limit:

@@ -43,7 +43,7 @@ async def recording(
         agent_done.set()
         events.close()
         try:
-            report.ended_commands = await agent.job.tree.commands() if may_have_acted() else []
+            report.ended_commands = await agent.commands() if may_have_acted() else []
             keep = await _save_the_end(attempt, agent, checkpoints, saving, may_keep=warm.capacity > 0)
         except LeaseLost:
             raise

@@ -10,6 +10,7 @@ from tests.e2e.replacement.stock import StockMachine
 from tests.harness import Fleet, eventually, scaled, script
 from tests.harness.sessions import ABORTED, ENDED, Session, ending, failed, refused, unique
 from tests.harness.tools import AGENT_PATH, PI
+from tests.integration.codex_rig import MCP_SERVER
 
 pytestmark = [pytest.mark.tools, pytest.mark.xdist_group("pi")]
 
@@ -62,6 +63,18 @@ def test_a_session_runs_fails_stops_and_meets_its_cap_with_true_totals(site):
     with refused("invocation_failed", "pi::run requires `prompt`"):
         session.call("run")
     assert not any(map(caller.has_function, ("run::start_and_wait", "claude::run")))
+
+
+def test_an_mcp_server_is_no_command_and_one_that_fails_is_a_warning(site, request):
+    servers = {"good": MCP_SERVER, "bad": {"command": "false"}}
+    file = site.handlers["a"].home / ".pi" / "agent" / "mcp.json"
+    file.write_text(json.dumps({"mcpServers": {name: it | {"exposure": "direct"} for name, it in servers.items()}}))
+    request.addfinalizer(file.unlink)
+    reply = Session(site.caller(), "pi").run(script({"shell": "sleep 30 >/dev/null 2>&1 &"}), tools=[])
+
+    assert "mcp__good__ping" in [tool["name"] for tool in site.model.requests[-1]["tools"]]
+    assert reply["ended_commands"] == ["sleep 30"]
+    assert [warning["code"] for warning in reply["warnings"]] == ["mcp_server_failed"]
 
 
 def test_the_manual_has_every_published_field(site):

@@ -46,6 +46,7 @@ class PiProtocol(AgentProtocol):
     """pi answers each command with a response, and prints a turn's events between those until `agent_settled`."""
 
     acts_unseen = True  # pi runs whichever extensions its home and a trusted project hold.
+    detaches_helpers = True
 
     def __init__(self, setup: Setup, turn: ResolvedTurn, warnings: Sequence[TurnWarning] = ()) -> None:
         """`turn` is the one that the process is started for, and `warnings` were known before it started."""
