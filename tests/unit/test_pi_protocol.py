@@ -276,6 +276,13 @@ def test_an_extensions_complaints_are_warnings_even_before_the_prompt():
     assert [warning.code for warning in warnings] == ["mcp_server_failed", "agent_warning"]
 
 
+def test_a_compaction_that_fails_is_a_warning():
+    protocol, _ = prompted("pi-text")
+    failed = {"type": "compaction_end", "reason": "manual", "errorMessage": "Compaction failed: Nothing to compact"}
+    (warning,) = ending(answer(protocol, replay(protocol, [HANDLED, failed]))).outcome.warnings
+    assert (warning.code, warning.message) == ("agent_warning", failed["errorMessage"])
+
+
 def test_a_warm_process_suits_only_the_same_conversation_and_setup_and_adds_to_its_totals():
     protocol, lines = prompted("pi-text")
     replay(protocol, lines)

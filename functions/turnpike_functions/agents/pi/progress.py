@@ -44,6 +44,8 @@ class Progress:
                 "entry": {"usage": usage},
             }:
                 self._spend(usage)
+            case {"type": "compaction_end", "errorMessage": str(said)}:
+                self.warn([TurnWarning(code="agent_warning", message=said)])
             case {"type": "agent_settled"}:
                 self._was_aborted = line.get("aborted") is True
             case {"type": "extension_error"}:
