@@ -40,7 +40,7 @@ async def test_the_fields_and_the_context_reach_the_model_and_change_no_setting(
     (rig.driver.home / "APPEND_SYSTEM.md").write_text("The operator's own words.")
     settings = (rig.driver.home / "settings.json").read_text()
     prompt = '--help @file "quoted" $HOME\u2028next line'
-    request, config = {"tools": ["read", "ls", "nope"], "thinking_level": "low"}, {"defaults": {"tools": ["bash"]}}
+    request, config = {"tools": ["read", "ls", "nope"], "thinking_level": "high"}, {"defaults": {"tools": ["bash"]}}
     turn = rig.resolve(prompt, request=request, config=config, iii_context="Use the bus.", model="anthropic/new-model")
     _, ending = await rig.run(turn)
 
@@ -48,7 +48,7 @@ async def test_the_fields_and_the_context_reach_the_model_and_change_no_setting(
     tools = [tool["name"] for tool in asked["tools"] if not tool.get("defer_loading")]
     assert (asked["model"], tools) == ("new-model", ["read", "ls"])
     assert asked["messages"][0]["content"][0]["text"] == prompt
-    assert '"effort":"low"' in asked.text
+    assert '"effort":"high"' in asked.text
     assert all(text in json.dumps(asked["system"]) for text in ("Use the bus.", "The operator's own words."))
     assert codes(ending) == ["agent_warning", "tool_missing"]
     assert (rig.driver.home / "settings.json").read_text() == settings
