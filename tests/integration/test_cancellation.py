@@ -10,6 +10,7 @@ from tests.harness import scaled
 from tests.harness.sessions import unique
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
+from turnpike_core.runtime.tasks import forever, within
 from turnpike_core.store import Store
 
 
@@ -55,3 +56,26 @@ asyncio.run(cancel_as_the_answer_comes())
 
 def test_every_command_starts_with_a_wait_for_that_keeps_cancellations():
     subprocess.run([sys.executable, "-c", CANCELLED_AS_THE_ANSWER_COMES], check=True, timeout=scaled(60))
+
+
+async def test_a_timeout_in_the_clean_up_of_a_cancelled_task_is_a_timeout():
+    async def clean_up_after_cancellation():
+        try:
+            await forever()
+        finally:
+            cleaned.append(await within(0, asyncio.Event()))
+
+    cleaned, task = [], asyncio.create_task(clean_up_after_cancellation())
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task], timeout=scaled(10))
+    assert task.cancelled()
+    assert cleaned == [False]
+
+
+async def test_a_cancellation_that_comes_with_a_timeout_is_a_cancellation():
+    task = asyncio.create_task(within(0, asyncio.Event()))
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task], timeout=scaled(10))
+    assert task.cancelled()

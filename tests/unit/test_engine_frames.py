@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.harness.examples import examples
-from turnpike_core.engine.frames import MAX_DEPTH, FrameTooLarge, encode
+from turnpike_core.engine.frames import MAX_DEPTH, FrameTooLarge, encode, head
 from turnpike_core.values import jsonio
 
 seeded = settings(derandomize=True, deadline=None, max_examples=examples(150))
@@ -89,3 +89,17 @@ def test_a_frame_with_nothing_that_may_be_cut_is_refused_by_name():
 @example([-(2**63) - 1])
 def test_what_is_stored_comes_back_as_the_same_json(value):
     assert json.dumps(jsonio.loads(jsonio.dumps(value))) == json.dumps(value)
+
+
+@pytest.mark.parametrize(
+    ("frame", "leading"),
+    [
+        (b'{"type":"a","id":null,"data":{"type":"b","x":1}}', {"type": "a", "id": None}),
+        (b' { "type" : "a\\",\\\\" , "last": "b"}', {"type": 'a",\\'}),
+        (b'{"type":"a","data":"' + b'\\"x' * 5000 + b'","id":"b",}', {"type": "a"}),
+        (b'{"data":[],"type":"a"}', {}),
+    ],
+    ids=["nested", "escapes and spaces", "long", "none"],
+)
+def test_a_frames_head_is_its_leading_strings(frame, leading):
+    assert head(frame) == leading

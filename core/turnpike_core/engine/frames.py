@@ -18,7 +18,8 @@ _TOO_DEEP = "[nested too deeply]"
 _SHORTEST_CUT = 256  # This leaves ids and type names whole.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _HEAD_BYTES = 4096
-_HEAD = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"|null)\s*,)++')
+# No quantifier is possessive, because Python 3.11.2, which Debian 12 has, matches those wrongly.
+_HEAD = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*(?:"[^"\\]*(?:\\.[^"\\]*)*"|null)\s*,)+')
 
 
 class FrameTooLarge(TurnpikeError):
