@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Makes a checkout ready to run and test on Debian, Ubuntu or macOS: git, git-lfs, Redis and NATS from the system's
-# package manager, and the locked Python packages in .venv. It does only what is missing. PYTHON names an interpreter.
+# package manager, and the locked Python packages in .venv. It does only what is missing.
+# PYTHON names an interpreter, or several in order of preference.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
