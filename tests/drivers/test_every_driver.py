@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 from dataclasses import replace
 
@@ -19,6 +20,8 @@ from turnpike_dev.model import script
 from turnpike_functions.hosts.base import Job
 
 INPUT_TOKENS = 100  # The scripted model reports this many for each request.
+# The message with a script's first call. Claude Code notes the call's `toolUseId` sooner, even before the prompt.
+FIRST_CALL = re.compile(rb'"(call_)?id":"\w+_step0"')
 
 
 async def failure_of(running):
@@ -187,7 +190,7 @@ async def test_a_turn_that_is_handed_over_in_every_step_runs_each_once_and_is_pr
 async def test_a_turn_that_is_cut_inside_a_command_says_how_and_can_be_continued_elsewhere(rig, cut):
     turn = rig.resolve("ONCE " + script({"shell": "echo ran >> log; sleep 600"}, {"text": "done"}))
     process, running = await begin(rig, turn)
-    await until(lambda: logged(rig) and b"_step0" in rig.transcript(process))  # This ends the scripted call's id.
+    await until(lambda: logged(rig) and FIRST_CALL.search(rig.transcript(process)))
     if cut == "killed":
         rig.cli().send_signal(signal.SIGKILL)
         code, message = await failure_of(running)

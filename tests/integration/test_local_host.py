@@ -41,7 +41,8 @@ async def test_a_command_changes_the_environment_or_replaces_it(job, sh, monkeyp
 
 async def test_a_program_whose_output_nobody_takes_is_made_to_wait_and_loses_none(job, sh):
     child = await job.spawn(sh("yes $(printf %01000d 0) | head -n 20000; yes oops | head -c 20000000 >&2"))
-    await until(lambda: not child._stdout.is_reading())
+    await until(lambda: child.unread_bytes > 4 * MiB)
+    await asyncio.sleep(0.2)  # Time in which a host that read on would take much more.
     assert child.unread_bytes < 5 * MiB
     lines, count = Lines(child, "It", 1000), 0
     while await lines.next():
