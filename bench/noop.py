@@ -106,7 +106,8 @@ class SleepingChild:
 
 class NoopHost(LocalHost):
     async def spawn(self, command: Command, job: Job, on_stderr: OnStderr) -> Child:
-        return SleepingChild()
+        """Only the agent is made up: a workspace's `setup` really runs."""
+        return await super().spawn(command, job, on_stderr) if command.argv else SleepingChild()
 
 
 def _drivers(settings: Settings) -> dict[str, Driver]:
