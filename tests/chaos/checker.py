@@ -26,7 +26,7 @@ _CAUSES = {
     "store_full": [("redis_full",)],
 }
 # The bus's own errors and Turnpike's passing ones, which a caller answers by trying again.
-_RETRIED = {"timeout", "function_not_found", "invocation_stopped", "invocation_error"}
+_RETRIED = {"timeout", "function_not_found", "invocation_stopped", "invocation_error", "connection_closed"}
 _RETRIED |= {"store_unavailable", "store_full", "blobs_unavailable", "relay_draining"}
 # How a flood's requests are answered when all is well: by a reply, by what is wrong with them, or by a lack of room.
 _FLOOD_ANSWERS = {"answered", "unknown_pool", "invocation_failed", "request_too_large", "overloaded"}

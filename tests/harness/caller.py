@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 import pytest
 from iii import InitOptions, InvocationError, TriggerAction, register_worker
+from websockets.exceptions import ConnectionClosed
 
 from tests.harness.collector import Collector
 from tests.harness.waiting import eventually, scaled
@@ -31,8 +32,11 @@ class Caller:
     def call(self, function_id, payload=None, *, timeout=CALL_TIMEOUT, **request):
         """The function's result. A bus error raises `InvocationError`, which has `.code` and `.message`."""
         payload = {} if payload is None else payload
-        timeout_ms = int(scaled(timeout) * 1000)
-        return self.sdk.trigger({"function_id": function_id, "payload": payload, "timeout_ms": timeout_ms, **request})
+        request = {"function_id": function_id, "payload": payload, "timeout_ms": int(scaled(timeout) * 1000), **request}
+        try:
+            return self.sdk.trigger(request)
+        except ConnectionClosed as error:  # The SDK lets this through if the engine dies during the send.
+            raise InvocationError("connection_closed", str(error)) from error
 
     def call_later(self, function_id, payload=None, **request):
         """A `Future` of `call`'s outcome."""
