@@ -24,6 +24,7 @@ from turnpike_functions.agents.protocol import (
     Action,
     Actions,
     AskGate,
+    Deny,
     Emit,
     Ending,
     Exit,
@@ -35,14 +36,16 @@ from turnpike_functions.agents.protocol import (
     SendAndClose,
     SetTimer,
     Signal,
+    Verdict,
+    WithdrawAsk,
 )
 from turnpike_functions.hosts.base import Child, Job
 from turnpike_functions.hosts.lines import Lines
+from turnpike_functions.turn.prompts import Steer
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 OnEmit = Callable[[JsonObject | None, list[Frame]], None]
-Gate = Callable[[str, JsonObject], Awaitable[str | None]]
-"""Takes a tool call's function id and arguments, and gives the reason for denying it, or None."""
+Gate = Callable[[AskGate], Awaitable[Verdict]]
 
 _SPARE_BYTES = 4 * MiB  # Unread input, and output before a start is done, may exceed a longest line by this.
 _OPEN_QUESTIONS = 10_000
@@ -67,6 +70,7 @@ class RunningAgent:
         self._turn: tuple[OnEmit, Gate] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._errands, self._adapting = Background(), Background()
+        self._asks: dict[str, asyncio.Task[None]] = {}
         self._save_now = asyncio.Event()
         self._longest_write = 0
         self._disturbed = self._killed_between_calls = False
@@ -105,13 +109,17 @@ class RunningAgent:
             self._step(partial(self.protocol.prompt, turn))
             ending = await self._until_done()
         finally:
-            self._turn = None
+            self._turn, self._asks = None, {}
             await self._errands.cancel()
         assert ending
         return await in_thread(self._files.review, ending) if self._files else ending
 
     async def commands(self) -> list[str]:
         return await self.job.tree.commands(detaches_helpers=self.protocol.detaches_helpers)
+
+    def steer(self, message: Steer) -> None:
+        if self._turn and not self._done.done():
+            self._step(partial(self.protocol.steer, message))
 
     def interrupt(self) -> None:
         self._disturbed = True
@@ -222,7 +230,10 @@ class RunningAgent:
             case AskGate() if len(self._errands) > _OPEN_QUESTIONS:
                 self._abandon(self._flooded())
             case AskGate():
-                self._errands.start("asking the gate", self._ask_gate(action))
+                self._asks[action.request_id] = self._errands.start("asking the gate", self._ask_gate(action))
+            case WithdrawAsk(request_id):
+                if asking := self._asks.pop(request_id, None):
+                    asking.cancel()
             case SetTimer(seconds):
                 self._set_timer(seconds)
             case Ready():
@@ -250,11 +261,12 @@ class RunningAgent:
         return AgentCrashed(f"{self._title} kept making requests of Turnpike without waiting for the answers")
 
     async def _ask_gate(self, asked: AskGate) -> None:
-        denial: str | None = "the approval gate could not be asked"
+        verdict: Verdict = Deny("the approval gate could not be asked")
         if self._turn:
             with boundary("asking the gate"):
-                denial = await self._turn[1](asked.function_id, asked.args)
-        self._step(partial(self.protocol.gate_answered, asked, denial))
+                verdict = await self._turn[1](asked)
+        self._asks.pop(asked.request_id, None)
+        self._step(partial(self.protocol.gate_answered, asked, verdict))
 
     def _set_timer(self, seconds: float | None) -> None:
         """A timer is always a little late. If the handler has stalled, the CLI's waiting lines are then read first."""

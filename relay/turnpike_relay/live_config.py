@@ -8,8 +8,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from pydantic import ValidationError
 
-from turnpike_core.contract.agent import IfUnreadable
-from turnpike_core.contract.base import Section, problems
+from turnpike_core.contract.base import IfUnreadable, Section, problems
 from turnpike_core.engine import EngineError, Link
 from turnpike_core.errors import InvalidRequest, StoreFull, StoreUnavailable
 from turnpike_core.runtime.boundaries import report

@@ -7,7 +7,7 @@ import shlex
 
 from tests.chaos.history import Command, Event, Request
 from turnpike_dev.model import anthropic, openai, script
-from turnpike_functions.turn.resolve import CARRY_ON
+from turnpike_functions.turn.prompts import CARRY_ON
 
 FILE = "work.log"
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.media import DAMAGED_PNG, PDF, PNG, block, saying
 from turnpike_core.contract import attachments
-from turnpike_functions.turn.resolve import CARRY_ON
+from turnpike_functions.turn.prompts import CARRY_ON
 
 
 def with_blocks(rig, prompt, *blocks, **fields):

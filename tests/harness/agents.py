@@ -17,6 +17,7 @@ from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_dev.environment import agent_environment
 from turnpike_functions.agents import Drivers
+from turnpike_functions.agents.protocol import Allow, Deny
 from turnpike_functions.hosts.base import Job
 from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.running_agent import RunningAgent
@@ -24,7 +25,7 @@ from turnpike_functions.turn.resolve import ResolvedTurn
 
 
 class Listener:
-    """Takes a turn's events, and answers for the gate by `policy`."""
+    """Takes a turn's events, and answers for the gate by `policy`, which gives a denial's reason or None."""
 
     def __init__(self, policy=lambda function_id, args: None):
         self.lines, self.frames, self.asked, self.policy = [], [], [], policy
@@ -35,9 +36,10 @@ class Listener:
         self.lines += [] if line is None else [line]
         self.frames += frames
 
-    async def gate(self, function_id, args):
-        self.asked.append(function_id)
-        return self.policy(function_id, args)
+    async def gate(self, asked):
+        self.asked.append(asked.function_id)
+        denial = self.policy(asked.function_id, asked.args)
+        return Allow() if denial is None else Deny(denial)
 
 
 class Process(RunningAgent):

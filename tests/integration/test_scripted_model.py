@@ -15,7 +15,7 @@ import pytest
 from tests.harness import eventually
 from turnpike_dev.environment import agent_environment
 from turnpike_dev.model import script
-from turnpike_functions.turn.resolve import CARRY_ON
+from turnpike_functions.turn.prompts import CARRY_ON
 
 CLAUDE = Path(claude_agent_sdk.__file__).parent / "_bundled" / "claude"
 COMMANDS = {

@@ -8,7 +8,7 @@ from tests.harness.replay import emitted, ending, recorded, replay, resolved
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, TranscriptLost
 from turnpike_functions.agents.claude.protocol import ClaudeProtocol
 from turnpike_functions.agents.claude.setup import Setup
-from turnpike_functions.agents.protocol import AskGate, Exit, Finished, Ready, Send, SetTimer
+from turnpike_functions.agents.protocol import AskGate, Deny, Exit, Finished, Ready, Send, SetTimer
 
 TURN = resolved()
 CONNECTED = {"type": "sdk", "event": "connected", "info": {}}
@@ -83,7 +83,7 @@ def test_a_tool_call_waits_for_the_gate():
     protocol = prompted()
     (asked,) = replay(protocol, [{"type": "sdk", "event": "before_tool", "id": "7", "tool": "Bash", "args": {"a": 1}}])
     assert asked == AskGate("7", "claude-code::Bash", {"a": 1})
-    assert list(protocol.gate_answered(asked, "no")) == [Send({"type": "sdk", "id": "7", "denial": "no"})]
+    assert list(protocol.gate_answered(asked, Deny("no"))) == [Send({"type": "sdk", "id": "7", "denial": "no"})]
 
 
 def test_a_refused_key_is_named():

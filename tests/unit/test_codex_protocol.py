@@ -8,7 +8,7 @@ from tests.harness.replay import emitted, ending, recorded, replay, resolved
 from turnpike_core.errors import LineTooLong
 from turnpike_functions.agents.codex.protocol import CodexProtocol
 from turnpike_functions.agents.protocol import Exit, KillBetweenCalls, SendAndClose, SetTimer, Signal
-from turnpike_functions.turn.resolve import CARRY_ON
+from turnpike_functions.turn.prompts import CARRY_ON
 
 
 def prompted(**fields):

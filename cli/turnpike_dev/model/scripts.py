@@ -12,10 +12,12 @@ from pydantic import BaseModel, ConfigDict
 from turnpike_core.values.jsonio import JsonObject
 
 MARKER = "SCRIPT "
+ASIDE = "ASIDE "
+"""A message with this word is no new prompt, so a script goes on when such a message steers its turn."""
 
 # Turnpike and the CLIs inject these texts as user messages. None of them is a new prompt.
 _REMINDER = re.compile(r"<system-reminder>.*?</system-reminder>", re.DOTALL)
-_INJECTED_ANYWHERE = ("Your work was paused to move it to another machine", "<task-notification>")
+_INJECTED_ANYWHERE = ("Your work was paused to ", "<task-notification>", ASIDE)
 _INJECTED_STARTS = (
     "[Request interrupted",
     "[Image: ",
@@ -31,6 +33,7 @@ _INJECTED_STARTS = (
     "# AGENTS.md instructions",
 )
 _INJECTED_ANSWER = "No response requested."
+_CALL_AGAIN = "It is now allowed: make the same call again"
 _STEP_IN_ID = re.compile(r"_step(\d+)$")
 
 
@@ -125,6 +128,8 @@ def _steps_done(steps: Sequence[Step], history: Sequence[HistoryItem]) -> int:
     for item in history:
         if item.kind == "call" and (made_by := _STEP_IN_ID.search(item.value)):
             done = int(made_by[1]) + 1
+        elif item.kind == "prompt" and _CALL_AGAIN in item.value and done and steps[done - 1].calls:
+            done -= 1
         elif item.kind == "text" and done < len(steps) and _completes(steps[done], item.value):
             done += 1
     return done

@@ -36,6 +36,8 @@ class AgentEntry:
     """Whether the default of the setting `agents` includes the agent."""
     is_packaged: bool = True
     """Whether a Python package brings the CLI. If none does, even `dev --scripted` runs the one that the user has."""
+    can_be_gated: bool = False
+    """Whether its driver can hold a tool call back, for the policy or for a person."""
     executable_help: str
     """The description of the setting `<name>_executable`."""
     live_keys: type[Section] | None = None

@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar, cast
 
 from pydantic import ValidationError
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.contract.attachments import BLOCK_TYPES, IMAGE_TYPES, TEXT, Attachment, Attachments
 from turnpike_core.contract.base import Section, problems
 from turnpike_core.contract.frames import AgentEnd, Frame, TurnEnd
@@ -20,13 +20,6 @@ from turnpike_core.values.shapes import as_list, as_object, as_text
 from turnpike_core.values.text import quoted
 
 _BLOCKS_NAMED = 10
-
-
-@dataclass(frozen=True)
-class IfUnreadable:
-    """Marks a key whose default would be unsafe to fall back on, and gives the value to take in its place."""
-
-    value: object
 
 
 class AgentConfig(Section):
@@ -67,6 +60,10 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     reports_cost: ClassVar[bool] = False
     has_tasks: ClassVar[bool] = False
     """Whether the agent offers `<name>::task`."""
+    can_steer: ClassVar[bool] = False
+    """Whether a live turn can be given a further message."""
+    has_steer_functions: ClassVar[bool] = False
+    """Whether the agent offers `<name>::steer` and `<name>::follow_up`."""
     closing_repeats_frames: ClassVar[bool] = False
     """Whether `closing_frames` needs the turn's earlier frames, which may take many reads."""
     run_alias: ClassVar[str | None] = None
@@ -129,7 +126,10 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
 
     def is_gated(self, config: ConfigT, live: LiveSettings) -> bool:
         """Whether the agent's tool calls go to the approval gate, which nothing in a request may then get round."""
-        return False
+        return self.name in live.gate
+
+    def waits_for_input(self, request: RequestT, live: LiveSettings) -> bool:
+        return (request.on_input or live.on_input) == "wait" and AGENTS[self.name].can_be_gated
 
     def live_caveat(self, live: LiveSettings) -> str:
         """A warning about a live setting that is valid but has no effect on this agent, or empty."""

@@ -1,6 +1,7 @@
 """The two kinds of model that input is parsed into, and readable errors for both."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -23,6 +24,13 @@ _KEY_SHOWN = 100
 
 # An ignored key stays in the published schema, since the engine hands out no stored value that the schema refuses.
 Ignored = Annotated[Any, BeforeValidator(lambda value: None), Field(exclude=True)]
+
+
+@dataclass(frozen=True)
+class IfUnreadable:
+    """Marks a key whose default would be unsafe to fall back on, and gives the value to take in its place."""
+
+    value: object
 
 
 def _bound_collections(schema: object) -> None:

@@ -1,13 +1,15 @@
 """Turnpike's own live settings, which the engine's configuration worker keeps under Turnpike's id."""
 
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Self, TypeVar
 
-from pydantic import Field, PositiveFloat, PositiveInt, create_model, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, create_model, model_validator
 
 from turnpike_core.agents import AGENTS
-from turnpike_core.contract.base import Section
+from turnpike_core.contract.base import IfUnreadable, Section
+from turnpike_core.contract.inputs import InputTimeout, OnInput
 from turnpike_core.contract.workspace import WorkspaceSource
+from turnpike_core.values.text import quoted
 from turnpike_core.values.units import Count, Name, Seconds
 
 KeysT = TypeVar("KeysT", bound=Section)
@@ -52,6 +54,15 @@ else:
     _AgentKeys = create_model("_AgentKeys", __base__=(*_KEYS_OF_AGENTS, Section))
 
 
+_GATEABLE = [name for name, entry in AGENTS.items() if entry.can_be_gated]
+
+
+def _can_be_gated(agent: str) -> str:
+    if agent not in _GATEABLE:
+        raise ValueError(f"{quoted(agent)} cannot be gated; the agents that can are {', '.join(_GATEABLE)}")
+    return agent
+
+
 class LiveSettings(_AgentKeys):
     pools: dict[Name, PoolLimits] = {}
     """The pools that requests may name, and their limits."""
@@ -61,6 +72,12 @@ class LiveSettings(_AgentKeys):
     """The longest that a turn may run. A request can only lower it."""
     max_session_cost_usd: PositiveFloat | None = None
     """The most that a session may cost. A request can only lower it."""
+    gate: Annotated[list[Annotated[str, AfterValidator(_can_be_gated)]], IfUnreadable(_GATEABLE)] = []
+    """The agents whose tool calls go to the policy."""
+    on_input: OnInput = "deny"
+    """For a request that does not say: `deny` what needs a person, or `wait` for one."""
+    input_timeout_ms: InputTimeout = 86_400_000
+    """For a request that does not say: how long an input waits before it is denied."""
 
     def of(self, keys: type[KeysT]) -> KeysT:
         """These settings, typed as the `live_keys` of an agent's entry."""

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_va
 
 from turnpike_core.contract.base import Payload
 from turnpike_core.contract.files import SentFiles
+from turnpike_core.contract.inputs import InputTimeout, OnInput
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.values.units import Name
 
@@ -50,8 +51,12 @@ class RunRequest(Payload):
     """Teach the agent to use the iii bus. By default as configured."""
     turn_id: TurnId | None = None
     """Makes a retry safe: a call that repeats it joins that turn or returns its outcome."""
-    on_busy: Literal["reject", "enqueue", "interrupt"] = "reject"
-    """If the session has a live turn: `reject` this one, `enqueue` it, or `interrupt` that one and go next."""
+    on_busy: Literal["reject", "enqueue", "interrupt", "steer"] = "reject"
+    """If the session has a live turn: `reject` this one, `enqueue` it, `interrupt` that one, or `steer` that one."""
+    on_input: OnInput | None = None
+    """If a call needs a person: `deny` it, or `wait` for `respond`. By default as configured."""
+    input_timeout_ms: InputTimeout | None = None
+    """How long an input waits before it is denied. By default as configured, which is a day."""
     on_crash: Literal["fail", "continue"] = "fail"
     """If the handler is lost: `fail` the turn, or `continue` it elsewhere from its last checkpoint."""
     pool: Name | None = None

@@ -6,13 +6,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from turnpike_core.contract.frames import Frame
+from turnpike_core.contract.inputs import InputKind
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AgentCrashed, TurnFailed
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.hosts.base import how_it_ended
+from turnpike_functions.turn.prompts import Steer
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _STDERR_BYTES = 4000
+
+VERDICT_SECONDS = 3600
+"""How long a CLI must be willing to wait for a verdict. Its clock runs on while it is paused, or a person is asked."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Ending:
 
     outcome: Outcome
     unfinished: bool = False
-    """The agent left off because of a hand-over, and has more to do."""
+    """The agent left off because of a hand-over or a `Later`, and has more to do."""
     last_mark: bytes | None = None
     """Bytes that the transcript gains with the turn's last message. A success stands only once they are stored."""
 
@@ -83,11 +88,55 @@ class Emit:
 
 @dataclass(frozen=True)
 class AskGate:
-    """Ask the approval gate about a tool call. The verdict comes to `gate_answered`."""
+    """Ask whether a tool call may run. The verdict comes to `gate_answered`.
+
+    An answer is for one call with this `function_id` and these `args`, so they must say all that the call will do.
+    """
 
     request_id: str
     function_id: str
     args: JsonObject
+    call_id: str = ""
+    """The call's `function_call_id` in the frames, which the transcript also gains with the call."""
+    for_policy: bool = True
+    """Whether the policy is asked, which may in turn refer the call to a person."""
+    for_person: InputKind | None = None
+    """Has a person asked, even if the policy allows the call."""
+    questions: tuple[str, ...] = ()
+    """For a question, the texts that its answer must cover."""
+
+
+@dataclass(frozen=True)
+class WithdrawAsk:
+    """The CLI no longer waits for this verdict, so nobody is to be kept busy with it."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Allow:
+    by_person: bool = False
+    answers: dict[str, str] | None = None
+    """For a question: each question's text, and its answer."""
+
+
+@dataclass(frozen=True)
+class Deny:
+    reason: str
+    """The model is to read it."""
+    by_person: bool = False
+
+
+@dataclass(frozen=True)
+class Later:
+    """Nobody has answered yet. The call must not run, and the turn is to finish soon, as `unfinished`.
+
+    From then on this is the verdict on every call. The turn is continued once it has `ResolvedTurn.answered`, and
+    that answer is the verdict when the same call is asked about again.
+    """
+
+
+Verdict = Allow | Deny | Later
 
 
 @dataclass(frozen=True)
@@ -109,7 +158,19 @@ class Finished:
     ending: Ending
 
 
-Action = Send | SendAndClose | Signal | KillBetweenCalls | SaveState | Emit | AskGate | SetTimer | Ready | Finished
+Action = (
+    Send
+    | SendAndClose
+    | Signal
+    | KillBetweenCalls
+    | SaveState
+    | Emit
+    | AskGate
+    | WithdrawAsk
+    | SetTimer
+    | Ready
+    | Finished
+)
 Actions = Iterable[Action]
 
 
@@ -165,8 +226,19 @@ class AgentProtocol(ABC):
     def hand_over(self) -> Actions:
         """Have the turn finish between two tool calls, as `unfinished`, unless the agent finishes first."""
 
-    def gate_answered(self, asked: AskGate, denial: str | None) -> Actions:
-        """`denial` is the gate's reason, or None if the call is allowed."""
+    def steer(self, message: Steer) -> Actions:
+        """Give the model a further message in this turn, and end no command for it. This may come right after `prompt`.
+
+        It may be passed over, as when the turn is ending: what the transcript lacks is sent again by the turn's next
+        handler, or becomes the next turn. So after `Finished`, the CLI must not act on a message that it still holds.
+        """
+        return ()
+
+    def steer_marks(self, message: Steer) -> tuple[bytes, ...]:
+        """The transcript gains one of these in the very line that has the message, and none of them otherwise."""
+        return ()
+
+    def gate_answered(self, asked: AskGate, verdict: Verdict) -> Actions:
         return ()
 
     def timer_expired(self) -> Actions:

@@ -10,8 +10,7 @@ from turnpike_core.contract.gate import Question
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import AgentIdle
 from turnpike_core.runtime.tasks import race
-from turnpike_core.values.jsonio import JsonObject
-from turnpike_functions.agents.protocol import Ending
+from turnpike_functions.agents.protocol import Allow, AskGate, Deny, Ending, Verdict
 from turnpike_functions.health import Health
 from turnpike_functions.running_agent import RunningAgent
 from turnpike_functions.turn.attempt import Attempt
@@ -82,7 +81,8 @@ async def _limit_silence(attempt: Attempt, agent: RunningAgent, events: EventWri
             attempt.inbox.put(Fail(AgentIdle(message)))
 
 
-async def _ask_gate(attempt: Attempt, function_id: str, args: JsonObject) -> str | None:
+async def _ask_gate(attempt: Attempt, asked: AskGate) -> Verdict:
     session_id, trace = attempt.claim.record.session_id, attempt.span.trace.fields()
-    question = Question(session_id=session_id, function_id=function_id, args=args, trace=trace)
-    return await ask_gate(attempt.store, attempt.broker, question)
+    question = Question(session_id=session_id, function_id=asked.function_id, args=asked.args, trace=trace)
+    denial = await ask_gate(attempt.store, attempt.broker, question)
+    return Allow() if denial is None else Deny(denial)

@@ -8,23 +8,18 @@ from pydantic import ValidationError
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.agent import AnyContract
-from turnpike_core.contract.attachments import TEXT, Attachment
+from turnpike_core.contract.attachments import Attachment
 from turnpike_core.contract.files import NOT_WITH_CWD
+from turnpike_core.contract.inputs import Answered
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Record, TurnSpec, Usage
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import CostExceeded, FilesRefused, InvalidRequest
 from turnpike_core.store.leases import Claim, Preview
-from turnpike_core.values.text import is_blank, quoted
-from turnpike_functions.turn import notices
+from turnpike_core.values.text import quoted
+from turnpike_functions.turn import notices, prompts
 
 N = TypeVar("N", int, float)
-
-CARRY_ON = (
-    "Your work was paused to move it to another machine; nobody asked you to stop. Carry on with the request above "
-    "from where you were. Do not repeat finished steps, and if one was cut short, check its effect first."
-)
-SEE_ATTACHED = "See what is attached."  # No CLI runs a prompt without words.
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,10 @@ class ResolvedTurn:
     """The conversation to resume. A driver finds its transcript in place under the agent's home."""
     continuing: bool = False
     """Another handler began this turn, and its prompt is in the transcript already."""
+    answered: Answered | None = None
+    """The call that the turn left off at, with its answer. The transcript may lack the call, or a result for it."""
+    waits_for_input: bool = False
+    """Whether a person can be asked. If not, every `AskGate.for_person` is denied."""
     turns_used: int = 0
     """What earlier handlers of this turn have used of its `max_turns`."""
     budget_usd: float | None = None
@@ -64,9 +63,9 @@ class ResolvedTurn:
     @property
     def prompt(self) -> str:
         """What to say to the agent. A turn's own prompt is never sent twice."""
-        if self.continuing:
-            return CARRY_ON
-        return SEE_ATTACHED if self.attachments and is_blank(self.spec.prompt) else self.spec.prompt
+        if self.answered:
+            return prompts.after_waiting(self.answered.input, self.answered.answer)
+        return prompts.CARRY_ON if self.continuing else prompts.words_of(self.spec)
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -76,9 +75,7 @@ class ResolvedTurn:
     @property
     def prompt_with_texts(self) -> str:
         """`prompt` and then the attachments that are text, for a CLI that has no other way to take those."""
-        texts = (attached for attached in self.attachments if attached.media_type == TEXT)
-        documents = (f"<document name={quoted(text.title or text.origin)}>\n{text.data}\n</document>" for text in texts)
-        return "\n\n".join((self.prompt, *documents))
+        return prompts.with_texts(self.prompt, self.attachments)
 
     @property
     def bus_variables(self) -> dict[str, str]:
@@ -110,6 +107,7 @@ def resolve(claim: Claim, contract: AnyContract, settings: Settings) -> Resolved
         model=own_model or model,
         native_id=None if new_conversation else record.native_id,
         continuing=claim.continuing,
+        waits_for_input=contract.waits_for_input(request, spec.live),
         turns_used=claim.turns_used,
         budget_usd=_budget(request.max_session_cost_usd, spec.live.max_session_cost_usd, record.cost_usd),
         usage=None if new_conversation else record.usage,

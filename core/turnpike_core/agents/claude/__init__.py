@@ -26,6 +26,7 @@ def _scripted_environment(run: ScriptedRun) -> dict[str, str]:
 ENTRY = AgentEntry(
     name="claude",
     served_by_default=True,
+    can_be_gated=True,
     executable_help="The Claude Code CLI that this handler runs, in place of the configured or the pinned one.",
     live_keys=ClaudeLiveKeys,
     home_variable="CLAUDE_CONFIG_DIR",

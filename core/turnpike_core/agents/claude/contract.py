@@ -23,6 +23,7 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
     native_id_field = "claude_session_id"
     permission_field = "permission_mode"
     history_message_types = ("user", "assistant")
+    can_steer = True
     reports_cost = True
     has_tasks = True
     closing_repeats_frames = True
@@ -42,7 +43,7 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
             raise refusal("workspace.setup", "it runs a command without the approval gate; a route can set it")
 
     def is_gated(self, config: ClaudeConfig, live: LiveSettings) -> bool:
-        return config.approval_gate
+        return config.approval_gate or super().is_gated(config, live)
 
     def sticky(self, request: ClaudeRequest, record: Record, config: ClaudeConfig) -> tuple[str, str]:
         return sticky_values(request, record, config.defaults.model, config.defaults.cwd)

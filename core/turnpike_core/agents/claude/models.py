@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from turnpike_core.contract.agent import AgentConfig, IfUnreadable
-from turnpike_core.contract.base import Ignored, Section
+from turnpike_core.contract.agent import AgentConfig
+from turnpike_core.contract.base import IfUnreadable, Ignored, Section
 from turnpike_core.contract.requests import Argument, RequestWithImages
 from turnpike_core.values.jsonio import JsonObject
 

@@ -49,6 +49,7 @@ def _scripted_environment(run: ScriptedRun) -> dict[str, str]:
 ENTRY = AgentEntry(
     name="codex",
     served_by_default=True,
+    can_be_gated=True,
     executable_help="The Codex CLI that this handler runs, in place of the configured or the pinned one.",
     live_keys=CodexLiveKeys,
     home_variable="CODEX_HOME",

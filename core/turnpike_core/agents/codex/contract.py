@@ -101,6 +101,7 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
     native_id_field = "codex_thread_id"
     permission_field = "sandbox_mode"
     history_message_types = ("response_item",)
+    can_steer = True
     stopped_reply: ClassVar[JsonObject] = {"reason": None}
     config_change_reply: ClassVar[JsonObject | None] = {"ok": True}
     request_model = CodexRequest

@@ -21,6 +21,7 @@ def _scripted_environment(run: ScriptedRun) -> dict[str, str]:
 ENTRY = AgentEntry(
     name="pi",
     is_packaged=False,
+    can_be_gated=True,
     executable_help="The pi CLI that this handler runs, in place of `pi` on `PATH`.",
     home_variable="PI_CODING_AGENT_DIR",
     default_home=".pi/agent",

@@ -59,6 +59,8 @@ class PiContract(Contract[PiRequest, PiConfig]):
     native_id_field = "pi_session_id"
     permission_field = "tools"
     history_message_types = ("message", "custom_message", "compaction", "branch_summary")
+    can_steer = True
+    has_steer_functions = True
     reports_cost = True
     has_tasks = True
     closing_repeats_frames = True

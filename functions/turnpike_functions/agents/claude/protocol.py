@@ -21,6 +21,7 @@ from turnpike_functions.agents.protocol import (
     Actions,
     AgentProtocol,
     AskGate,
+    Deny,
     Emit,
     Ending,
     Exit,
@@ -28,6 +29,7 @@ from turnpike_functions.agents.protocol import (
     Ready,
     Send,
     SetTimer,
+    Verdict,
     input_withdrawn,
 )
 from turnpike_functions.turn.resolve import ResolvedTurn
@@ -153,7 +155,8 @@ class ClaudeProtocol(AgentProtocol):
         self._handing_over = True
         return ()
 
-    def gate_answered(self, asked: AskGate, denial: str | None) -> Actions:
+    def gate_answered(self, asked: AskGate, verdict: Verdict) -> Actions:
+        denial = verdict.reason if isinstance(verdict, Deny) else None
         if denial is not None:
             self._omissions.note_gate_denial(asked.function_id.partition("::")[2], denial)
         yield Send({"type": "sdk", "id": asked.request_id, "denial": denial})
