@@ -7,6 +7,7 @@
     │   │   └── RequestTooLarge
     │   ├── UnknownPool, UnknownTurn, UnknownSession, UnknownCursor
     │   ├── TurnConflict, SessionBusy, SessionExpired, SessionExists, NotRestorable, QueueFull
+    │   ├── CannotSteer, UnknownInput, InputExpired, WrongAnswer
     │   ├── UnknownPath, OutsideWorkspace, NotAFile, NotADirectory
     │   ├── ArchiveUnavailable, ArchiveLost
     │   └── RelayDraining, Overloaded
@@ -86,6 +87,22 @@ class NotRestorable(Refused):
 
 class QueueFull(Refused):
     code = "queue_full"
+
+
+class CannotSteer(Refused):
+    code = "cannot_steer"
+
+
+class UnknownInput(Refused):
+    code = "unknown_input"
+
+
+class InputExpired(Refused):
+    code = "input_expired"
+
+
+class WrongAnswer(Refused):
+    code = "wrong_answer"
 
 
 class UnknownPath(Refused):

@@ -70,6 +70,7 @@ class Handler:
 
     async def run(self) -> None:
         await self._broker.hear_stops(self.id, self._stop)
+        await self._broker.hear_nudges(self.id, self._beat_now.set)  # The heartbeat finds the turns that have mail.
         await self._broker.answer_offers(self.id, self._offered)
         try:
             await supervise(serving=self._serve(), heartbeat=restarting(self._keep_leases))
@@ -277,6 +278,8 @@ class Handler:
                 attempt.lease_renewed()
                 if answer == "stop":
                     attempt.inbox.put(Stop())
+                elif answer == "mail":
+                    attempt.inbox.has_mail.set()
             await within(self._settings.lease_seconds / 3, self._beat_now)
 
     def _note_store(self, problem: str | None) -> None:

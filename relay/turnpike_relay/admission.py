@@ -14,7 +14,7 @@ from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Record, TurnSpec
 from turnpike_core.contract.workspace import check_source
 from turnpike_core.engine import Call
-from turnpike_core.errors import InvalidRequest, RequestTooLarge
+from turnpike_core.errors import CannotSteer, InvalidRequest, RequestTooLarge
 from turnpike_core.store.sessions import SessionView
 from turnpike_core.values import jsonio
 from turnpike_core.values.text import printable, quoted
@@ -80,8 +80,22 @@ class AdmissionConfig:
         if request.workspace:
             check_source(request.workspace, self.settings)
         self.contract.check(request, self.config, self.live)
-        if self.settings.max_format < 2 and (fields := request.format_2_fields):
+        if request.on_busy == "steer":
+            self._check_message(request)
+        if request.on_input == "wait" and not self.contract.waits_for_input(request, self.live):
+            raise InvalidRequest(f"invalid request: on_input: {self.contract.title} cannot hold a call for a person")
+        if self.settings.max_format < 2 and (fields := self.format_2_fields(request)):
             raise InvalidRequest(f"invalid request: {', '.join(fields)}: {_ONLY_FORMAT_1}")
+
+    def format_2_fields(self, request: RunRequest) -> list[str]:
+        return request.format_2_fields + ["on_input"] * self.contract.waits_for_input(request, self.live)
+
+    def _check_message(self, request: RunRequest) -> None:
+        if not self.contract.can_steer:
+            raise CannotSteer(f'{self.contract.title} cannot be steered; send on_busy: "enqueue" or "interrupt"')
+        for field in ("files", "new_conversation"):
+            if getattr(request, field):
+                raise CannotSteer(f'a message cannot bring {field} to a live turn; send on_busy: "enqueue"')
 
     def check_files(self, request: RunRequest, session: SessionView) -> None:
         """What depends on the workspace's contents, or on a turn that is yet to run, is left to the handler."""

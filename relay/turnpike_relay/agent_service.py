@@ -17,6 +17,7 @@ from turnpike_core.values.jsonio import JsonObject
 from turnpike_relay.admission import AdmissionConfig
 from turnpike_relay.api.functions import agent_functions
 from turnpike_relay.api.history import HistoryFunctions
+from turnpike_relay.api.inputs import InputFunctions
 from turnpike_relay.api.sessions import SessionFunctions
 from turnpike_relay.api.turns import TurnFunctions
 from turnpike_relay.api.workspace import WorkspaceFunctions
@@ -73,6 +74,7 @@ class AgentService:
         self._sessions = SessionFunctions(settings, store, contract, self.remove)
         self._workspace = WorkspaceFunctions(resources, self._agent)
         self._history = HistoryFunctions(settings, store, self._broker, contract, self._console.changed)
+        self._inputs = InputFunctions(settings, store, self._broker, self._agent)
         self._turns = TurnFunctions(
             store,
             self._broker,
@@ -127,7 +129,13 @@ class AgentService:
 
     def _functions(self) -> list[Function]:
         functions = agent_functions(
-            self._contract, self._turns, self._sessions, self._history, self._workspace, self._added_to_a_turn
+            self._contract,
+            self._turns,
+            self._sessions,
+            self._history,
+            self._inputs,
+            self._workspace,
+            self._added_to_a_turn,
         )
         text = "Read the configuration again."
         return [*functions, Function(self._on_change, text, self._reload, metadata={"internal": True})]

@@ -10,10 +10,11 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.contract.gate import (
     CHECK_PERMISSIONS,
     EVALUATE,
+    NO_RULING,
     POLICY_SECONDS,
     SAVED_AS,
-    UNREACHABLE,
     Question,
+    Ruling,
     has_had_policy,
 )
 from turnpike_core.engine import Disconnected, EngineError, Link
@@ -52,7 +53,7 @@ class Policy:
         self._store, self._chosen = store, settings.gate_function
         self._has_policy = self._recorded = False
 
-    async def denial(self, link: Link, question: Question) -> str | None:
+    async def ruling(self, link: Link, question: Question) -> Ruling:
         function_id = EVALUATE if self._chosen == EVALUATE else CHECK_PERMISSIONS
         try:
             async with asyncio.timeout(POLICY_SECONDS):
@@ -64,7 +65,7 @@ class Policy:
         except (EngineError, TimeoutError) as error:
             code = printable(getattr(error, "code", "no answer"))  # The error's message may quote the arguments.
             report(f"asking {function_id} ({code})", TurnpikeError(_REMEDY))
-            return UNREACHABLE
+            return NO_RULING
 
     async def keep_record(self) -> NoReturn:
         """Redis may lose the record in a failover, and this relay may be gone before the next question."""
@@ -74,13 +75,13 @@ class Policy:
                 with suppress(StoreUnavailable, StoreFull):
                     await self._compare_with_record()
 
-    async def _ask_policy(self, link: Link, question: Question) -> str | None:
+    async def _ask_policy(self, link: Link, question: Question) -> Ruling:
         # The list is read first, since a policy that hangs or crashes may be gone by the time that its call fails.
         listed = self._has_policy or await _is_listed(link)
         if listed:
             await self._record()
         try:
-            denial = await _check_permissions(link, question)
+            ruling = await _check_permissions(link, question)
         except EngineError as error:
             if error.code != "function_not_found" or listed is not False:
                 raise
@@ -90,7 +91,7 @@ class Policy:
             raise _NoPolicy from None
         if not listed:
             await self._record()
-        return denial
+        return ruling
 
     async def _record(self) -> None:
         """No call is allowed until the next relay would know of the policy too. From then on, Redis may be away."""
@@ -134,7 +135,7 @@ async def serve_gate(link: Link, store: Store, broker: Broker, policy: Policy) -
     room = Room(_QUESTIONS_BYTES)
 
     async def answer(data: bytes) -> bytes:
-        denial: str | None = UNREACHABLE
+        ruling = NO_RULING
         # Arguments too large for the bus are denied, never cut down: the policy must see what will run.
         with boundary("answering a question to the approval gate"), suppress(TimeoutError, Disconnected):
             spill = spill_name(data)
@@ -143,8 +144,8 @@ async def serve_gate(link: Link, store: Store, broker: Broker, policy: Policy) -
             with share:
                 if whole := data if spill is None else await store.spills.take(spill):
                     share.resize(parsed_bytes(whole))
-                    denial = await policy.denial(link, decode_question(whole))
-        return encode_answer(denial)
+                    ruling = await policy.ruling(link, decode_question(whole))
+        return encode_answer(ruling)
 
     stop = await broker.answer_gate(answer)
     try:
@@ -160,15 +161,15 @@ async def _call(link: Link, function_id: str, question: Question, **data: object
     return reply if isinstance(reply, dict) else {}
 
 
-async def _check_permissions(link: Link, question: Question) -> str | None:
+async def _check_permissions(link: Link, question: Question) -> Ruling:
     reply = await _call(link, CHECK_PERMISSIONS, question, session_id=question.session_id, args=question.args)
-    return _denial(reply.get("decision") or reply.get("behavior"))
+    return _ruling(reply.get("decision") or reply.get("behavior"))
 
 
-async def _evaluate(link: Link, question: Question) -> str | None:
+async def _evaluate(link: Link, question: Question) -> Ruling:
     session_id = approval_session_id(question.session_id)
     reply = await _call(link, EVALUATE, question, session_id=session_id, arguments=question.args)
-    return _denial(reply.get("verdict"), reply.get("reason"))
+    return _ruling(reply.get("verdict"), reply.get("reason"))
 
 
 def approval_session_id(session_id: str) -> str:
@@ -176,9 +177,12 @@ def approval_session_id(session_id: str) -> str:
     return session_id.replace("%", "%25").replace("/", "%2F") or "%"
 
 
-def _denial(verdict: object, reason: object = None) -> str | None:
+def _ruling(verdict: object, reason: object = None) -> Ruling:
     if verdict == "allow":
-        return None
-    if verdict == "needs_approval":
+        return Ruling(denial=None)
+    if needs_approval := verdict == "needs_approval":
         reason = "this call needs a person's approval, and the turn cannot wait for one"
-    return f"denied by approval gate ({str(verdict or 'deny')[:200]})" + (f": {str(reason)[:500]}" if reason else "")
+    why = f": {str(reason)[:500]}" if reason else ""
+    return Ruling(
+        denial=f"denied by approval gate ({str(verdict or 'deny')[:200]}){why}", needs_approval=needs_approval
+    )

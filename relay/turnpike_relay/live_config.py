@@ -258,7 +258,7 @@ class LiveConfig(Generic[S]):
         return {key: mark.value for key, field in fields for mark in field.metadata if isinstance(mark, IfUnreadable)}
 
     def _safeguards_in_force(self) -> JsonObject:
-        return {key: safe for key, safe in self._safeguards().items() if getattr(self._value, key) == safe}
+        return {key: value for key in self._safeguards() if (value := getattr(self._value, key))}
 
     def _with(self, value: S, key: str, item: object) -> S:
         with suppress(InvalidRequest):
@@ -268,8 +268,8 @@ class LiveConfig(Generic[S]):
     async def _accept(self, value: S) -> None:
         if value != self._value:
             log.info("the configuration %s has changed", self.id)
-        for key, safe in self._safeguards_in_force().items():
-            if getattr(value, key) != safe:
+        for key in self._safeguards_in_force():
+            if not getattr(value, key):
                 log.warning("the configuration %s switches %s off", self.id, key)
         self.value, self._complaint, self._has_good_value = value, "", True
         with suppress(StoreUnavailable, StoreFull):  # The next poll saves the value.

@@ -81,6 +81,7 @@ def fleet_metrics(overview: Overview, counts: list[Total], queues: Iterable[tupl
     lag = overview.delivery_lag_ms / 1000
     return [
         *_pool_gauges(overview),
+        GaugeMetricFamily("turnpike_turns_needing_input", "Turns that wait for a person", overview.needing_input),
         GaugeMetricFamily("turnpike_delivery_lag_seconds", "The longest that a feed has waited for a sink", lag),
         *_counters(counts, queues),
         _phases(counts),
@@ -143,7 +144,7 @@ def _error_codes(kind: type[TurnFailed]) -> Iterator[str]:
 def _phases(counts: list[Total]) -> Metric:
     family = HistogramMetricFamily(
         "turnpike_phase_seconds",
-        "The time that turns spend waiting, queued, starting and running",
+        "The time that turns spend waiting, queued, starting, running and parked for an input",
         labels=["agent", "pool", "phase"],
     )
     series: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)

@@ -82,7 +82,8 @@ class Sweeper:
             return False
         if turn.phase != "running":
             return True
-        return turn.on_crash == "continue" and turn.continuations < self._resources.settings.max_continuations
+        may_continue = turn.on_crash == "continue" or turn.at_rest
+        return may_continue and turn.continuations < self._resources.settings.max_continuations
 
     async def _publish_again(self) -> None:
         self._broker.queue.needed = queues = self._findings.queues

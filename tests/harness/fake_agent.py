@@ -13,7 +13,7 @@ from turnpike_core.contract.turns import Outcome
 from turnpike_core.runtime.tasks import forever
 from turnpike_functions.agents.borrowed import Renaming
 from turnpike_functions.agents.driver import Driver, Program
-from turnpike_functions.agents.protocol import AgentProtocol, Emit, Ending, Finished, Send
+from turnpike_functions.agents.protocol import AgentProtocol, AskGate, Emit, Ending, Finished, Send, WithdrawAsk
 from turnpike_functions.guard import Guard
 from turnpike_functions.hosts.base import Command
 from turnpike_functions.hosts.local import LocalHost
@@ -35,10 +35,29 @@ class FakeCli:
         self.transcript = driver.home / f"{self.native_id}.jsonl"
         self.interrupted, self.asked_to_hand_over, self.closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self.heeds_interrupts = True
+        self.messages, self.verdicts = [], {}
+        """The steering messages that it has yet to `take_messages`, and the verdicts that it waits for."""
         self._driver, self._output, self._work = driver, asyncio.Queue(), None
 
     def emit(self, line, frames=()):
         self._print(line=line, frames=list(frames))
+
+    async def ask(self, function_id, args, **fields):
+        """The verdict on a call. If this is cancelled, the question is withdrawn."""
+        verdict = self.verdicts[request_id := uuid.uuid4().hex] = asyncio.Future()
+        self._print(ask={"request_id": request_id, "function_id": function_id, "args": args, **fields})
+        try:
+            return await verdict
+        finally:
+            self._print(withdraw=request_id)
+
+    def take_messages(self, *, at_end=False):
+        """Write the steering messages that are due into the transcript. Returns whether there were any."""
+        due = [message for message in self.messages if at_end or not message.at_end]
+        self.messages = [message for message in self.messages if message not in due]
+        with self.transcript.open("a") as transcript:
+            transcript.writelines(json.dumps(["prompt", f"{message.prompt} ({message.id})"]) + "\n" for message in due)
+        return bool(due)
 
     def exit(self, status):
         self.status = status
@@ -94,6 +113,7 @@ class FakeProtocol(AgentProtocol):
 
     def __init__(self, cli):
         self.native_id, self.prompt_mark = cli.native_id, cli.prompt_mark.encode()
+        self._cli = cli
 
     def prompt(self, turn):
         yield Send({"order": "prompt"})
@@ -104,9 +124,25 @@ class FakeProtocol(AgentProtocol):
     def hand_over(self):
         yield Send({"order": "hand_over"})
 
+    def steer(self, message):
+        self._cli.messages.append(message)
+        return ()
+
+    def steer_marks(self, message):
+        return (message.id.encode(),)
+
+    def gate_answered(self, asked, verdict):
+        if not (awaited := self._cli.verdicts[asked.request_id]).done():
+            awaited.set_result(verdict)
+        return ()
+
     def receive(self, line, at_ms):
         if "outcome" in line:
             yield Finished(Ending(Outcome.model_validate(line["outcome"]), line["unfinished"]))
+        elif "ask" in line:
+            yield AskGate(**line["ask"])
+        elif "withdraw" in line:
+            yield WithdrawAsk(line["withdraw"])
         else:
             yield Emit(line["line"], line["frames"])
 

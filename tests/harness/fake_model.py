@@ -10,7 +10,7 @@ from tests.harness.waiting import TIMEOUT, scaled
 from turnpike_core.contract import frames
 from turnpike_core.contract.turns import Outcome
 from turnpike_dev.model.scripts import HistoryItem, locate
-from turnpike_functions.agents.protocol import Ending
+from turnpike_functions.agents.protocol import Allow, Ending, Later
 from turnpike_functions.hosts.base import Command
 from turnpike_functions.turn.resolve import ResolvedTurn
 
@@ -24,6 +24,9 @@ class FakeRequest:
 
 class FakeModel:
     """`play` is a `behave` for a `FakeDriver`. It knows the keys `text`, `repeat`, `chunks`, `shell` and `hold`.
+
+    In a turn that waits for input, a command needs approval unless the gate decides, and a `tool` asks the
+    `questions` of its `input`, or if it has none, asks about a plan.
 
     The other methods are those of `ScriptedModel`, and may be called from any thread.
     """
@@ -48,6 +51,7 @@ class FakeModel:
         _remember(cli, "prompt", cli.turn.prompt)
         answers = 0
         while True:
+            cli.take_messages()
             history = _history(cli)
             said = [cli.turn.spec.iii_context or "", *(item.value for item in history)]
             self.requests.append(FakeRequest(cli.turn, "\n".join(said)))
@@ -57,11 +61,13 @@ class FakeModel:
             answers += 1
             if text := "".join(step.deltas):
                 _say(cli, step.deltas)
-            if not step.shell:
+            cost = answers * CLAUDE_REQUEST_USD * cli.contract.reports_cost
+            if step.calls:
+                if isinstance(await _call(cli, position.call_id("call"), step), Later):
+                    return Ending(Outcome(num_turns=answers, cost_usd=cost), unfinished=True)
+            elif not cli.take_messages(at_end=True):
                 cli.emit({"type": "result", "result": text})
-                cost = answers * CLAUDE_REQUEST_USD * cli.contract.reports_cost
                 return Ending(Outcome(result=text, num_turns=answers, cost_usd=cost))
-            await _run(cli, position.call_id("call"), step.shell)
 
     async def _wait(self, name):
         released = self._released
@@ -92,10 +98,26 @@ def _say(cli, deltas):
     cli.emit({"type": "assistant"}, [frames.message_complete(message)])
 
 
-async def _run(cli, call_id, command):
+async def _call(cli, call_id, step):
+    function_id, args = f"fake::{step.tool or 'shell'}", step.input or {"command": step.shell}
     _remember(cli, "call", call_id)
-    cli.emit({"type": "call"}, [frames.execution_start(call_id, "fake::shell", {"command": command})])
-    status, output = await cli.job.run(Command(("sh", "-c", command), cli.turn.cwd, merge_stderr=True), scaled(TIMEOUT))
+    cli.emit({"type": "call"}, [frames.execution_start(call_id, function_id, args)])
+    verdict, turn = Allow(), cli.turn
+    if turn.is_gated or turn.waits_for_input:
+        questions = [question["question"] for question in args.get("questions", [])]
+        kind = "question" if questions else "plan" if step.tool else None if turn.is_gated else "approval"
+        fields = {"call_id": call_id, "for_policy": turn.is_gated, "for_person": kind, "questions": questions}
+        verdict = await cli.ask(function_id, args, **fields)
+    match verdict:
+        case Later():
+            return verdict
+        case Allow() if step.shell:
+            command = Command(("sh", "-c", step.shell), turn.cwd, merge_stderr=True)
+            status, output = await cli.job.run(command, scaled(TIMEOUT))
+        case _:
+            _remember(cli, "text", repr(verdict))
+            status, output = int(not isinstance(verdict, Allow)), repr(verdict).encode()
     _remember(cli, "result", call_id)
-    end = frames.execution_end(call_id, "fake::shell", [output.decode()], is_error=status != 0, duration_ms=0)
+    end = frames.execution_end(call_id, function_id, [output.decode()], is_error=status != 0, duration_ms=0)
     cli.emit({"type": "output"}, [end])
+    return verdict

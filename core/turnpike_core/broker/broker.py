@@ -102,6 +102,9 @@ class Broker:
         for stop in effects.stops:
             with boundary(f"telling the handler of turn {stop.turn} to stop"):
                 await self._tell(f"handlers.{messages.token(stop.handler)}.stop", stop.turn.encode())
+        for handler in set(effects.nudges):
+            with boundary("nudging a handler"):
+                await self._tell(f"handlers.{messages.token(handler)}.nudge", b"")
         for message, headers in news.encode(effects, events or {}, min(news.INLINE_BYTES, self.room)):
             await self._tell("news", message, headers)
 
@@ -124,6 +127,9 @@ class Broker:
 
     async def hear_stops(self, handler: str, listener: Callable[[TurnKey], None]) -> None:
         await self._listen(f"handlers.{handler}.stop", lambda message: listener(TurnKey(messages.key(message.data))))
+
+    async def hear_nudges(self, handler: str, listener: Callable[[], None]) -> None:
+        await self._listen(f"handlers.{handler}.nudge", lambda _: listener())
 
     async def answer_offers(self, handler: str, take: Callable[[TurnKey], Awaitable[bool]]) -> None:
         async def answer(data: bytes) -> bytes:

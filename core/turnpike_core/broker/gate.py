@@ -8,7 +8,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 
 from turnpike_core.broker.broker import Broker
-from turnpike_core.contract.gate import POLICY_SECONDS, UNREACHABLE, Answer, Question
+from turnpike_core.contract.gate import NO_RULING, POLICY_SECONDS, Question, Ruling
 from turnpike_core.errors import StoreFull, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_core.values import jsonio
@@ -17,14 +17,14 @@ _SPILL_FIELD = "parcel"
 _SPILL_NAME = TypeAdapter[str | None](str | None)
 
 
-async def ask_gate(store: Store, broker: Broker, question: Question) -> str | None:
-    """Why the tool call is denied, or None if it is allowed. The gate fails closed: no answer is a denial."""
+async def ask_gate(store: Store, broker: Broker, question: Question) -> Ruling:
+    """The gate fails closed: no answer is a denial."""
     with suppress(StoreUnavailable, StoreFull):
         if len(message := _encode_question(question)) > broker.room:
             message = _encode_question(Question(), await store.spills.put(message))
         if answer := await broker.request_verdict(message, POLICY_SECONDS + 1):
-            return Answer(**jsonio.loads(answer)).denial
-    return UNREACHABLE
+            return Ruling(**jsonio.loads(answer))
+    return NO_RULING
 
 
 def spill_name(message: bytes) -> str | None:
@@ -36,8 +36,8 @@ def decode_question(message: bytes) -> Question:
     return Question(**jsonio.loads(message))
 
 
-def encode_answer(denial: str | None) -> bytes:
-    return jsonio.dumps(dict(Answer(denial=denial)))
+def encode_answer(ruling: Ruling) -> bytes:
+    return jsonio.dumps(dict(ruling))
 
 
 def _encode_question(question: Question, spill: str | None = None) -> bytes:

@@ -170,6 +170,8 @@ class Settings(_WithExecutables):
     """How long a turn waits for a handler before it ends as `no_handler`."""
     idle_seconds: Seconds = 900
     """How long an agent may be silent with no command running (`agent_idle`), or take to start, pauses included."""
+    hold_seconds: float = Field(30, ge=0, le=1800)
+    """How long a handler keeps a turn that waits for a person, before it saves the turn and gives up its slot."""
     setup_seconds: Seconds = 6 * 3600
     """How long a workspace's `setup` command may run."""
     affinity_seconds: float = Field(0.1, ge=0)

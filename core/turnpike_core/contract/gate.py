@@ -24,6 +24,11 @@ class Question(BaseModel, frozen=True):
     trace: dict[str, str] = {}
 
 
-class Answer(BaseModel, frozen=True):
+class Ruling(BaseModel, frozen=True):
     denial: str | None
     """None if the call is allowed."""
+    needs_approval: bool = False
+    """A person may allow the call. The denial is then for a turn that cannot wait for one."""
+
+
+NO_RULING = Ruling(denial=UNREACHABLE)

@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from turnpike_core.contract.base import Payload
+from turnpike_core.contract.inputs import Decision
 from turnpike_core.contract.requests import TurnId, Word
 from turnpike_core.values.units import MiB
 
 MAX_PAGE = 10_000
 MAX_FILE_PAGE = 8 * MiB
 _MAX_PATH = 16_384  # Each byte of a path within PATH_MAX may be spelled with four characters.
+_MAX_ANSWER = 20_000
 # `iii trigger ... cursor=42` sends a number.
 PageCursor = Annotated[Word, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
@@ -102,6 +104,31 @@ class FileQuery(WorkspaceQuery):
     """The most bytes to return."""
     version: Word | None = None
     """The `version` of the page before. If the file has changed since, the call is refused."""
+
+
+class InputsQuery(Payload):
+    session_id: str | None = None
+    """Only this session's input."""
+    limit: int = Field(1000, ge=1, le=1000)
+    """The most inputs to return."""
+    cursor: PageCursor | None = None
+    """The `next_cursor` of the page before."""
+
+
+class RespondRequest(Payload):
+    input_id: Word
+    """From `inputs::list`, or the frame `input_requested`."""
+    decision: Decision
+    """`allow` or `deny`."""
+    reason: str | None = Field(None, max_length=_MAX_ANSWER)
+    """Why. The model reads the reason for a denial."""
+    answers: dict[str, Annotated[str, Field(max_length=_MAX_ANSWER)]] | None = Field(None, max_length=100)
+    """To allow a question: the text of each of its `questions`, and the answer to that."""
+
+
+class SteerRequest(SessionQuery):
+    prompt: str
+    """What to tell the agent."""
 
 
 class TaskFields(Payload):

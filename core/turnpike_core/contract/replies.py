@@ -8,6 +8,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from turnpike_core.contract.events import Envelope
+from turnpike_core.contract.inputs import Decision, InputKind
 from turnpike_core.contract.turns import Phases, TurnState, Usage
 from turnpike_core.values.jsonio import JsonObject
 
@@ -99,7 +100,7 @@ class ResultReply(TypedDict):
     session_id: str
     """The session."""
     state: TurnState
-    """`waiting`, `queued`, `running` or `settled`."""
+    """`waiting`, `queued`, `running`, `needs_input` or `settled`."""
     pool: str
     """Its pool."""
     handler: str | None
@@ -107,7 +108,7 @@ class ResultReply(TypedDict):
     admitted_at_ms: int
     """When it was admitted."""
     phases_ms: Phases
-    """The time that it has spent waiting, queued, starting and running."""
+    """The time that it has spent waiting, queued, starting and running, and parked as `needs_input`."""
     frames: FrameRange | None
     """Its `from_seq` and `next_seq` in the agent feed, once it has settled."""
     outcome: RunReply | None
@@ -149,7 +150,7 @@ class StatusReply(TypedDict):
     session_id: str
     """The session."""
     live: bool
-    """Whether it has a queued or running turn."""
+    """Whether it has a turn that is queued, is running or needs input."""
     record: SessionRecord | None
     """Its record."""
     turn: NotRequired[TurnStatus]
@@ -193,6 +194,54 @@ class TurnsReply(TypedDict):
     """Turns, oldest first, each with its `prompt`, `outcome`, times, and its own `cost_usd` and `usage`."""
     next_cursor: str | None
     """The `cursor` of the next page, if there is one."""
+
+
+class ListedInput(TypedDict):
+    input_id: str
+    session_id: str
+    turn_id: str
+    kind: InputKind
+    function_id: str
+    args: JsonObject
+    questions: list[str]
+    since_ms: int
+    expires_at_ms: int
+
+
+class InputsReply(TypedDict):
+    inputs: list[ListedInput]
+    """Open inputs, oldest first, each with its `input_id`, its `kind`, and the call's `function_id` and `args`."""
+    next_cursor: str | None
+    """The `cursor` of the next page, if there is one."""
+
+
+class RespondReply(TypedDict):
+    input_id: str
+    """The input."""
+    turn_id: str
+    """Its turn."""
+    accepted: bool
+    """Whether this was the first answer, which is the one that stands."""
+    decision: Decision
+    """The decision that stands."""
+
+
+class SteerReply(TypedDict):
+    session_id: str
+    """The session."""
+    steered: bool
+    """Whether there was a live turn to take the message."""
+    reason: NotRequired[str]
+    """Why not."""
+
+
+class FollowUpReply(TypedDict):
+    session_id: str
+    """The session."""
+    queued: bool
+    """Whether there was a live turn to take the message."""
+    reason: NotRequired[str]
+    """Why not."""
 
 
 class RestoredReply(TypedDict):

@@ -83,6 +83,7 @@ class RunRequest(Payload):
         """The fields in use that a handler of format 1 would get wrong. With any, the turn is admitted in format 2."""
         in_use: dict[str, object] = {
             "files": self.files,
+            "on_busy": self.on_busy == "steer",
             "images": self.image_urls,
             "workspace.keep": self.workspace and self.workspace.keep is not None,
         }

@@ -1,7 +1,7 @@
 """A turn as it is stored: what was asked, and how it ended."""
 
 from collections.abc import Iterable
-from typing import Literal, NewType, Self, Unpack
+from typing import Literal, NewType, NotRequired, Self, Unpack
 
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
@@ -12,7 +12,7 @@ from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.values.jsonio import JsonObject
 
-TurnState = Literal["waiting", "queued", "running", "settled"]
+TurnState = Literal["waiting", "queued", "running", "needs_input", "settled"]
 Usage = dict[str, int]
 """Counts of tokens, by kind."""
 AgentStopReason = NewType("AgentStopReason", str)
@@ -30,6 +30,7 @@ class Phases(TypedDict):
     queued: int
     starting: int
     running: int
+    needs_input: NotRequired[int]
 
 
 class TurnWarning(BaseModel, frozen=True):

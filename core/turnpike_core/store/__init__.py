@@ -15,6 +15,8 @@ from turnpike_core.store.feeds import Feeds
 from turnpike_core.store.fleet import Fleet
 from turnpike_core.store.garbage import Garbage
 from turnpike_core.store.history import History
+from turnpike_core.store.inbox import Inboxes
+from turnpike_core.store.inputs import Inputs
 from turnpike_core.store.leases import Leases
 from turnpike_core.store.retention import Retention
 from turnpike_core.store.sessions import Sessions
@@ -33,6 +35,8 @@ class Store:
         self.retention = Retention(database, settings)
         self.turns = Turns(database, settings)
         self.leases = Leases(database, settings)
+        self.inboxes = Inboxes(database, self.leases)
+        self.inputs = Inputs(database)
         self.sweeps = Sweeps(database, clock, settings.affinity_seconds)
         self.sessions = Sessions(database, settings)
         self.transcripts = Transcripts(database)

@@ -49,6 +49,8 @@ class Growth:
 class Effects:
     invocations: LuaList[Invocation] = field(default_factory=list)
     stops: LuaList[StopNotice] = field(default_factory=list)
+    nudges: LuaList[str] = field(default_factory=list)
+    """The handlers that have a turn with mail."""
     settled: LuaList[TurnKey] = field(default_factory=list)
     feeds: LuaList[Growth] = field(default_factory=list)
 

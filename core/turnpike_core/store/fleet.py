@@ -71,6 +71,8 @@ class Overview(BaseModel):
     pools: list[PoolLoad]
     handlers: list[Presence]
     turns: list[RunningTurn]
+    needing_input: int = 0
+    """The turns that have an open input."""
     delivery_lag_ms: int
     """How long the feed that has waited longest has made no progress."""
 

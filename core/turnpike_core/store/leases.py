@@ -11,6 +11,7 @@ from typing import Annotated, Literal, NotRequired, TypedDict, Unpack
 from pydantic import BeforeValidator
 
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.inputs import Answered
 from turnpike_core.contract.turns import Outcome, Record, TurnSpec, TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import LeaseLost, StoreFull, StoreUnavailable
@@ -37,7 +38,7 @@ from turnpike_core.store.transcripts import Manifest, StoredManifest, Transcript
 from turnpike_core.telemetry.tracing import Trace
 from turnpike_core.values import jsonio
 
-Renewal = Literal["ok", "stop", "lost"]
+Renewal = Literal["ok", "stop", "mail", "lost"]
 
 _LAST_PIN_SECONDS = 1
 
@@ -111,11 +112,15 @@ class Claim:
     """The workspace that the session's turns last asked for."""
     subdir: str
     continuing: bool
+    answered: Answered | None
+    has_mail: bool
     turns_used: int
     running_ms: int
+    held_ms: int
+    """The part of `running_ms` that was spent waiting for a person."""
     feed_bytes: int
     warnings: list[TurnWarning]
-    """These, like the three totals above, come from the handlers that had this turn earlier."""
+    """These, like the totals above, come from the handlers that had this turn earlier."""
     refused_by: tuple[str, ...]
     trace: Trace
 
@@ -131,6 +136,7 @@ class _ClaimedTurn(Traced):
     prompted: str | None = None
     turns_used: int = 0
     running_ms: int = 0
+    held_ms: int = 0
     feed_bytes: int = 0
     warnings: Annotated[LuaList[TurnWarning], BeforeValidator(jsonio.loads)] = field(default_factory=list)
 
@@ -156,6 +162,8 @@ class _ClaimReply:
     session: Annotated[_ClaimedSession | None, NONE_IF_DAMAGED] = None
     record: StoredRecord | None = None
     manifest: StoredManifest = field(default_factory=dict)
+    has_mail: bool = False
+    answered: Annotated[bytes, stored_as("attached")] = b""
 
 
 @dataclass(frozen=True)
@@ -173,6 +181,7 @@ class _Carried(TypedDict):
     """What a turn's next handler needs to know of this one's part."""
 
     warnings: str
+    held_ms: int
     refused_by: NotRequired[str]
     refusal: NotRequired[str]
 
@@ -217,6 +226,7 @@ def _checkpoint(
     number: int,
     snapshot: str | None,
     has_prompt: bool,
+    delivered: Sequence[TurnKey],
     attempt_id: str,
     **transcript: Unpack[TranscriptArgs],
 ) -> WriteReply: ...
@@ -292,7 +302,7 @@ class Leases:
         call = _prompted(
             turn=lease.turn, token=lease.token, model=model, cwd=cwd, subdir=subdir, new_conversation=new_conversation
         )
-        return (await self._write(lease, call, replicated=True)).answer == "ok"
+        return (await self.write(lease, call, replicated=True)).answer == "ok"
 
     async def append(self, lease: Lease, raw: Sequence[bytes], frames: Sequence[bytes]) -> Effects:
         call = _append(
@@ -304,11 +314,19 @@ class Leases:
             raw=len(raw),
             attempt_id=new_attempt_id(),
         )
-        reply = await self._write(lease, call)
+        reply = await self.write(lease, call)
         lease.batches += 1
         return reply.effects
 
-    async def checkpoint(self, lease: Lease, change: TranscriptChange, snapshot: str | None, has_prompt: bool) -> None:
+    async def checkpoint(
+        self,
+        lease: Lease,
+        change: TranscriptChange,
+        snapshot: str | None,
+        has_prompt: bool,
+        delivered: Sequence[TurnKey] = (),
+    ) -> None:
+        """`delivered` are the steering messages that the transcript has with this change."""
         call = _checkpoint(
             *change.chunks,
             turn=lease.turn,
@@ -316,17 +334,18 @@ class Leases:
             number=lease.checkpoints + 1,
             snapshot=snapshot,
             has_prompt=has_prompt,
+            delivered=delivered,
             attempt_id=new_attempt_id(),
             **change.args(),
         )
-        await self._write(lease, call)
+        await self.write(lease, call)
         lease.checkpoints += 1
 
     @asynccontextmanager
     async def uploading(self, lease: Lease, blob: str) -> AsyncIterator[None]:
         """Upload a blob of format 2 in this block. Unless a checkpoint names it, it is deleted when the lease ends."""
         pin = _pin(turn=lease.turn, token=lease.token, blob=blob)
-        await self._write(lease, pin)
+        await self.write(lease, pin)
         try:
             yield
         finally:  # If the lease was lost meanwhile, the upload may have ended after the deletion.
@@ -344,22 +363,25 @@ class Leases:
             checkpoints=0 if outcome.is_error else lease.checkpoints,  # Only a success depends on their survival.
             attempt_id=new_attempt_id(),
         )
-        return (await self._write(lease, call, replicated=True)).effects
+        return (await self.write(lease, call, replicated=True)).effects
 
     async def requeue(
-        self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = ()
+        self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = (), held_ms: int = 0
     ) -> Effects | Literal["stopped", "not_resumable"]:
         """If the model's API refused the login, `refused_by` names the handlers, and `spent.result` has its words."""
-        carried = _Carried(warnings=jsonio.dumps([dict(warning) for warning in spent.warnings]).decode())
+        carried = _Carried(
+            warnings=jsonio.dumps([dict(warning) for warning in spent.warnings]).decode(), held_ms=held_ms
+        )
         if refused_by:
             carried["refused_by"], carried["refusal"] = " ".join(refused_by), spent.result[:2000]
         call = _requeue(
             turn=lease.turn, token=lease.token, summary=summary(spent), carried=carried, attempt_id=new_attempt_id()
         )
-        reply = await self._write(lease, call, replicated=True)
+        reply = await self.write(lease, call, replicated=True)
         return reply.answer if reply.answer in ("stopped", "not_resumable") else reply.effects
 
-    async def _write(self, lease: Lease, call: ScriptCall[WriteReply], *, replicated: bool = False) -> WriteReply:
+    async def write(self, lease: Lease, call: ScriptCall[WriteReply], *, replicated: bool = False) -> WriteReply:
+        """Run a script that needs the lease. Raises `LeaseLost` or `RolledBack` if that is its answer."""
         # Work that has been paid for is worth waiting one lease for Redis to have room.
         reply = await Backoff(0.1, 0.25, self._seconds).retry(
             lambda: self._db.run(call, patience=FOREVER, replicated=replicated), StoreFull
@@ -392,7 +414,10 @@ def _claimed(preview: Preview, reply: _ClaimReply) -> Claim:
         workspace=WorkspaceSource.model_validate_json(preview.workspace) if preview.workspace else None,
         subdir=session.subdir,
         continuing=turn.prompted is not None,
+        answered=Answered.model_validate(jsonio.loads(reply.answered)) if reply.answered else None,
+        has_mail=reply.has_mail,
         turns_used=turn.turns_used,
+        held_ms=turn.held_ms,
         running_ms=turn.running_ms,
         feed_bytes=turn.feed_bytes,
         warnings=turn.warnings,

@@ -30,6 +30,8 @@ class Overdue(BaseModel, frozen=True):
     pool: str
     waited_ms: int
     on_crash: str = "fail"
+    at_rest: bool = False
+    """Whether it was waiting for a person, with all its work saved."""
     token: str | None = None
     handler_name: str = ""
     stop: bool = False
@@ -54,7 +56,7 @@ class Findings:
 
 
 @script("sweep.lua")
-def _sweep(*, limits: str, patience_ms: int, clock: ExpectedTime | None) -> Findings: ...
+def _sweep(*, limits: str, patience_ms: int, clock: ExpectedTime | None, attempt_id: str) -> Findings: ...
 
 
 @script("settle.lua")
@@ -78,7 +80,9 @@ class Sweeps:
 
     async def look(self, limits: dict[str, PoolLimits]) -> Findings:
         encoded = jsonio.dumps({pool: limit.model_dump(exclude_none=True) for pool, limit in limits.items()})
-        call = _sweep(limits=encoded.decode(), patience_ms=_PATIENCE_MS, clock=self._clock.expected())
+        call = _sweep(
+            limits=encoded.decode(), patience_ms=_PATIENCE_MS, clock=self._clock.expected(), attempt_id=new_attempt_id()
+        )
         return await self._db.run(call, patience=0)
 
     async def settle(self, turn: Overdue, outcome: Outcome) -> Effects | None:

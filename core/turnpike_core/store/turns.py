@@ -45,11 +45,15 @@ class NewTurn:
     trace: Trace = NO_TRACE
     format: int = 1
     """The oldest format whose handlers would run this turn as it was asked."""
+    only_if_live: bool = False
+    """For a steering message that is not to begin a turn."""
+    at_end: bool = False
+    """For a steering message that the model is to get when it would otherwise stop."""
 
 
 @dataclass(frozen=True)
 class Admission:
-    answer: Literal["admitted", "joined", "busy"]
+    answer: Literal["admitted", "joined", "busy", "idle"]
     session_id: str
     effects: Effects
 
@@ -76,6 +80,7 @@ class _TurnFields(TypedDict, total=False):
     turn_id: str
     release: str
     on_crash: str
+    at_end: int | None
     set_model: str | None
     set_workspace: str | None
     set_pool: str | None
@@ -94,7 +99,18 @@ class _TurnFields(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class _AdmitReply:
-    answer: Literal["admitted", "joined", "busy", "conflict", "expired", "unknown_pool", "session_full", "pool_full"]
+    answer: Literal[
+        "admitted",
+        "joined",
+        "busy",
+        "idle",
+        "conflict",
+        "expired",
+        "unknown_pool",
+        "session_full",
+        "turn_full",
+        "pool_full",
+    ]
     effects: Effects
     session_id: str | None = None
     at_ms: int = 0
@@ -120,6 +136,7 @@ def _admit(
     pool_is_configured: bool,
     relay: str | None,
     on_busy: str,
+    only_if_live: bool,
     new_conversation: bool,
     max_waiting: int,
     max_queued: int,
@@ -141,12 +158,16 @@ class TurnProgress:
     queued_ms: int = 0
     starting_ms: int = 0
     running_ms: int = 0
+    needs_input_ms: int = 0
 
     @property
     def phases(self) -> Phases:
-        return Phases(
+        phases = Phases(
             waiting=self.waiting_ms, queued=self.queued_ms, starting=self.starting_ms, running=self.running_ms
         )
+        if self.needs_input_ms:
+            phases["needs_input"] = self.needs_input_ms
+        return phases
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +223,7 @@ class Turns:
             pool=request.pool,
             pool_is_configured=request.pool == "default" or request.pool in new.spec.live.pools,
             on_busy=request.on_busy,
+            only_if_live=new.only_if_live,
             new_conversation=request.new_conversation,
             max_waiting=self._settings.max_waiting,
             max_queued=self._settings.max_queued,
@@ -217,6 +239,7 @@ class Turns:
             turn_id=new.turn_id,
             release=VERSION,
             on_crash=request.on_crash,
+            at_end=1 if new.at_end else None,
             set_model=request.model or None,
             set_workspace=request.workspace.model_dump_json() if request.workspace else None,
             set_pool=request.pool,
@@ -236,7 +259,7 @@ class Turns:
 
     def _admission(self, new: NewTurn, reply: _AdmitReply) -> Admission:
         match answer := reply.answer:
-            case "admitted" | "joined" | "busy":
+            case "admitted" | "joined" | "busy" | "idle":
                 session_id = new.session_id if reply.session_id is None else reply.session_id
                 return Admission(answer, session_id, reply.effects)
             case "conflict":
@@ -252,6 +275,11 @@ class Turns:
                 raise QueueFull(
                     f"session {quoted(new.session_id)} has {self._settings.max_waiting} turns waiting, "
                     "which is max_waiting; try again when one has settled"
+                )
+            case "turn_full":
+                raise QueueFull(
+                    f"the live turn of session {quoted(new.session_id)} has been steered {reply.limit} times, "
+                    'which is the most; send on_busy: "enqueue"'
                 )
             case "pool_full":
                 raise QueueFull(

@@ -45,7 +45,7 @@ class Mirror:
     """Tracks which bytes of a conversation's files are stored: `.jsonl` logs by whole lines, and other files whole.
 
     Call `growth`, store its change, and then call `stored`. The mirror also follows files that are moved or deleted.
-    The constructor, `begin_turn`, `growth` and `has` read the disk, so call them in a thread.
+    The constructor, `begin_turn`, `growth`, `has` and `gains` read the disk, so call them in a thread.
     """
 
     def __init__(self, driver: Driver, native_id: str | None, manifest: Manifest, max_bytes: int) -> None:
@@ -91,13 +91,12 @@ class Mirror:
 
     def has(self, mark: bytes, growth: TranscriptGrowth) -> bool:
         """Whether `mark` is in the lines that this turn has added to a `.jsonl` file, once `growth` is stored."""
-        for name, stored in self._manifest_after(growth).items():
-            start = self._manifest_at_turn_start.get(name, StoredFile()).size
-            if name.endswith(".jsonl") and stored.size > start:
-                with suppress(FileNotFoundError), (self._driver.home / name).open("rb") as file:
-                    if _contains(file, mark, start, stored.size):
-                        return True
-        return False
+        return self._has(mark, self._manifest_at_turn_start, self._manifest_after(growth))
+
+    def gains(self, mark: bytes, growth: TranscriptGrowth) -> bool:
+        """Whether `mark` is in the lines that `growth` itself stores."""
+        continued = {name: self._manifest[name] for name, first in growth.change.first_chunks.items() if first}
+        return self._has(mark, continued, growth.change.files)
 
     def stored(self, growth: TranscriptGrowth) -> None:
         """Record that the store has accepted `growth`."""
@@ -106,6 +105,15 @@ class Mirror:
         self._last_read = {name: read for name, read in reads.items() if name in self._manifest}
         if growth.change.replace:
             self._native_id = growth.change.native_id
+
+    def _has(self, mark: bytes, before: Manifest, after: Manifest) -> bool:
+        for name, stored in after.items():
+            start = before.get(name, StoredFile()).size
+            if name.endswith(".jsonl") and stored.size > start:
+                with suppress(FileNotFoundError), (self._driver.home / name).open("rb") as file:
+                    if _contains(file, mark, start, stored.size):
+                        return True
+        return False
 
     def _manifest_after(self, growth: TranscriptGrowth) -> Manifest:
         change, dropped = growth.change, set(growth.change.dropped)

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
@@ -16,6 +16,28 @@ from turnpike_functions.turn.inbox import CutShort, Inbox
 from turnpike_functions.turn.report import Report
 
 
+class Stopwatch:
+    def __init__(self) -> None:
+        self._total = 0.0
+        self._since: float | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._since is not None
+
+    @property
+    def seconds(self) -> float:
+        return self._total + (0 if self._since is None else time.monotonic() - self._since)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._total, self._since = self.seconds, None
+
+
 class Attempt:
     def __init__(
         self, claim: Claim, lease: Lease, settings: Settings, store: Store, broker: Broker, host: Host
@@ -24,6 +46,10 @@ class Attempt:
         self.settings, self.store, self.broker = settings, store, broker
         self.agent = agent_of(claim.session)
         self.inbox = Inbox()
+        if claim.has_mail:
+            self.inbox.has_mail.set()
+        self.held = Stopwatch()
+        """Runs while the turn waits here for a person."""
         self.report = Report(settings.process_name, warnings=[*claim.spec.warnings, *claim.warnings])
         self.jobs: set[Job] = set()
         """Their programs run only for as long as the lease is known to hold."""

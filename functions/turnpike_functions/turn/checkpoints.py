@@ -13,6 +13,7 @@ from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import within
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots import Snapshot
+from turnpike_core.store.keys import TurnKey
 from turnpike_core.store.leases import Lease, Leases, RolledBack
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_functions.agents.protocol import AgentProtocol
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _FIRST_SECONDS = 0.25  # Checkpoints come this often until one has the prompt, as only then can the turn be continued.
 _INTERVAL = 1.0
+_AWAITED_SECONDS = 0.1
 _MARK_SECONDS = 3  # An agent writes a message to its transcript a moment after it prints it.
 _BLOB_SECONDS = 300
 _CHECK_SECONDS = 2
@@ -43,19 +45,45 @@ class Checkpoints:
         self._mirror, self._workspace, self._may_have_acted = mirror, workspace, may_have_acted
         self._has_prompt = False
         self._snapshot: Snapshot | None = None
+        self._marks: dict[TurnKey, tuple[bytes, ...]] = {}
+        self._delivered: set[TurnKey] = set()
+        self._awaited: tuple[bytes, asyncio.Event] | None = None
+        self._woken, self._is_stopped = asyncio.Event(), False
 
-    async def run(self, until: asyncio.Event) -> None:
-        """Save every so often, until the event is set. A cancellation would leave a write's outcome unknown."""
+    async def run(self) -> None:
+        """Save every so often, until `stop`. A cancellation would leave a write's outcome unknown."""
         await self._check_blobs()
         pause, said = _FIRST_SECONDS, ""
-        while not await within(pause, until):
+        while True:
+            await within(pause, self._woken)
+            if self._is_stopped:
+                return
+            self._woken.clear()
             started = time.monotonic()
             try:
-                await self._save(await self._growth())
+                await self._save_so_far()
             except WorkspaceFailed as error:  # The cause may pass, as when a large download is deleted again.
                 if error.code != said:
                     log.warning("a checkpoint was skipped: %s", said := error.code)
-            pause = max(_INTERVAL if self._has_prompt else _FIRST_SECONDS, time.monotonic() - started)
+            usual = _INTERVAL if self._has_prompt else _FIRST_SECONDS
+            pause = max(_AWAITED_SECONDS if self._awaited else usual, time.monotonic() - started)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._woken.set()
+
+    def look_for(self, message: TurnKey, marks: tuple[bytes, ...]) -> None:
+        """The checkpoint that gains one of the marks counts this steering message as delivered."""
+        self._marks[message] = marks
+
+    async def up_to(self, mark: bytes) -> bool:
+        """Save now, and again until a checkpoint has the mark. False if none has it within a few seconds."""
+        self._awaited = mark, (is_stored := asyncio.Event())
+        self._woken.set()
+        try:
+            return await within(_MARK_SECONDS, is_stored)
+        finally:
+            self._awaited = None
 
     async def growth(self) -> TranscriptGrowth:
         """The transcript's growth, for the last save of a turn that did not succeed."""
@@ -119,6 +147,13 @@ class Checkpoints:
             return TranscriptGrowth(TranscriptChange())
         return growth
 
+    async def _save_so_far(self) -> None:
+        awaited, growth = self._awaited, await self._growth()
+        has_mark = awaited is not None and await in_thread(self._mirror.has, awaited[0], growth)
+        await self._save(growth)
+        if awaited and has_mark and self._has_prompt:
+            awaited[1].set()
+
     async def _save(self, growth: TranscriptGrowth, *, what_fits: bool = False) -> None:
         """`growth` is read before the snapshot, so the conversation never tells of work that the files lack."""
         workspace, snapshot = self._workspace, None
@@ -143,10 +178,17 @@ class Checkpoints:
 
     async def _write(self, growth: TranscriptGrowth, snapshot: Snapshot | None) -> None:
         self._has_prompt = self._has_prompt or await self._holds_prompt(growth)
+        # A whole transcript follows a rollback of Redis, which may have lost deliveries too.
+        sought = [item for item in self._marks.items() if growth.change.replace or item[0] not in self._delivered]
+        delivered = await in_thread(self._gained, sought, growth) if sought else []
         await self._leases.checkpoint(
-            self._lease, growth.change, snapshot.model_dump_json() if snapshot else None, self._has_prompt
+            self._lease, growth.change, snapshot.model_dump_json() if snapshot else None, self._has_prompt, delivered
         )
         self._mirror.stored(growth)
+        self._delivered.update(delivered)
+
+    def _gained(self, messages: list[tuple[TurnKey, tuple[bytes, ...]]], growth: TranscriptGrowth) -> list[TurnKey]:
+        return [message for message, marks in messages if any(self._mirror.gains(mark, growth) for mark in marks)]
 
     async def _holds_prompt(self, growth: TranscriptGrowth) -> bool:
         mark = self._agent.prompt_mark

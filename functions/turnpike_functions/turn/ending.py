@@ -1,6 +1,6 @@
 """How a turn ends. Everything here is a pure function of the turn's report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import HandlerLost, TurnFailed
@@ -21,7 +21,7 @@ class Settle:
 
 @dataclass(frozen=True)
 class Requeue:
-    """Another handler is to go on with the turn."""
+    """Another handler is to go on with the turn: now, or if it has an open input, when that is answered."""
 
     spent: Outcome
     refused_by: tuple[str, ...] = ()
@@ -59,7 +59,10 @@ def ending_so_far(report: Report) -> Ending:
 
 def _after_cut(report: Report) -> Ending:
     ending, outcome = report.ending, report.ending.outcome
-    if outcome.stop_reason == "end" and not outcome.is_error and not ending.unfinished:
+    is_success = outcome.stop_reason == "end" and not outcome.is_error
+    if is_success and report.put_off:
+        ending = replace(ending, unfinished=True)
+    if is_success and not ending.unfinished:
         return ending  # An agent that finished before it noticed the cut has simply finished.
     match report.cut:
         case None:

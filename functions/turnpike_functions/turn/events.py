@@ -29,11 +29,20 @@ class EventWriter:
         self._lines: deque[tuple[list[bytes], list[bytes]]] = deque()
         self._woken = asyncio.Event()
         self._closed = False
+        self._caught_up = asyncio.Event()
         self._open_calls: dict[str, Span] = {}
 
     @property
     def in_call(self) -> bool:
         return bool(self._open_calls)
+
+    def in_call_besides(self, call_id: str) -> bool:
+        return bool(self._open_calls.keys() - {call_id})
+
+    async def stored(self) -> None:
+        """Wait until no event is left to store."""
+        while not self._caught_up.is_set():
+            await self._caught_up.wait()
 
     def emit(self, line: JsonObject | None, frames: list[Frame]) -> None:
         """Take one of the agent's lines, with the frames that it translates to. This never blocks."""
@@ -45,6 +54,7 @@ class EventWriter:
             self._bytes += sum(map(len, raw + translated))
             if self._bytes <= self._max_bytes:
                 self._lines.append((raw, translated))
+                self._caught_up.clear()
         self._woken.set()
 
     async def write(self) -> None:
@@ -54,6 +64,7 @@ class EventWriter:
         """
         while self._lines or not (self._closed or self._bytes > self._max_bytes):
             if not self._lines:
+                self._caught_up.set()
                 self._woken.clear()
                 await self._woken.wait()
                 continue

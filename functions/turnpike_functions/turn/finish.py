@@ -19,9 +19,10 @@ async def finish(attempt: Attempt, decision: Settle | Requeue) -> Effects:
     while True:
         match decision:
             case Requeue(spent, refused_by):
-                answer = await leases.requeue(attempt.lease, spent, refused_by)
+                held_ms = attempt.claim.held_ms + round(attempt.held.seconds * 1000)
+                answer = await leases.requeue(attempt.lease, spent, refused_by, held_ms)
                 if isinstance(answer, Effects):
-                    log.info("handed the turn over")
+                    log.info("parked the turn for an input" if report.put_off else "handed the turn over")
                     return answer
                 report.requeue_refused = answer
             case Settle(outcome):

@@ -53,6 +53,8 @@ class Inbox:
     def __init__(self) -> None:
         self.cut: Cut | None = None
         """Why the agent is to be interrupted. The first reason stands, except that any other beats a hand-over."""
+        self.has_mail = asyncio.Event()
+        """Redis has a steering message or an answer for the turn. Those are read once the agent is prompted."""
         self._unread = asyncio.Queue[Cut]()
         self._lease, self._start = _CancelScope(), _CancelScope()
 

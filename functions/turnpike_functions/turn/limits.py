@@ -19,6 +19,7 @@ from turnpike_functions.turn.inbox import Fail
 from turnpike_functions.turn.resolve import ResolvedTurn
 from turnpike_functions.workspaces import Workspaces
 
+_HELD_POLL_SECONDS = 0.1
 _DISK_SECONDS = 1.0
 _DISK_REST = 50  # The pause after a measurement is this multiple of its duration.
 
@@ -51,7 +52,10 @@ async def _watching(name: str, watch: Callable[[], Coroutine[Any, Any, None]]) -
 
 async def _limit_duration(attempt: Attempt, limit_ms: int | None) -> None:
     if limit_ms is not None:
-        await asyncio.sleep((limit_ms - attempt.claim.running_ms) / 1000)
+        claim, held = attempt.claim, attempt.held
+        deadline = time.monotonic() + (limit_ms - max(0, claim.running_ms - claim.held_ms)) / 1000
+        while (left := deadline + held.seconds - time.monotonic()) > 0 or held.is_running:
+            await asyncio.sleep(max(left, _HELD_POLL_SECONDS) if held.is_running else left)
         attempt.inbox.put(Fail(DurationExceeded(f"the turn ran for {limit_ms} ms, which is its max_duration_ms")))
 
 

@@ -1,8 +1,8 @@
 """Storing a turn: its events and checkpoints while the agent works, and what is left when it has ended."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
 
 from turnpike_core.errors import LeaseLost, TurnFailed
 from turnpike_core.runtime.tasks import Background
@@ -17,15 +17,20 @@ from turnpike_functions.warm import Conversation, WarmPool
 from turnpike_functions.workspaces import Workspace
 
 
+class Recorder(NamedTuple):
+    events: EventWriter
+    checkpoints: Checkpoints
+
+
 @asynccontextmanager
 async def recording(
     attempt: Attempt, conversation: Conversation, workspace: Workspace | None, warm: WarmPool
-) -> AsyncIterator[EventWriter]:
+) -> AsyncIterator[Recorder]:
     """On exit the agent is paused or ended, the turn is saved, and a paused agent is put in the warm pool.
 
     Raises if some of the turn cannot be stored.
     """
-    agent, report, errands, agent_done = conversation.agent, attempt.report, Background(), asyncio.Event()
+    agent, report, errands = conversation.agent, attempt.report, Background()
     events = EventWriter(attempt)
 
     def may_have_acted() -> bool:
@@ -35,12 +40,12 @@ async def recording(
     checkpoints = Checkpoints(leases, attempt.lease, agent.protocol, mirror, workspace, may_have_acted)
     attempt.save_again = checkpoints.save_whole
     writing = errands.start("storing events", _or_cut(events.write(), attempt.inbox))
-    saving = errands.start("saving checkpoints", _or_cut(checkpoints.run(agent_done), attempt.inbox))
+    saving = errands.start("saving checkpoints", _or_cut(checkpoints.run(), attempt.inbox))
     async with AsyncExitStack() as on_failure:
         on_failure.push_async_callback(errands.cancel)
         on_failure.push_async_callback(agent.end)  # This runs first, since an errand may take long to end.
-        yield events
-        agent_done.set()
+        yield Recorder(events, checkpoints)
+        checkpoints.stop()
         events.close()
         try:
             report.ended_commands = await agent.commands() if may_have_acted() else []

@@ -27,6 +27,8 @@ class Report:
     failure: TurnFailed | None = None
     """What a step raised."""
     prompted: bool = False
+    put_off: bool = False
+    """A call has been put off until a person answers, so the turn is not over, whatever its agent says."""
     saved: bool = False
     """Whether the store has the transcript and the files as the agent left them."""
     uses_handlers_login: bool = False

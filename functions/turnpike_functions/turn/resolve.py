@@ -57,6 +57,7 @@ class ResolvedTurn:
     """With `sticky_model`, what the session keeps for its later turns."""
     new_conversation: bool = False
     max_duration_ms: int | None = None
+    input_timeout_ms: int = 0
     uses_handlers_login: bool = False
     is_gated: bool = False
 
@@ -107,6 +108,8 @@ def resolve(claim: Claim, contract: AnyContract, settings: Settings) -> Resolved
         model=own_model or model,
         native_id=None if new_conversation else record.native_id,
         continuing=claim.continuing,
+        answered=claim.answered,
+        input_timeout_ms=request.input_timeout_ms or spec.live.input_timeout_ms,
         waits_for_input=contract.waits_for_input(request, spec.live),
         turns_used=claim.turns_used,
         budget_usd=_budget(request.max_session_cost_usd, spec.live.max_session_cost_usd, record.cost_usd),

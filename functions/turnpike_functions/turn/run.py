@@ -52,8 +52,8 @@ async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effect
                     turn = turn.working_in(directory.path, directory.workspace.path if directory.workspace else None)
                     conversation = await hold(ready_agent(attempt, turn, driver, cached, machine.warm))
                 await mark_prompted(attempt, turn)  # From here on, the turn may be continued but never begun again.
-                async with recording(attempt, conversation, directory.workspace, machine.warm) as events:
-                    await converse(attempt, turn, conversation.agent, events, machine.health)
+                async with recording(attempt, conversation, directory.workspace, machine.warm) as recorder:
+                    await converse(attempt, turn, conversation.agent, recorder, machine.health)
                 # By now the agent is paused or ended, and the turn is saved. The workspace is released next.
         await drop_oversized_workspace(attempt, machine.cache, machine.workspaces)
         await examine_handler(attempt, machine.health)  # This notes whether another handler could do better.

@@ -11,10 +11,13 @@ from turnpike_core.contract.queries import (
     EventsQuery,
     FileQuery,
     ForkRequest,
+    InputsQuery,
+    RespondRequest,
     ResultQuery,
     RewindRequest,
     SessionQuery,
     SessionsQuery,
+    SteerRequest,
     StopRequest,
     TaskFields,
     TurnsQuery,
@@ -24,6 +27,7 @@ from turnpike_core.engine import Call, Function
 from turnpike_core.engine.budget import DELETIONS, DIFFS, EVENTS, FILES, LISTS, RESTORES, RESULTS, TURNS, URGENT, Lane
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_relay.api.history import HistoryFunctions
+from turnpike_relay.api.inputs import InputFunctions
 from turnpike_relay.api.sessions import SessionFunctions
 from turnpike_relay.api.turns import TurnFunctions
 from turnpike_relay.api.workspace import WorkspaceFunctions
@@ -43,6 +47,10 @@ _REWIND = schema(RewindRequest), outline(replies.RestoredReply)
 _EVENTS = schema(EventsQuery), outline(replies.EventsReply)
 _DIRECTORY = schema(DirectoryQuery), outline(replies.DirectoryReply)
 _FILE = schema(FileQuery), outline(replies.FileReply)
+_INPUTS = schema(InputsQuery), outline(replies.InputsReply)
+_RESPOND = schema(RespondRequest), outline(replies.RespondReply)
+_STEER = schema(SteerRequest), outline(replies.SteerReply)
+_FOLLOW_UP = schema(SteerRequest), outline(replies.FollowUpReply)
 _DIFF = schema(WorkspaceQuery), outline(replies.DiffReply)
 
 
@@ -51,6 +59,7 @@ def agent_functions(
     turns: TurnFunctions,
     sessions: SessionFunctions,
     history: HistoryFunctions,
+    inputs: InputFunctions,
     workspace: WorkspaceFunctions,
     added_to_a_turn: Callable[[], int],
 ) -> list[Function]:
@@ -79,6 +88,8 @@ def agent_functions(
         function("sessions::fork", RESTORES, history.fork, forking, *_FORK),
         function("sessions::rewind", RESTORES, history.rewind, rewinding, *_REWIND),
         function("turns::list", LISTS, history.turns, "List a session's turns, with their prompts.", *_TURNS),
+        function("inputs::list", LISTS, inputs.list, "List the approvals and questions that wait.", *_INPUTS),
+        function("respond", URGENT, inputs.respond, "Answer an input, so that its turn goes on.", *_RESPOND),
         function("events::list", EVENTS, sessions.events, "Replay a session's events.", *_EVENTS),
         function("workspace::list", FILES, workspace.list, "List a directory of a session's workspace.", *_DIRECTORY),
         function("workspace::read", FILES, workspace.read, "Read a file of a session's workspace.", *_FILE),
@@ -87,6 +98,10 @@ def agent_functions(
     if contract.has_tasks:
         text = f"Give {title} a task and return at once. Its outcome is written to the state scope agent_tasks."
         functions.append(function("task", TURNS, turns.task, text, _task_request(contract), _START))
+    if contract.has_steer_functions:
+        text = "Give a session's live turn a further message, "
+        functions.append(function("steer", TURNS, turns.steer, text + "after its present tool calls.", *_STEER))
+        functions.append(function("follow_up", TURNS, turns.follow_up, text + "when it would stop.", *_FOLLOW_UP))
     return functions
 
 

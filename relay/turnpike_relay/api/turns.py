@@ -1,21 +1,31 @@
-"""`run`, `start`, `task`, `result` and `stop`."""
+"""`run`, `start`, `task`, `steer`, `follow_up`, `result` and `stop`."""
 
 import asyncio
 import logging
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from turnpike_core.broker import Broker
-from turnpike_core.contract.queries import ResultQuery, StopRequest, TaskFields
-from turnpike_core.contract.replies import BusyReply, PromptlessReply, ResultReply, RunReply, StartReply, StopReply
+from turnpike_core.contract.queries import ResultQuery, SteerRequest, StopRequest, TaskFields
+from turnpike_core.contract.replies import (
+    BusyReply,
+    FollowUpReply,
+    PromptlessReply,
+    ResultReply,
+    RunReply,
+    StartReply,
+    SteerReply,
+    StopReply,
+)
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Closing
 from turnpike_core.engine import Call
 from turnpike_core.engine.budget import WORK_BYTES, reading_bytes
-from turnpike_core.errors import InvalidRequest, StoreUnavailable
+from turnpike_core.errors import CannotSteer, InvalidRequest, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import TurnKey, session_key, turn_key
@@ -32,6 +42,7 @@ from turnpike_relay.waiters import Waiters, unknown_turn
 log = logging.getLogger(__name__)
 
 _UNSETTLED_BYTES = WORK_BYTES // 4  # A turn may settle, with any outcome, between being measured and being read.
+_NO_LIVE_RUN = {"reason": "no live run"}
 
 
 class _Promptless(Exception):
@@ -59,7 +70,7 @@ class TurnFunctions:
         with Span(f"{self._agent}::run", call.trace) as span:
             config = self._config()
             try:
-                turn = await self._new_turn(call, config, span)
+                turn = await self._new_turn(self._request(call), config, span)
             except _Promptless as promptless:
                 return promptless.reply
             turn_id, key = turn.turn_id, turn_key(self._agent, turn.turn_id)
@@ -80,7 +91,7 @@ class TurnFunctions:
         with Span(f"{self._agent}::{'start' if task is None else 'task'}", call.trace) as span:
             config = self._config()
             try:
-                turn = await self._new_turn(call, config, span, task)
+                turn = await self._new_turn(self._request(call), config, span, task)
             except _Promptless as promptless:
                 return _not_started(promptless.reply)
             admitted = await self._admit(turn, config, call)
@@ -90,6 +101,14 @@ class TurnFunctions:
 
     async def task(self, call: Call) -> StartReply:
         return await self.start(call, admission.parse(TaskFields, call, self._settings).task)
+
+    async def steer(self, call: Call) -> SteerReply:
+        session_id, is_live = await self._message(call, "steer", at_end=False)
+        return cast("SteerReply", {"session_id": session_id, "steered": is_live} | ({} if is_live else _NO_LIVE_RUN))
+
+    async def follow_up(self, call: Call) -> FollowUpReply:
+        session_id, is_live = await self._message(call, "follow_up", at_end=True)
+        return cast("FollowUpReply", {"session_id": session_id, "queued": is_live} | ({} if is_live else _NO_LIVE_RUN))
 
     async def result(self, call: Call) -> ResultReply:
         query = admission.parse(ResultQuery, call, self._settings)
@@ -130,9 +149,25 @@ class TurnFunctions:
         await call.ticket.need(reading_bytes(stored.size) + (0 if stored.over else _UNSETTLED_BYTES))
         return await self._store.turns.read(key)
 
-    async def _new_turn(self, call: Call, config: AdmissionConfig, span: Span, task: str | None = None) -> NewTurn:
-        asked: RunRequest = admission.parse(self._contract.request_model, call, config.settings)
+    def _request(self, call: Call) -> RunRequest:
+        asked: RunRequest = admission.parse(self._contract.request_model, call, self._settings)
         call.forget()
+        return asked
+
+    async def _message(self, call: Call, verb: str, *, at_end: bool) -> tuple[str, bool]:
+        """Admit a steering message that begins no turn. Returns its session's id, and whether that has a live turn."""
+        with Span(f"{self._agent}::{verb}", call.trace) as span:
+            fields = admission.parse(SteerRequest, call, self._settings).values()
+            call.forget()
+            config, asked = self._config(), self._contract.request_model.parse(fields | {"on_busy": "steer"})
+            turn = replace(await self._new_turn(asked, config, span), only_if_live=True, at_end=at_end)
+            return turn.session_id, (await self._admit(turn, config, call)).answer != "idle"
+
+    async def _new_turn(
+        self, asked: RunRequest, config: AdmissionConfig, span: Span, task: str | None = None
+    ) -> NewTurn:
+        if task and asked.on_busy == "steer":
+            raise CannotSteer("a task has an outcome of its own, so it cannot steer a turn; call `start` for that")
         session_id = str(uuid.uuid4()) if asked.session_id is None else asked.session_id
         turn_id = asked.turn_id or str(uuid.uuid4())
         logs.about(agent=self._agent, session_id=session_id, turn_id=turn_id)
@@ -144,7 +179,7 @@ class TurnFunctions:
         context = await self._context.text() if config.wants_context(request) else None
         spec = config.spec(request, prompt, subdir, context)
         fingerprint = admission.fingerprint(asked, prompt)
-        needed = 2 if request.format_2_fields or spec.attachments else 1
+        needed = 2 if config.format_2_fields(request) or spec.attachments else 1
         return NewTurn(self._agent, session_id, turn_id, fingerprint, request, spec, task, span.trace, format=needed)
 
     async def _prompt(self, request: RunRequest, session_id: str) -> str:

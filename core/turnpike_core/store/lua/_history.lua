@@ -16,7 +16,7 @@ local LONG_CLOSING = 32768
 -- What the list of turns shows of a turn's hash, besides its prompt and its closing.
 local ABOUT = {
   'turn_id', 'state', 'handler_name', 'admitted_at', 'waiting_ms', 'queued_ms', 'starting_ms', 'running_ms', 'cost_usd',
-  'tokens', 'prompt_bytes',
+  'needs_input_ms', 'tokens', 'prompt_bytes',
 }
 
 -- The id of an entry or of a point is "<kind>:<turn key>:<random>".
@@ -31,9 +31,9 @@ end
 
 -- Returns a settled turn of this session, or nil. Only a turn that has had the lock has `first`.
 local function retained_turn(s, t)
-  local turn = fields(key('turn', t), { 'session', 'state', 'first', 'since', 'bygone' })
+  local turn = fields(key('turn', t), { 'session', 'state', 'first', 'since', 'bygone', 'joined' })
   turn.key, turn.since = t, whole(turn.since) or 0
-  return turn.session == s and turn.state == 'settled' and not turn.bygone and turn or nil
+  return turn.session == s and turn.state == 'settled' and not (turn.bygone or turn.joined) and turn or nil
 end
 
 -- Returns the turn that left a session in format 1 as it is, if that is retained. An earlier one may outlast it.

@@ -9,14 +9,14 @@ local call = redis.call
 
 local DAY = 86400000
 local YEAR = 365 * DAY
--- GRACE is added to the retention of a live turn's feeds, and of the turns that were stopped behind it.
+-- GRACE is added to the retention of a live turn's feeds.
 local GRACE = 7 * DAY
 
 -- `s` and `t` are session and turn keys: an agent's name and a digest, so callers' text never reaches a key.
 --
 --   session:<s>            hash    the record, `live` (the lock), `life` (its incarnation), `version` (its last
 --                                  lease), snapshot, `point` (the restore point that it stands on)
---   waiting:<s>            list    turns behind the live one
+--   waiting:<s>            list    turns behind the live one, and steering messages; see _messages.lua
 --   owed:<s>               list    deferred closings, of turns that were stopped while they waited
 --   turns:<s>              zset    its turns, by when they expire
 --   manifest:<s>           hash    transcript file -> "size:crc:chunks", and in format 2 ":part"
@@ -36,6 +36,8 @@ local GRACE = 7 * DAY
 --   held:<pool>            zset    those of them that the pool's limit holds back
 --   running:<pool>         set
 --   refused                set     queued turns whose last handler's login the model's API refused
+--   inputs:<agent>         zset    turns with an open input, by when it was asked, in microseconds; see _inputs.lua
+--   input_deadlines        zset    the same turns of all agents, by when their inputs expire
 --   sessions:<agent>       zset    sessions, in the order of their creation
 --   expiry                 zset    sessions, by when they expire
 --   lifetimes              zset    turns, feeds and notes of expired sessions, by when they are removed
@@ -164,7 +166,7 @@ local STATES = { waiting = true, queued = true, running = true, settled = true }
 local function load_turn(t)
   local turn = fields(key('turn', t), {
     'state', 'session', 'agent', 'pool', 'token', 'handler', 'stop', 'phase', 'since', 'first', 'queue_ms',
-    'keep_session', 'keep_turn', 'keep_feed', 'keep_points', 'batches', 'checkpoints',
+    'keep_session', 'keep_turn', 'keep_feed', 'keep_points', 'batches', 'checkpoints', 'mail', 'joined', 'input_until',
   })
   turn.key, turn.first = t, whole(turn.first)
   turn.state = STATES[turn.state or ''] and turn.session and turn.agent and turn.pool and turn.state or nil
@@ -174,8 +176,16 @@ local function load_turn(t)
   return turn
 end
 
--- Adds the time that an unsettled turn has spent in its present phase to that phase's total among `times`.
-local function with_current_phase(turn, times)
+-- Returns a turn, or for a steering message that has joined one, that turn.
+local function load_joined(t)
+  local turn = load_turn(t)
+  return turn.joined and load_turn(turn.joined) or turn
+end
+
+-- Adds the time that an unsettled turn has spent in its present phase to that phase's total among `times`, and gives it
+-- the state that callers see. A turn with an open input is stored as running or queued, which every release knows.
+local function as_shown(turn, times)
+  times.state = turn.input_until and 'needs_input' or times.state
   if turn.state ~= 'settled' then
     local phase = tostring(turn.phase) .. '_ms'
     times[phase] = (whole(times[phase]) or 0) + math.max(0, now - turn.since)
@@ -219,7 +229,7 @@ local function holds_lease(turn)
 end
 
 -- The script's caller announces these on NATS. If a message is lost, the relay's timers find the same in Redis.
-local effects = { invocations = {}, stops = {}, settled = {}, feeds = {} }
+local effects = { invocations = {}, stops = {}, nudges = {}, settled = {}, feeds = {} }
 
 local function reply(value, ...)
   value.effects, value.faults = effects, faults[1] and faults or nil

@@ -1,5 +1,6 @@
 -- A turn's changes of state: waiting -> queued <-> running -> settled.
---use feeds history
+-- A turn that is *parked* for an input is queued, but in no queue, so that nobody can claim it until it is answered.
+--use feeds history inputs messages
 
 local BUCKETS = { 0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600 }
 
@@ -130,6 +131,19 @@ local function queue(turn, last_handler)
   invoke(turn, last_handler)
 end
 
+local function park(turn)
+  set_state(turn, 'queued', 'needs_input', '+inf')
+  release_held(turn.pool)
+end
+
+local function answer_input(turn, how, answer)
+  resolve_input(turn, how, answer)
+  if turn.state == 'queued' then
+    queue(turn, fields(key('session', turn.session), { 'handler' }).handler)
+  end
+  nudge(turn)
+end
+
 -- A workspace that names no repository keeps the session's, which may not have been cloned successfully yet.
 local function with_earlier_repo(session, workspace)
   local asked, earlier = object(workspace), object(call('HGET', session, 'workspace'))
@@ -213,6 +227,19 @@ local function unstick(turn)
   end
 end
 
+-- Starts the retention of a settled turn, or of a message that had joined it, and wakes its callers.
+local function retain(turn, t)
+  local index = key('turns', turn.session)
+  call('ZREM', key('deadlines'), t)
+  keep_until(now + turn.keep_turn, key('turn', t))
+  table.insert(effects.settled, t)
+  boundary('listing the turns of session ' .. turn.session, function()
+    call('ZREMRANGEBYSCORE', index, 0, now)
+    call('ZADD', index, now + turn.keep_turn, t)
+    keep_until(call('ZRANGE', index, -1, -1, 'WITHSCORES')[2], index)
+  end)
+end
+
 -- Every turn ends here. `summary` is what the record needs of `outcome`, which is stored as it is.
 local function settle(turn, summary, outcome)
   local s, name = turn.session, key('turn', turn.key)
@@ -224,6 +251,7 @@ local function settle(turn, summary, outcome)
     if summary.label == 'files_refused' then
       boundary('restoring the fields of session ' .. s, unstick, turn)
     end
+    close_input(turn)
     leave_pool(turn)
     add_spending(turn, summary)
     call('HSET', session, 'status', summary.status, 'updated_at_ms', now)
@@ -235,13 +263,9 @@ local function settle(turn, summary, outcome)
   local closing = cjson.encode(about):sub(1, -2) .. ',"outcome":' .. outcome .. '}'
   call('HSET', name, 'closing', closing)
   call('HDEL', name, 'spec', 'task', 'set_workspace', 'found')
-  keep_until(now + turn.keep_turn, name)
-  table.insert(effects.settled, turn.key)
-  boundary('listing the turns of session ' .. s, function()
-    call('ZREMRANGEBYSCORE', key('turns', s), 0, now)
-    call('ZADD', key('turns', s), now + turn.keep_turn, turn.key)
-    keep_until(call('ZRANGE', key('turns', s), -1, -1, 'WITHSCORES')[2], key('turns', s))
-  end)
+  for t in (turn.key .. ' ' .. (call('HGET', name, 'messages') or '')):gmatch('%S+') do
+    retain(turn, t)
+  end
 
   local deferred_closings = key('owed', s)
   if not was_live then
@@ -250,7 +274,7 @@ local function settle(turn, summary, outcome)
     call('RPUSH', deferred_closings, closing)
     if has_history(s) then
       call('RPUSH', key('skipped', s), turn.key)
-      keep_until(now + turn.keep_turn + GRACE, name) -- Its entry is yet to be made.
+      keep_until(now + turn.keep_turn + YEAR, name) -- Its entry is yet to be made.
     end
     return
   end
@@ -273,7 +297,18 @@ local function settle(turn, summary, outcome)
 end
 
 -- A running turn is flagged, and its handler settles it. Any other turn settles here.
+-- The messages for a live turn end with it. In format 1 they end on their own, as its handler may not know of joining.
 local function stop(turn, summary, outcome)
+  if turn.state == 'running' or turn.state == 'queued' then
+    close_input(turn)
+    for _, t in ipairs((messages_for(turn.session))) do
+      if turn.state == 'queued' or has_history(turn.session) then
+        join(turn, t)
+      else
+        settle(load_turn(t), summary, outcome)
+      end
+    end
+  end
   if turn.state == 'running' then
     call('HSET', key('turn', turn.key), 'stop', 1)
     table.insert(effects.stops, { turn = turn.key, handler = turn.handler })

@@ -1,8 +1,10 @@
 #!lua
--- Admits a turn: it takes its session's lock, or waits behind the turn that has it. Any refusal changes nothing,
--- and a repeated turn id changes nothing. ARGV[3] is the request, ARGV[4] the outcome of a stopped turn, and
--- ARGV[5] the prompt as the list of turns keeps it.
+-- Admits a turn: it takes its session's lock, or waits behind the turn that has it, perhaps as a message for that one.
+-- Any refusal changes nothing, and a repeated turn id changes nothing. ARGV[3] is the request, ARGV[4] the outcome of
+-- a stopped turn, and ARGV[5] the prompt as the list of turns keeps it.
 --use turns
+
+local MAX_MESSAGES = 1000
 
 if is_deposed() then
   return reply({ deposed = true })
@@ -19,6 +21,9 @@ if known.fingerprint then
 end
 
 local session, live = fields(key('session', s), { 'life', 'pool', 'expired_at' }), live_turn(s)
+if args.only_if_live and not live then
+  return reply({ answer = 'idle' })
+end
 if session.expired_at and not args.new_conversation then
   return reply({ answer = 'expired', at_ms = whole(session.expired_at) or now })
 end
@@ -31,8 +36,11 @@ if live then
   if args.on_busy == 'reject' then
     return reply({ answer = 'busy' })
   end
-  if args.on_busy == 'enqueue' and call('LLEN', key('waiting', s)) >= args.max_waiting then
+  if args.on_busy ~= 'interrupt' and call('LLEN', key('waiting', s)) >= args.max_waiting then
     return reply({ answer = 'session_full' })
+  end
+  if args.on_busy == 'steer' and (whole(call('HGET', key('turn', live.key), 'steered')) or 0) >= MAX_MESSAGES then
+    return reply({ answer = 'turn_full', limit = MAX_MESSAGES })
   end
 else
   local limit = pool_limits(pool).max_queued or args.max_queued
@@ -64,6 +72,15 @@ end
 set_state(turn, 'waiting', 'waiting', '+inf')
 if args.on_busy == 'enqueue' then
   call('RPUSH', key('waiting', s), turn.key)
+elseif args.on_busy == 'steer' then
+  local _, behind = messages_for(s)
+  if behind then
+    call('LINSERT', key('waiting', s), 'BEFORE', behind, turn.key)
+  else
+    call('RPUSH', key('waiting', s), turn.key)
+  end
+  increase(key('turn', live.key), 'steered', 1)
+  nudge(live)
 else
   local ahead = call('LINDEX', key('waiting', s), 0)
   if ahead and call('HGET', key('turn', ahead), 'on_busy') == 'interrupt' then

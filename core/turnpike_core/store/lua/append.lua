@@ -22,6 +22,9 @@ for i = 3, #ARGV do
   table.insert(i - 2 <= args.raw and entries.raw or entries.agent, { 'event', ARGV[i] })
 end
 increase(key('turn', turn.key), 'feed_bytes', bytes)
+if entries.agent[1] then
+  call('HDEL', key('turn', turn.key), 'at_rest')
+end
 local turn_id = call('HGET', key('turn', turn.key), 'turn_id')
 for _, feed in ipairs(FEEDS) do
   if #entries[feed] > 0 then

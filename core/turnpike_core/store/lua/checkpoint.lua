@@ -1,5 +1,6 @@
 #!lua
 -- Stores the transcript's growth and the workspace's snapshot together, under the lease, so that they agree.
+-- The steering messages that the transcript now has, `args.delivered`, join the turn in the same step.
 -- Checkpoints are numbered: a repeated one is skipped, and after a missing one only a whole transcript will do.
 --use turns
 
@@ -20,6 +21,9 @@ if args.snapshot then
   set_snapshot(turn.session, args.snapshot)
 end
 call('HSET', key('turn', turn.key), 'checkpoints', args.number)
+for _, t in ipairs(args.delivered) do
+  join(turn, t)
+end
 if args.has_prompt then
   call('HSET', key('turn', turn.key), 'resumable', 1)
   call('HDEL', key('session', turn.session), 'moved')

@@ -1,13 +1,13 @@
 #!lua
 -- Gives a queued turn to one handler, under a lease, if it is as the handler previewed it and its pool has room.
 -- A repeat with the same fencing token gets the same answer. A full Redis refuses the claim, since the turn could not
--- be saved.
+-- be saved. The input that the turn has waited for follows the JSON, with its answer.
 --use turns
 
 local turn = load_turn(args.turn)
 local name = key('turn', args.turn)
 local again = holds_lease(turn)
-if turn.state ~= 'queued' and not again then
+if (turn.state ~= 'queued' or turn.input_until) and not again then
   return reply({ answer = 'gone' })
 end
 local session = key('session', turn.session)
@@ -49,9 +49,11 @@ local has_transcript = has_history(turn.session) or call('EXISTS', key('transcri
 return reply({
   answer = 'claimed',
   turn = fields(name, {
-    'turn_id', 'session', 'prompted', 'turns_used', 'running_ms', 'feed_bytes', 'warnings', 'traceparent', 'baggage',
+    'turn_id', 'session', 'prompted', 'turns_used', 'running_ms', 'held_ms', 'feed_bytes', 'warnings', 'traceparent',
+    'baggage',
   }),
   session = fields(session, { 'life', 'version', 'scoped', 'subdir', 'format', 'borrowed_id', 'moved' }),
   record = record(turn.session),
   manifest = has_transcript and boundary('reading a manifest', whole_hash, key('manifest', turn.session)) or {},
-})
+  has_mail = (boundary('finding the messages of turn ' .. turn.key, messages_for, turn.session) or {})[1] ~= nil,
+}, answered_input(turn))

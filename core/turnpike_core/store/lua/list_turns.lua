@@ -46,7 +46,7 @@ local function read(position)
     return object(entry.about), entry
   end
   local t = in_hashes[position - entries]
-  return with_current_phase(load_turn(t), fields(key('turn', t), ABOUT)), fields(key('turn', t), { 'prompt', 'closing' })
+  return as_shown(load_turn(t), fields(key('turn', t), ABOUT)), fields(key('turn', t), { 'prompt', 'closing' })
 end
 
 local session, total = fields(key('session', s), { 'rewound' }), entries + #in_hashes

@@ -39,5 +39,6 @@ local leader = fields(key('leader'), { 'name', 'deadline' })
 return reply({
   now_ms = now, pools = pools, turns = turns, handlers = handlers,
   relay = leader.name and (whole(leader.deadline) or 0) >= now and leader.name or nil,
+  needing_input = boundary('counting the inputs', call, 'ZCARD', key('input_deadlines')),
   delivery_lag_ms = age(key('undelivered')),
 })

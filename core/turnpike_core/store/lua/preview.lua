@@ -2,7 +2,7 @@
 -- What a handler must understand before it claims a queued turn. The request follows the JSON.
 
 local turn = load_turn(args.turn)
-if turn.state ~= 'queued' then
+if turn.state ~= 'queued' or turn.input_until then
   return reply({ answer = 'gone' })
 end
 if must_wake(turn.session) then -- Only a relay of the first release admits a turn without waking its session.

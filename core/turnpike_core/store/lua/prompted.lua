@@ -21,6 +21,7 @@ if turn.phase ~= 'running' then
     call('HSET', session, 'scoped', 1)
   end
   call('HSET', key('turn', turn.key), 'prompted', 1)
+  call('HDEL', key('turn', turn.key), 'at_rest')
   call('HSET', session, 'version', args.token, 'model', args.model, 'cwd', args.cwd, 'subdir', args.subdir,
     'updated_at_ms', now)
 end

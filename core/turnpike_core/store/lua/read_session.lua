@@ -16,6 +16,9 @@ session.waiting = call('LLEN', key('waiting', s))
 session.manifest = args.manifest and whole_hash(key('manifest', s)) or nil
 local live = live_turn(s)
 session.live = live and fields(key('turn', live.key), { 'turn_id', 'state', 'pool', 'handler_name', 'since' })
+if live and live.input_until then
+  session.live.state, session.live.since = 'needs_input', call('HGET', key('turn', live.key), 'input_since') or live.since
+end
 if not args.turns then
   return reply(session)
 end

@@ -1,7 +1,8 @@
 #!lua flags=no-writes
 -- A turn's state and times, and its closing once it has settled.
 
-local name, loaded = key('turn', args.turn), load_turn(args.turn)
+local loaded = load_joined(args.turn)
+local name = key('turn', loaded.key)
 if not loaded.state then
   return reply({})
 end
@@ -9,10 +10,11 @@ if call('HEXISTS', name, 'slim') == 1 then
   return reply(must_wake(loaded.session) or {}) -- Otherwise the rest has expired with the session.
 end
 local turn = fields(name, {
-  'turn_id', 'session', 'state', 'pool', 'handler_name', 'admitted_at', 'first', 'next', 'fingerprint', 'waiting_ms',
-  'queued_ms', 'starting_ms', 'running_ms',
+  'turn_id', 'session', 'state', 'pool', 'handler_name', 'admitted_at', 'first', 'next', 'waiting_ms', 'queued_ms',
+  'starting_ms', 'running_ms', 'needs_input_ms',
 })
+turn.fingerprint = call('HGET', key('turn', args.turn), 'fingerprint') or nil
 if turn.state ~= 'settled' then
   turn.session_id = fields(key('session', turn.session), { 'session_id' }).session_id
 end
-return reply(with_current_phase(loaded, turn), call('HGET', name, 'closing') or '')
+return reply(as_shown(loaded, turn), call('HGET', name, 'closing') or '')

@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- A handler's heartbeat: extends each lease that it still holds, and says which are lost and which are to stop.
+-- A handler's heartbeat: extends each lease that it still holds, and says which are lost, are to stop or have mail.
 -- A lease past its deadline is still good, until the sweeper has revoked it.
 
 local answers = {}
@@ -7,7 +7,7 @@ for token, t in pairs(args.leases) do
   local turn = load_turn(t)
   if turn.state == 'running' and turn.token == token then
     call('ZADD', key('deadlines'), now + args.lease_ms, t)
-    answers[token] = turn.stop and 'stop' or 'ok'
+    answers[token] = turn.stop and 'stop' or turn.mail and 'mail' or 'ok'
   else
     answers[token] = 'lost'
   end

@@ -2,6 +2,7 @@
 -- Takes a running turn from its handler and queues it again, with the lock still held: for a handler that hands it
 -- over, or for the sweeper. A prompted turn goes back only if its prompt is in the stored transcript, and a stopped
 -- turn never does. Nor does a turn that MAX_FALSE_STARTS handlers have given up or lost before its prompt.
+-- A turn with an open input is parked until that is answered.
 -- `args.carried` is what the turn's next handler needs to know of this one's part.
 --use turns
 
@@ -46,5 +47,9 @@ leave_pool(turn)
 boundary('ending the pins of session ' .. turn.session, unpin_all, turn.session)
 call('HDEL', name, 'token', 'handler', 'handler_name')
 call('HSET', name, 'requeued_by', args.attempt_id, 'released', 1)
-queue(turn)
+if turn.input_until then
+  park(turn)
+else
+  queue(turn)
+end
 return reply({ answer = 'ok' })

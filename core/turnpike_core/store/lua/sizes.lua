@@ -13,14 +13,14 @@ local function ids(s)
 end
 
 if args.turn then
-  local turn = load_turn(args.turn)
+  local turn = load_joined(args.turn)
   if turn.state and turn.state ~= 'settled' then
     return reply({ over = false, size = ids(turn.session) })
   end
-  if turn.state and measure('HEXISTS', key('turn', args.turn), 'slim') == 1 and must_wake(turn.session) then
+  if turn.state and measure('HEXISTS', key('turn', turn.key), 'slim') == 1 and must_wake(turn.session) then
     return reply(must_wake(turn.session))
   end
-  return reply({ over = true, size = measure('HSTRLEN', key('turn', args.turn), 'closing') })
+  return reply({ over = true, size = measure('HSTRLEN', key('turn', turn.key), 'closing') })
 end
 
 local in_blocks = args.feeds and whole(fields(key('feed', args.session), { 'plain_bytes' }).plain_bytes) or 0

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Cuts an archived session's settled turns down to what recognises a retry. Reading one then wakes the session.
 
-local KEPT = { 'state', 'session', 'agent', 'pool', 'fingerprint' }
+local KEPT = { 'state', 'session', 'agent', 'pool', 'fingerprint', 'joined' }
 
 local s = args.move.session
 local session = fields(key('session', s), { 'archive', 'woken_bytes' })

@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
--- One pass of the sweeper. It brings the pools' limits up to date, releases turns that now have room, removes stray
--- members from the indexes, and reports what is overdue. Settling and requeueing have their own scripts.
+-- One pass of the sweeper. It brings the pools' limits up to date, releases turns that now have room, denies inputs
+-- that have expired, removes stray members from the indexes, and reports what is overdue. Settling and requeueing have
+-- their own scripts.
 --use clock turns
 
 local function update_limits()
@@ -81,15 +82,26 @@ local function look_at_turn(t)
   elseif turn.state == 'queued' and pool_limits(turn.pool).room <= 0 then
     hold(turn)
   else
-    local stored = fields(key('turn', t), { 'turn_id', 'handler_name', 'on_crash', 'continuations', 'refusal' })
+    local stored = fields(key('turn', t), {
+      'turn_id', 'handler_name', 'on_crash', 'at_rest', 'continuations', 'refusal',
+    })
     -- The session's id is only logged, and may have megabytes.
     local is_short = (tonumber(redis.pcall('HSTRLEN', key('session', turn.session), 'session_id')) or 0) <= 1000
     table.insert(overdue, {
       key = t, state = turn.state, phase = turn.phase, agent = turn.agent, pool = turn.pool, token = turn.token,
       stop = turn.stop ~= nil, waited_ms = now - turn.since, turn_id = stored.turn_id, on_crash = stored.on_crash,
       handler_name = stored.handler_name, continuations = whole(stored.continuations), refusal = stored.refusal,
+      at_rest = stored.at_rest ~= nil,
       session_id = is_short and fields(key('session', turn.session), { 'session_id' }).session_id or nil,
     })
+  end
+end
+
+local function look_at_input(t)
+  local turn = load_turn(t)
+  unlist_input(t)
+  if turn.input_until and (turn.state == 'queued' or turn.state == 'running') then
+    answer_input(turn, 'timeout', '{"decision":"deny","by":"timeout"}')
   end
 end
 
@@ -105,6 +117,10 @@ if clock_step() == 0 then
   end
   for _, t in ipairs(call('ZRANGE', key('deadlines'), 0, now, 'BYSCORE', 'LIMIT', 0, 500)) do
     boundary('sweeping turn ' .. t, look_at_turn, t)
+  end
+  local due = boundary('finding expired inputs', call, 'ZRANGE', key('input_deadlines'), 0, now, 'BYSCORE', 'LIMIT', 0, 500)
+  for _, t in ipairs(due or {}) do
+    boundary('sweeping the input of turn ' .. t, look_at_input, t)
   end
 end
 

@@ -1,0 +1,29 @@
+#!lua
+-- Opens an input under the lease, in place of any that the turn had. ARGV[3] is the call. A repeat changes nothing.
+-- The turn is at rest if the handler found it so after batch `args.at_rest_after`, and no events have come since.
+--use inputs
+
+local turn = load_turn(args.turn)
+local name = key('turn', args.turn)
+if not holds_lease(turn) then
+  return reply({ answer = 'lease_lost' })
+end
+if turn.stop then
+  return reply({ answer = 'stopped' })
+end
+if call('HGET', name, 'input') == args.input then
+  return reply({ answer = 'ok' })
+end
+
+local s, expires = turn.session, now + args.timeout_ms
+close_input(turn)
+append_input_frame(turn, '{"type":"input_requested",', ARGV[3])
+call('HSET', name, 'input', args.input, 'input_call', ARGV[3], 'input_shape', args.shape, 'input_since', now,
+  'input_until', expires)
+set_field(name, 'at_rest', args.at_rest_after == turn.batches and 1)
+call('ZADD', key('input_deadlines'), expires, turn.key)
+call('ZADD', key('inputs', turn.agent), string.format('%s%06d', clock[1], clock[2]), turn.key)
+
+keep_until(expires + turn.keep_feed + GRACE, key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
+keep_until(expires + turn.keep_turn + YEAR, name)
+return reply({ answer = 'ok' })

@@ -1,0 +1,15 @@
+#!lua flags=allow-oom
+-- Uses up an input's answer under the lease, or withdraws an input that has none. A stopped turn is told so.
+--use inputs
+
+local turn = load_turn(args.turn)
+if not holds_lease(turn) then
+  return reply({ answer = 'lease_lost' })
+end
+if turn.stop then
+  return reply({ answer = 'stopped' })
+end
+if call('HGET', key('turn', turn.key), 'input') == args.input then
+  close_input(turn)
+end
+return reply({ answer = 'ok' })

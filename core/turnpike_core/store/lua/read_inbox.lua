@@ -1,0 +1,23 @@
+#!lua flags=allow-oom
+-- For the turn's handler: the first steering message that is not among `args.sent`, and the input's answer, if any.
+-- The message's request and the answered input follow the JSON.
+--use inputs messages
+
+local turn = load_turn(args.turn)
+if not holds_lease(turn) or turn.stop then
+  return reply({}, { '', '' })
+end
+call('HDEL', key('turn', turn.key), 'mail')
+
+local sent = {}
+for _, t in ipairs(args.sent) do
+  sent[t] = true
+end
+for _, t in ipairs((messages_for(turn.session))) do
+  if not sent[t] then
+    local message = fields(key('turn', t), { 'spec', 'at_end', 'admitted_at' })
+    return reply({ message = t, at_end = message.at_end, admitted_at = message.admitted_at },
+      { message.spec or '', answered_input(turn) })
+  end
+end
+return reply({}, { '', answered_input(turn) })
