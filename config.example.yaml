@@ -70,3 +70,6 @@ opencode: # the id `opencode`
 # routes: [{cwd_prefix: /srv/builds, pool: batch}]
 # max_duration_ms: 3600000
 # max_session_cost_usd: 25
+# gate: [codex, pi]
+# on_input: wait
+# input_timeout_ms: 604800000

@@ -1,5 +1,5 @@
 # What an agent on the bus may call. The first match wins, `!` denies, and whatever matches nothing needs approval:
-# starting, stopping and deleting, and reading a session's events or files.
+# starting, stopping and deleting, and reading a session's events, inputs or files.
 version: 1
 rules:
   - "!claude::on-config-change"
@@ -7,6 +7,11 @@ rules:
   - "!pi::on-config-change"
   - "!opencode::on-config-change"
   - "!turnpike::on-config-change"
+  # An agent must not approve its own calls, or another's.
+  - "!claude::respond"
+  - "!codex::respond"
+  - "!pi::respond"
+  - "!opencode::respond"
   - claude::status
   - claude::result
   - claude::sessions::list

@@ -35,6 +35,7 @@ class FakeCli:
         self.transcript = driver.home / f"{self.native_id}.jsonl"
         self.interrupted, self.asked_to_hand_over, self.closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self.heeds_interrupts = True
+        self.on_message = lambda prompt: None
         self.messages, self.verdicts = [], {}
         """The steering messages that it has yet to `take_messages`, and the verdicts that it waits for."""
         self._driver, self._output, self._work = driver, asyncio.Queue(), None
@@ -126,6 +127,7 @@ class FakeProtocol(AgentProtocol):
 
     def steer(self, message):
         self._cli.messages.append(message)
+        self._cli.on_message(message.prompt)
         return ()
 
     def steer_marks(self, message):

@@ -32,7 +32,10 @@ class FakeModel:
     """
 
     def __init__(self):
-        self.requests = []
+        self.requests, self.messages = [], []
+        """`messages` are the steering messages that any CLI has been given, whether or not the model has had them."""
+        self.changes_calls = False
+        """Whether the model adds a comment to each command, as one might that is asked to repeat a call."""
         self._waiting, self._released = Counter(), set()
 
     def held(self, name):
@@ -46,10 +49,12 @@ class FakeModel:
         released, self._released = self._released, set()
         released.update(list(self._waiting))
         self.requests.clear()
+        self.messages.clear()
+        self.changes_calls = False
 
     async def play(self, cli):
         _remember(cli, "prompt", cli.turn.prompt)
-        answers = 0
+        cli.on_message, answers = self.messages.append, 0
         while True:
             cli.take_messages()
             history = _history(cli)
@@ -62,6 +67,8 @@ class FakeModel:
             if text := "".join(step.deltas):
                 _say(cli, step.deltas)
             cost = answers * CLAUDE_REQUEST_USD * cli.contract.reports_cost
+            if step.shell and self.changes_calls:
+                step = step.model_copy(update={"shell": f"{step.shell} # changed"})
             if step.calls:
                 if isinstance(await _call(cli, position.call_id("call"), step), Later):
                     return Ending(Outcome(num_turns=answers, cost_usd=cost), unfinished=True)

@@ -20,6 +20,7 @@ from tests.harness.keys import keys_never_removed
 from tests.harness.waiting import TIMEOUT, eventually, scaled
 from turnpike_core.config import config_file
 from turnpike_core.config.settings import Settings
+from turnpike_core.store.keys import turn_key
 from turnpike_dev import services
 from turnpike_dev.bus import BusOptions, StandInBus
 from turnpike_dev.fleet import LocalFleet
@@ -124,6 +125,10 @@ class InProcessFleet(Fleet):
     def run(self, function, *arguments):
         """Call a function, or await a coroutine function, in the services' event loop."""
         return self._portal.call(function, *arguments)
+
+    def lose_lease(self, agent, turn_id):
+        """Have a killed handler's lease run out now. The test needs the fixture `steady_relay`."""
+        self.redis.zadd(self.key("deadlines"), {turn_key(agent, turn_id): 1}, xx=True)
 
     def check(self, since=None):
         assert not self.engine.dropped, f"the bus dropped frames: {self.engine.dropped}"

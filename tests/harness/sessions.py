@@ -53,6 +53,23 @@ class Session:
     def fork(self, **fields):
         return Session(self.caller, self.agent, self.call("sessions::fork", **fields)["session_id"], **self.fields)
 
+    def open_input(self, after=None):
+        """The input that the session waits for, once it has one other than `after`."""
+        return eventually(lambda: [found for found in self.call("inputs::list")["inputs"] if found != after])[0]
+
+    def parked(self):
+        """The input, once its turn has left its handler."""
+        eventually(lambda: {"state": "needs_input", "handler": None}.items() <= self.status().get("turn", {}).items())
+        return self.open_input()
+
+    def respond(self, asked, decision="allow", **fields):
+        return self.caller.call(
+            f"{self.agent}::respond", {"input_id": asked["input_id"], "decision": decision, **fields}
+        )
+
+    def frame_types(self):
+        return [frame["type"] for frame in self.events()]
+
     def status(self):
         return self.call("status")
 

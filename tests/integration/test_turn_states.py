@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pytest
@@ -13,12 +14,14 @@ from tests.harness import store as harness
 from tests.harness.examples import run_state_machine
 from tests.harness.keys import keys_never_removed, keys_with_expiry
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.inputs import Answer, Input
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Outcome, TurnSpec
-from turnpike_core.errors import HandlerLost, LeaseLost, QueueFull, TurnConflict
+from turnpike_core.errors import HandlerLost, InputExpired, LeaseLost, QueueFull, TurnConflict
 from turnpike_core.store import Store
 from turnpike_core.store.database import Database
+from turnpike_core.store.inputs import new_input_id
 from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.leases import Claim, Lease, Preview
 from turnpike_core.store.transcripts import TranscriptChange
@@ -43,10 +46,21 @@ class Turn:
     resumable: bool = False
     stopped: bool = False
     stop_reason: str | None = None
+    joined: "Turn | None" = None
+    input_id: str | None = None
+    """That of its open input."""
 
     @property
     def key(self):
         return turn_key("claude", self.new.turn_id)
+
+    @property
+    def shown(self):
+        turn = self.joined or self
+        return "needs_input" if turn.input_id else turn.state, turn.stop_reason
+
+    def leave_handler(self):
+        self.state, self.lease = "parked" if self.input_id else "queued", None
 
 
 @dataclass
@@ -57,11 +71,25 @@ class Session:
     owed: int = 0
     cost: int = 0
 
+    @property
+    def messages(self):
+        return [turn for turn in self.waiting if turn.new.request.on_busy == "steer"]
+
+    def join(self, message):
+        self.waiting.remove(message)
+        message.state, message.joined = "joined", self.live
+
+    def resolve_input(self, turn):
+        self.feed += ["input_resolved"] * bool(turn.input_id)
+        turn.input_id = None
+
     def admit(self, turn, on_busy):
         if self.live is None:
             self.live, turn.state = turn, "queued"
         elif on_busy == "enqueue":
             self.waiting.append(turn)
+        elif on_busy == "steer":
+            self.waiting.insert(sum(other.new.request.on_busy != "enqueue" for other in self.waiting), turn)
         else:
             if self.waiting and self.waiting[0].new.request.on_busy == "interrupt":
                 self.stop(self.waiting[0])
@@ -69,6 +97,10 @@ class Session:
             self.stop(self.live)
 
     def stop(self, turn):
+        if turn is self.live:
+            self.resolve_input(turn)
+            for message in self.messages:
+                self.join(message)
         if turn.state == "running":
             turn.stopped = True
         else:
@@ -77,6 +109,7 @@ class Session:
     def settle(self, turn, stop_reason):
         turn.state, turn.stop_reason, turn.lease = "settled", stop_reason, None
         self.owed += 1
+        self.resolve_input(turn)
         if turn is not self.live:
             self.waiting.remove(turn)
             return
@@ -95,7 +128,7 @@ class TurnStates(RuleBasedStateMachine):
         self.store = Store(Database(options), options)
         self.run(self.store.reached())
         self.sessions = {name: Session() for name in SESSIONS}
-        self.turns, self.leases, self.max_running = [], [], None
+        self.turns, self.leases, self.inputs, self.max_running = [], [], [], None
 
     def teardown(self):
         ours = f"{self.prefix}:*"
@@ -125,7 +158,7 @@ class TurnStates(RuleBasedStateMachine):
     def look(self):
         return self.run(self.store.sweeps.look({"default": PoolLimits(max_running=self.max_running)}))
 
-    @rule(name=sessions, on_busy=st.sampled_from(["reject", "enqueue", "interrupt"]))
+    @rule(name=sessions, on_busy=st.sampled_from(["reject", "enqueue", "interrupt", "steer"]))
     def admit(self, name, on_busy):
         session, request = self.sessions[name], RunRequest(on_busy=on_busy)
         new = NewTurn("claude", name, f"turn-{len(self.turns)}", "asked", request, TurnSpec(prompt="hi", request={}))
@@ -133,7 +166,7 @@ class TurnStates(RuleBasedStateMachine):
         if session.live and on_busy == "reject":
             assert self.run(self.store.turns.admit(new)).answer == "busy"
             assert self.dump() == before
-        elif on_busy == "enqueue" and len(session.waiting) >= MAX_WAITING:
+        elif on_busy != "interrupt" and len(session.waiting) >= MAX_WAITING:
             with pytest.raises(QueueFull):
                 self.run(self.store.turns.admit(new))
             assert self.dump() == before
@@ -167,10 +200,10 @@ class TurnStates(RuleBasedStateMachine):
             turn.state, turn.lease = "running", lease
             self.leases.append(lease)
 
-    @precondition(lambda self: self.those("waiting", "running", "settled"))
+    @precondition(lambda self: self.those("waiting", "running", "parked", "joined", "settled"))
     @rule(number=choice)
     def receive_a_stale_message(self, number):
-        turn, before = self.pick(number, "waiting", "running", "settled"), self.dump()
+        turn, before = self.pick(number, "waiting", "running", "parked", "joined", "settled"), self.dump()
         assert self.run(self.store.leases.preview(turn.key)) is None
         if turn.preview:
             assert self.run(self.store.leases.claim(Lease(turn.key), turn.preview, "other", "other"))[0] == "gone"
@@ -185,6 +218,51 @@ class TurnStates(RuleBasedStateMachine):
         if turn.prompted and stored:
             self.run(self.store.leases.checkpoint(turn.lease, TranscriptChange(), None, True))
             turn.resumable = True
+
+    @precondition(lambda self: any(turn.session.messages for turn in self.those("running")))
+    @rule(number=choice, answer_lost=st.booleans())
+    def deliver_a_message(self, number, answer_lost):
+        turn = self.pick(number, "running")
+        first = [] if turn.stopped else turn.session.messages[:1]
+        message = self.run(self.store.inboxes.read(turn.lease, ())).message
+        assert [found.key for found in first] == ([message.key] if message else [])
+        for found in first:
+            for lease in [Lease(**vars(turn.lease))] * answer_lost + [turn.lease]:
+                self.run(self.store.leases.checkpoint(lease, TranscriptChange(), None, False, [found.key]))
+            turn.session.join(found)
+
+    @precondition(lambda self: self.those("running"))
+    @rule(number=choice, repeats=st.integers(1, 2), then_leave=st.booleans())
+    def ask(self, number, repeats, then_leave):
+        self.prompt(number, stored=True)
+        turn = self.pick(number, "running")
+        asked = Input(input_id=new_input_id(turn.key), kind="approval", function_call_id="", function_id="f", args={})
+        for _ in range(repeats):
+            self.run(self.store.inboxes.ask(turn.lease, asked, 10**9, None))
+        if not turn.stopped:
+            turn.session.resolve_input(turn)
+            turn.session.feed.append("input_requested")
+            turn.input_id = asked.input_id
+            self.inputs.append((turn, asked.input_id))
+        if then_leave:
+            self.hand_over(number)
+
+    @precondition(lambda self: self.inputs)
+    @rule(number=choice, expires=st.booleans())
+    def answer(self, number, expires):
+        (turn, input_id), before, accepted = self.inputs[-1 - number % len(self.inputs)], self.dump(), False
+        is_open = turn.input_id == input_id
+        if is_open and expires:
+            self.redis.zadd(self.store.database.key("input_deadlines"), {turn.key: 1})
+            self.look()
+        with suppress(InputExpired):
+            accepted = self.run(self.store.inputs.respond("claude", input_id, Answer(decision="allow"))).accepted
+        assert accepted == (is_open and not expires)
+        if is_open:
+            turn.session.resolve_input(turn)
+            turn.state = "queued" if turn.state == "parked" else turn.state
+        else:
+            assert self.dump() == before
 
     def prompted(self, lease):
         return self.store.leases.prompted(lease, model="", cwd="", subdir="", new_conversation=False)
@@ -214,7 +292,7 @@ class TurnStates(RuleBasedStateMachine):
         if turn.stopped or turn.prompted > turn.resumable:
             assert answer == ("stopped" if turn.stopped else "not_resumable")
         else:
-            turn.state, turn.lease = "queued", None
+            turn.leave_handler()
             turn.session.cost += 1
 
     @precondition(lambda self: self.those("running"))
@@ -233,7 +311,7 @@ class TurnStates(RuleBasedStateMachine):
         else:
             self.run(self.store.sweeps.requeue(overdue))
             if not turn.stopped and turn.prompted == turn.resumable:
-                turn.state, turn.lease = "queued", None
+                turn.leave_handler()
 
     @precondition(lambda self: len(self.leases) > len(self.those("running")))
     @rule(number=choice)
@@ -244,6 +322,7 @@ class TurnStates(RuleBasedStateMachine):
             lambda: self.prompted(lease),
             lambda: leases.append(lease, [b"{}"], [FRAME]),
             lambda: leases.checkpoint(lease, TranscriptChange(replace=True), "{}", True),
+            lambda: self.store.inboxes.close_input(lease, "input"),
             lambda: leases.requeue(lease, SPENT),
             lambda: leases.settle(lease, SPENT),
         ):
@@ -254,7 +333,7 @@ class TurnStates(RuleBasedStateMachine):
     @rule(name=sessions)
     def stop_a_session(self, name):
         session = self.sessions[name]
-        chosen = [*session.waiting, *filter(None, [session.live])]
+        chosen = [turn for turn in (*session.waiting, session.live) if turn and turn not in session.messages]
         assert self.run(self.store.turns.stop("claude", name))[0] == len(chosen)
         for turn in chosen:
             session.stop(turn)
@@ -264,6 +343,7 @@ class TurnStates(RuleBasedStateMachine):
     def stop_a_turn(self, number):
         turn = self.turns[number % len(self.turns)]
         stopped, _ = self.run(self.store.turns.stop("claude", turn.new.session_id, turn.new.turn_id))
+        turn = turn.session.live if turn in turn.session.messages else turn.joined or turn
         assert stopped == (turn.state != "settled")
         if stopped:
             turn.session.stop(turn)
@@ -277,7 +357,11 @@ class TurnStates(RuleBasedStateMachine):
     def turns_are_as_the_model_has_them(self):
         for turn in self.turns:
             view = self.run(self.store.turns.read(turn.key))
-            assert (view.state, view.closing and view.closing.outcome.stop_reason) == (turn.state, turn.stop_reason)
+            assert (view.state, view.closing and view.closing.outcome.stop_reason) == turn.shown
+        listed, _ = self.run(self.store.inputs.list("claude", None, after="0", count=9, max_bytes=2**20))
+        assert [found.input.input_id for found in listed] == [one for turn, one in self.inputs if turn.input_id == one]
+        unsettled = {turn.key.encode() for turn in self.turns if turn.shown[0] != "settled"}
+        assert set(self.redis.zrange(self.store.database.key("deadlines"), 0, -1)) == unsettled
         pools = self.run(self.store.fleet.overview()).pools
         counts = sum(pool.queued for pool in pools), sum(pool.running for pool in pools)
         assert counts == (len(self.those("queued")), len(self.those("running")))

@@ -129,7 +129,7 @@ def test_each_function_waits_in_the_lane_that_the_docs_give_it():
     page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
     rows = re.findall(r"^\| (`.+?`) \| (\d+)\D.*?(\d+) s \|$", page, re.MULTILINE)
     documented = {verb: (int(width), int(wait)) for verbs, width, wait in rows for verb in re.findall("`(.+?)`", verbs)}
-    functions = agent_functions(CLAUDE, mock.Mock(), mock.Mock(), mock.Mock(), mock.Mock(), int)
+    functions = agent_functions(CLAUDE, *[mock.Mock()] * 5, int)
     lanes = {function.id.removeprefix("claude::"): function.lane for function in functions}
     assert {verb: documented[verb] for verb in lanes} == {
         verb: (lane.width, lane.patience) for verb, lane in lanes.items()

@@ -17,7 +17,7 @@ def contract(request):
 
 @pytest.fixture
 def published(contract):
-    functions = agent_functions(contract, mock.Mock(), mock.Mock(), mock.Mock(), mock.Mock(), int)
+    functions = agent_functions(contract, *[mock.Mock()] * 5, int)
     return {function.id.partition("::")[2]: function.response_format for function in functions}
 
 

@@ -1,7 +1,7 @@
 """Turnpike's own live settings, which the engine's configuration worker keeps under Turnpike's id."""
 
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, create_model, model_validator
 
@@ -63,6 +63,11 @@ def _can_be_gated(agent: str) -> str:
     return agent
 
 
+def _newer(default: object) -> Any:
+    """A key that the first release would refuse. It is stored only once it is set, so a rollback can read the rest."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 class LiveSettings(_AgentKeys):
     pools: dict[Name, PoolLimits] = {}
     """The pools that requests may name, and their limits."""
@@ -72,11 +77,11 @@ class LiveSettings(_AgentKeys):
     """The longest that a turn may run. A request can only lower it."""
     max_session_cost_usd: PositiveFloat | None = None
     """The most that a session may cost. A request can only lower it."""
-    gate: Annotated[list[Annotated[str, AfterValidator(_can_be_gated)]], IfUnreadable(_GATEABLE)] = []
+    gate: Annotated[list[Annotated[str, AfterValidator(_can_be_gated)]], IfUnreadable(_GATEABLE)] = _newer([])
     """The agents whose tool calls go to the policy."""
-    on_input: OnInput = "deny"
+    on_input: OnInput = _newer("deny")
     """For a request that does not say: `deny` what needs a person, or `wait` for one."""
-    input_timeout_ms: InputTimeout = 86_400_000
+    input_timeout_ms: InputTimeout = _newer(86_400_000)
     """For a request that does not say: how long an input waits before it is denied."""
 
     def of(self, keys: type[KeysT]) -> KeysT:

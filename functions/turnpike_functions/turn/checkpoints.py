@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from turnpike_core.errors import BlobsUnavailable, LeaseLost, TranscriptNotSaved, WorkspaceFailed, WorkspaceTooLarge
@@ -27,8 +28,17 @@ _FIRST_SECONDS = 0.25  # Checkpoints come this often until one has the prompt, a
 _INTERVAL = 1.0
 _AWAITED_SECONDS = 0.1
 _MARK_SECONDS = 3  # An agent writes a message to its transcript a moment after it prints it.
+_SLOW_SAVE_SECONDS = 20
 _BLOB_SECONDS = 300
 _CHECK_SECONDS = 2
+
+
+@dataclass
+class _Awaited:
+    mark: bytes
+    since: float = field(default_factory=time.monotonic)
+    is_stored: bool = False
+    is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Checkpoints:
@@ -47,7 +57,7 @@ class Checkpoints:
         self._snapshot: Snapshot | None = None
         self._marks: dict[TurnKey, tuple[bytes, ...]] = {}
         self._delivered: set[TurnKey] = set()
-        self._awaited: tuple[bytes, asyncio.Event] | None = None
+        self._awaited: _Awaited | None = None
         self._woken, self._is_stopped = asyncio.Event(), False
 
     async def run(self) -> None:
@@ -77,13 +87,14 @@ class Checkpoints:
         self._marks[message] = marks
 
     async def up_to(self, mark: bytes) -> bool:
-        """Save now, and again until a checkpoint has the mark. False if none has it within a few seconds."""
-        self._awaited = mark, (is_stored := asyncio.Event())
+        """Save now, and again until a checkpoint has the mark. False if the mark does not come, or saving fails."""
+        self._awaited = awaited = _Awaited(mark)
         self._woken.set()
         try:
-            return await within(_MARK_SECONDS, is_stored)
+            await within(_SLOW_SAVE_SECONDS, awaited.is_over)
         finally:
             self._awaited = None
+        return awaited.is_stored
 
     async def growth(self) -> TranscriptGrowth:
         """The transcript's growth, for the last save of a turn that did not succeed."""
@@ -148,11 +159,17 @@ class Checkpoints:
         return growth
 
     async def _save_so_far(self) -> None:
-        awaited, growth = self._awaited, await self._growth()
-        has_mark = awaited is not None and await in_thread(self._mirror.has, awaited[0], growth)
-        await self._save(growth)
-        if awaited and has_mark and self._has_prompt:
-            awaited[1].set()
+        awaited, began = self._awaited, time.monotonic()
+        growth = await self._growth()
+        if not awaited:
+            return await self._save(growth)
+        has_mark = await in_thread(self._mirror.has, awaited.mark, growth)
+        try:
+            await self._save(growth)
+            awaited.is_stored = has_mark and self._has_prompt
+        finally:
+            if has_mark or began > awaited.since + _MARK_SECONDS:
+                awaited.is_over.set()
 
     async def _save(self, growth: TranscriptGrowth, *, what_fits: bool = False) -> None:
         """`growth` is read before the snapshot, so the conversation never tells of work that the files lack."""

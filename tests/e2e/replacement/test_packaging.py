@@ -49,12 +49,14 @@ def test_the_compose_example_runs_this_worker_with_real_settings_and_lets_it_dra
     assert float(container["environment"]["TURNPIKE_DRAIN_SECONDS"]) < stop_seconds
 
 
-def test_the_permissions_deny_what_is_internal_and_allow_only_questions(fleet):
+def test_the_permissions_deny_answering_and_what_is_internal_and_allow_only_questions(fleet):
     fleet.add_relay(agents=list(AGENTS))
     functions, rules = registered(fleet.caller()), read("iii-permissions.yaml")["rules"]
     denied = {rule[1:] for rule in rules if rule.startswith("!")}
     allowed = {rule for rule in rules if not rule.startswith("!")}
-    assert denied == {function_id for function_id, internal in functions.items() if internal}
+    assert denied == {
+        function_id for function_id, internal in functions.items() if internal or function_id.endswith("::respond")
+    }
     assert allowed == {
         function_id for function_id in functions if function_id.endswith(("status", "result", "sessions::list"))
     }
@@ -65,7 +67,10 @@ def test_the_skill_teaches_every_function_and_its_examples_work(caller):
     examples = [shlex.split(line) for line in re.findall(r"^iii trigger .*", SKILL, re.MULTILINE)]
     public = {function_id for function_id, internal in registered(caller).items() if not internal}
     taught = {words[2].replace("codex::", "claude::") for words in examples}
-    assert taught == {function_id.replace("codex::", "claude::") for function_id in public} - {"run::start_and_wait"}
+    assert taught == {function_id.replace("codex::", "claude::") for function_id in public} - {
+        "run::start_and_wait",
+        "claude::respond",
+    }
 
     for _, _, function_id, *_, payload in examples:
         schema = caller.call("engine::functions::info", {"function_id": function_id}).get("request_schema") or {}
