@@ -161,3 +161,12 @@ def test_what_cannot_steer_is_refused_by_name(fleet):
     claude.start(on_busy="steer")
     with refused("queue_full", "max_waiting"):
         claude.start(on_busy="steer")
+
+
+def test_what_was_left_out_of_a_message_shows_in_the_turns_warnings(pooled, claude):
+    turn_id, release = busy(pooled, claude)
+    content = [{"type": "text", "text": "ASIDE listen"}, {"type": "audio"}]
+    claude.call("start", messages=[{"role": "user", "content": content}], on_busy="steer")
+    eventually(lambda: pooled.model.messages)
+    release()
+    assert [warning["code"] for warning in claude.outcome(turn_id)["warnings"]] == ["input_not_delivered"]

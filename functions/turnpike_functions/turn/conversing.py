@@ -88,6 +88,7 @@ async def _follow_mail(attempt: Attempt, agent: RunningAgent, asker: Asker, chec
             sent.add(message.key)
             has_mail.set()
             if message.spec:
+                attempt.report.warnings += message.spec.warnings
                 steer = Steer(message.id, message.spec, message.at_end)
                 checkpoints.look_for(message.key, agent.protocol.steer_marks(steer))
                 agent.steer(steer)
