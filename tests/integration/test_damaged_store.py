@@ -21,11 +21,20 @@ JUNK = [
     *(b"null", b"[]", b"{}", b'{"a": {"b": 7}}', b'"text"', b"[" * 5000),
 ]
 ROUNDS = 24
-TURNS = ("settled", "running", "waiting")
+TURNS = ("settled", "running", "waiting", "message")
 SHARED_HASHES = ("handlers", "limits", "config", "stats", "archive")
 SHARED_SETS = ("pools", "agents", "paused", "trash", "trash:blobs", "unheld", "refused", "running:default")
-WORK_LISTS = ("deadlines", "expiry", "undelivered", "uncompressed", "spares", "queued:default:claude", "held:default")
-SHARED_ORDERS = (*WORK_LISTS, "sessions:claude")
+WORK_LISTS = (
+    "deadlines",
+    "input_deadlines",
+    "expiry",
+    "undelivered",
+    "uncompressed",
+    "spares",
+    "queued:default:claude",
+    "held:default",
+)
+SHARED_ORDERS = (*WORK_LISTS, "sessions:claude", "inputs:claude")
 
 
 class Site:
@@ -39,7 +48,9 @@ class Site:
         (cli.turn.cwd / "file").write_text(prompt := cli.turn.spec.prompt)
         cli.emit({"line": 1}, [{"type": "message_update"}])
         if prompt in self.gates:
+            asking = asyncio.create_task(cli.ask("f", {}, for_policy=False, for_person="approval"))
             await self.gates[prompt].wait()
+            asking.cancel()
         return await answer(cli)
 
     async def call(self, verb, **data):
@@ -53,17 +64,21 @@ class Site:
         except EngineError as error:
             assert error.code != "internal_error", verb  # noqa: PT017
 
-    async def running(self, session_id, turn_id):
+    async def running(self, session_id, turn_id, **fields):
         gate = self.gates[turn_id] = asyncio.Event()
-        await self.call("start", session_id=session_id, turn_id=turn_id, prompt=turn_id)
+        await self.call("start", session_id=session_id, turn_id=turn_id, prompt=turn_id, **fields)
         await until(lambda: self.redis.hexists(self.deployment.key("turn", turn_key("claude", turn_id)), "resumable"))
         return gate
 
     async def victim(self):
-        """A session with a settled, a running, a waiting and a stopped turn, and so with every kind of key."""
+        """A session with turns in every state, an input and a steering message, and so with every kind of key."""
         name = f"victim-{next(self._names)}"
         await self.call("run", session_id=name, turn_id=f"{name}-settled", prompt="hi", workspace={"setup": ""})
-        gate = await self.running(name, f"{name}-running")
+        gate = await self.running(name, f"{name}-running", on_input="wait")
+        await until(
+            lambda: self.redis.zscore(self.deployment.key("inputs:claude"), turn_key("claude", f"{name}-running"))
+        )
+        await self.call("start", session_id=name, turn_id=f"{name}-message", prompt="hi", on_busy="steer")
         for turn in ("waiting", "stopped"):
             await self.call("start", session_id=name, turn_id=f"{name}-{turn}", prompt="hi", on_busy="enqueue")
         await self.call("stop", session_id=name, turn_id=f"{name}-stopped")
@@ -80,6 +95,8 @@ class Site:
         """Have the services read all that is stored of a session."""
         await self.attempt("workspace::diff", session_id=name)
         await self.attempt("sessions::fork", session_id=name, new_session_id=f"{name}-fork")
+        for listed in (await self.attempt("inputs::list", session_id=name) or {"inputs": []})["inputs"]:
+            await self.attempt("respond", input_id=listed["input_id"], decision="allow")
         for _ in range(2):
             for verb in ("status", "events::list", "turns::list"):
                 await self.attempt(verb, session_id=name)
@@ -214,7 +231,7 @@ async def test_no_service_exits_over_a_shared_key_of_the_wrong_type(site, names)
     for key in map(site.deployment.key, names):
         dump = site.redis.dump(key)
         site.redis.set(key, "junk", ex=600)
-        for verb in ("start", "status", "sessions::list", "turnpike::fleet"):
+        for verb in ("start", "status", "sessions::list", "inputs::list", "turnpike::fleet"):
             await site.attempt(verb, session_id=key, prompt="hi")
         await asyncio.sleep(0.1)  # two sweeps
         site.redis.restore(key, 600_000, dump, replace=True) if dump else site.redis.delete(key)

@@ -263,7 +263,8 @@ local function settle(turn, summary, outcome)
   local closing = cjson.encode(about):sub(1, -2) .. ',"outcome":' .. outcome .. '}'
   call('HSET', name, 'closing', closing)
   call('HDEL', name, 'spec', 'task', 'set_workspace', 'found')
-  for t in (turn.key .. ' ' .. (call('HGET', name, 'messages') or '')):gmatch('%S+') do
+  retain(turn, turn.key)
+  for t in (call('HGET', name, 'messages') or ''):gmatch('%w+%-%x+') do
     retain(turn, t)
   end
 

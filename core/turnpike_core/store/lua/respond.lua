@@ -9,7 +9,7 @@ end
 local note = 'resolved:' .. args.input
 local stored = fields(name, { 'input', 'input_shape', 'turn_id' })
 if turn.state and turn.input_until and stored.input == args.input then
-  if (whole(turn.input_until) or 0) <= now then
+  if turn.input_until <= now then
     return reply({ answer = 'timeout' }) -- The sweeper is about to deny it.
   elseif args.decision == 'allow' and stored.input_shape ~= args.shape then
     return reply({ answer = 'wrong_answer', is_question = stored.input_shape ~= '' })
