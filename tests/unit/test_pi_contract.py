@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness.replay import recorded, resolved
 from turnpike_core.agents.pi.contract import CONTRACT, PiConfig, PiRequest
+from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.values import jsonio
 from turnpike_functions.agents.pi import history, install
@@ -26,6 +27,15 @@ def test_a_request_replaces_the_configured_tools_even_with_none():
     config = {"defaults": {"tools": ["read", "ls"], "thinking_level": "off"}}
     assert Setup.of(resolved({}, config)).arguments == ["--thinking", "off", "--tools", "read,ls"]
     assert Setup.of(resolved({"tools": [], "thinking_level": "high"}, config)).arguments == ["--thinking", "high"]
+
+
+def test_under_the_gate_only_a_route_may_set_a_workspace_up():
+    workspace = {"repo": "https://example.com/a.git", "setup": "make"}
+    request, route = PiRequest.parse({"workspace": workspace}), {"cwd_prefix": "/a", "workspace": workspace}
+    for live in ({"gate": ["codex"]}, {"gate": ["pi"], "routes": [route]}):
+        CONTRACT.check(request, PiConfig(), LiveSettings.parse(live))
+    with pytest.raises(InvalidRequest, match=r"workspace\.setup is refused"):
+        CONTRACT.check(request, PiConfig(), LiveSettings.parse({"gate": ["pi"]}))
 
 
 def test_the_stock_workers_terminal_is_accepted_and_ignored():

@@ -22,6 +22,7 @@ from turnpike_functions.hosts.base import Command, Job
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _EXTENSION = Path(__file__).with_name("extension.js")
+_GATE = Path(__file__).with_name("gate.js")
 
 
 class PiDriver(Driver):
@@ -85,7 +86,8 @@ class PiDriver(Driver):
 
     def _prepare(self, turn: ResolvedTurn, scratch: Path) -> Program:
         setup, warnings = Setup.of(turn), []
-        argv = [*self._launcher(), "--mode", "rpc", "--extension", str(_EXTENSION), *setup.arguments]
+        gate = ["--extension", str(_GATE)] if setup.is_gated else []
+        argv = [*self._launcher(), "--mode", "rpc", *gate, "--extension", str(_EXTENSION), *setup.arguments]
         argv += ["--session-dir", str(self._home.new_sessions)]
         if turn.native_id:
             file = history.resumable(self._home.session_file(turn.native_id), turn.native_id, turn.cwd.resolve())

@@ -1,5 +1,7 @@
-// The handler's extension of pi. driver.py and protocol.py use the names that begin with `turnpike-`.
+// The handler's extension of pi. The driver uses the names that begin with `turnpike`.
 const { readFileSync } = require("node:fs");
+
+const isTag = (block) => "turnpikeSteerId" in block;
 
 module.exports = (pi) => {
   pi.registerFlag("turnpike-iii-context", { type: "string", description: "A file that teaches the iii bus" });
@@ -17,11 +19,22 @@ module.exports = (pi) => {
     if (event.source === "extension") ctx.ui.setStatus("turnpike-input", "");
   });
 
+  // A steering message's last block has its id, which the session file is to have and the model is not.
+  pi.on("message_start", ({ message }) => {
+    const tag = message.role === "user" && Array.isArray(message.content) && message.content.find(isTag);
+    if (!tag) return;
+    message.content = message.content.filter((block) => block !== tag);
+    message.turnpikeSteerId = tag.turnpikeSteerId;
+  });
+
   // Every call of one model response now has its result in the session file, and the next request has not been made.
   pi.on("turn_end", async (event, ctx) => {
-    if (event.toolResults.length === 0) return;
-    // Without the signal, an abort would wait for the answer.
-    if (await ctx.ui.confirm("turnpike-leave-off", "", { signal: ctx.signal })) ctx.abort();
+    const ask = (title) => ctx.ui.confirm(title, "", { signal: ctx.signal }); // Without it, an abort would wait.
+    if (event.toolResults.length > 0) {
+      if (await ask("turnpike-leave-off")) ctx.abort();
+    } else if (ctx.hasPendingMessages()) {
+      await ask("turnpike-queued"); // The handler may empty the queue before it answers.
+    }
   });
 
   // A request between turns would be paid for and belong to no turn.

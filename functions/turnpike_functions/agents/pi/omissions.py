@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from turnpike_core.agents.pi.contract import NAME
 from turnpike_core.contract.attachments import Attachment
-from turnpike_core.contract.turns import TurnWarning, input_not_delivered
+from turnpike_core.contract.turns import TurnWarning, input_not_delivered, unread_images
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_core.values.shapes import as_list, as_text
+from turnpike_core.values.shapes import as_list, as_objects, as_text
 from turnpike_core.values.text import quoted
 
 
@@ -31,6 +32,12 @@ def unseen_images(images: Iterable[Attachment], model: JsonObject) -> Iterator[T
     if (takes := as_list(model.get("input"))) and "image" not in takes:
         for image in images:
             yield input_not_delivered(image.origin, f"the model {quoted(as_text(model.get('id')))} takes no images")
+
+
+def dropped_images(attachments: Iterable[Attachment], stored: JsonObject) -> list[TurnWarning]:
+    """`stored` is the message that the attachments were sent with, as it has entered the conversation."""
+    kept = sum(block.get("type") == "image" for block in as_objects(stored.get("content")))
+    return unread_images(NAME, sum(attached.is_image for attached in attachments), kept)
 
 
 def unanswered(title: str) -> TurnWarning:

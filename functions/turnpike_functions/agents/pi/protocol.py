@@ -1,11 +1,14 @@
 """One pi process in RPC mode: its start, its turns, and the ways to stop it."""
 
 import re
+import signal
 from collections.abc import Callable, Iterator, Sequence
 
 from turnpike_core.agents.pi.contract import NAME, PiConfig
-from turnpike_core.contract.turns import TurnWarning, Usage, input_not_delivered, unread_images
+from turnpike_core.contract.attachments import Attachment
+from turnpike_core.contract.turns import TurnWarning, Usage, input_not_delivered
 from turnpike_core.errors import (
+    AgentCrashed,
     AgentStartFailed,
     AuthFailed,
     CostExceeded,
@@ -14,15 +17,18 @@ from turnpike_core.errors import (
     TurnFailed,
 )
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_core.values.shapes import as_amount, as_object, as_objects, as_text
+from turnpike_core.values.shapes import as_amount, as_object, as_text
 from turnpike_core.values.text import quoted
-from turnpike_functions.agents.pi import omissions, translate
+from turnpike_functions.agents.pi import gate, omissions, steering, translate
+from turnpike_functions.agents.pi.gate import Gate
 from turnpike_functions.agents.pi.progress import Progress
 from turnpike_functions.agents.pi.setup import Setup
+from turnpike_functions.agents.pi.steering import Steering
 from turnpike_functions.agents.pi.translate import Translator
 from turnpike_functions.agents.protocol import (
     Actions,
     AgentProtocol,
+    AskGate,
     Emit,
     Ending,
     Exit,
@@ -30,12 +36,16 @@ from turnpike_functions.agents.protocol import (
     Ready,
     Send,
     SetTimer,
+    Signal,
+    Verdict,
 )
+from turnpike_functions.turn.prompts import Steer
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _DIALOGS = ("select", "confirm", "input", "editor")
 UNKNOWN_MODEL = re.compile(r'^Error: (Model ".*" (?:not found|is ambiguous).*)', re.MULTILINE)
 _NO_LOGIN = re.compile(r"No API key found|No model selected|Authentication failed")
+_BYPASSED = "pi was ended for running a call that the approval gate had not allowed; check the extensions in its home"
 _POLL_SECONDS = 0.1
 _INPUT_POLLS = 100  # A hook may swallow an extension's message, and pi does not say so.
 
@@ -54,11 +64,13 @@ class PiProtocol(AgentProtocol):
         self._start_warnings = list(warnings)
         self._model: JsonObject = {}
         self._usage: Usage = {}
-        self._asked = self._images_sent = 0
+        self._asked = 0
+        self._images: list[Attachment] = []
+        """Those of the prompt, until pi has stored it."""
         self._awaited: tuple[str, _Then] | None = None
         self._progress: Progress | None = None
-        self._translator = Translator()
-        self._accepted = self._as_new = self._running = False
+        self._translator, self._steering, self._gate = Translator(), Steering(), Gate()
+        self._accepted = self._as_new = self._running = self._has_gate = False
         self._input_polls: int | None = None
         """How often pi has been found idle since an extension sent a message, until that begins a run."""
         self._interrupted = self._handing_over = self._left_off = False
@@ -73,7 +85,7 @@ class PiProtocol(AgentProtocol):
 
     @property
     def reusable(self) -> bool:
-        return self._as_new
+        return self._as_new and not self._steering.may_be_queued
 
     def suits(self, turn: ResolvedTurn) -> bool:
         is_next = turn.native_id == self._native_id and not turn.continuing
@@ -84,11 +96,13 @@ class PiProtocol(AgentProtocol):
 
     def prompt(self, turn: ResolvedTurn) -> Actions:
         is_first = self._progress is None
-        self._turn, self._translator, self._accepted, self._as_new = turn, Translator(), False, False
+        self._turn, self._accepted, self._as_new = turn, False, False
+        self._translator, self._steering, self._gate = Translator(), Steering(), Gate()
         self._progress = Progress(self._usage, num_turns=0 if turn.turns_used else 1)
         self._progress.warn(self._start_warnings)
         if is_first:
             return self._send_prompt({})
+        self._has_gate = False
         # The last turn, or someone else, may have changed AGENTS.md or a skill, which pi reads only as it starts.
         return self._ask({"type": "prompt", "message": "/turnpike-reload"}, self._send_prompt)
 
@@ -110,11 +124,21 @@ class PiProtocol(AgentProtocol):
     def interrupt(self) -> Actions:
         """pi would go on with the messages that an extension has queued, so those go first."""
         self._interrupted = True
+        self._steering.close()
         return Send({"type": "clear_queue"}), Send({"type": "abort"})
 
     def hand_over(self) -> Actions:
         self._handing_over = True
-        return ()
+        return self._steering.withdraw()
+
+    def steer(self, message: Steer) -> Actions:
+        return self._send_steers(self._steering.add(message))
+
+    def steer_marks(self, message: Steer) -> tuple[bytes, ...]:
+        return (steering.mark(message),)
+
+    def gate_answered(self, asked: AskGate, verdict: Verdict) -> Actions:
+        return self._gate.answer(asked, verdict)
 
     def timer_expired(self) -> Actions:
         if self._running or not self._progress:
@@ -172,12 +196,26 @@ class PiProtocol(AgentProtocol):
         """Even an interrupted turn sends its prompt, since only then can another handler continue it."""
         assert self._progress
         self._progress.shown = ""  # Extensions may greet as they are loaded again.
-        command: JsonObject = {"type": "prompt", "message": self._turn.prompt_with_texts}
-        if images := [attached for attached in self._turn.attachments if attached.is_image]:
-            command["images"] = [{"type": "image", "mimeType": one.media_type, "data": one.data} for one in images]
-            self._warn(list(omissions.unseen_images(images, self._model)))
-        self._images_sent = len(images)
-        return self._ask(command, self._prompted)
+        if self._setup.is_gated and not self._has_gate:
+            return self._finish(AgentStartFailed("pi did not load the approval gate; install Turnpike again"))
+        command: JsonObject = {"type": "prompt", "message": self._text(self._turn.prompt_with_texts)}
+        self._images = [attached for attached in self._turn.attachments if attached.is_image]
+        if self._images:
+            command["images"] = self._image_blocks(self._images)
+        return [*self._ask(command, self._prompted), *self._send_steers(self._steering.prompted())]
+
+    def _send_steers(self, messages: list[Steer]) -> Iterator[Send]:
+        for message in messages:
+            images = self._image_blocks([attached for attached in message.spec.attachments if attached.is_image])
+            yield Send(steering.command(message, self._text(message.prompt_with_texts), images))
+
+    def _text(self, text: str) -> str:
+        """A command acts with no tool call, so under the gate a space keeps pi from taking any text for one."""
+        return f" {text}" if self._setup.is_gated and text.startswith("/") else text
+
+    def _image_blocks(self, images: list[Attachment]) -> list[JsonObject]:
+        self._warn(list(omissions.unseen_images(images, self._model)))
+        return [{"type": "image", "mimeType": one.media_type, "data": one.data} for one in images]
 
     def _prompted(self, response: JsonObject) -> Actions:
         if response.get("success") is not True:
@@ -209,7 +247,7 @@ class PiProtocol(AgentProtocol):
             if self._input_polls <= _INPUT_POLLS:
                 return [SetTimer(_POLL_SECONDS)]
             self._warn([omissions.no_run(_INPUT_POLLS * _POLL_SECONDS)])
-        if self._images_sent:
+        if self._images:
             self._warn([input_not_delivered("the images", "an extension of pi took the prompt")])
         return self._finish()
 
@@ -217,15 +255,21 @@ class PiProtocol(AgentProtocol):
         progress.note(line)
         if not self._translator.is_surplus(line, at_ms):
             yield Emit(line, self._translator.frames(line, at_ms))
+        yield from self._gate.note(line)
         match line:
+            case _ if self._setup.is_gated and self._gate.was_bypassed(line):
+                yield Signal(signal.SIGKILL)
+                yield from self._finish(AgentCrashed(_BYPASSED))
             case {"type": "agent_start"}:
                 self._running = True
                 if self._interrupted:
                     yield from self.interrupt()  # pi ignores an abort that comes before the run.
-            case {"type": "message_end", "message": {"role": "user", "content": content}} if self._images_sent:
-                stored = sum(block.get("type") == "image" for block in as_objects(content))
-                self._warn(unread_images(NAME, self._images_sent, stored))
-                self._images_sent = 0
+            case {"type": "message_end", "message": {"role": "user"} as stored}:
+                if message := self._steering.taken(stored):
+                    self._warn(omissions.dropped_images(message.spec.attachments, stored))
+                else:
+                    self._warn(omissions.dropped_images(self._images, stored))
+                    self._images = []
             case {"type": "extension_error", "event": "send_user_message"}:
                 self._input_polls = None
             case {"type": "agent_settled"}:
@@ -235,9 +279,15 @@ class PiProtocol(AgentProtocol):
 
     def _hear_extension(self, request: JsonObject) -> Actions:
         answer = {"type": "extension_ui_response", "id": request.get("id")}
-        if request.get("title") == "turnpike-leave-off":
-            self._left_off = self._handing_over or self._is_over_budget()
-            yield Send(answer | {"confirmed": self._left_off})
+        if self._setup.is_gated and (asked := self._gate.ask(request)):
+            yield asked
+        elif request.get("title") in ("turnpike-leave-off", "turnpike-queued"):
+            if must_stop := self._handing_over or self._gate.has_put_off or self._is_over_budget():
+                yield from self._steering.withdraw()
+            self._left_off |= must_stop and request["title"] == "turnpike-leave-off"
+            yield Send(answer | {"confirmed": must_stop})
+        elif request.get("statusKey") == gate.KEY:
+            self._has_gate = True
         elif request.get("statusKey") == "turnpike-tools":
             self._warn(list(omissions.missing_tools(self._setup.tools, as_text(request.get("statusText")).split(","))))
         elif request.get("statusKey") == "turnpike-input":
@@ -261,6 +311,7 @@ class PiProtocol(AgentProtocol):
         assert progress
         self._usage, self._accepted, self._start_warnings = progress.usage, False, []
         self._awaited = self._input_polls = None
+        self._steering.close()
         if failure:
             yield Finished(Ending(progress.spent().failed(failure)))
         elif self._left_off and self._is_over_budget():

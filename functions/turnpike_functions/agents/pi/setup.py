@@ -18,6 +18,7 @@ class Setup:
     iii_context: str | None
     bus: dict[str, str]
     """The variables that lead the `iii` command to the engine."""
+    is_gated: bool
 
     @classmethod
     def of(cls, turn: ResolvedTurn) -> Self:
@@ -30,10 +31,12 @@ class Setup:
             agent_dir=defaults.agent_dir,
             iii_context=turn.spec.iii_context,
             bus=turn.bus_variables,
+            is_gated=turn.is_gated,
         )
 
     @property
     def arguments(self) -> list[str]:
         model = ["--model", self.model] if self.model else []
         tools = ["--tools", ",".join(self.tools)] if self.tools else []
-        return ["--thinking", self.thinking_level, *model, *tools]
+        trust = ["--no-approve"] if self.is_gated else []  # A project's extensions and settings can run commands.
+        return ["--thinking", self.thinking_level, *model, *tools, *trust]

@@ -53,12 +53,12 @@ class Translator:
                 return _said(message, now_ms)
             case {"type": "tool_execution_start"}:
                 self._calls[call_id] = _Call(now_ms)
-                return [execution_start(call_id, _function_id(line), line.get("args", {}))]
+                return [execution_start(call_id, function_id(line), line.get("args", {}))]
             case {"type": "tool_execution_end"}:
                 duration_ms = max(0, now_ms - self._calls.pop(call_id, _Call(now_ms)).started_ms)
                 texts = [_result_text(block) for block in as_objects(as_object(line.get("result")).get("content"))]
                 is_error = line.get("isError") is True
-                return [execution_end(call_id, _function_id(line), texts, is_error=is_error, duration_ms=duration_ms)]
+                return [execution_end(call_id, function_id(line), texts, is_error=is_error, duration_ms=duration_ms)]
         return []
 
     def is_surplus(self, line: JsonObject, now_ms: int) -> bool:
@@ -83,7 +83,7 @@ def _said(message: JsonObject, now_ms: int) -> list[Frame]:
     return [message_complete(assistant_message(content, usage(message.get("usage")), model, provider, now_ms))]
 
 
-def _function_id(line: JsonObject) -> str:
+def function_id(line: JsonObject) -> str:
     """Any tool named `a__b` is `a::b`, and not only an MCP server's, as with the stock worker."""
     tool = as_text(line.get("toolName")) or "tool"
     return tool.removeprefix("mcp__").replace("__", "::") if "__" in tool else f"{NAME}::{tool}"
