@@ -65,6 +65,22 @@ def test_a_session_runs_fails_stops_and_meets_its_cap_with_true_totals(site):
     assert not any(map(caller.has_function, ("run::start_and_wait", "claude::run")))
 
 
+def test_steer_and_follow_up_have_the_stock_workers_replies_and_timing(site):
+    session, idle = Session(site.caller(), "pi"), {"reason": "no live run"}
+    assert session.call("steer", prompt="early") == {"session_id": session.id, "steered": False} | idle
+    turn_id = session.start(script({"hold": "call", "shell": "true"}, {"text": "done"}))
+    eventually(lambda: site.model.held("call"))
+    assert session.call("follow_up", prompt=script({"text": "and more"})) == {"session_id": session.id, "queued": True}
+    assert session.call("steer", prompt="ASIDE not that file") == {"session_id": session.id, "steered": True}
+    eventually(lambda: any(line.get("steering") and line.get("followUp") for line in session.events("raw")))
+    site.model.release("call")
+
+    assert (session.outcome(turn_id)["result"], session.record["turns"]) == ("and more", 1)
+    heard = [(request.text.count("not that file"), request.text.count("and more")) for request in site.model.requests]
+    assert heard == [(0, 0), (1, 0), (1, 1)]
+    assert session.call("follow_up", prompt="late") == {"session_id": session.id, "queued": False} | idle
+
+
 def test_an_mcp_server_is_no_command_and_one_that_fails_is_a_warning(site, request):
     servers = {"good": MCP_SERVER, "bad": {"command": "false"}}
     file = site.handlers["a"].home / ".pi" / "agent" / "mcp.json"
