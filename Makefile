@@ -1,11 +1,12 @@
 # Every target sets up what it needs. ARGS goes to its last command: make test ARGS="-k stop"
 BIN := .venv/bin
 WORKERS ?= 4
+SUITE = sh infra/test.sh -n $(WORKERS) --dist loadgroup
 
 # Without their cached bytecode, the tests and their libraries take seconds longer to load in each worker.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo quick test lint lock chaos floods bench
+.PHONY: setup demo quick test coverage lint lock chaos floods bench
 
 setup:
 	@bash infra/setup.sh
@@ -18,7 +19,10 @@ quick: setup
 		tests/inprocess tests/integration/test_turn_states.py tests/unit $(ARGS)
 
 test: lint
-	sh infra/test.sh -n $(WORKERS) --dist loadgroup --cov --durations=30 $(ARGS)
+	$(SUITE) --durations=30 $(ARGS)
+
+coverage: setup
+	$(SUITE) --cov $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

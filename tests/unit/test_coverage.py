@@ -1,4 +1,4 @@
-"""The suite keeps to its time only if coverage is paused where it is said to be."""
+"""`make coverage` keeps to its time only if coverage is paused where it is said to be."""
 
 import pytest
 from coverage import Coverage
