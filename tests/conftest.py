@@ -17,6 +17,7 @@ from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.model import ScriptedModel
 
 _UNMEASURED = ("e2e", "chaos", "releases")  # Their services are subprocesses.
+_SHARED_FLEETS = {"running_fleet", "running_pooled"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,7 +51,20 @@ def pytest_runtest_setup(item):
         pytest.skip("OpenCode is not installed; infra/agents.sh installs it on Linux")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    _keep_together(items)
+    _pause_coverage(config, items)
+
+
+def _keep_together(items):
+    """One worker gets all the tests of a module that share a fleet, or else each worker would start its own."""
+    for item in items:
+        if not _SHARED_FLEETS.isdisjoint(item.fixturenames) and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
+def _pause_coverage(config, items):
     """Tracing at least doubles the time of Python code, so it is paused where it would cost much and show little."""
     if _measures_coverage(config):
         for item in items:
@@ -97,7 +111,7 @@ def fleet(request, tmp_path_factory):
         yield fleet
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def running_fleet(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("shared")) as fleet:
         fleet.add_services(handlers=["a", "b"])
@@ -106,7 +120,7 @@ def running_fleet(tmp_path_factory):
 
 @pytest.fixture
 def shared_fleet(request, running_fleet):
-    """One relay and the handlers "a" and "b", started once for all tests. Use new session ids, and break nothing."""
+    """One relay and the handlers "a" and "b", started once for a module. Use new session ids, and break nothing."""
     with running_fleet.lent_to(request) as fleet:
         yield fleet
 

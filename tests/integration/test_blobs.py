@@ -14,6 +14,8 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.errors import BlobsUnavailable, ConfigError
 from turnpike_dev.fleet import LocalFleet
 
+pytestmark = pytest.mark.xdist_group("blobs")
+
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):

@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("callers"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def running_pooled(tmp_path_factory):
     servers = {
         "redis_config": f"user turnpike on >{PASSWORD} ~* &* +@all",

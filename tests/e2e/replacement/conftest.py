@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("replacement"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def running_deployment(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("deployed")) as fleet:
         (programs := fleet.directory / "bin").mkdir()
