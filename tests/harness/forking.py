@@ -1,4 +1,4 @@
-"""Starting relays, handlers and stand-in buses as forks of a process that has imported their code already.
+"""Starting relays, handlers, buses and commands as forks of a process that has imported their code already.
 
 The imports take more CPU time than most tests ask of a service. A fork is a process like any other, with a session,
 an environment and an exit status of its own. Only `ps` and /proc show the fork server's command and environment.
@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -18,26 +19,38 @@ import time
 from pathlib import Path
 
 from tests.harness.waiting import scaled
+from turnpike_cli.main import COMMANDS
+from turnpike_core.agents import AGENTS
 
 _DRIVERS = ("turnpike_functions.agents.claude.driver", "turnpike_functions.agents.codex.driver")
-_COMMAND = ("turnpike_cli.main", "turnpike_cli.commands.services")
+_CONTRACTS = tuple(f"turnpike_core.agents.{name}.contract" for name in AGENTS)
+_SERVICE = ("turnpike_cli.main", "turnpike_cli.commands.services", *_CONTRACTS)
+# `demo` and `dev` always start as a user starts them.
+_SHORT_LIVED = {name: at for name, at in COMMANDS.items() if name not in ("relay", "handler", "demo", "dev")}
+_COMMANDS = (
+    *dict.fromkeys(f"turnpike_cli.commands.{at.partition(':')[0]}" for at in _SHORT_LIVED.values()),
+    *_CONTRACTS,
+)
 # For the words that follow `python -m`, what their fork server imports.
 _IMPORTS = {
-    ("turnpike_cli", "relay"): (*_COMMAND, "turnpike_relay.service"),
-    ("turnpike_cli", "handler"): (*_COMMAND, "turnpike_functions.service", *_DRIVERS),
+    ("turnpike_cli", "relay"): (*_SERVICE, "turnpike_relay.service"),
+    ("turnpike_cli", "handler"): (*_SERVICE, "turnpike_functions.service", *_DRIVERS),
     ("turnpike_dev.bus",): ("turnpike_dev.bus", "jsonschema"),
+    **{("turnpike_cli", name): _COMMANDS for name in _SHORT_LIVED},
 }
 _READ_AT_EXEC = ("PYTHON", "LD_")
 _lock = threading.Lock()
 
 
-def launch(command, *, cwd, env, stdout, **options):
+def launch(command, *, cwd, env, stdin, stdout, stderr, **options):
     """As `subprocess.Popen`, to which it leaves any other program, and any environment that a fork would not obey."""
     if sys.platform == "linux" and not any(name.startswith(_READ_AT_EXEC) for name in env):
         for words, imports in _IMPORTS.items():
             if command[: 2 + len(words)] == [sys.executable, "-m", *words]:
-                return Fork(imports, {"argv": command[2:], "cwd": cwd, "env": env}, stdout)
-    return subprocess.Popen(command, cwd=cwd, env=env, stdout=stdout, **options)
+                with open(os.devnull) as nothing:  # noqa: PTH123
+                    streams = nothing if stdin == subprocess.DEVNULL else stdin, stdout, stderr
+                    return Fork(imports, {"argv": command[2:], "cwd": cwd, "env": env}, streams)
+    return subprocess.Popen(command, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, **options)
 
 
 @functools.cache
@@ -53,14 +66,15 @@ def _server(imports):
 
 
 class Fork:
-    """The part of `subprocess.Popen` that a fleet uses."""
+    """The part of `subprocess.Popen` that a fleet or a shell uses."""
 
-    def __init__(self, imports, request, log):
+    def __init__(self, imports, request, streams):
         self.args, self.returncode = request["argv"], None
         self._reading = threading.Lock()
         ours, theirs = socket.socketpair()
         with _lock, theirs:
-            socket.send_fds(_server(imports), [b"."], [theirs.fileno(), log.fileno()])
+            descriptors = [file if isinstance(file, int) else file.fileno() for file in (theirs, *streams)]
+            socket.send_fds(_server(imports), [b"."], descriptors)
         with ours:
             ours.settimeout(scaled(60))
             ours.sendall(json.dumps(request, default=os.fspath).encode() + b"\n")
@@ -86,6 +100,9 @@ class Fork:
         if self.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
 
 def _is_readable(file):

@@ -7,7 +7,6 @@ import os
 import pty
 import re
 import struct
-import subprocess
 import sys
 import termios
 import threading
@@ -16,7 +15,7 @@ from unittest import mock
 import psutil
 from click.testing import CliRunner
 
-from tests.harness import eventually, scaled
+from tests.harness import eventually, forking, scaled
 from turnpike_cli.main import main
 from turnpike_dev.environment import SYSTEM_PATH
 from turnpike_dev.services import settings_environment
@@ -48,7 +47,7 @@ class Shell:
     def close(self):
         for command in self._started:
             command.process.kill()
-            command.process.wait()
+            command.process.wait(scaled(30))
 
     def start(self, *arguments, env=None, terminal=False, stdin=""):
         argv = [*self._program, *map(str, arguments)]
@@ -91,10 +90,12 @@ class Command:
         ours, theirs = zip(*([pty.openpty()] if terminal else [os.pipe(), os.pipe()]), strict=True)
         if terminal:
             fcntl.ioctl(ours[0], termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-        self.process = subprocess.Popen(
-            argv, cwd=cwd, env=environment, stdin=subprocess.PIPE, stdout=theirs[0], stderr=theirs[-1]
+        reading, writing = os.pipe()
+        self.process = forking.launch(
+            argv, cwd=cwd, env=environment, stdin=reading, stdout=theirs[0], stderr=theirs[-1]
         )
-        with self.process.stdin as pipe:
+        os.close(reading)
+        with os.fdopen(writing, "wb") as pipe:
             pipe.write(stdin.encode())
         for end in theirs:
             os.close(end)
