@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -34,7 +35,9 @@ def site(request, running_site):
 
 def test_a_turn_moves_to_another_handler_as_one_turn_and_its_deletion_leaves_nothing(site):
     session, gate = Session(site.caller(), "opencode", pool="moving"), Gate(site.directory)
-    leaving = site.add_handler("leaving", pool="moving")
+    # The check of the login, which the site's own handler makes, costs a start of OpenCode.
+    add_handler = partial(site.add_handler, pool="moving", require_login=False)
+    leaving = add_handler("leaving")
     events, raw = session.bind(), session.bind("raw")
     steps = {"text": "First.", "shell": f"echo PLUM > note; {gate.command}"}, {"shell": "cat note"}, {"text": "done"}
     running = session.run_later(f"ONCE {script(*steps)}")
@@ -42,7 +45,7 @@ def test_a_turn_moves_to_another_handler_as_one_turn_and_its_deletion_leaves_not
     assert events.wait_for("function_execution_start")["function_id"] == "opencode::bash"
     hurry(leaving)
     assert leaving.wait() == 0
-    successor = site.add_handler("successor", pool="moving")
+    successor = add_handler("successor")
 
     reply = running.result()
     assert (ending(reply), reply["result"], reply["handler"], reply["num_turns"]) == (ENDED, "done", "successor", 1)
