@@ -53,8 +53,14 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    # The rolling upgrades are long, and near the end they would leave the other workers with nothing to do.
+    items.sort(key=lambda item: _folder(item) != "releases")
     _keep_together(items)
     _pause_coverage(config, items)
+
+
+def _folder(item):
+    return item.path.relative_to(Path(__file__).parent).parts[0]
 
 
 def _keep_together(items):
@@ -68,8 +74,7 @@ def _pause_coverage(config, items):
     """Tracing at least doubles the time of Python code, so it is paused where it would cost much and show little."""
     if _measures_coverage(config):
         for item in items:
-            folder = item.path.relative_to(Path(__file__).parent).parts[0]
-            if folder in _UNMEASURED or hasattr(item.function, "hypothesis"):
+            if _folder(item) in _UNMEASURED or hasattr(item.function, "hypothesis"):
                 item.add_marker(pytest.mark.no_cover)
 
 
