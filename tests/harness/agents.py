@@ -114,7 +114,9 @@ class AgentRig:
             iii_context=iii_context,
             engine_url="ws://127.0.0.1:9",
         )
-        return ResolvedTurn(spec, **{"cwd": self.cwd} | fields)
+        contract = AGENTS[self.name].contract
+        is_gated = contract.is_gated(contract.config_model.parse(spec.config), spec.live)
+        return ResolvedTurn(spec, **{"cwd": self.cwd, "is_gated": is_gated} | fields)
 
     async def problem(self, configured="", *, live=None, **config):
         """`configured` names the CLI, in the agent's configuration if that has a key for it. `config` is the rest."""

@@ -151,7 +151,8 @@ class Driver(ABC):
         model, cwd = contract.sticky(contract.request_model.parse({}), Record(session_id=""), config)
         cwd = cwd if await in_thread(os.path.isdir, cwd) else ""
         spec = TurnSpec(prompt="", request={}, config=config.model_dump(mode="json"), live=live)
-        return ResolvedTurn(spec, Path(cwd or await job.make_scratch() / "tmp").absolute(), model=model, named_cwd=cwd)
+        directory = Path(cwd or await job.make_scratch() / "tmp").absolute()
+        return ResolvedTurn(spec, directory, model=model, named_cwd=cwd, is_gated=contract.is_gated(config, live))
 
 
 def not_to_be_shared(login: str, key: str) -> str:
