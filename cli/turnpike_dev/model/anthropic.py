@@ -1,6 +1,7 @@
 """The Anthropic Messages API, as far as the agents use it."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -9,6 +10,10 @@ from turnpike_core.values.jsonio import JsonObject
 from turnpike_dev.model.scripts import HistoryItem, Position
 
 _USAGE = {"input_tokens": 100, "output_tokens": 10}
+# Claude Code puts a steering message in a system message, a reminder or a tool's result, according to the model.
+_STEERING = re.compile(
+    r"The user sent a new message while you were working:\n(.*?)\n\nThis is how Claude Code surfaces", re.DOTALL
+)
 
 
 def history(body: JsonObject) -> Iterator[HistoryItem]:
@@ -24,6 +29,13 @@ def history(body: JsonObject) -> Iterator[HistoryItem]:
                     yield HistoryItem("text", block["text"])
                 case "assistant", "tool_use":
                     yield HistoryItem("call", block["id"])
+            if message["role"] != "assistant":
+                yield from (HistoryItem("prompt", words) for words in _STEERING.findall(_text_of(block)))
+
+
+def _text_of(block: JsonObject) -> str:
+    text = block.get("text") or block.get("content") or ""
+    return text if isinstance(text, str) else "".join(map(_text_of, text))
 
 
 def answer(body: JsonObject, position: Position) -> JsonObject:
