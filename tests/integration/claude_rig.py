@@ -6,6 +6,7 @@ from textwrap import indent
 import pytest
 
 from tests.harness.agents import AgentRig
+from turnpike_dev.model import script
 
 FAKE_CLI = """
 import json, sys
@@ -31,6 +32,11 @@ class Rig(AgentRig):
 def tool(name, /, **arguments):
     """A step of a script that calls one of the CLI's tools."""
     return {"tool": name, "input": arguments}
+
+
+def subagent(*steps, background):
+    task = {"description": "help", "prompt": script(*steps), "run_in_background": background}
+    return tool("Agent", subagent_type="general-purpose", **task)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 from tests.harness.agents import Listener
 from tests.harness.waiting import until
 from tests.integration.claude_rig import rig as rig  # the fixture
+from tests.integration.claude_rig import subagent
 from turnpike_core.errors import AgentStartFailed, TranscriptLost
 from turnpike_core.values.units import MiB
 from turnpike_dev.model import script
@@ -40,11 +41,6 @@ for frame in map(json.loads, sys.stdin):
     result = {"type": "result", "subtype": "success", "result": "done", "total_cost_usd": 0.5}
     print(json.dumps(result if frame["type"] == "user" else ready), flush=True)
 """
-
-
-def subagent(*steps, background):
-    task = {"description": "help", "prompt": script(*steps), "run_in_background": background}
-    return {"tool": "Agent", "input": task | {"subagent_type": "general-purpose"}}
 
 
 async def test_a_turn_reports_whole_lines_and_counts_each_request(rig):

@@ -44,7 +44,7 @@ async def test_a_cli_that_never_says_how_its_servers_are_still_ends_its_turn(rig
 
 
 async def test_a_cli_that_never_takes_its_rules_does_not_start(rig, monkeypatch):
-    monkeypatch.setattr("turnpike_functions.agents.claude.protocol._SETTINGS_SECONDS", 0.1)
+    monkeypatch.setattr("turnpike_functions.agents.claude.start._STEP_SECONDS", 0.1)
     request = {"allowed_tools": [f"Bash(command{n})" for n in range(2000)]}
     with pytest.raises(AgentStartFailed, match="no answer"):
         await asyncio.wait_for(rig.start(rig.resolve(config=rig.fake_cli("pass"), request=request)), 30)

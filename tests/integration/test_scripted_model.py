@@ -71,6 +71,21 @@ def test_a_script_goes_on_after_words_that_are_not_a_new_prompt(model, filler):
     assert second["content"][0]["input"] == {"command": "two"}
 
 
+@pytest.mark.parametrize("place", ["system", "reminder", "result"])
+@pytest.mark.parametrize(("words", "command"), [("ASIDE be quick", "two"), (script({"shell": "other"}), "other")])
+def test_a_message_that_claude_code_folds_in_is_a_prompt_unless_it_is_an_aside(model, place, words, command):
+    prompt = user(script({"shell": "one"}, {"shell": "two"}))
+    (result,) = result_of(first := ask(model, prompt))["content"]
+    folded = f"The user sent a new message while you were working:\n{words}\n\nThis is how Claude Code surfaces them."
+    reminder = f"<system-reminder>\n{folded}\n</system-reminder>"
+    after = {
+        "system": [user([result]), {"role": "system", "content": folded}],
+        "reminder": [user([result, {"type": "text", "text": reminder}])],
+        "result": [user([result | {"content": [{"type": "text", "text": f"output\n\n{reminder}"}]}])],
+    }
+    assert ask(model, prompt, first, *after[place])["content"][0]["input"] == {"command": command}
+
+
 def test_a_new_prompt_ends_the_script_and_the_reply_counts_the_history(model):
     prompt = user(script({"shell": "one"}, {"shell": "two"}))
     first = ask(model, prompt)

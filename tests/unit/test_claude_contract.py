@@ -20,7 +20,7 @@ def options(request=None, config=None, defaults=None, context=None):
     request, config = ClaudeRequest.parse(request), ClaudeConfig.parse(config)
     live = LiveSettings(options=defaults or {})
     CLAUDE.check(request, config, live)
-    return resolve(request, config, live, context)
+    return resolve(request, config, live, context, gate=CLAUDE.is_gated(config, live), waits=False)
 
 
 def user(content):
@@ -150,6 +150,36 @@ def test_the_gate_ignores_permission_modes_and_trusts_the_operator_short_of_swit
         options(config=GATE, defaults={"extraArgs": {"bare": None}})
     with pytest.raises(InvalidRequest, match=r"workspace\.setup"):
         options({"workspace": {"setup": "make"}}, GATE)
+
+
+def test_the_live_setting_switches_the_gate_on_too():
+    request = ClaudeRequest.parse({"options": {"extraArgs": {"bare": None}}})
+    with pytest.raises(InvalidRequest, match="approval gate"):
+        CLAUDE.check(request, ClaudeConfig.parse({}), LiveSettings.parse({"gate": ["claude"]}))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"extraArgs": {"bare": None}},
+        {"extraArgs": {"permission-prompts": "none"}},
+        {"extraArgs": {"permission-mode": "plan"}},
+        {"env": {"CLAUDE_CODE_SAFE_MODE": "1"}},
+        {"permissionPromptToolName": "mcp__a__ask"},
+        {"permissionPrompts": "none"},
+    ],
+)
+def test_a_turn_that_waits_refuses_what_would_keep_calls_from_a_person(given):
+    options({"options": given})
+    with pytest.raises(InvalidRequest, match=rf"options.{next(iter(given))}.* on_input"):
+        options({"options": given, "on_input": "wait"})
+    with pytest.raises(InvalidRequest, match=r"default options\..* on_input"):
+        options({"on_input": "wait"}, defaults=given)
+
+
+def test_no_request_with_the_iii_context_drops_the_rule_against_answering():
+    denied = options({"options": {"disallowedTools": ["Read"]}}, context="bus").disallowed_tools
+    assert {"Read", "Bash(iii *claude::respond*)", "Bash(iii *pi::respond*)"} <= set(denied)
 
 
 def test_the_manual_lists_every_option():

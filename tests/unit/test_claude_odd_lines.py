@@ -11,6 +11,7 @@ from tests.harness.examples import examples
 from turnpike_core.agents.claude.options import Options
 from turnpike_core.contract.turns import Outcome
 from turnpike_functions.agents.claude import history
+from turnpike_functions.agents.claude.deferral import Deferral
 from turnpike_functions.agents.claude.omissions import Omissions
 from turnpike_functions.agents.claude.progress import Progress
 from turnpike_functions.agents.claude.translate import Translator
@@ -30,7 +31,8 @@ LINES = [
 ENTRIES = [
     {"type": "user", "uuid": "a", "timestamp": "1", "message": {"content": [RESULT]}},
     {"type": "attachment", "uuid": "b", "attachment": {"content": {"type": "pdf"}}},
-    {"type": "assistant", "uuid": "c", "message": {"model": "m"}},
+    {"type": "attachment", "uuid": "e", "attachment": {"prompt": [{"type": "image"}]}},
+    {"type": "assistant", "uuid": "c", "message": {"model": "m", "content": [{"type": "tool_use", "id": "t"}]}},
     {"uuid": "d", "isApiErrorMessage": True, "apiErrorStatus": 400, "message": {"content": [{"text": "image"}]}},
 ]
 ODD = st.sampled_from([None, True, -1, 10**30, float("nan"), float("inf"), "", "\0", [], [[]], [{}], {}, {"a": []}])
@@ -71,5 +73,8 @@ def test_mending_any_transcripts_leaves_one_that_is_no_shorter(copies):
         }
         kept = history.unite(paths)
         history.withdraw_refused_input(kept)
+        history.is_planning(kept)
+        if deferral := Deferral.arm(kept, "t", "default"):
+            deferral.disarm()
         assert list(Path(folder).iterdir()) == [kept]
         assert kept.stat().st_size >= sizes[kept]

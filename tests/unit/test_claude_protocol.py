@@ -8,7 +8,8 @@ from tests.harness.replay import emitted, ending, recorded, replay, resolved
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, TranscriptLost
 from turnpike_functions.agents.claude.protocol import ClaudeProtocol
 from turnpike_functions.agents.claude.setup import Setup
-from turnpike_functions.agents.protocol import AskGate, Deny, Exit, Finished, Ready, Send, SetTimer
+from turnpike_functions.agents.claude.start import Start
+from turnpike_functions.agents.protocol import Exit, Finished, Ready, Send, SetTimer
 
 TURN = resolved()
 CONNECTED = {"type": "sdk", "event": "connected", "info": {}}
@@ -16,7 +17,7 @@ IDLE = {"type": "system", "subtype": "session_state_changed", "state": "idle", "
 
 
 def started():
-    return ClaudeProtocol(Setup.of(TURN), "planned", TURN.cwd)
+    return ClaudeProtocol(Setup.of(TURN), "planned", TURN.cwd, Start())
 
 
 def prompted():
@@ -75,15 +76,8 @@ def test_a_hand_over_leaves_off_after_the_main_conversations_tools(batch, leaves
     after_tools = {"type": "sdk", "event": "after_tools", "id": "1", "batch": batch}
     assert not replay(protocol, [*lines[:3], after_tools])[-1].line["leave_off"]
     list(protocol.hand_over())
-    assert replay(protocol, [*lines[3:5], after_tools])[-1].line["leave_off"] == leaves_off
+    assert bool(replay(protocol, [*lines[3:5], after_tools])[-1].line["leave_off"]) == leaves_off
     assert ending(replay(protocol, [lines[-1] | {"terminal_reason": "hook_stopped"}, IDLE])).unfinished == leaves_off
-
-
-def test_a_tool_call_waits_for_the_gate():
-    protocol = prompted()
-    (asked,) = replay(protocol, [{"type": "sdk", "event": "before_tool", "id": "7", "tool": "Bash", "args": {"a": 1}}])
-    assert asked == AskGate("7", "claude-code::Bash", {"a": 1})
-    assert list(protocol.gate_answered(asked, Deny("no"))) == [Send({"type": "sdk", "id": "7", "denial": "no"})]
 
 
 def test_a_refused_key_is_named():

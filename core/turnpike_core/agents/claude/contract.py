@@ -34,9 +34,9 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
     config_model = ClaudeConfig
 
     def check(self, request: ClaudeRequest, config: ClaudeConfig, live: LiveSettings) -> None:
-        gate = config.approval_gate
-        default_options(live, gate=gate)
-        if request_options(request, gate=gate).cwd and request.workspace:
+        gate, waits = self.is_gated(config, live), self.waits_for_input(request, live)
+        default_options(live, gate=gate, waits=waits)
+        if request_options(request, gate=gate, waits=waits).cwd and request.workspace:
             raise InvalidRequest("invalid request: options.cwd and workspace exclude each other")
         setup = request.workspace.setup if request.workspace else None
         if gate and setup and all(route.workspace != request.workspace for route in live.routes):

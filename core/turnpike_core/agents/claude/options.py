@@ -179,7 +179,7 @@ class Options(_CamelCase):
 LOCK = "the session decides which conversation is resumed; use session_id, new_conversation or options.forkSession"
 MIRROR = "the transcript must be written where Turnpike mirrors it"
 _CALLBACK = "it is a function or a live object, which JSON cannot carry"
-_NO_PERSON = "it needs a host that shows dialogs to a person"
+_NO_PERSON = 'it needs a host that shows dialogs; on_input: "wait" puts approvals, questions and plans to a person'
 _RUNTIME = "the CLI is a native program; use pathToClaudeCodeExecutable"
 _DELIVERY = "Turnpike chooses how values reach the CLI"
 

@@ -1,4 +1,4 @@
-"""Values of honoured options that would get round the lock, the mirror, the guard or the approval gate."""
+"""Values of honoured options that would get round the lock, the mirror, the guard, the gate or waiting for a person."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ Faults = Iterator[tuple[str, str]]
 _WIRE = "Turnpike speaks to the CLI through it"
 _ELSEWHERE = "the turn would run outside the handler's supervision"
 _GATE = "it could get round the approval gate"
+_WAITING = 'with it, no call could wait for a person; leave it out, or send on_input: "deny"'
 _OPERATOR = f"{_GATE}; an operator can set it in the default options"
 
 _FLAGS = {
@@ -43,7 +44,7 @@ _VARIABLES = {
     "III_AGENT_TAG": "the guard finds the agent's processes by it",
 }
 
-# These names switch hooks off, so not even an operator's defaults may hold them while the gate is on.
+# These names switch hooks off, so not even an operator's defaults may hold them while calls are asked about.
 HOOKLESS_VARIABLES = ("CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE")
 _HOOKLESS_FLAGS = ("bare", "safe-mode", "permission-mode", "permission-prompt-tool", "dangerously-skip-permissions")
 _HOOKLESS_SETTINGS = ("disableAllHooks", "allowManagedHooksOnly")
@@ -66,11 +67,13 @@ _GATED_VARIABLE = re.compile(
 )
 
 
-def check_values(options: Options, within: str, *, gate: bool) -> None:
+def check_values(options: Options, within: str, *, gate: bool, waits: bool) -> None:
     """Refuse what neither a request nor an operator's defaults may hold."""
     _refuse_first(_bypassing_turnpike(options), within)
     if gate:
-        _refuse_first(_disabling_hooks(options), within)
+        _refuse_first(((path, _GATE) for path in _disabling_hooks(options)), within)
+    if waits:
+        _refuse_first(((path, _WAITING) for path in (*_disabling_hooks(options), *_disabling_prompts(options))), within)
 
 
 def check_gated_request(options: Options) -> None:
@@ -100,12 +103,19 @@ def _bypassing_turnpike(options: Options) -> Faults:
             yield path, LOCK
 
 
-def _disabling_hooks(options: Options) -> Faults:
-    yield from ((f"extraArgs.{flag}", _GATE) for flag in options.extra_args if flag in _HOOKLESS_FLAGS)
-    yield from ((path, _GATE) for path, name in _variables(options) if name in HOOKLESS_VARIABLES)
-    yield from ((f"settings.{key}", _GATE) for key in _HOOKLESS_SETTINGS if _settings(options).get(key))
+def _disabling_hooks(options: Options) -> Iterator[str]:
+    yield from (f"extraArgs.{flag}" for flag in options.extra_args if flag in _HOOKLESS_FLAGS)
+    yield from (path for path, name in _variables(options) if name in HOOKLESS_VARIABLES)
+    yield from (f"settings.{key}" for key in _HOOKLESS_SETTINGS if _settings(options).get(key))
     if options.permission_prompt_tool_name:
-        yield "permissionPromptToolName", _GATE
+        yield "permissionPromptToolName"
+
+
+def _disabling_prompts(options: Options) -> Iterator[str]:
+    if options.permission_prompts == "none":
+        yield "permissionPrompts"
+    if "permission-prompts" in options.extra_args:
+        yield "extraArgs.permission-prompts"
 
 
 def _bypassing_gate(options: Options) -> Faults:

@@ -38,7 +38,7 @@ def arguments(setup: Setup, resumed: str | None, native_id: str, scratch: Path) 
         "max-budget-usd": options.max_budget_usd,
         "task-budget": options.task_budget and options.task_budget.total,
         "tools": ",".join(options.tools) if isinstance(options.tools, list) else options.tools and "default",
-        "permission-prompt-tool": "stdio" if setup.gate else None,
+        "permission-prompt-tool": "stdio" if setup.asks else None,
         "prompt-suggestions": "true" if options.prompt_suggestions else None,
         **_thinking(options),
     }
@@ -101,7 +101,7 @@ def initialization(options: Options) -> JsonObject:
 def variables(setup: Setup, scratch: Path, inherited: Mapping[str, str]) -> dict[str, str | None]:
     """The changes to the inherited environment."""
     changes: dict[str, str | None] = {
-        **dict.fromkeys((*_NOT_INHERITED, *(HOOKLESS_VARIABLES if setup.gate else ()))),
+        **dict.fromkeys((*_NOT_INHERITED, *(HOOKLESS_VARIABLES if setup.asks else ()))),
         # The CLI's own notes stay on one machine, and would outlive a deleted session.
         "CLAUDE_CODE_DISABLE_AUTO_MEMORY": inherited.get("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
         "CLAUDE_CODE_ENTRYPOINT": "sdk-py",
@@ -112,6 +112,8 @@ def variables(setup: Setup, scratch: Path, inherited: Mapping[str, str]) -> dict
         "TMPDIR": str(scratch / "tmp"),
         "CLAUDE_CODE_TMPDIR": str(scratch / "tmp"),
         **({"CLAUDE_CODE_ENABLE_SDK_FILE_CHECKPOINTING": "true"} if setup.options.enable_file_checkpointing else {}),
+        # Without this, a deferred call of a tool that is gone would fail every prompt of the process.
+        **({"CLAUDE_CODE_DROP_UNAVAILABLE_DEFERRED_TOOL": "1"} if setup.waits else {}),
         **setup.bus,
         **setup.options.env,
     }
@@ -159,7 +161,7 @@ def _read_settings(path: Path, setup: Setup) -> JsonObject:
             raise ValueError("it is not a file on this handler")
         if not isinstance(read := jsonio.loads(path.read_bytes()), dict):
             raise ValueError("it does not hold a JSON object")
-        check_values(Options.model_validate({"settings": read}), "options", gate=setup.gate)
+        check_values(Options.model_validate({"settings": read}), "options", gate=setup.gate, waits=setup.waits)
     except (OSError, ValueError, InvalidRequest) as error:
         raise AgentStartFailed(f'options.settings "{path}" cannot be used: {error}') from None
     return read

@@ -14,11 +14,13 @@ from turnpike_core.errors import AgentStartFailed
 from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.claude import command, forks, history, omissions
+from turnpike_functions.agents.claude.deferral import Deferral
 from turnpike_functions.agents.claude.home import Home
 from turnpike_functions.agents.claude.login import Login
 from turnpike_functions.agents.claude.protocol import ClaudeProtocol
 from turnpike_functions.agents.claude.sdk import BUNDLED_CLI, SdkAdapter
 from turnpike_functions.agents.claude.setup import Setup
+from turnpike_functions.agents.claude.start import Start
 from turnpike_functions.agents.driver import Driver, ProcessFiles, Program, not_to_be_shared
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 from turnpike_functions.hosts.base import Command, Job
@@ -61,7 +63,8 @@ class ClaudeDriver(Driver):
         return await in_thread(self._prepare, turn, await job.make_scratch())
 
     def _prepare(self, turn: ResolvedTurn, scratch: Path) -> Program:
-        setup = Setup.of(turn)
+        withdrew_input = bool(turn.native_id and self._home.mend(turn.native_id))
+        setup = self._setup(turn)
         options = setup.options
         native_id = turn.native_id if turn.native_id and not options.fork_session else str(uuid.uuid4())
         cli = self._cli(setup, scratch)
@@ -71,12 +74,27 @@ class ClaudeDriver(Driver):
 
         missing = (name for name in options.additional_directories if not _is_directory(name, turn.cwd))
         warnings = [omissions.directory_missing(name) for name in missing]
-        if turn.native_id and self._home.mend(turn.native_id):
+        if withdrew_input:
             warnings.append(input_withdrawn("an earlier turn's input"))
         self._home.expect(native_id, turn.cwd)
-        protocol = ClaudeProtocol(setup, native_id, turn.cwd.resolve(), command.late_settings(setup), warnings)
-        adapter = SdkAdapter(command.initialization(options), gate=setup.gate)
-        return Program(replace(cli, argv=argv), protocol, _Files(self._home, scratch, protocol), adapter)
+        late_settings = command.late_settings(setup)
+        deferral = self._defer_allowed_call(turn, options.permission_mode)
+        start = Start(options.agent, late_settings, deferral)
+        protocol = ClaudeProtocol(setup, native_id, turn.cwd.resolve(), start, warnings)
+        adapter = SdkAdapter(command.initialization(options), asks=setup.asks)
+        return Program(replace(cli, argv=argv), protocol, _Files(self._home, scratch, protocol, deferral), adapter)
+
+    def _setup(self, turn: ResolvedTurn) -> Setup:
+        setup = Setup.of(turn)
+        transcript = self._home.main_file(turn.native_id) if turn.continuing and setup.waits else None
+        planning = history.is_planning(transcript) if transcript else None
+        return setup if planning is None else setup.continued(planning=planning)
+
+    def _defer_allowed_call(self, turn: ResolvedTurn, permission_mode: str) -> Deferral | None:
+        if not turn.answered or turn.answered.answer.decision != "allow":
+            return None
+        call_id, transcript = turn.answered.input.function_call_id, self._home.main_file(turn.native_id)
+        return Deferral.arm(transcript, call_id, permission_mode) if transcript else None
 
     def _cli(self, setup: Setup, scratch: Path) -> Command:
         """The CLI with its directory and its variables, but no arguments yet."""
@@ -100,6 +118,12 @@ class _Files(ProcessFiles):
     home: Home
     scratch: Path
     protocol: ClaudeProtocol
+    deferral: Deferral | None
+
+    def load_state(self) -> None:
+        """The CLI has read the transcript by now, and no checkpoint has."""
+        if self.deferral:
+            self.deferral.disarm()
 
     def review(self, ending: Ending) -> Ending:
         """Only the transcript shows that the CLI has put a note in place of an image."""
@@ -114,11 +138,14 @@ class _Files(ProcessFiles):
 
     def _images_stored(self) -> int | None:
         with suppress(OSError):
-            if (files := self.home.transcript_files(self.protocol.native_id)) and (mark := self.protocol.prompt_mark):
-                return history.images_in(self.home.path / files[0], mark)
+            if (transcript := self.home.main_file(self.protocol.native_id)) and (mark := self.protocol.prompt_mark):
+                return history.images_in(transcript, mark)
         return None
 
     def clean_up(self, pid: int | None) -> None:
+        if self.deferral:  # The start may have failed.
+            with suppress(OSError):
+                self.deferral.disarm()
         # The next start would mend the transcript too. Done now, it is stored for handlers of any release.
         if self.protocol.input_refused:
             self.home.mend(self.protocol.native_id)

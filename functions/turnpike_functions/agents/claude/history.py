@@ -25,17 +25,17 @@ def withdraw_refused_input(path: Path) -> bool:
 
     The CLI does this for the few refusals that it knows. After any other, it would send the same input with every turn.
     """
-    exchange = ((at, entry) for at, entry in _backwards(path) if "uuid" in entry and entry.get("type") != "system")
+    exchange = ((at, entry) for at, entry in backwards(path) if "uuid" in entry and entry.get("type") != "system")
     error = ApiError.in_transcript(next(exchange, (0, {}))[1])
     if not (error and error.blames_input):
         return False
     # All that came before the model's last answer was accepted once.
-    unaccepted = dict(takewhile(lambda found: not _is_answer(found[1]), exchange))
+    unaccepted = dict(takewhile(lambda found: not is_answer(found[1]), exchange))
     # An earlier image can be refused later, by another model or as one too many.
     blames_earlier_media = error.names_media and all(_without_media(e) == e for e in unaccepted.values())
-    if blames_earlier_media and _rewrite(path, 0, _without_media):
+    if blames_earlier_media and rewrite(path, 0, _without_media):
         return True
-    return bool(unaccepted) and _rewrite(path, min(unaccepted), _withdrawn)
+    return bool(unaccepted) and rewrite(path, min(unaccepted), _withdrawn)
 
 
 def images_in(path: Path, mark: bytes) -> int | None:
@@ -43,6 +43,19 @@ def images_in(path: Path, mark: bytes) -> int | None:
     entry = next((parse_object(line) for _, line in jsonl.backwards(path) if mark in line), None)
     blocks = as_objects(as_object(entry.get("message")).get("content")) if entry else None
     return None if blocks is None else sum(block.get("type") == "image" for block in blocks)
+
+
+def is_planning(path: Path) -> bool | None:
+    """Whether the conversation was last in plan mode, or None if it does not say."""
+    for _, entry in backwards(path):
+        match entry:
+            case {"type": "user", "permissionMode": str(mode)}:
+                return mode == "plan"
+            case {"type": "user", "toolUseResult": {"plan": _, "isAgent": False}}:
+                return False
+            case {"type": "user", "toolUseResult": {"message": str(said)}} if said.startswith("Entered plan mode"):
+                return True
+    return None
 
 
 def unite(copies: list[Path]) -> Path:
@@ -58,11 +71,11 @@ def unite(copies: list[Path]) -> Path:
     return kept
 
 
-def _is_answer(entry: JsonObject) -> bool:
+def is_answer(entry: JsonObject) -> bool:
     return entry.get("type") == "assistant" and as_object(entry.get("message")).get("model") != "<synthetic>"
 
 
-def _is_prompt(entry: JsonObject) -> bool:
+def is_prompt(entry: JsonObject) -> bool:
     blocks = as_objects(as_object(entry.get("message")).get("content"))
     is_result = any(block.get("type") == "tool_result" for block in blocks)
     return entry.get("type") == "user" and not (is_result or entry.get("isMeta"))
@@ -70,13 +83,13 @@ def _is_prompt(entry: JsonObject) -> bool:
 
 def _withdrawn(entry: JsonObject) -> JsonObject:
     if entry.get("type") == "attachment":  # The CLI attaches again whatever the model still needs to be told.
-        return _silenced(entry)
+        return silenced(entry)
     if entry.get("type") != "user" or entry.get("isCompactSummary"):
         return entry
     blocks = as_objects(as_object(entry.get("message")).get("content"))
     results = [block | {"content": _WITHDRAWN} for block in blocks if block.get("type") == "tool_result"]
     notice = notices.leading(as_text(blocks[0].get("text"))) if blocks else ""
-    return _with_content(entry, results or [{"type": "text", "text": notice + _WITHDRAWN}])
+    return with_content(entry, results or [{"type": "text", "text": notice + _WITHDRAWN}])
 
 
 def _without_media(entry: JsonObject) -> JsonObject:
@@ -86,22 +99,30 @@ def _without_media(entry: JsonObject) -> JsonObject:
         return {"type": "text", "text": _WITHDRAWN} if block.get("type") in _MEDIA else block
 
     if as_object(as_object(entry.get("attachment")).get("content")).get("type") in ("image", "pdf"):
-        return _silenced(entry)
+        return silenced(entry)
+    steer = as_object(entry.get("attachment"))
+    if (said := [cleaned(block) for block in as_objects(steer.get("prompt"))]) != as_objects(steer.get("prompt")):
+        # The CLI renders a steering message anew if the entry has no copy of how the model saw it.
+        return {key: entry[key] for key in entry if key != "rendered"} | {"attachment": steer | {"prompt": said}}
     blocks = as_objects(as_object(entry.get("message")).get("content"))
     without = [cleaned(block) for block in blocks]
-    return entry if without == blocks else _with_content(entry, without)
+    return entry if without == blocks else with_content(entry, without)
 
 
-def _with_content(entry: JsonObject, content: list[JsonObject]) -> JsonObject:
+def with_content(entry: JsonObject, content: list[JsonObject]) -> JsonObject:
     # `toolUseResult` is a second copy of a tool's result.
     kept = {key: value for key, value in entry.items() if key != "toolUseResult"}
     return kept | {"message": as_object(entry.get("message")) | {"content": content}}
 
 
-def _silenced(entry: JsonObject) -> JsonObject:
+def silenced(entry: JsonObject) -> JsonObject:
     """A message that keeps the entry's place among its parent and children, and that the model is not sent."""
-    place = {key: entry[key] for key in _PLACE if key in entry}
-    return place | {"type": "system", "subtype": "informational", "level": "info", "content": "Removed by Turnpike."}
+    note = {"type": "system", "subtype": "informational", "level": "info", "content": "Removed by Turnpike."}
+    return place_of(entry) | note
+
+
+def place_of(entry: JsonObject) -> JsonObject:
+    return {key: entry[key] for key in _PLACE if key in entry}
 
 
 def _take_missing_messages(kept: Path, other: Path) -> None:
@@ -115,12 +136,12 @@ def _take_missing_messages(kept: Path, other: Path) -> None:
         for line, entry in _forwards(kept):
             if joined or (uuid := as_text(entry.get("uuid"))) not in ours or uuid in theirs:
                 yield line
-            elif _is_prompt(entry):
+            elif is_prompt(entry):
                 yield from missing_lines()
                 yield jsonl.in_place_of(line, entry | {"parentUuid": last})
                 joined = True
             else:  # The CLI made this entry up to close a turn that it found cut off, and the real end replaces it.
-                yield jsonl.in_place_of(line, _silenced(entry))
+                yield jsonl.in_place_of(line, silenced(entry))
         if not joined:
             yield from missing_lines()
 
@@ -135,10 +156,10 @@ def _message_ids(path: Path) -> dict[str, None]:
 
 
 def _last_written(path: Path) -> str:
-    return next((as_text(entry.get("timestamp")) for _, entry in _backwards(path) if "uuid" in entry), "")
+    return next((as_text(entry.get("timestamp")) for _, entry in backwards(path) if "uuid" in entry), "")
 
 
-def _rewrite(path: Path, start: int, edit: Edit) -> bool:
+def rewrite(path: Path, start: int, edit: Edit) -> bool:
     """Edit each entry from the offset `start` on. Returns whether any changed."""
 
     def edited(offset: int, line: bytes) -> bytes:
@@ -156,6 +177,6 @@ def _forwards(path: Path) -> Iterator[tuple[bytes, JsonObject]]:
     return ((line, parse_object(line) or {}) for _, line in jsonl.forwards(path) if line.endswith(b"\n"))
 
 
-def _backwards(path: Path) -> Iterator[tuple[int, JsonObject]]:
+def backwards(path: Path) -> Iterator[tuple[int, JsonObject]]:
     """Each entry after its offset, the last first."""
     return ((offset, parse_object(line) or {}) for offset, line in jsonl.backwards(path))

@@ -65,6 +65,9 @@ class Home:
         beside = sorted((*kept, *self._plans(native_id, main)))
         return [file.relative_to(self.path).as_posix() for file in (*main, *beside)]
 
+    def main_file(self, native_id: str | None) -> Path | None:
+        return next((self.path / name for name in self.transcript_files(native_id or "")), None)
+
     def mend(self, native_id: str) -> bool:
         """Make a conversation fit to resume, while no CLI has it open. Returns whether refused input was taken out."""
         if not NATIVE_ID.fullmatch(native_id):

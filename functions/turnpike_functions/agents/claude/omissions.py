@@ -11,6 +11,8 @@ from turnpike_core.values.text import printable, quoted
 from turnpike_functions.agents.protocol import input_withdrawn
 
 _KEPT = 100
+_REFUSED_KEPT = 10_000
+_ASK_A_PERSON = 'have a person asked with on_input: "wait"'
 _TOOL_NAMES = {"Agent": "Task"}  # These are spelt as in the `init` line.
 _LOST_WORKTREE = "for this session no longer exists"
 
@@ -18,15 +20,16 @@ _LOST_WORKTREE = "for this session no longer exists"
 class Omissions:
     """Collects one turn's warnings."""
 
-    def __init__(self, options: Options, known: Iterable[TurnWarning] = ()) -> None:
+    def __init__(self, options: Options, known: Iterable[TurnWarning] = (), *, waits: bool = False) -> None:
         self.lasting = False
         """Whether something was left out that the CLI would go on without, and not mention again."""
         self.servers: list[JsonObject] = []
         """The MCP servers as the turn began."""
-        self._options = options
+        self._options, self._waits = options, waits
         self._found: dict[TurnWarning, None] = {}
         self._began = False
-        self._gated: set[str] = set()
+        self._refused: set[str] = set()
+        """The ids of the calls that the handler itself kept from running. The CLI lists them among its own denials."""
         self._add(known)
 
     def note(self, line: JsonObject) -> None:
@@ -34,7 +37,9 @@ class Omissions:
             self._began, self.servers = True, as_objects(line.get("mcp_servers"))
             self._add(_not_loaded(line, self._options))
             self.note_servers(server for server in self.servers if server.get("status") != "pending")
-        self._add(_permission_denied(tool) for tool in dict.fromkeys(_denied_tools(line)) if tool not in self._gated)
+        denied = (call for call in _denials(line) if as_text(call.get("tool_use_id")) not in self._refused)
+        tools = dict.fromkeys(as_text(call.get("tool_name")) for call in denied)
+        self._add(_permission_denied(tool, waits=self._waits) for tool in tools)
         self._add(_reported(line))
 
     def note_servers(self, servers: Iterable[JsonObject]) -> None:
@@ -50,10 +55,17 @@ class Omissions:
             )
             self._add([TurnWarning(code="worktree_left", message=message)])
 
-    def note_gate_denial(self, tool: str, reason: str) -> None:
-        if len(self._gated) < _KEPT:
-            self._gated.add(tool)
-        message = f"the approval gate denied the tool {quoted(tool)}: {_said(reason)}; allow it in the policy"
+    def note_refused(self, call_id: str) -> None:
+        if len(self._refused) < _REFUSED_KEPT:
+            self._refused.add(call_id)
+
+    def note_denial(self, tool: str, reason: str, *, by_gate: bool) -> None:
+        if by_gate:
+            message = f"the approval gate denied the tool {quoted(tool)}: {_said(reason)}; allow it in the policy"
+        else:
+            message = f"a call of the tool {quoted(tool)} was denied: {_said(reason)}"
+        if "(needs_approval)" in reason and not self._waits:
+            message += f", or {_ASK_A_PERSON}"
         self._add([TurnWarning(code="tool_denied", message=message)])
 
     def applied_to(self, outcome: Outcome) -> Outcome:
@@ -114,12 +126,12 @@ def _absent(wanted: object, offered: object) -> list[str]:
     return [name for name in wanted if name not in names and _TOOL_NAMES.get(name) not in names]
 
 
-def _denied_tools(line: JsonObject) -> Iterator[str]:
+def _denials(line: JsonObject) -> Iterator[JsonObject]:
     match line:
-        case {"type": "system", "subtype": "permission_denied", "tool_name": str(tool)}:
-            yield tool
+        case {"type": "system", "subtype": "permission_denied", "tool_name": str()}:
+            yield line
         case {"type": "result"}:  # Only this list tells what a hook denied.
-            yield from (as_text(denial.get("tool_name")) for denial in as_objects(line.get("permission_denials")))
+            yield from as_objects(line.get("permission_denials"))
 
 
 def _reported(line: JsonObject) -> Iterator[TurnWarning]:
@@ -139,15 +151,21 @@ def _reported(line: JsonObject) -> Iterator[TurnWarning]:
         case {"type": "user", "tool_use_result": {"questions": [*questions], "answers": dict(answers)}} if not answers:
             for question in as_objects(questions):
                 asked = quoted(as_text(question.get("question")))
-                message = f"the agent asked {asked}, and nobody could answer; answer it in the next prompt"
+                message = (
+                    f"the agent asked {asked}, and got no answer; answer it in the next prompt, or {_ASK_A_PERSON}"
+                )
                 yield TurnWarning(code="question_unanswered", message=message)
 
 
-def _permission_denied(tool: str) -> TurnWarning:
-    message = (
-        f"a call of the tool {quoted(tool)} was denied; allow it with allowed_tools, permission_mode or "
-        "options.additionalDirectories, unless disallowed_tools or a hook is meant to deny it"
-    )
+def _permission_denied(tool: str, *, waits: bool) -> TurnWarning:
+    if waits:
+        rest = " without asking a person, by disallowed_tools, a hook, a rule in the settings or the permission mode"
+    else:
+        rest = (
+            f"; allow it with allowed_tools, permission_mode or options.additionalDirectories, or {_ASK_A_PERSON}, "
+            "unless disallowed_tools or a hook is meant to deny it"
+        )
+    message = f"a call of the tool {quoted(tool)} was denied{rest}"
     return TurnWarning(code="tool_denied", message=message)
 
 

@@ -30,6 +30,12 @@ class Progress:
         self.commands: set[str] = set()
         self.working = False
         """Whether the main conversation is between an `init` and its result."""
+        self.steps = 0
+        """The responses with tool calls in this round, which the CLI holds to `max_turns`."""
+        self.queued: set[str] = set()
+        """The ids of the steering messages that the CLI has been sent, and has not begun on."""
+        self._steers: set[str] = set()
+        """The ids of those that it has not finished with."""
         self._answered = False
         self._idle = False
         self._cost_usd = 0.0
@@ -37,9 +43,18 @@ class Progress:
         self._error_kind: object = None
 
     @property
+    def between_rounds(self) -> bool:
+        """Every message has its result, so the main conversation has nothing to do."""
+        return self._answered and not self.working and not self._steers
+
+    @property
     def resting(self) -> bool:
-        """The prompt has its result and nothing is seen to run, though the CLI may be about to go on."""
-        return self._answered and not self.working and not self.subagents
+        """Nothing is seen to run, though the CLI may be about to go on."""
+        return self.between_rounds and not self.subagents
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result is not None and not self.result.get("is_error")
 
     @property
     def over(self) -> bool:
@@ -55,7 +70,7 @@ class Progress:
     def note(self, line: JsonObject) -> None:
         match line:
             case {"type": "system", "subtype": "init"}:
-                self.working, self._idle = True, False
+                self.working, self._idle, self.steps = True, False, 0
                 self._note_conversation(line)
             case {"type": "system", "subtype": "session_state_changed"}:
                 self._idle = line.get("state") == "idle"
@@ -69,12 +84,21 @@ class Progress:
                     self._finish(task)
             case {"type": "command_lifecycle", "state": "completed" | "cancelled" | "discarded"}:
                 self._answered |= line.get("command_uuid") == self.prompt_id
+                self.queued.discard(message_id := as_text(line.get("command_uuid")))
+                self._steers.discard(message_id)
+            case {"type": "command_lifecycle", "state": "started", "command_uuid": str(message_id)}:
+                self.queued.discard(message_id)
             case {"type": "assistant" | "user", "uuid": str(message_id)} if not line.get("parent_tool_use_id"):
                 self._error_kind = line.get("error")
                 if _is_stored(line):
                     self.last_message_id = message_id
             case {"type": "result"}:
                 self._add_result(line)
+
+    def expect(self, steer_id: str) -> None:
+        self.queued.add(steer_id)
+        self._steers.add(steer_id)
+        self._idle = False
 
     def add_unreported_cost(self, running_total: object) -> None:
         """Count what stopped subagents spent after the last result, which no line reports."""
@@ -135,6 +159,8 @@ class Progress:
 
 def is_for_callers(line: JsonObject) -> bool:
     """False for what the CLI prints only because the driver asks for it."""
+    if as_object(line.get("attachment")).get("hookName") == "PreToolUse:Callback":  # A deferred call prints this.
+        return False
     return line.get("sdk_host_only") is not True and line.get("type") not in ("command_lifecycle", "keep_alive")
 
 

@@ -15,6 +15,7 @@ from turnpike_core.runtime.tasks import forever
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.claude.lean_import import without_mcp
+from turnpike_functions.agents.protocol import VERDICT_SECONDS
 
 with without_mcp():
     import claude_agent_sdk
@@ -23,8 +24,11 @@ with without_mcp():
         ClaudeSDKClient,
         HookCallback,
         HookMatcher,
+        PermissionResult,
         PermissionResultAllow,
         PermissionResultDeny,
+        PermissionUpdate,
+        ToolPermissionContext,
         Transport,
         project_key_for_directory,
     )
@@ -35,14 +39,13 @@ BUNDLED_CLI = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
 SDK_VERSION = claude_agent_sdk.__version__
 
 _SDK = "sdk"
-_HOOK_TIMEOUT_SECONDS = 3600  # A hook must outlast any pause of the agent, since its clock runs on meanwhile.
 _DISCONNECT_SECONDS = 5
 
 
 class SdkAdapter(Transport):
-    def __init__(self, initialization: JsonObject, *, gate: bool) -> None:
+    def __init__(self, initialization: JsonObject, *, asks: bool) -> None:
         self._initialization: JsonObject | None = initialization
-        self._gate = gate
+        self._asks = asks
         self._control: asyncio.Queue[JsonObject] = asyncio.Queue()
         self._answers: dict[str, asyncio.Future[JsonObject]] = {}
         self._numbers = itertools.count()
@@ -58,6 +61,7 @@ class SdkAdapter(Transport):
                 to_protocol({"type": _SDK, "event": "failed", "error": str(error)})
             await forever()
         finally:
+            self._to_protocol = lambda line: None
             with boundary("disconnecting from Claude Code"):
                 async with asyncio.timeout(_DISCONNECT_SECONDS):
                     await client.disconnect()
@@ -83,31 +87,36 @@ class SdkAdapter(Transport):
 
     def _callbacks(self) -> ClaudeAgentOptions:
         def matchers(callback: Any, **more: Any) -> list[HookMatcher]:
-            return [HookMatcher(hooks=[cast(HookCallback, callback)], timeout=_HOOK_TIMEOUT_SECONDS, **more)]
+            return [HookMatcher(hooks=[cast(HookCallback, callback)], timeout=VERDICT_SECONDS, **more)]
 
         hooks: dict[Any, list[HookMatcher]] = {"PostToolBatch": matchers(self._after_tools)}
-        if not self._gate:
+        if not self._asks:
             return ClaudeAgentOptions(hooks=hooks)
         hooks["PreToolUse"] = matchers(self._before_tool, on_failure="block")
-        return ClaudeAgentOptions(hooks=hooks, can_use_tool=self._when_asked)
+        return ClaudeAgentOptions(hooks=hooks, can_use_tool=self._permission_prompt)
 
-    async def _before_tool(self, event: JsonObject, *_: object) -> JsonObject:
-        decision = {"permissionDecision": "allow"}
-        if (denial := await self._denial(event["tool_name"], event["tool_input"])) is not None:
-            decision = {"permissionDecision": "deny", "permissionDecisionReason": denial}
+    async def _before_tool(self, event: JsonObject, call_id: str | None, _: object) -> JsonObject:
+        call = {"tool": event["tool_name"], "args": event["tool_input"], "call_id": call_id or ""}
+        answer = await self._ask({"event": "before_tool", **call})
+        if answer["decision"] is None:
+            return {}
+        reason = {"permissionDecisionReason": answer["reason"]} if "reason" in answer else {}
+        decision = {"permissionDecision": answer["decision"], **reason}
         return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **decision}}
 
-    async def _when_asked(self, tool: str, args: JsonObject, _: object) -> PermissionResultAllow | PermissionResultDeny:
-        """For a few calls, such as writes under `.git`, the CLI wants an answer besides the hook's."""
-        denial = await self._denial(tool, args)
-        return PermissionResultAllow() if denial is None else PermissionResultDeny(message=denial)
+    async def _permission_prompt(self, tool: str, args: JsonObject, context: ToolPermissionContext) -> PermissionResult:
+        call = {"tool": tool, "args": args, "call_id": context.tool_use_id or ""}
+        answer = await self._ask({"event": "permission_prompt", **call})
+        if answer["decision"] != "allow":
+            return PermissionResultDeny(message=answer["reason"])
+        allowed = PermissionResultAllow(updated_input=answer.get("args"))
+        if mode := answer.get("mode"):
+            allowed.updated_permissions = [PermissionUpdate(type="setMode", mode=mode, destination="session")]
+        return allowed
 
     async def _after_tools(self, event: JsonObject, *_: object) -> JsonObject:
         answer = await self._ask({"event": "after_tools", "batch": event})
-        return {"continue_": False, "stopReason": "Paused to move to another machine."} if answer["leave_off"] else {}
-
-    async def _denial(self, tool: str, args: JsonObject) -> str | None:
-        return cast(str | None, (await self._ask({"event": "before_tool", "tool": tool, "args": args}))["denial"])
+        return {"continue_": False, "stopReason": answer["leave_off"]} if answer["leave_off"] else {}
 
     async def _ask(self, question: JsonObject) -> JsonObject:
         number = str(next(self._numbers))
@@ -115,6 +124,9 @@ class SdkAdapter(Transport):
         try:
             self._to_protocol({"type": _SDK, "id": number, **question})
             return await answer
+        except asyncio.CancelledError:
+            self._to_protocol({"type": _SDK, "id": number, "event": "cancelled"})
+            raise
         finally:
             del self._answers[number]
 

@@ -1,6 +1,6 @@
 """What a turn asks of the CLI's process. Two turns with equal setups can share a process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +15,10 @@ class Setup:
     options: Options
     cwd: Path
     gate: bool
+    waits: bool
+    """Whether a call may wait for a person."""
+    mode_after_plan: str
+    """The permission mode that an approved plan leads to."""
     configured_executable: str
     bus: dict[str, str]
     """The variables that lead the `iii` command to the engine."""
@@ -25,7 +29,10 @@ class Setup:
     def of(cls, turn: ResolvedTurn) -> Self:
         spec = turn.spec
         config = ClaudeConfig.parse(spec.config)
-        options = resolve(ClaudeRequest.parse(spec.request), config, spec.live, spec.iii_context)
+        gate, waits = turn.is_gated, turn.waits_for_input
+        options = resolve(
+            ClaudeRequest.parse(spec.request), config, spec.live, spec.iii_context, gate=gate, waits=waits
+        )
         budgets = [usd for usd in (turn.budget_usd, options.max_budget_usd) if usd is not None]
         changes: dict[str, object] = {
             "model": turn.model or options.model,
@@ -37,11 +44,29 @@ class Setup:
         return cls(
             options=options.model_copy(update=changes),
             cwd=turn.cwd,
-            gate=config.approval_gate,
+            gate=gate,
+            waits=waits,
+            mode_after_plan="default" if options.permission_mode == "plan" else options.permission_mode,
             configured_executable=config.claude_executable,
             bus=turn.bus_variables,
             capped_by_session=turn.budget_usd is not None and turn.budget_usd == min(budgets),
         )
+
+    def continued(self, *, planning: bool) -> Self:
+        """The setup for a turn that may have entered or left plan mode since it began."""
+        options = self.options
+        changes = {
+            "permission_mode": "plan" if planning else self.mode_after_plan,
+            # The CLI switches to `bypassPermissions` only if it was started for that.
+            "allow_dangerously_skip_permissions": options.allow_dangerously_skip_permissions
+            or options.permission_mode == "bypassPermissions",
+        }
+        return replace(self, options=options.model_copy(update=changes))
+
+    @property
+    def asks(self) -> bool:
+        """Whether the CLI brings its tool calls to the handler before they run."""
+        return self.gate or self.waits
 
     @property
     def loads_extensions(self) -> bool:

@@ -49,14 +49,21 @@ class Translator:
             case _:
                 return []
 
+    def resumed(self, tool_use: JsonObject, now_ms: int) -> Frame:
+        """The start of a call that the model made in an earlier process, so that no line of this one announces it."""
+        return self._started(_call(tool_use), now_ms)
+
     def _said(self, message: JsonObject, now_ms: int) -> Iterator[Frame]:
         content = [block for raw in as_objects(message.get("content")) if (block := _block(raw))]
         model = as_text(message.get("model")) or self._model
         yield message_complete(assistant_message(content, usage(message.get("usage")), model, now_ms))
         for call in content:
             if call["type"] == "function_call":
-                self._calls[call["id"]] = (call["function_id"], now_ms)
-                yield execution_start(call["id"], call["function_id"], call["arguments"])
+                yield self._started(call, now_ms)
+
+    def _started(self, call: FunctionCall, now_ms: int) -> Frame:
+        self._calls[call["id"]] = (call["function_id"], now_ms)
+        return execution_start(call["id"], call["function_id"], call["arguments"])
 
     def _ended(self, block: JsonObject, now_ms: int) -> Frame:
         call_id, texts = as_text(block.get("tool_use_id")), _result_texts(block.get("content"))
@@ -70,14 +77,18 @@ def _block(raw: JsonObject) -> Text | FunctionCall | None:
         case {"type": "text", "text": str(text)} | {"type": "thinking", "thinking": str(text)} if text:
             return Text(type=raw["type"], text=text)
         case {"type": "tool_use"}:
-            return FunctionCall(
-                type="function_call",
-                id=as_text(raw.get("id")),
-                function_id=function_id(PROVIDER, as_text(raw.get("name")) or "unknown"),
-                arguments=raw.get("input", {}),
-            )
+            return _call(raw)
         case _:
             return None
+
+
+def _call(tool_use: JsonObject) -> FunctionCall:
+    return FunctionCall(
+        type="function_call",
+        id=as_text(tool_use.get("id")),
+        function_id=function_id(PROVIDER, as_text(tool_use.get("name")) or "unknown"),
+        arguments=tool_use.get("input", {}),
+    )
 
 
 def _result_texts(content: object) -> list[str]:
