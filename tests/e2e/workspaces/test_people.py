@@ -62,7 +62,7 @@ def test_a_turn_waits_through_the_loss_of_every_machine_and_goes_on_with_its_ans
     first = add_handler(site, hold_seconds=0)
     approved, denied = ([Case(site, agent) for agent in AGENTS] for _ in range(2))
     question = Case(site, "claude", {"tool": "AskUserQuestion", "input": {"questions": [COLOUR]}})
-    plan = Case(site, "claude", {"tool": "ExitPlanMode", "input": {"plan": "Paint it"}}, permission_mode="plan")
+    plan = Case(site, "claude", {"tool": "ExitPlanMode", "text": "Paint it"}, permission_mode="plan")
     asked = {case: eventually(case.session.parked, timeout=90) for case in (*approved, *denied, question, plan)}
     assert [found["kind"] for found in asked.values()] == ["approval"] * 6 + ["question", "plan"]
     assert not agent_processes(site.fleet, first)
@@ -89,10 +89,10 @@ def test_a_turn_waits_through_the_loss_of_every_machine_and_goes_on_with_its_ans
         )
         types = case.session.frame_types()
         assert [types.count(kind) for kind in ("input_requested", "input_resolved", "agent_end")] == [1, 1, 1]
-        assert case.last_request.count(case.marker) == 1
+        assert case.last_request.count(f"{case.marker} SCRIPT") == 1  # A plan's file is named after the prompt.
     assert [case.log.read_text() for case in approved] == ["built\n"] * 3
     assert [(case.log.exists(), "not on a Friday" in case.last_request) for case in denied] == [(False, True)] * 3
-    assert ("turquoise" in question.last_request, "approved your plan" in plan.last_request) == (True, True)
+    assert ("turquoise" in question.last_request, "User has approved" in plan.last_request) == (True, True)
 
 
 def test_a_message_ends_no_command_and_reaches_the_model_once_through_a_hand_over(site):
