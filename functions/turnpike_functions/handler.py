@@ -18,10 +18,11 @@ from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import Background, Shutdown, forever, race, restarting, supervise, within
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store import Store
+from turnpike_core.store.claims import Claim, Offer, Preview
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import TurnKey, agent_of
-from turnpike_core.store.leases import Claim, Lease, Offer, Preview
+from turnpike_core.store.leases import Lease
 from turnpike_core.telemetry import logs
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.hosts.base import Host

@@ -11,8 +11,8 @@ from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.snapshots import Snapshot
+from turnpike_core.store.claims import Preview
 from turnpike_core.store.keys import FORMAT
-from turnpike_core.store.leases import Preview
 from turnpike_core.version import VERSION
 
 # These errors mean a field or a value that this release's models lack, as in a newer release's data.

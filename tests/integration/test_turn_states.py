@@ -20,10 +20,11 @@ from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Outcome, TurnSpec
 from turnpike_core.errors import HandlerLost, InputExpired, LeaseLost, QueueFull, TurnConflict
 from turnpike_core.store import Store
+from turnpike_core.store.claims import Claim, Preview
 from turnpike_core.store.database import Database
 from turnpike_core.store.inputs import new_input_id
 from turnpike_core.store.keys import session_key, turn_key
-from turnpike_core.store.leases import Claim, Lease, Preview
+from turnpike_core.store.leases import Lease
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_core.store.turns import NewTurn
 

@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager, contextmanager
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
 from turnpike_core.store import Store
+from turnpike_core.store.claims import Claim
 from turnpike_core.store.keys import agent_of
-from turnpike_core.store.leases import Claim, Lease
+from turnpike_core.store.leases import Lease
 from turnpike_core.telemetry.tracing import Span
 from turnpike_functions.hosts.base import Host, Job
 from turnpike_functions.turn.inbox import CutShort, Inbox

@@ -15,7 +15,7 @@ from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Record, TurnSpec, Usage
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.errors import CostExceeded, FilesRefused, InvalidRequest
-from turnpike_core.store.leases import Claim, Preview
+from turnpike_core.store.claims import Claim, Preview
 from turnpike_core.values.text import quoted
 from turnpike_functions.turn import notices, prompts
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from turnpike_core.agents.claude.frames import closing_frames
 from turnpike_core.agents.claude.models import ClaudeConfig, ClaudeRequest
-from turnpike_core.agents.claude.options import refusal
 from turnpike_core.agents.claude.resolve import default_options, request_options
 from turnpike_core.contract.agent import Contract, sticky_values
 from turnpike_core.contract.attachments import PDF
@@ -38,9 +37,7 @@ class ClaudeContract(Contract[ClaudeRequest, ClaudeConfig]):
         default_options(live, gate=gate, waits=waits)
         if request_options(request, gate=gate, waits=waits).cwd and request.workspace:
             raise InvalidRequest("invalid request: options.cwd and workspace exclude each other")
-        setup = request.workspace.setup if request.workspace else None
-        if gate and setup and all(route.workspace != request.workspace for route in live.routes):
-            raise refusal("workspace.setup", "it runs a command without the approval gate; a route can set it")
+        super().check(request, config, live)
 
     def is_gated(self, config: ClaudeConfig, live: LiveSettings) -> bool:
         return config.approval_gate or super().is_gated(config, live)

@@ -8,11 +8,9 @@ from pydantic import Field, PositiveInt
 from turnpike_core.contract.agent import AgentConfig, Contract, sticky_values
 from turnpike_core.contract.base import Ignored, Section
 from turnpike_core.contract.frames import AgentEnd, AssistantMessage, Frame, FunctionCall, Text, TurnEnd, repeating
-from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.replies import SessionRecord
 from turnpike_core.contract.requests import Argument, RequestWithImages
 from turnpike_core.contract.turns import Closing, Record, Usage
-from turnpike_core.errors import InvalidRequest
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object
 
@@ -69,12 +67,6 @@ class PiContract(Contract[PiRequest, PiConfig]):
 
     request_model = PiRequest
     config_model = PiConfig
-
-    def check(self, request: PiRequest, config: PiConfig, live: LiveSettings) -> None:
-        setup = request.workspace.setup if request.workspace else None
-        if setup and self.is_gated(config, live) and all(route.workspace != request.workspace for route in live.routes):
-            reason = "it runs a command without the approval gate; a route can set it"
-            raise InvalidRequest(f"invalid request: workspace.setup is refused: {reason}")
 
     def sticky(self, request: PiRequest, record: Record, config: PiConfig) -> tuple[str, str]:
         return sticky_values(request, record, config.defaults.model, config.defaults.cwd)
