@@ -79,8 +79,8 @@ class LiveSettings(_AgentKeys):
     """The most that a session may cost. A request can only lower it."""
     gate: Annotated[list[Annotated[str, AfterValidator(_can_be_gated)]], IfUnreadable(_GATEABLE)] = _newer([])
     """The agents whose tool calls go to the policy."""
-    on_input: OnInput = _newer("deny")
-    """For a request that does not say: `deny` what needs a person, or `wait` for one."""
+    on_input: OnInput | None = _newer(None)
+    """For a request that does not say: `deny` what needs a person, or `wait` for one. Unset denies."""
     input_timeout_ms: InputTimeout = _newer(86_400_000)
     """For a request that does not say: how long an input waits before it is denied."""
 
