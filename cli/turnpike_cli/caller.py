@@ -1,18 +1,19 @@
 """Calling Turnpike over the bus, through the public functions alone."""
 
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.engine import Disconnected, EngineError, Link
-from turnpike_core.errors import Overloaded, TurnpikeError
+from turnpike_core.errors import Overloaded, RelayDraining, StoreUnavailable, TurnpikeError
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.runtime.retries import Backoff
 from turnpike_core.values.jsonio import JsonObject
 
 NOT_FOUND = "function_not_found"
+OUTAGES = (NOT_FOUND, "invocation_stopped", RelayDraining.code, StoreUnavailable.code)
 CALL_SECONDS = 30
 
 
@@ -31,8 +32,11 @@ async def open_bus(settings: Settings, advice: str = "check III_URL") -> AsyncIt
         yield link
 
 
-async def ask(link: Link, function_id: str, payload: JsonObject) -> Any:
-    """The function's result. A call that is refused as `overloaded` changed nothing, and is repeated for a while."""
+async def ask(link: Link, function_id: str, payload: JsonObject, *, repeat_on: Collection[str] = ()) -> Any:
+    """The function's result. A call that is refused as `overloaded` changed nothing, and is repeated for a while.
+
+    So is one that fails with a code in `repeat_on`.
+    """
     backoff = Backoff(0.1, 2, CALL_SECONDS)
     while True:
         try:
@@ -42,5 +46,5 @@ async def ask(link: Link, function_id: str, payload: JsonObject) -> Any:
                 f"{function_id} gave no answer in {CALL_SECONDS} s; `turnpike doctor` may say why"
             ) from None
         except EngineError as error:
-            if error.code != Overloaded.code or not await backoff.pause():
+            if error.code not in (Overloaded.code, *repeat_on) or not await backoff.pause():
                 raise

@@ -9,7 +9,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from turnpike_cli import frames
-from turnpike_cli.terminal import dollars, duration, err, line, out
+from turnpike_cli.terminal import dollars, duration, err, line, out, say
 from turnpike_core.agents import AGENTS
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import printable
@@ -27,12 +27,16 @@ class Display:
         self._contract = AGENTS[agent].contract
         self.animated = not silent and out.is_terminal and err.is_terminal and not out.is_dumb_terminal
         self.stopping = False
+        self.hint = ""
         self._work = out if together or self.animated else err
+        self.aside = out if self.animated else err
+        """Where to print beside the turn. Only the console that has the status line keeps clear of that."""
         self._margin, self._silent = margin, silent
         self._began = time.monotonic()
         self._doing = "Calling"
         self._draft: dict[int, str] = {}
         self._draft_from = 0
+        self._typing = ""
         self._spinner = Spinner("dots", style="cyan")
         self._live = Live(
             console=out,
@@ -52,7 +56,8 @@ class Display:
         self._live.stop()
 
     def frame(self, frame: JsonObject) -> None:
-        if not self._silent:
+        # An input is shown by whoever attends to it, and only while it is open.
+        if not self._silent and frame.get("type") != "input_requested":
             frames.show(frame, words=out, work=self._work, margin=self._margin)
 
     def raw(self, seq: int, line: JsonObject) -> None:
@@ -71,6 +76,23 @@ class Display:
             err.print(line(f"{self._margin}{reason}.", "dim"), soft_wrap=True)
         self._doing = reason
 
+    def note(self, text: str) -> None:
+        say(text, "dim", to=self.aside)
+
+    def typing(self, text: str) -> None:
+        if text != self._typing:
+            self._typing = text
+            self._live.refresh()
+
+    def typed(self, text: str) -> None:
+        say(text, "italic")
+
+    def typing_ended(self) -> None:
+        self.hint = self._typing = ""
+
+    def not_sent(self, text: str, why: str) -> None:
+        say(f"Not sent ({why}): {text}", "yellow")
+
     def end(self, reply: JsonObject, cost_before: float | None, *, figures: bool = True) -> None:
         """A reply has only the session's total cost, so the turn's own is known only with `cost_before`."""
         facts = [f"handler {reply['handler']}"] if reply.get("handler") else []
@@ -83,11 +105,16 @@ class Display:
             else:
                 facts.append(dollars(total - cost_before) + (f" ({in_all})" if cost_before else ""))
         frames.show_end(reply, facts, to=self._work, margin=self._margin)
+        self._began = time.monotonic()
 
     def _status_lines(self) -> RenderableType:
         doing = "Stopping; Ctrl-C again leaves at once" if self.stopping else self._doing
-        self._spinner.text = line(f"{doing} · {time.monotonic() - self._began:.0f}s", "dim")
-        draft = self._draft
-        text = "".join(draft[seq] for seq in sorted(draft))[-_DRAFT_LINES * out.width :]
-        rows = Text(printable(text)).wrap(out, out.width)[-_DRAFT_LINES:] if text else []
-        return Group(*rows, Text(self._margin, end=""), self._spinner)
+        typing, draft = self._typing, self._draft
+        hint = f" · {self.hint}" if self.hint and not (typing or self.stopping) else ""
+        self._spinner.text = line(f"{doing} · {time.monotonic() - self._began:.0f}s{hint}", "dim")
+        written = _last_rows("".join(draft[seq] for seq in sorted(draft)))
+        return Group(*written, Text(self._margin, end=""), self._spinner, *_last_rows(typing and f"{typing}█"))
+
+
+def _last_rows(text: str) -> list[Text]:
+    return list(Text(printable(text[-_DRAFT_LINES * out.width :])).wrap(out, out.width))[-_DRAFT_LINES:] if text else []

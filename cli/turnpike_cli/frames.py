@@ -2,20 +2,25 @@
 
 import json
 import textwrap
+from collections.abc import Mapping
+from typing import Any
 
+from rich.cells import chop_cells
 from rich.console import Console
 from rich.text import Text
 
 from turnpike_cli.terminal import counted, line, say
 from turnpike_core.agents import AGENTS
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_core.values.shapes import as_object, as_objects, as_text
+from turnpike_core.values.shapes import as_list, as_object, as_objects, as_text
 from turnpike_core.values.text import printable
 
 _RESULT_LINES = 4
 _MAX_WIDTH = 400  # This is wider than a terminal. A result can be megabytes on one line.
 # A tool call is shown with the first of these arguments that it has.
 _SUMMARY_ARGUMENTS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description", "skill")
+_ASKS = {"approval": "needs approval", "question": "asks", "plan": "has a plan to approve"}
+_GUTTER = "  │ "
 
 
 def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") -> None:
@@ -23,6 +28,8 @@ def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") 
     for block in as_objects(as_object(frame.get("message")).get("content")):
         if frame.get("type") == "message_complete" and block.get("type") == "text":
             _prose(as_text(block.get("text")), words, margin)
+    if frame.get("type") == "input_requested":
+        show_input(frame, to=work, margin=margin)
     for row in _work(frame):
         work.print(Text(margin) + row, no_wrap=True, overflow="ellipsis", soft_wrap=not work.is_terminal)
 
@@ -47,6 +54,30 @@ def show_warnings(outcome: JsonObject, *, to: Console, margin: str = "") -> None
         to.print(line(f"{margin}warning ({found['code']}): {found['message']}", "yellow"), soft_wrap=True)
 
 
+def show_input(asked: Mapping[str, Any], *, to: Console, margin: str = "") -> None:
+    """An input, as listed or as a frame, with its arguments whole: a person must see all that will run.
+
+    Each of their rows is behind a gutter, so that no argument can pass for our own words.
+    """
+    to.print(Text(margin) + line(f"? {what_waits(asked)}", "bold yellow"), soft_wrap=True)
+    rows = [row for name, value in as_object(asked.get("args")).items() for row in _argument(name, value)]
+    if to.is_terminal:
+        width = max(2, to.width - len(margin + _GUTTER))
+        rows = [piece for row in rows for piece in chop_cells(row.expandtabs(4), width) or [""]]
+    if rows:
+        say("\n".join(margin + _GUTTER + row for row in rows), to=to)
+
+
+def show_how_to_answer(asked: Mapping[str, Any], *, to: Console) -> None:
+    command = f"turnpike respond {asked['input_id']}"
+    answers = " --answer TEXT" * len(as_list(asked.get("questions")))
+    say(f"  {command} allow{answers}\n  {command} deny --reason TEXT", "cyan", to=to)
+
+
+def what_waits(asked: Mapping[str, Any]) -> str:
+    return f"{tool_name(as_text(asked.get('function_id')))} {_ASKS.get(as_text(asked.get('kind')), 'needs input')}"
+
+
 def result_text(frame: JsonObject) -> str:
     return "\n".join(as_text(block.get("text")) for block in as_objects(as_object(frame.get("result")).get("content")))
 
@@ -63,7 +94,7 @@ def _prose(text: str, to: Console, margin: str, style: str = "") -> None:
 def _work(frame: JsonObject) -> list[Text]:
     match frame.get("type"):
         case "function_execution_start":
-            tool = _tool_name(as_text(frame.get("function_id")))
+            tool = tool_name(as_text(frame.get("function_id")))
             return [Text.assemble(("● ", "cyan"), line(tool, "bold"), " ", line(_summary(frame.get("args"))))]
         case "function_execution_end":
             lines = result_text(frame).rstrip().splitlines() or ["(no output)"]
@@ -71,10 +102,29 @@ def _work(frame: JsonObject) -> list[Text]:
                 lines[_RESULT_LINES:] = [f"… {counted(len(lines) - _RESULT_LINES, 'more line')}"]
             style = "red" if frame.get("is_error") else "dim"
             return [line(f"  {' ' if at else '└'} {text[:_MAX_WIDTH]}", style) for at, text in enumerate(lines)]
+        case "input_resolved":
+            return [line(f"  {_resolution(frame)}"[:_MAX_WIDTH], "yellow")]
     return []
 
 
-def _tool_name(function_id: str) -> str:
+def _resolution(frame: JsonObject) -> str:
+    if frame.get("by") == "turn":
+        return "withdrawn"
+    if frame.get("by") == "timeout":
+        return "denied, as nobody answered in time"
+    if answers := as_object(frame.get("answers")):
+        return f"answered: {'; '.join(map(as_text, answers.values()))}"
+    word, reason = "allowed" if frame.get("decision") == "allow" else "denied", as_text(frame.get("reason"))
+    return f"{word}: {reason}" if reason else word
+
+
+def _argument(name: str, value: object) -> list[str]:
+    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    label, rows = f"{line(name).plain}:", printable(text).split("\n")
+    return [f"{label} {rows[0]}"] if len(rows) == 1 else [label, *(f"  {row}" for row in rows)]
+
+
+def tool_name(function_id: str) -> str:
     """An agent's built-in tools have its worker's name as a prefix, which tells the reader nothing."""
     worker, _, tool = function_id.partition("::")
     return tool if any(entry.contract.worker == worker for entry in AGENTS.values()) else function_id

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from turnpike_core.config import config_file
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings, variable
 from turnpike_core.errors import ConfigError
+from turnpike_core.values.text import quoted
 
 # A command needs these settings to reach the servers and the engine.
 SERVERS = ("redis_url", "nats_url", "prefix")
@@ -26,6 +28,16 @@ agent_option = click.option(
 )
 
 _STOCK_FLAGS = {"engine_url": ("--url",)}
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def milliseconds(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    """The callback of an option that is a length of time."""
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,9})([smhd])", text)):
+        raise click.BadParameter(f"{quoted(text)} is not a time like 90s, 15m, 2h or 7d")
+    return int(found[1]) * _UNIT_SECONDS[found[2]] * 1000
 
 
 def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -9,6 +9,7 @@ from functools import partial
 from nats.aio.client import Client
 
 from turnpike_cli.running_dev import with_dev_servers
+from turnpike_cli.terminal import note
 from turnpike_core.agents import AGENTS
 from turnpike_core.archive import Waker
 from turnpike_core.blobs import Blobs, open_blobs
@@ -16,6 +17,7 @@ from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ArchiveUnavailable, InvalidRequest, StoreUnavailable, TurnpikeError, UnknownSession
 from turnpike_core.store import Store
+from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.values.text import quoted
 
@@ -59,6 +61,15 @@ async def open_blob_store(settings: Settings) -> AsyncIterator[Blobs]:
     else:
         async with open_broker(settings) as broker:
             yield open_blobs(settings, broker.client)
+
+
+async def announce(settings: Settings, effects: Effects, otherwise: str) -> None:
+    """Tell the services of a stored change. If NATS is down, say so, and what happens `otherwise`."""
+    try:
+        async with open_broker(settings, seconds=1) as broker:
+            await broker.announce(effects)
+    except BrokerUnavailable as error:
+        note(f"{error}. {otherwise}")
 
 
 async def _wake(settings: Settings, store: Store, session: SessionKey) -> None:

@@ -3,14 +3,16 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, CallFailed, ask
+from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, OUTAGES, CallFailed, ask
 from turnpike_cli.checks.fleet import why_queued
 from turnpike_core.contract.events import feed_function, trigger_type
+from turnpike_core.contract.replies import ListedInput
 from turnpike_core.engine import Call, Disconnected, EngineError, Function, Link
-from turnpike_core.errors import Overloaded, RelayDraining, SessionBusy, StoreUnavailable, UnknownTurn
+from turnpike_core.errors import InvalidRequest, Overloaded, SessionBusy, UnknownTurn
 from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import race, within
 from turnpike_core.store.fleet import Overview
@@ -21,11 +23,18 @@ _POLL_SECONDS = 0.5
 _OUTAGE_SECONDS = 60  # A standby relay takes over, or Redis fails over, within this time.
 _REPLY_SECONDS = 5  # The relay holds a reply for a moment, while it delivers the turn's last events.
 _EXPLAIN_SECONDS = 2
-_OUTAGES = (NOT_FOUND, "invocation_stopped", RelayDraining.code, StoreUnavailable.code)
 
 
 class Withdrawn(CallFailed):
     """The turn was stopped before any relay had admitted it."""
+
+
+class Invalid(CallFailed):
+    """The relay refused the request as it stands. Another may be sent under the same turn id."""
+
+
+InputWatcher = Callable[[ListedInput | None], None]
+"""Is told, again and again, of the input that holds the turn up, or that none does."""
 
 
 class Watcher(Protocol):
@@ -46,15 +55,19 @@ class TurnCall:
     """One call of `<agent>::run`. Its `turn_id` makes it safe to call again when a relay is lost or overloaded."""
 
     def __init__(self, link: Link, agent: str, session_id: str) -> None:
-        self.session_id, self.turn_id = session_id, str(uuid.uuid4())
+        self.agent, self.session_id, self.turn_id = agent, session_id, str(uuid.uuid4())
         self.record: JsonObject | None = None
         """The session before this turn, if there was one."""
         self.cost_before: float | None = 0
         """The session's cost when this turn began. None if other turns came between `prepare` and this one."""
-        self._link, self._agent = link, agent
+        self.takes_messages = asyncio.Event()
+        """Until this is set, a steering message could reach an earlier turn, or begin one ahead of this."""
+        self._link = link
         self._next_seq = 0
         self._behind = self._start_found = self._ended = False
-        self._admitted = self._stopping = False
+        self._admitted = self._stopping = self._listening = self._steers = False
+        self._input: ListedInput | None = None
+        self._last_resolved: str | None = None
         self._refused = False
         """Every try so far was refused, so nothing can have run."""
         self._last_error = "the relay does not answer"
@@ -76,18 +89,29 @@ class TurnCall:
             if error.code != NOT_FOUND:
                 raise CallFailed(error.message) from None
             raise CallFailed(
-                f"the engine has no {self._agent}::run of Turnpike's; start `turnpike relay`, or see `turnpike doctor`"
+                f"the engine has no {self.agent}::run of Turnpike's; start `turnpike relay`, or see `turnpike doctor`"
             ) from None
 
-    async def run(self, request: JsonObject, watcher: Watcher) -> JsonObject:
+    def successor(self, turn_id: str, reply: JsonObject) -> "TurnCall":
+        """The call for a turn that was admitted behind this one, which has given this reply."""
+        following = TurnCall(self._link, self.agent, self.session_id)
+        following.turn_id, following.cost_before = turn_id, reply.get("total_cost_usd", 0)
+        following._next_seq, following._behind, following._admitted = self._next_seq, True, True
+        return following
+
+    async def run(self, request: JsonObject, watcher: Watcher, on_input: InputWatcher = lambda _: None) -> JsonObject:
         """The reply, after the watcher has seen all of the turn's frames."""
+        self._steers = request.get("on_busy") == "steer"
         try:
-            await self._listen(watcher)
-            reply: JsonObject = await race(self._call(request, watcher), self._follow(watcher))
+            if not self._listening:
+                await self._listen(watcher)
+                self._listening = True
+            reply: JsonObject = await race(self._call(request, watcher), self._follow(watcher, on_input))
         except Disconnected as error:
             raise Disconnected(f"lost the engine: {error}. {self._may_go_on()}") from None
         if reply.get("busy"):
             raise self._busy()
+        self.takes_messages.set()
         with suppress(EngineError, Disconnected, CallFailed):  # The reply matters more than the last frames.
             await self._show_frames(await self._result(), watcher)
         return reply
@@ -108,11 +132,11 @@ class TurnCall:
         while True:
             try:
                 return await self._link.call(
-                    f"{self._agent}::run", payload, seconds=None, namespace=self._link.namespace
+                    f"{self.agent}::run", payload, seconds=None, namespace=self._link.namespace
                 )
             except EngineError as error:
-                if error.code not in (*_OUTAGES, Overloaded.code):
-                    raise CallFailed(error.message) from None
+                if error.code not in (*OUTAGES, Overloaded.code):
+                    raise (Invalid if error.code == InvalidRequest.code else CallFailed)(error.message) from None
                 self._last_error = error.message.rstrip(".")
                 only_refusals &= error.code in (Overloaded.code, NOT_FOUND)
                 if error.code == Overloaded.code and not self._admitted:
@@ -146,12 +170,12 @@ class TurnCall:
     async def _subscribe(self, feed: str, function_id: str) -> None:
         link, session = self._link, {"session_id": self.session_id}
         if link.observes:
-            source = feed_function(self._agent, feed)
+            source = feed_function(self.agent, feed)
             await link.observe(source, link.namespace, function_id, args=session, capture=["output"])
         else:
-            await link.bind(trigger_type(self._agent, feed), function_id, session)
+            await link.bind(trigger_type(self.agent, feed), function_id, session)
 
-    async def _follow(self, watcher: Watcher) -> Any:
+    async def _follow(self, watcher: Watcher, on_input: InputWatcher) -> Any:
         """Show the turn for as long as a relay answers about it. Returns its stored outcome if the reply is lost."""
         loop = asyncio.get_running_loop()
         with suppress(TimeoutError):
@@ -169,7 +193,9 @@ class TurnCall:
                     silence.reschedule(None)
                     with suppress(EngineError, CallFailed):
                         await self._show_state(turn, watcher)
-                        await self._show_frames(turn, watcher)
+                        found = await self._open_input(turn)
+                        await self._show_frames(turn, watcher)  # The frames that led to an input are shown before it.
+                        on_input(None if found and found["input_id"] == self._last_resolved else found)
                     if turn["outcome"]:
                         await asyncio.sleep(_REPLY_SECONDS)
                         return turn["outcome"]
@@ -181,11 +207,17 @@ class TurnCall:
         """Whether this failure to ask about the turn leaves reason to think that a relay holds its call."""
         if error.code == Overloaded.code:
             return self._admitted
-        return isinstance(error, EngineError) and error.code not in (*_OUTAGES, UnknownTurn.code)
+        return isinstance(error, EngineError) and error.code not in (*OUTAGES, UnknownTurn.code)
 
     async def _show_state(self, turn: JsonObject, watcher: Watcher) -> None:
+        if self._steers or turn["state"] != "waiting":
+            self.takes_messages.set()
         if turn["state"] == "running":
             watcher.running(turn["handler"])
+        elif turn["state"] == "needs_input":
+            watcher.waiting("Waiting for an answer")
+        elif turn["state"] == "waiting" and self._steers:
+            watcher.waiting("Waiting for the session's live turn to take the message")
         elif turn["state"] == "waiting":
             watcher.waiting("Waiting behind the session's live turn")
         elif turn["state"] == "queued" and time.monotonic() >= self._explain_at:
@@ -193,8 +225,17 @@ class TurnCall:
             reason = f"Waiting for a handler in pool {turn['pool']}"
             with suppress(EngineError, CallFailed):  # This caller's token may not be allowed to see the fleet.
                 overview = Overview.model_validate(await ask(self._link, "turnpike::fleet", {}))
-                reason += f": {why}" if (why := why_queued(overview, turn["pool"], self._agent)) else ""
+                reason += f": {why}" if (why := why_queued(overview, turn["pool"], self.agent)) else ""
             watcher.waiting(reason)
+
+    async def _open_input(self, turn: JsonObject) -> ListedInput | None:
+        """The turn's own input, or that of the live turn which it waits behind."""
+        if turn["state"] in ("needs_input", "waiting"):
+            with suppress(EngineError, CallFailed):  # An older relay has no such function.
+                self._input = next(iter((await self._ask("inputs::list"))["inputs"]), None)
+        else:
+            self._input = None
+        return self._input
 
     async def _show_frames(self, turn: JsonObject, watcher: Watcher) -> None:
         more = self._start_found or await self._find_start(turn)
@@ -202,20 +243,24 @@ class TurnCall:
             page = await self._ask("events::list", from_seq=self._next_seq)
             self._next_seq, more = page["next_seq"], page["has_more"]
             for item in page["events"]:
-                if not self._ended:  # Frames after `agent_end` belong to the next turn.
-                    watcher.frame(item["event"])
-                    self._ended = item["event"].get("type") == "agent_end"
+                watcher.frame(frame := item["event"])
+                if frame.get("type") == "input_resolved":
+                    self._last_resolved = frame["input_id"]
+                elif frame.get("type") == "agent_end":  # The frames after it belong to the next turn.
+                    self._next_seq, self._ended = item["seq"] + 1, True
+                    break
 
     async def _find_start(self, turn: JsonObject) -> bool:
         """Skip the frames of earlier turns. Returns False while this turn has no place in the feed."""
         start = None
-        if turn["state"] in ("queued", "running"):
+        if turn["state"] in ("queued", "running", "needs_input"):
             start = await self._after_the_last_turn()
             # If this turn has settled meanwhile, the last `agent_end` in the feed may have been its own.
             turn = await self._result()
         if turn["state"] == "settled":
             start = turn["frames"]["from_seq"] if turn["frames"] else None
         if start is not None:
+            start = max(start, self._next_seq) if self._steers else start  # A turn is shown from its message on.
             self.cost_before = self.cost_before if start == self._next_seq else None
             self._next_seq, self._start_found = start, True
         return self._start_found
@@ -235,12 +280,12 @@ class TurnCall:
         return turn
 
     async def _ask(self, verb: str, **fields: object) -> Any:
-        return await ask(self._link, f"{self._agent}::{verb}", {"session_id": self.session_id, **fields})
+        return await ask(self._link, f"{self.agent}::{verb}", {"session_id": self.session_id, **fields})
 
     def _busy(self) -> SessionBusy:
         return SessionBusy(
             f"session {quoted(self.session_id)} has a live turn; "
-            "queue behind it with --set on_busy=enqueue, or `turnpike stop` it"
+            "give --on-busy steer, enqueue or interrupt, or `turnpike stop` it"
         )
 
     def _may_go_on(self) -> str:

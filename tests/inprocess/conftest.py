@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.commands.terminal import new_shell  # noqa: F401 (a fixture)
 from tests.harness.inprocess_fleet import InProcessFleet
 from tests.harness.pooled import *  # noqa: F403 (the fixtures)
 from tests.harness.pooled import add_pools

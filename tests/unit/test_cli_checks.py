@@ -140,6 +140,14 @@ def test_a_gate_that_does_not_cover_everything_is_a_warning(on, functions, expec
     assert all(status == "warning" and words in text for (status, text), words in zip(found, expected, strict=True))
 
 
+def test_the_gates_check_knows_the_live_setting_and_offers_it_where_it_would_work():
+    functions = ["claude::run", "codex::run", "opencode::run", CHECK_PERMISSIONS]
+    asked, claude, opencode = gate.judge({"live": {"gate": ["codex"]}}, functions)
+    assert asked.message == f"{CHECK_PERMISSIONS} is asked about each codex tool call"
+    assert claude.remedy.startswith("add claude to the live setting `gate`")
+    assert opencode.remedy.startswith("leave opencode out")
+
+
 @pytest.mark.parametrize(
     ("saved", "chosen", "functions", "asked"),
     [

@@ -9,6 +9,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.contract.gate import CHECK_PERMISSIONS, EVALUATE, has_had_policy
 from turnpike_core.engine import Disconnected, EngineError
 from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_list
 
 
 async def check(settings: Settings, configs: Mapping[str, JsonObject], functions: Collection[str]) -> list[Finding]:
@@ -29,7 +30,9 @@ async def _missing_policys_answer(settings: Settings) -> str:
 
 
 def _gated(configs: Mapping[str, JsonObject], functions: Collection[str]) -> list[str]:
-    return [agent for agent in AGENTS if f"{agent}::run" in functions and configs.get(agent, {}).get("approval_gate")]
+    listed = as_list(configs.get("live", {}).get("gate"))
+    served = [agent for agent in AGENTS if f"{agent}::run" in functions]
+    return [agent for agent in served if agent in listed or configs.get(agent, {}).get("approval_gate")]
 
 
 def _candidates(configs: Mapping[str, JsonObject], chosen: str) -> list[str]:
@@ -61,4 +64,6 @@ def judge(
         yield warning("gate", problem, f"start its worker in the relay's namespace{other}")
     for agent in (agent for agent in served if agent not in gated):
         problem = f"{agent} is not gated: whoever can call {agent}::run can run commands that the policy never sees"
-        yield warning("gate", problem, f"leave {agent} out of the relay's `agents`, or deny callers {agent}::*")
+        remedy = f"leave {agent} out of the relay's `agents`, or deny callers {agent}::*"
+        gate_it = f"add {agent} to the live setting `gate`, " if AGENTS[agent].can_be_gated else ""
+        yield warning("gate", problem, gate_it + remedy)

@@ -6,8 +6,8 @@ import sys
 import click
 
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
-from turnpike_cli.servers import BrokerUnavailable, agent_of_session, open_broker, open_store
-from turnpike_cli.terminal import counted, err, note, print_json, say
+from turnpike_cli.servers import agent_of_session, announce, open_store
+from turnpike_cli.terminal import counted, err, print_json, say
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
@@ -46,11 +46,7 @@ async def _stop(settings: Settings, session_id: str, turn_id: str | None, agent:
         agent = await agent_of_session(store, session_id, agent)
         stopped, effects = await store.turns.stop(agent, session_id, turn_id)
     if stopped:
-        try:
-            async with open_broker(settings, seconds=1) as broker:
-                await broker.announce(effects)
-        except BrokerUnavailable as error:
-            note(f"{error}. The stop is stored; a handler sees it when it next renews its lease.")
+        await announce(settings, effects, "The stop is stored; a handler sees it when it next renews its lease.")
     return stopped
 
 

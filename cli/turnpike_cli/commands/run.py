@@ -8,17 +8,18 @@ import shlex
 import signal
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, get_args
 
 import click
 
-from turnpike_cli import frames
+from turnpike_cli import frames, keyboard
 from turnpike_cli.caller import open_bus
+from turnpike_cli.conversation import Conversation
 from turnpike_cli.display import Display
 from turnpike_cli.main import INTERRUPTED
-from turnpike_cli.options import ENGINE, json_option, with_settings
+from turnpike_cli.options import ENGINE, json_option, milliseconds, with_settings
 from turnpike_cli.running_dev import RunningDev, with_dev_engine
 from turnpike_cli.terminal import err, note, print_json
 from turnpike_cli.turn_call import TurnCall, Withdrawn
@@ -26,13 +27,16 @@ from turnpike_core.agents import AGENTS, DEFAULT_AGENT
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.attachments import Attachment
+from turnpike_core.contract.inputs import OnInput
 from turnpike_core.contract.names import meant, spelled
-from turnpike_core.engine import Disconnected
-from turnpike_core.runtime.tasks import Shutdown, forever, race
+from turnpike_core.contract.requests import RunRequest
+from turnpike_core.engine import EngineError, Link
+from turnpike_core.runtime.tasks import Shutdown
 from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object
 from turnpike_core.values.text import quoted
 
-_LAST_STOP_SECONDS = 2
+_CONFIGURATION_SECONDS = 5
 
 
 def _fields(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> JsonObject:
@@ -102,6 +106,23 @@ def _permission_modes() -> list[str]:
 @click.option("--pool", metavar="POOL", help="The pool of handlers to run in.")
 @click.option("--permission-mode", type=click.Choice(_permission_modes()), help="What the agent may do unasked.")
 @click.option(
+    "--on-busy",
+    type=click.Choice(get_args(RunRequest.model_fields["on_busy"].annotation)),
+    help="What to do if the session has a live turn. [default: reject]",
+)
+@click.option(
+    "--on-input",
+    type=click.Choice(get_args(OnInput)),
+    help="What to do with a call that needs a person. [default: as configured, or else wait on a terminal]",
+)
+@click.option(
+    "--input-timeout",
+    "input_timeout_ms",
+    metavar="TIME",
+    callback=milliseconds,
+    help="Deny what nobody has answered after this long: 15m. [default: as configured]",
+)
+@click.option(
     "--set", "more", metavar="FIELD=VALUE", multiple=True, callback=_fields, help="Any other field, as JSON or text."
 )
 @json_option
@@ -121,6 +142,8 @@ def run(
 
     It calls <agent>::run over the bus, as any caller would. A PROMPT of - is read from stdin. Under
     `turnpike dev` a new session works in the current directory.
+
+    On a terminal it asks you about each call that needs a person, and a line that you type steers the turn.
 
     The agent's words go to stdout and all else to stderr; with --json, stdout has only the reply. Exits with 1 if the
     turn fails.
@@ -168,12 +191,18 @@ async def _run(
             request["cwd"] = str(Path.cwd())
         if dev and dev.scripted:
             note("The model is scripted, as `turnpike dev --scripted` asked.")
-        shutdown = _on_signals()
+        contract, shutdown = AGENTS[agent].contract, _on_signals()
         try:
-            with Display(agent, silent=as_json) as display:
+            with Display(agent, silent=as_json) as display, ExitStack() as stack:
                 if display.animated:
-                    request = AGENTS[agent].contract.with_drafts(request)
-                reply = await _until_settled(turn, request, display, shutdown)
+                    request = contract.with_drafts(request)
+                keys, offers_to_wait = None, False
+                if display.animated and keyboard.is_at_hand():
+                    keys = stack.enter_context(keyboard.Keyboard(display))
+                    display.hint = "type to steer" if contract.can_steer else ""
+                    offers_to_wait = await _may_offer_to_wait(link, agent, request, (dev or settings).prefix)
+                conversation = Conversation(link, turn, display, keys, shutdown)
+                reply = await conversation.run(request, offers_to_wait=offers_to_wait)
         except Withdrawn:
             note("Stopped before the turn was admitted; nothing ran.")
             return INTERRUPTED
@@ -184,7 +213,7 @@ async def _run(
         print_json(reply)
         frames.show_warnings(reply, to=err)
     else:
-        display.end(reply, turn.cost_before)
+        display.end(reply, conversation.turn.cost_before)
         if not session:
             which = "" if agent == DEFAULT_AGENT else f" --agent {agent}"
             note(f'Continue with: turnpike run{which} -s {turn.session_id} "..."')
@@ -201,24 +230,12 @@ def _on_signals() -> Shutdown:
     return shutdown
 
 
-async def _until_settled(
-    turn: TurnCall, request: JsonObject, display: Display, shutdown: Shutdown
-) -> JsonObject | None:
-    """The reply, or None if a second signal came first."""
-
-    async def stop_when_asked() -> None:
-        await shutdown.asked.wait()
-        display.stopping = True
-        await race(_stop_and_wait(turn), shutdown.hurried.wait())
-
+async def _may_offer_to_wait(link: Link, agent: str, request: JsonObject, config_id: str) -> bool:
+    """Whether neither the user nor the operator has chosen `on_input`, so that a person at the keyboard decides it."""
+    if "on_input" in request or not AGENTS[agent].can_be_gated:
+        return False
     try:
-        return await race(turn.run(request, display), stop_when_asked())
-    except BrokenPipeError:  # Nobody reads the output any more, so the turn should stop spending.
-        with suppress(TimeoutError, Disconnected):
-            await asyncio.wait_for(turn.stop(), _LAST_STOP_SECONDS)
-        raise
-
-
-async def _stop_and_wait(turn: TurnCall) -> NoReturn:
-    await turn.stop()
-    await forever()
+        stored = await link.call("configuration::get", {"id": config_id}, seconds=_CONFIGURATION_SECONDS)
+    except (EngineError, TimeoutError):  # Not every engine has the function, and not every token may call it.
+        return True
+    return as_object(as_object(stored).get("value")).get("on_input") is None

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shlex
 import sys
 import time
 from typing import Any
@@ -11,29 +12,27 @@ from rich.table import Table
 from rich.text import Text
 
 from turnpike_cli.checks.fleet import why_queued
-from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
+from turnpike_cli.frames import what_waits
+from turnpike_cli.options import SERVERS, agent_option, json_option, milliseconds, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
 from turnpike_cli.terminal import STATUS_STYLES, dollars, duration, facts, line, note, print_json, print_table, table
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
-from turnpike_core.contract.queries import MAX_PAGE, SessionsQuery
+from turnpike_core.contract.queries import MAX_PAGE, InputsQuery, SessionsQuery
 from turnpike_core.errors import UnknownCursor
 from turnpike_core.queries import sessions as queries
+from turnpike_core.queries.inputs import list_inputs
 from turnpike_core.store import Store
+from turnpike_core.store.keys import session_key
 from turnpike_core.store.turns import expired, unknown_pool
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
 
 def _time_ago(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (found := re.fullmatch(r"([0-9]{1,9})([smhd])", text)):
-        raise click.BadParameter(f"{quoted(text)} is not a time like 90s, 15m, 2h or 7d")
-    return max(0, int((time.time() - int(found[1]) * _UNIT_SECONDS[found[2]]) * 1000))
+    ago = milliseconds(context, parameter, text)
+    return None if ago is None else max(0, int(time.time() * 1000) - ago)
 
 
 @click.command()
@@ -69,6 +68,9 @@ def sessions(
                 pools = [*configuration.live.pools, *(pool.name for pool in (await store.fleet.overview()).pools)]
                 if query.pool not in ("default", *pools):
                     raise unknown_pool(query.pool, pools)
+            for record in records:
+                if record["status"] == "working" and await _needs_input(store, record):
+                    record["needs_input"] = True
             return records, following
 
     records, following = asyncio.run(read())
@@ -103,6 +105,15 @@ async def _page(
     return records, None
 
 
+async def _needs_input(store: Store, record: JsonObject) -> bool:
+    live = (await store.sessions.read(session_key(record["agent"], record["session_id"]))).live
+    return live is not None and live.state == "needs_input"
+
+
+def _shown_status(record: JsonObject, *, needs_input: bool) -> Text:
+    return line("needs_input", "magenta") if needs_input else line(record["status"], STATUS_STYLES[record["status"]])
+
+
 def _listing(records: list[JsonObject]) -> Table:
     columns = "SESSION", "AGENT", "STATUS", "POOL", "TURNS", "COST", "AGO"
     listing = table(*columns, numbers=("TURNS", "COST", "AGO"), ids=("SESSION", "POOL"))
@@ -111,7 +122,7 @@ def _listing(records: list[JsonObject]) -> Table:
         listing.add_row(
             line(record["session_id"]),
             record["agent"],
-            line(record["status"], STATUS_STYLES[record["status"]]),
+            _shown_status(record, needs_input="needs_input" in record),
             line(record["pool"]),
             str(record["turns"]),
             _cost(record),
@@ -135,7 +146,7 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
     rows: dict[str, str | Text | None] = {
         "Session": session,
         "Agent": AGENTS[found["agent"]].contract.title,
-        "Status": line(record["status"], STATUS_STYLES[record["status"]]),
+        "Status": _shown_status(record, needs_input=turn is not None and turn["state"] == "needs_input"),
         "Live turn": turn and turn["turn_id"],
         "": turn and _turn_state(turn),
         "Held up": why,
@@ -154,13 +165,17 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
 
 
 async def _status(settings: Settings, session_id: str, agent: str | None) -> tuple[JsonObject, str | None]:
-    """What `<agent>::status` returns, and why the live turn is still queued, if it is."""
+    """What `<agent>::status` returns, and what holds the live turn up, if anything does."""
     async with open_store(settings) as store:
         agent = await agent_of_session(store, session_id, agent)
         found = await queries.status(store, AGENTS[agent].contract, session_id)
         turn, why = found.get("turn"), None
         if turn and turn["state"] == "queued":
             why = why_queued(await store.fleet.overview(), turn["pool"], agent)
+        elif turn and turn["state"] == "needs_input":
+            query = InputsQuery.parse({"session_id": session_id})
+            for asked in (await list_inputs(store, agent, query, sys.maxsize))["inputs"]:
+                why = f"{what_waits(asked)}; `turnpike inputs {shlex.quote(session_id)}` shows how to answer"
     if not found["record"]:
         raise expired(session_id, found.get("expired_at_ms") or int(time.time() * 1000))
     return {"agent": agent, **found}, why
@@ -168,6 +183,8 @@ async def _status(settings: Settings, session_id: str, agent: str | None) -> tup
 
 def _turn_state(turn: JsonObject) -> str:
     where = f"on {turn['handler']}" if turn["state"] == "running" else f"in pool {turn['pool']}"
+    if turn["state"] == "needs_input":
+        where = f"on {turn['handler'] or 'no handler'}"
     return f"{turn['state']} {where} for {_since(turn['since_ms'])}"
 
 

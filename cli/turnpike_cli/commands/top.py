@@ -83,6 +83,8 @@ def _screen(overview: Overview, trouble: str = "", height: int | None = None) ->
 def _heading(overview: Overview) -> Text:
     relay = line(f"active relay: {overview.relay}", "green") if overview.relay else line("no active relay", "red")
     parts = [line("Turnpike", "bold"), line(f"{datetime.fromtimestamp(overview.now_ms / 1000):%H:%M:%S}", "dim"), relay]
+    if overview.needing_input:
+        parts.append(line(f"{counted(overview.needing_input, 'turn')} needing input", "magenta"))
     if overview.delivery_lag_ms > _LAG_WORTH_SHOWING_MS:
         parts.append(line(f"events are {duration(overview.delivery_lag_ms)} late", "yellow"))
     return Text("  ").join(parts)

@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import re
+import signal
 import struct
 import sys
 import termios
@@ -13,6 +14,7 @@ import threading
 from unittest import mock
 
 import psutil
+import pytest
 from click.testing import CliRunner
 
 from tests.harness import eventually, forking, scaled
@@ -24,7 +26,24 @@ from turnpike_dev.services import settings_environment
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"
 SHOWN = r"\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ON_ITS_OWN_TERMINAL = "import os, sys; os.login_tty(1); os.execv(sys.argv[1], sys.argv[1:])"
 _OUR_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[mhlAHK]")
+
+
+@pytest.fixture
+def new_shell(tmp_path_factory):
+    shells = []
+    # A background job ignores SIGINT, and commands would inherit that from this process.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def make(settings, **options):
+        shells.append(Shell(tmp_path_factory.mktemp("sh"), settings, **options))
+        return shells[-1]
+
+    yield make
+    for shell in shells:
+        shell.close()
+    signal.signal(signal.SIGINT, inherited)
 
 
 class Shell:
@@ -48,10 +67,14 @@ class Shell:
         for command in self._started:
             command.process.kill()
             command.process.wait(scaled(30))
+            command.close()
 
-    def start(self, *arguments, env=None, terminal=False, stdin=""):
+    def start(self, *arguments, env=None, terminal=False, keyboard=False, stdin=""):
+        """With `terminal` the output goes to one, and with `keyboard` the input comes from it too."""
         argv = [*self._program, *map(str, arguments)]
-        self._started.append(Command(argv, self.cwd, self.environment | (env or {}), terminal, stdin))
+        if keyboard:
+            argv = [sys.executable, "-ISc", _ON_ITS_OWN_TERMINAL, *argv]
+        self._started.append(Command(argv, self.cwd, self.environment | (env or {}), terminal or keyboard, stdin))
         return self._started[-1]
 
     def run(self, *arguments, status=0, **options):
@@ -59,6 +82,9 @@ class Shell:
 
     def json(self, *arguments):
         return json.loads(self._inline(*arguments, "--json", status=0).stdout)
+
+    def prints(self, *arguments, status=0):
+        return self._inline(*arguments, status=status).output
 
     def refuses(self, *arguments, saying, status=1):
         result = self._inline(*arguments, status=status)
@@ -88,6 +114,7 @@ class Command:
 
     def __init__(self, argv, cwd, environment, terminal, stdin):
         ours, theirs = zip(*([pty.openpty()] if terminal else [os.pipe(), os.pipe()]), strict=True)
+        self._keys = os.dup(ours[0]) if terminal else None
         if terminal:
             fcntl.ioctl(ours[0], termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
         reading, writing = os.pipe()
@@ -118,6 +145,19 @@ class Command:
     def screen(self):
         """`out` without colours and cursor movements."""
         return _OUR_SEQUENCES.sub("", self.out).replace("\r", "")
+
+    @property
+    def echoes(self):
+        """Whether the terminal itself shows what is typed, as a shell expects."""
+        return bool(termios.tcgetattr(self._keys)[3] & termios.ECHO)
+
+    def type(self, keys):
+        os.write(self._keys, keys.encode())
+
+    def close(self):
+        if self._keys is not None:
+            os.close(self._keys)
+            self._keys = None
 
     def wait_for(self, words):
         def shown():

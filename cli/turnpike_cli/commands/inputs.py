@@ -1,0 +1,137 @@
+"""`turnpike inputs` and `turnpike respond`. They need no engine or relay."""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import click
+
+from turnpike_cli import frames
+from turnpike_cli.options import SERVERS, json_option, with_settings
+from turnpike_cli.servers import agent_of_session, announce, open_store
+from turnpike_cli.terminal import counted, duration, err, line, note, out, print_json, say
+from turnpike_core.agents import AGENTS
+from turnpike_core.config.config_file import Configuration
+from turnpike_core.config.settings import Settings
+from turnpike_core.contract.queries import InputsQuery, RespondRequest
+from turnpike_core.contract.replies import ListedInput
+from turnpike_core.errors import UnknownInput, WrongAnswer
+from turnpike_core.queries import inputs as queries
+from turnpike_core.store import Store
+from turnpike_core.store.inputs import Response
+from turnpike_core.values.text import quoted
+
+_DONE = {"allow": "allowed", "deny": "denied"}
+
+
+@click.command()
+@with_settings(SERVERS)
+@click.argument("session", required=False)
+@click.option("--agent", type=click.Choice(list(AGENTS)), help="Only this agent's inputs.")
+@json_option
+def inputs(configuration: Configuration, session: str | None, agent: str | None, as_json: bool) -> None:
+    """Show the approvals, questions and plans that wait for a person: agent by agent, oldest first.
+
+    With --json, each is a line.
+    """
+
+    async def show() -> int:
+        count = 0
+        async with open_store(configuration.settings) as store:
+            chosen = agent if session is None else await agent_of_session(store, session, agent)
+            for name in [chosen] if chosen else AGENTS:
+                async for found in _open_inputs(store, name, session):
+                    if as_json:
+                        print_json({"agent": name, **found})
+                    else:
+                        _show(name, found, is_first=not count)
+                    count += 1
+        return count
+
+    if not asyncio.run(show()) and not as_json:
+        note("Nothing waits for an answer.")
+
+
+async def _open_inputs(store: Store, agent: str, session_id: str | None = None) -> AsyncIterator[ListedInput]:
+    cursor: str | None = "0"
+    while cursor:
+        query = InputsQuery.parse({"session_id": session_id, "cursor": cursor})
+        page = await queries.list_inputs(store, agent, query, sys.maxsize)
+        for found in page["inputs"]:
+            yield found
+        cursor = page["next_cursor"]
+
+
+def _show(agent: str, found: ListedInput, *, is_first: bool) -> None:
+    now = time.time() * 1000
+    times = f"asked {duration(now - found['since_ms'])} ago · denied in {duration(found['expires_at_ms'] - now)}"
+    if not is_first:
+        out.print()
+    out.print(line(found["session_id"], "bold") + line(f" · {agent} · {times}", "dim"), soft_wrap=True)
+    frames.show_input(found, to=out)
+    frames.show_how_to_answer(found, to=out)
+
+
+@click.command()
+@with_settings(SERVERS)
+@click.argument("input_id", metavar="INPUT")
+@click.argument("decision", type=click.Choice(list(_DONE)))
+@click.option("--reason", metavar="TEXT", help="Why. The agent is told the reason for a denial.")
+@click.option("--answer", "answers", metavar="TEXT", multiple=True, help="One for each question, in their order.")
+@json_option
+def respond(
+    configuration: Configuration,
+    input_id: str,
+    decision: str,
+    reason: str | None,
+    answers: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Answer an input that `turnpike inputs` shows, so that its turn goes on.
+
+    Exits with 1 if it had been answered already, since the first answer stands.
+    """
+    if answers and decision == "deny":
+        raise click.UsageError("a denial takes no --answer; give a --reason")
+    request = RespondRequest.parse({"input_id": input_id, "decision": decision, "reason": reason})
+    response = asyncio.run(_respond(configuration.settings, request, answers))
+    if as_json:
+        about = {"turn_id": response.turn_id, "accepted": response.accepted, "decision": response.decision}
+        print_json({"input_id": input_id, **about})
+    elif response.accepted:
+        say(f"{'Answered' if answers else _DONE[decision].capitalize()}. Turn {quoted(response.turn_id)} goes on.")
+    else:
+        say(f"The input was {_DONE[response.decision]} already, and that answer stands.", to=err)
+    sys.exit(0 if response.accepted else 1)
+
+
+async def _respond(settings: Settings, request: RespondRequest, answers: tuple[str, ...]) -> Response:
+    async with open_store(settings) as store:
+        if request.decision == "allow" and (found := await _find(store, request.input_id)):
+            request = RespondRequest.parse(request.values() | {"answers": _by_question(found, answers)})
+        for agent in AGENTS:  # An input's id does not say whose it is.
+            with suppress(UnknownInput):
+                response = await queries.respond(store, agent, request)
+                await announce(settings, response.effects, "The answer is stored, and the turn will find it.")
+                return response
+    raise UnknownInput(f"there is no input {quoted(request.input_id)}; `turnpike inputs` shows those that wait")
+
+
+async def _find(store: Store, input_id: str) -> ListedInput | None:
+    for agent in AGENTS:
+        async for found in _open_inputs(store, agent):
+            if found["input_id"] == input_id:
+                return found
+    return None
+
+
+def _by_question(found: ListedInput, answers: tuple[str, ...]) -> dict[str, str]:
+    questions = found["questions"]
+    if len(answers) == len(questions):
+        return dict(zip(questions, answers, strict=True))
+    if not questions:
+        raise WrongAnswer("the input is not a question, so it takes no --answer")
+    listed = ", ".join(map(quoted, questions))
+    raise WrongAnswer(f"the input has {counted(len(questions), 'question')}; give one --answer for each: {listed}")
