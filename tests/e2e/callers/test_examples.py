@@ -40,7 +40,7 @@ def blocks(page, language):
 @pytest.fixture
 def try_out(pooled, tmp_path):
     """Runs a command in a directory that holds the recipes. It must exit by itself."""
-    for code in blocks("docs/turns.md", "python"):
+    for code in blocks("docs/recipes.md", "python"):
         (tmp_path / code.split()[1]).write_text(code)
 
     def run(*command, **variables):
@@ -84,7 +84,7 @@ def test_the_recipes_allow_the_commands_that_their_prompts_need(try_out, repos, 
 
 
 def test_the_recipes_repeat_a_call_that_was_refused_as_overloaded():
-    passing = re.search(r"^PASSING = (.+)", blocks("docs/turns.md", "python")[0], re.MULTILINE)
+    passing = re.search(r"^PASSING = (.+)", blocks("docs/recipes.md", "python")[0], re.MULTILINE)
     assert "overloaded" in ast.literal_eval(passing[1])
 
 

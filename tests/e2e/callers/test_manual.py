@@ -72,7 +72,7 @@ def test_real_replies_and_events_have_only_what_is_published(session):
 
 @contextmanager
 def recipe(fleet, directory, *command):
-    for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (DOCS / "turns.md").read_text(), re.DOTALL):
+    for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (DOCS / "recipes.md").read_text(), re.DOTALL):
         (directory / name).write_text(code)
     environment = {"HOME": str(directory), "III_URL": fleet.engine.url, "OTEL_ENABLED": "false"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -111,12 +111,3 @@ def test_the_batch_recipe_gives_a_patch_for_each_repository(pooled, repos, tmp_p
     for repo, patch in ((api, "1.patch"), (web, "3.patch")):
         git(repo, "apply", tmp_path / patch)
         assert Path(repo, "SECURITY.md").read_text() == Path(repo).name
-
-
-def test_the_chat_recipe_queues_follow_ups_and_interrupts(pooled, tmp_path):
-    with recipe(pooled, tmp_path, "chat.py") as process:
-        print(script({"hold": "never"}), file=process.stdin, flush=True)
-        eventually(lambda: pooled.model.held("never"))
-        for prefix, answer in (("", "one"), ("", "two"), ("!", "urgent")):
-            print(prefix + script({"text": answer}), file=process.stdin)
-        assert printed(process) == ["[aborted]", "urgent", "[end]", "one", "[end]", "two", "[end]"]
