@@ -63,6 +63,7 @@ def test_the_demo_runs_from_a_wheel_and_leaves_nothing(installed, new_shell, now
         *("The model is scripted", "└ plum, noted on A", "done · handler A"),
         *("● Bash cat note.txt", "└ plum, noted on A", "done · handler B"),
         *("└ step 1 on B", "└ step 2 on C", "done · handler C"),
+        *("? Bash needs approval", "No handler is left", "allowed", "└ released on D", "done · handler D"),
     ]
     for words in story:
         assert words in screen
