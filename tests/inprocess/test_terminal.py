@@ -22,13 +22,6 @@ def shell(pooled, new_shell):
     return new_shell(pooled.settings)
 
 
-def open_input(session, other_than=None):
-    def found():
-        return [asked for asked in session.call("inputs::list")["inputs"] if asked != other_than]
-
-    return eventually(found, "an input")[0]
-
-
 def resolutions(session):
     resolved = (frame for frame in session.events() if frame["type"] == "input_resolved")
     return [(frame["decision"], frame.get("reason") or frame.get("answers")) for frame in resolved]
@@ -54,7 +47,7 @@ def test_run_asks_its_user_and_what_was_typed_earlier_is_no_answer(pooled, shell
         run.wait_for(prompt)
         run.type(keys)
     run.wait_for("│ command: echo elsewhere")
-    claude.call("respond", input_id=open_input(claude)["input_id"], decision="deny", reason="says Ada")
+    claude.respond(claude.open_input(), "deny", reason="says Ada")
 
     screen = run.finish().screen
     answers = {"Which fruit?": "pear", "Why?": "süß"}
@@ -90,7 +83,7 @@ def test_the_end_of_input_leaves_a_question_open_and_ctrl_c_stops_its_turn(shell
     run = shell.start("run", "-s", claude.id, script({"shell": "true"}), keyboard=True)
     run.wait_for(ALLOW_SHELL)
     run.type("\x04")
-    run.wait_for(f"turnpike respond {open_input(claude)['input_id']} allow")
+    run.wait_for(f"turnpike respond {claude.open_input()['input_id']} allow")
 
     run.type("\x03")
 
@@ -154,8 +147,7 @@ def test_every_command_shows_a_parked_turn_and_respond_wakes_it(shell, caller, a
     pool, _ = add_handlers(agents="codex", hold_seconds=0)
     session = Session(caller, "codex", pool=pool, on_input="wait")
     turn_id = session.start(script(QUESTION, {"shell": f"echo '{HOSTILE}'"}))
-    question = open_input(session)
-    eventually(lambda: session.status()["turn"]["handler"] is None)
+    question = session.parked()
 
     assert shell.json("inputs", session.id) == {"agent": "codex", **question}
     assert f"turnpike respond {question['input_id']} allow --answer TEXT --answer TEXT" in shell.prints("inputs")
@@ -171,7 +163,7 @@ def test_every_command_shows_a_parked_turn_and_respond_wakes_it(shell, caller, a
     assert shell.json(*allow, "--answer", "plum", "--answer", "a=b")["accepted"]
     shell.refuses("respond", question["input_id"], "deny", saying="allowed already")
 
-    approval = open_input(session, other_than=question)["input_id"]
+    approval = session.open_input(after=question)["input_id"]
     shell.refuses("respond", approval, "allow", "--answer", "yes", saying="takes no --answer")
     shell.prints("respond", approval, "deny", "--reason", "not that")
     session.settled(turn_id)
