@@ -47,15 +47,15 @@ class Conversation:
         With `offers_to_wait`, turns wait for a person if the relay lets them.
         """
         self._request = request
-        duties = [self._follow_turns(offers_to_wait), self._attend_to_inputs(), self._until_hurried()]
+        sending = self._send_messages(self._keyboard) if self._keyboard else forever()
         try:
-            return await race(*duties, self._send_messages(self._keyboard) if self._keyboard else forever())
+            return await race(self._follow_turns(offers_to_wait), self._attend_to_inputs(), sending, self._hurried())
         except BrokenPipeError:  # Nobody reads the output any more, so the turn should stop spending.
             with suppress(TimeoutError, Disconnected):
                 await asyncio.wait_for(self.turn.stop(), _LAST_STOP_SECONDS)
             raise
 
-    async def _until_hurried(self) -> None:
+    async def _hurried(self) -> None:
         await self._shutdown.hurried.wait()
 
     async def _follow_turns(self, offers_to_wait: bool) -> JsonObject | None:
@@ -98,6 +98,8 @@ class Conversation:
     async def _next_message(self) -> tuple[str, JsonObject] | None:
         if self._keyboard:
             await self._keyboard.messages.join()
+            if not self._sent:
+                self._keyboard.end()
         return self._sent.popleft() if self._sent else None
 
     async def _has_joined(self, turn_id: str, turns: set[Any]) -> bool:

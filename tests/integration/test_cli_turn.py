@@ -11,12 +11,13 @@ from tests.e2e.commands.terminal import HOSTILE, SHOWN, Shell
 from tests.harness import scaled
 from tests.harness.waiting import until
 from turnpike_cli import caller, turn_call
-from turnpike_cli.caller import CallFailed, open_bus
+from turnpike_cli.caller import OUTAGES, CallFailed, ask, open_bus
+from turnpike_cli.commands import run
 from turnpike_cli.display import Display
 from turnpike_cli.turn_call import TurnCall, Withdrawn
 from turnpike_core.config.settings import Settings
-from turnpike_core.engine import Function
-from turnpike_core.errors import Overloaded, UnknownTurn
+from turnpike_core.engine import EngineError, Function
+from turnpike_core.errors import Overloaded, RelayDraining, UnknownTurn
 from turnpike_core.runtime.tasks import forever
 
 REPLY = {"result": "done", "stop_reason": "end", "is_error": False}
@@ -36,6 +37,8 @@ class Relay:
             trouble = self.troubles[verb].pop(0) if self.troubles[verb] else None
             if trouble == "overloaded":
                 raise Overloaded("the relay has no room")
+            if trouble == "draining":
+                raise RelayDraining("the relay is leaving")
             self.admitted |= verb == "run" and trouble != "lost"
             return await forever() if trouble else self._answer(verb)
 
@@ -87,6 +90,23 @@ async def test_a_relay_that_stays_overloaded_is_given_up_on(relay, one_turn, mon
     relay.troubles["status"] = ["overloaded"] * 100
     with pytest.raises(CallFailed, match="the relay has no room"):
         await one_turn.prepare()
+
+
+async def test_a_call_that_is_safe_to_repeat_outlasts_an_outage_but_not_for_ever(relay, monkeypatch):
+    relay.troubles["run"] = ["draining"]
+    async with open_bus(relay.settings) as link:
+        assert await ask(link, "claude::run", {}, repeat_on=OUTAGES) == REPLY
+        monkeypatch.setattr(caller, "CALL_SECONDS", scaled(0.5))
+        relay.troubles["run"] = ["draining"] * 100
+        with pytest.raises(EngineError, match="the relay is leaving"):
+            await ask(link, "claude::run", {}, repeat_on=OUTAGES)
+
+
+async def test_run_offers_to_wait_if_the_live_settings_cannot_be_read_in_time(relay, monkeypatch):
+    monkeypatch.setattr(run, "_CONFIGURATION_SECONDS", 0)
+    async with open_bus(relay.settings) as link:
+        assert await run._may_offer_to_wait(link, "claude", {}, "turnpike")
+        assert not await run._may_offer_to_wait(link, "claude", {"on_input": "deny"}, "turnpike")
 
 
 async def test_a_turn_that_is_stopped_while_it_is_refused_is_not_sent_again(relay, one_turn):
