@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from tests.harness import eventually, script
+from tests.harness import eventually, scaled, script
 from tests.harness.sessions import Session
 from turnpike_dev.model.scripts import ASIDE
 
@@ -53,5 +53,5 @@ def test_the_chat_recipe_approves_steers_undoes_and_tries_two_approaches(pooled,
     tell(f"/use {forks['this'][0]}\r{write('more')}", f"{forks['this'][0]}: [approval 6]")
     tell("/stop", "[aborted]")
     chat.type("\x04")
-    chat.process.wait(60)
+    chat.process.wait(scaled(60))
     assert chat.process.returncode == 0
