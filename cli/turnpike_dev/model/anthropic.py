@@ -11,9 +11,7 @@ from turnpike_dev.model.scripts import HistoryItem, Position
 
 _USAGE = {"input_tokens": 100, "output_tokens": 10}
 # Claude Code puts a steering message in a system message, a reminder or a tool's result, according to the model.
-_STEERING = re.compile(
-    r"The user sent a new message while you were working:\n(.*?)\n\nThis is how Claude Code surfaces", re.DOTALL
-)
+_STEERING = re.compile(r"The user sent a new message while you were working:\n(.*?)\n\nThis is how ", re.DOTALL)
 
 
 def history(body: JsonObject) -> Iterator[HistoryItem]:
