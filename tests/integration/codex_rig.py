@@ -9,17 +9,51 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.harness.agents import AgentRig, Listener
+from turnpike_dev.model import script
+from turnpike_functions.agents.protocol import Allow
 
 _MCP_SERVER = """
 import json, sys
 tool = {"name": "ping", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}}
+pong = {"content": [{"type": "text", "text": "pong"}]}
 for request in map(json.loads, sys.stdin):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "", "version": ""}}
-    result = {"initialize": hello, "tools/list": {"tools": [tool]}}.get(request.get("method"), {})
+    result = {"initialize": hello, "tools/list": {"tools": [tool]}, "tools/call": pong}.get(request.get("method"), {})
     if "id" in request:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
 """
 MCP_SERVER = {"command": sys.executable, "args": ["-c", _MCP_SERVER]}
+WRITING_MCP_SERVER = MCP_SERVER | {"args": ["-c", _MCP_SERVER.replace("True}}", "False}}")], "required": True}
+
+
+class Judge(Listener):
+    """Keeps each question whole, and gives the verdict of `rule`, which may be a coroutine function."""
+
+    def __init__(self, rule=lambda asked: Allow()):
+        super().__init__()
+        self.rule = rule
+
+    async def gate(self, asked):
+        self.asked.append(asked)
+        verdict = self.rule(asked)
+        return await verdict if asyncio.iscoroutine(verdict) else verdict
+
+    @property
+    def calls(self):
+        return [(asked.function_id, asked.args) for asked in self.asked]
+
+
+def patch(*lines):
+    return {"tool": "apply_patch", "input": {"text": "\n".join(["*** Begin Patch", *lines, "*** End Patch"])}}
+
+
+def program(text):
+    """A step for a model in code mode."""
+    return {"tool": "exec", "input": {"text": text}}
+
+
+def subagent(*steps):
+    return {"tool": "spawn_agent", "namespace": "multi_agent_v1", "input": {"message": script(*steps)}}
 
 
 class Rig(AgentRig):
@@ -42,6 +76,10 @@ class Rig(AgentRig):
         turn.outcome, turn.thread = turn.ending.outcome, turn.process.native_id
         return turn
 
+    def configure_home(self, text):
+        with (self.driver.home / "config.toml").open("a") as config:
+            config.write(text)
+
     def rollout(self, thread):
         return self.driver.home / self.driver.transcript_files(thread)[0]
 
@@ -60,6 +98,18 @@ def move_to_another_home(rig, thread):
     shutil.rmtree(old)
     os.environ["CODEX_HOME"] = str(new)
     rig.configure()
+
+
+def use_wrapper(rig, first):
+    """Have the rig run a script that runs `first`, and then is the real CLI, which it knows as `$real`."""
+    path = rig.cwd.with_name("wrapped-codex")
+    path.write_text(f'#!/bin/sh\nreal={rig.driver.locate("")}\n{first}\nexec $real "$@"\n')
+    path.chmod(0o755)
+    rig.configure(codex_executable=str(path))
+
+
+def use_only_exec(rig):
+    use_wrapper(rig, '[ "$1" = app-server ] && exit 2')
 
 
 def use_fake_cli(rig, body, **settings):

@@ -120,7 +120,7 @@ async def test_huge_settings_arrive_whole_and_stay_off_the_command_line(rig, mod
     [
         pytest.param("x" * (8 << 20), {}, "agent_start_failed", "maximum length of 1048576", id="long"),
         pytest.param("", {}, "agent_start_failed", "No prompt", id="empty"),
-        pytest.param("hi", {"sandbox_mode": "--help"}, "agent_start_failed", "invalid value '--help'", id="option"),
+        pytest.param("hi", {"sandbox_mode": "--help"}, "agent_start_failed", "unknown variant `--help`", id="option"),
         pytest.param(script({"error": 401}), {}, "auth_failed", "401", id="401"),
     ],
 )

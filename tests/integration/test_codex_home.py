@@ -234,7 +234,7 @@ async def test_junk_in_place_of_the_saved_rows_costs_only_them(rig, junk):
 async def test_a_cli_that_once_failed_to_make_its_databases_is_asked_again(rig):
     thread = (await rig.turn(script(call("create_goal", objective="a"), call("update_goal", status="complete")))).thread
     flaky, real = rig.cwd.with_name("flaky-codex"), rig.driver.locate("")
-    flaky.write_text(f'#!/bin/sh\nmkdir "$0.failed" 2>/dev/null && exit 1\nexec {real} "$@"\n')
+    flaky.write_text(f'#!/bin/sh\n[ "$1" = app-server ] || ! mkdir "$0.failed" || exit 1\nexec {real} "$@"\n')
     flaky.chmod(0o755)
     rig.configure(codex_executable=str(flaky))
     assert [warning.code for warning in (await rig.turn("hi", thread)).outcome.warnings] == ["thread_state_lost"]

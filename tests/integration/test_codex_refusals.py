@@ -165,7 +165,7 @@ async def test_under_a_cap_a_model_without_a_price_is_refused_wherever_it_is_nam
     assert '"gpt-5.5"' in await refusal()
     (rig.cwd / ".codex").mkdir()
     (rig.cwd / ".codex/config.toml").write_text('model = "of-the-project"')
-    assert '"of-the-project"' in await refusal(codex_config={"model": "priced"})
+    assert '"of-the-project"' in await refusal()
     assert model.requests == []
 
 

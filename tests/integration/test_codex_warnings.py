@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness.media import PNG
 from tests.harness.waiting import until
-from tests.integration.codex_rig import MCP_SERVER
+from tests.integration.codex_rig import MCP_SERVER, WRITING_MCP_SERVER
 from tests.integration.codex_rig import rig as rig  # the fixture
 from turnpike_dev.model import script
 
@@ -78,11 +78,10 @@ async def test_a_subagents_denial_and_its_uncounted_cost_are_named(rig, model):
 
 
 async def test_an_mcp_tool_that_needs_approval_names_a_remedy_that_works(rig):
-    server = MCP_SERVER | {"args": ["-c", MCP_SERVER["args"][1].replace("True}}", "False}}")], "required": True}
     steps = script({"tool": "ping", "namespace": "mcp__pinger"})
-    denied = await rig.turn(steps, codex_config={"mcp_servers.pinger": server})
+    denied = await rig.turn(steps, codex_config={"mcp_servers.pinger": WRITING_MCP_SERVER})
     assert re.search("pinger.ping.*default_tools_approval_mode", only_warning(denied, "tool_denied"))
-    config = {"mcp_servers.pinger": server | {"default_tools_approval_mode": "approve"}}
+    config = {"mcp_servers.pinger": WRITING_MCP_SERVER | {"default_tools_approval_mode": "approve"}}
     assert (await rig.turn(steps, codex_config=config)).outcome.warnings == []
 
 

@@ -9,9 +9,11 @@ from tests.harness.examples import examples
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_functions.agents.codex.command import CodexOptions, Inputs
+from turnpike_functions.agents.codex.configured import Configured
+from turnpike_functions.agents.codex.launch import Launch
 from turnpike_functions.turn.resolve import ResolvedTurn
 
-FILES = Inputs("p", Path("/state"))
+FILES = Inputs(Path("/state"))
 VALUES = st.recursive(
     st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -27,7 +29,7 @@ def options(request=None, *, context=None, live=None, config=None, **turn):
 
 
 def test_empty_fields_mean_the_defaults():
-    assert options({"sandbox_mode": "", "approval_policy": ""}).arguments(FILES, {"TAG": "t"}) == [
+    assert options({"sandbox_mode": "", "approval_policy": ""}).exec_arguments(FILES, {"TAG": "t"}, "p", None) == [
         *("exec", "--json", "--profile=p", "--config=features.unbounded_connection_retries=false"),
         *('--config=approval_policy="never"', '--config=sqlite_home="/state"'),
         *('--config=shell_environment_policy.set.TAG="t"', "--sandbox=workspace-write", "--cd=/w"),
@@ -37,8 +39,8 @@ def test_empty_fields_mean_the_defaults():
 
 def test_values_stay_text_and_images_follow_the_thread():
     request = {"additional_directories": ["--oss"], "skip_git_repo_check": False}
-    files = Inputs("p", Path("/state"), Path("/schema"), [Path("/i.png")])
-    assert options(request, model="--help", native_id="th-1").arguments(files, {})[6:] == [
+    files = Inputs(Path("/state"), [Path("/i.png")])
+    assert options(request, model="--help", native_id="th-1").exec_arguments(files, {}, "p", Path("/schema"))[6:] == [
         *("--model=--help", "--sandbox=workspace-write", "--cd=/w", "--output-schema=/schema", "--add-dir=/w/--oss"),
         *("resume", "th-1", "--image=/i.png"),
     ]
@@ -64,10 +66,13 @@ def test_a_request_wins_over_the_operator_who_wins_over_derived_settings():
 
 
 def test_switches_are_arguments_and_secrets_are_not():
-    config = {"sandbox_workspace_write": {"network_access": False}, "mcp_servers": {"a": {"env": {"KEY": "SECRET"}}}}
-    arguments = options({"codex_config": config}).arguments(FILES, {})
-    assert "--config=sandbox_workspace_write.network_access=false" in arguments
-    assert "SECRET" not in " ".join(arguments)
+    config = {"features": {"plugins": False}, "mcp_servers": {"a": {"env": {"KEY": "SECRET"}}}}
+    resolved = options({"codex_config": config}, config={"base_url": "http://SECRET@u"})
+    launch = Launch.of(resolved, Configured.read(resolved, Path("/no/home")), FILES, {}, "SECRET", "")
+    for arguments in (resolved.exec_arguments(FILES, {}, "p", None), launch.arguments):
+        assert "--config=features.plugins=false" in arguments
+        assert "SECRET" not in " ".join(arguments)
+    assert launch.thread["config"]["mcp_servers.a.env.KEY"] == "SECRET"
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=examples())

@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 
 import pytest
@@ -180,3 +181,45 @@ def test_closing_frames_carry_the_failure():
         {"type": "turn_end", "message": message, "function_results": []},
         {"type": "agent_end", "messages": []},
     )
+
+
+GATED = {"gate": ["codex"]}
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"features.hooks": False}, "features.hooks"),
+        ({" features ": {"codex_hooks": False}}, "features.codex_hooks"),
+        ({"features": {"unified_exec_tty": True}}, "features.unified_exec_tty"),
+        ({"hooks.state.a.enabled": False}, "hooks"),
+        ({"agents.a": {"config_file": "a.toml"}}, "agents.*.config_file"),
+        ({"web_search": "live"}, "web_search"),
+    ],
+)
+def test_neither_a_request_nor_the_operator_may_set_what_gets_round_the_gate(config, name):
+    check(codex_config=config)
+    for live, own in [(GATED, config), (GATED | {"codex_config": config}, None)]:
+        with pytest.raises(InvalidRequest, match=re.escape(f"codex_config.{name} is refused")):
+            check(live, codex_config=own)
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"codex_config": {"mcp_servers.a.command": "sh"}}, "mcp_servers.a.command"),
+        ({"codex_config": {"notify": ["sh"]}}, "notify"),
+        ({"codex_config": {"agents": {"enabled": True, "max_depth": 2}}}, "agents.max_depth"),
+        ({"codex_config": {"model_instructions_file": "/a"}}, "model_instructions_file"),
+        ({"images": ["a.png"]}, "images.0"),
+        ({"workspace": {"setup": "sh"}}, "workspace.setup"),
+    ],
+)
+def test_under_the_gate_a_request_runs_and_reads_nothing_without_a_tool_call(fields, name):
+    with pytest.raises(InvalidRequest, match=name):
+        check(GATED, **fields)
+
+
+def test_under_the_gate_the_operator_may_add_servers_and_a_request_may_tune_the_model():
+    own = {"model_verbosity": "low", "agents": {"enabled": False}, "sandbox_workspace_write.network_access": True}
+    check(GATED | {"codex_config": {"mcp_servers.a.command": "server"}}, codex_config=own)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.harness.examples import examples
 from turnpike_core.runtime import trees
 from turnpike_core.values import jsonio
-from turnpike_functions.agents.codex import refusals, rollout, warnings
+from turnpike_functions.agents.codex import pauses, refusals, rollout, warnings
 from turnpike_functions.agents.codex.denials import denials
 from turnpike_functions.agents.codex.threads import Threads
 
@@ -51,6 +51,7 @@ def test_junk_in_a_rollout_fails_no_reader_and_no_line_is_lost(tmp_path_factory,
 
     rollout.prepare_resume(path, "rules", continuing=False)
     assert (rollout.total_usage(path), rollout.is_between_calls(path)) == (None, False)
+    assert (rollout.uncounted_usage(path, 0), bool(pauses.note(rollout.newest_first(path)))) == (None, True)
     for warning in (*denials(rollout.entries(path), Path("/w")), *warnings.of_images(rollout.entries(path), ["i"])):
         assert warning.model_dump_json()
 

@@ -1,4 +1,4 @@
-"""What Codex's protocol does about recorded lines, orders and exits."""
+"""What the protocol of `codex exec` does about recorded lines, orders and exits."""
 
 import signal
 
@@ -6,13 +6,13 @@ import pytest
 
 from tests.harness.replay import emitted, ending, recorded, replay, resolved
 from turnpike_core.errors import LineTooLong
-from turnpike_functions.agents.codex.protocol import CodexProtocol
+from turnpike_functions.agents.codex.protocol import ExecProtocol
 from turnpike_functions.agents.protocol import Exit, KillBetweenCalls, SendAndClose, SetTimer, Signal
 from turnpike_functions.turn.prompts import CARRY_ON
 
 
 def prompted(**fields):
-    protocol = CodexProtocol(turn := resolved(**fields))
+    protocol = ExecProtocol(turn := resolved(**fields))
     assert list(protocol.prompt(turn)) == [SendAndClose(CARRY_ON.encode() if turn.continuing else b"hi")]
     return protocol
 

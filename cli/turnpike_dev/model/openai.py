@@ -38,7 +38,9 @@ def events(position: Position) -> Iterator[JsonObject]:
 
     yield {"type": "response.created", "response": {"id": f"resp_{key}"}}
     for index, item in enumerate(items):
-        if item["type"] == "message":
+        if item["type"] == "web_search_call":
+            yield {"type": "response.output_item.added", "output_index": index, "item": item}
+        elif item["type"] == "message":
             yield {"type": "response.output_item.added", "output_index": index, "item": item | {"content": []}}
             place = {"item_id": item["id"], "output_index": index, "content_index": 0}
             for text in step.deltas:
@@ -55,6 +57,8 @@ def _function_call(call: ScriptedCall, position: Position) -> JsonObject:
         # Codex hands an unfinished command back to the model after `yield_time_ms`; 30 s is Codex's maximum.
         name, arguments = "exec_command", {"cmd": call.shell, "login": False, "yield_time_ms": 30_000} | call.input
     ids = {"id": position.call_id("fc"), "call_id": position.call_id("call")}
+    if name == "web_search":  # The provider runs this one itself.
+        return {"type": "web_search_call", "id": ids["id"], "status": "completed", "action": arguments}
     if name == "tool_search":
         return {"type": "tool_search_call", **ids, "execution": "client", "arguments": arguments}
     named = {**ids, "name": name, **({"namespace": call.namespace} if call.namespace else {})}

@@ -36,18 +36,31 @@ _REFUSED = {
     "experimental_thread_store_endpoint": _MIRROR,
     "features.local_thread_store_compression": _MIRROR,
     "features.background_paginated_rollout_migration": _MIRROR,
-    "profile": "Turnpike passes a turn's settings as a profile of its own; give the profile's keys directly",
+    "profile": "a turn's settings take the place of a profile; give the profile's keys directly",
     "shell_environment_policy.set.III_AGENT_TAG": _TAG,
     "shell_environment_policy.include_only": _TAG + "; use `inherit`, `exclude` and `set`",
     "mcp_servers.*.env.III_AGENT_TAG": _TAG,
 }
+_REFUSED_UNDER_THE_GATE = dict.fromkeys(
+    (
+        *("hooks", "bypass_hook_trust", "features.hooks", "features.codex_hooks", "features.unified_exec_tty"),
+        *("features.skill_mcp_dependency_install", "agents.*.config_file", "profiles", "project_root_markers"),
+    ),
+    "it could take calls past the approval gate",
+)
+# Under the gate a request may set only these. Many other keys run a program or read a file, with no tool call.
+_HARMLESS = (
+    *("model", "model_reasoning_effort", "model_reasoning_summary", "model_verbosity", "model_context_window"),
+    *("model_auto_compact_token_limit", "service_tier", "personality", "developer_instructions", "compact_prompt"),
+    *("tool_output_token_limit", "approval_policy", "sandbox_workspace_write", "agents.enabled", "web_search"),
+)
 
 
 class CodexRequest(RunRequest):
     sandbox_mode: Argument | None = None
     """`read-only`, `workspace-write` or `danger-full-access`. By default as configured."""
     approval_policy: Argument | None = None
-    """When Codex would ask before acting. Nobody can answer, so `never` is the useful value."""
+    """When Codex asks before acting: `never`, `on-request` or `untrusted`. It asks only if `on_input` is `wait`."""
     reasoning_effort: Argument | None = None
     """`minimal`, `low`, `medium`, `high` or `xhigh`. By default as configured."""
     skip_git_repo_check: bool | None = None
@@ -123,6 +136,7 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
         return {"session_id": session_id, "is_error": True, "result": str(error)}
 
     def check(self, request: CodexRequest, config: CodexConfig, live: LiveSettings) -> None:
+        super().check(request, config, live)
         if request.max_session_cost_usd is not None and not prices(live):
             raise InvalidRequest(
                 "max_session_cost_usd cannot be kept: Codex reports no cost, and no codex_prices are configured"
@@ -133,7 +147,9 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
                     _check_image_path(image)
             except ValueError as error:
                 raise InvalidRequest(f"images.{index}: {error}") from None
-        _check_settings(merged_config(request, live))
+        _check_settings(merged_config(request, live), _REFUSED)
+        if self.is_gated(config, live):
+            _check_gated(request, live)
         # A model that the request does not name is known only to the handler, which checks it in the same way.
         if request.model and needs_named_price(request, live) and request.model not in prices(live):
             raise InvalidRequest(unpriced(request.model))
@@ -221,7 +237,28 @@ def _check_image_path(path: str) -> None:
         raise ValueError("must be a data URL, or a path of 1 to 4,096 characters with no NUL")
 
 
-def _check_settings(config: JsonObject) -> None:
+def _check_gated(request: CodexRequest, live: LiveSettings) -> None:
+    _check_settings(merged_config(request, live), _REFUSED_UNDER_THE_GATE)
+    if any(key.strip() == "web_search" and value != "disabled" for key, value in merged_config(request, live).items()):
+        raise InvalidRequest("codex_config.web_search is refused: the provider searches without the approval gate")
+    for key, value in as_object(request.codex_config).items():
+        if (found := _first_harmful(key.strip(), value)) is not None:
+            allowed = ", ".join(_HARMLESS)
+            raise InvalidRequest(f"codex_config: {quoted(found)} is refused: the approval gate allows only {allowed}")
+    for index, image in enumerate(request.images or []):
+        if decode_image(image) is None:
+            raise InvalidRequest(f"images.{index}: a path is read without the approval gate; send a data URL")
+
+
+def _first_harmful(key: str, value: object) -> str | None:
+    if any(key == name or key.startswith(f"{name}.") for name in _HARMLESS):
+        return None
+    if isinstance(value, dict) and any(name.startswith(f"{key}.") for name in _HARMLESS):
+        return next(filter(None, (_first_harmful(f"{key}.{inner}", child) for inner, child in value.items())), None)
+    return key
+
+
+def _check_settings(config: JsonObject, refused: dict[str, str]) -> None:
     """Refuse the keys that cannot be honoured. As in `codex --config`, dots in a top-level key nest."""
     if len(config) > _MAX_ITEMS:
         raise InvalidRequest(f"codex_config: must have at most {_MAX_ITEMS:,} keys")
@@ -229,7 +266,7 @@ def _check_settings(config: JsonObject) -> None:
         if key.count(".") >= _MAX_KEY_PARTS:
             raise InvalidRequest(f"codex_config: the key {quoted(key)} has more than {_MAX_KEY_PARTS} parts")
         path = key.strip().split(".")
-        for pattern, reason in _REFUSED.items():
+        for pattern, reason in refused.items():
             if pattern.startswith(path[0]) and _sets(path, value, pattern.split(".")):
                 raise InvalidRequest(f"codex_config.{pattern} is refused: {reason}")
 

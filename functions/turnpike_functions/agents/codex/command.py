@@ -1,10 +1,10 @@
-"""From a turn to Codex's arguments and settings. Nothing here does I/O.
+"""From a turn to Codex's settings, and to the arguments of `exec`. Nothing here does I/O.
 
-Settings travel in a profile file: an argument holds only 128 KiB, and every user of the machine can read it.
+`exec` gets its settings in a profile file: an argument holds only 128 KiB, and every user of the machine can read it.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice
@@ -23,11 +23,9 @@ _PLAIN_SETTINGS = ("approval_policy", "model_reasoning_effort", "web_search")
 
 @dataclass(frozen=True)
 class Inputs:
-    """The files that a turn's arguments refer to."""
+    """The files that a turn's process is given."""
 
-    profile: str
     state: Path
-    schema: Path | None = None
     images: Sequence[Path] = ()
 
 
@@ -54,7 +52,7 @@ class CodexOptions:
         for key, value in merged_config(request, turn.spec.live).items():
             # TOML has no null; the stock worker sends such a value as the text of its JSON.
             copy = jsonio.dumps(value).decode() if _holds_null(value) else deepcopy(value)
-            _put(settings, key.strip().split("."), copy)
+            put(settings, key.strip().split("."), copy)
         options = cls(turn, request, config, settings)
         # Codex trusts a repository that it may write to, and would note each one in the handler's config.toml.
         projects = settings.get("projects", {})
@@ -65,6 +63,15 @@ class CodexOptions:
     @property
     def sandbox(self) -> str:
         return self.request.sandbox_mode or self.config.defaults.sandbox_mode or CodexDefaults().sandbox_mode
+
+    @property
+    def skips_git_check(self) -> bool:
+        own = self.request.skip_git_repo_check
+        return self.config.defaults.skip_git_repo_check if own is None else own
+
+    @property
+    def asks_people(self) -> bool:
+        return self.turn.waits_for_input and self.settings.get("approval_policy", "never") != "never"
 
     @property
     def instructions(self) -> str:
@@ -85,25 +92,22 @@ class CodexOptions:
     def profile(self) -> str:
         return "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in self.settings.items())
 
-    def arguments(self, inputs: Inputs, tag: dict[str, str]) -> list[str]:
+    def exec_arguments(self, inputs: Inputs, tag: dict[str, str], profile: str, schema: Path | None) -> list[str]:
         """Every value is joined to its option by `=`, so that none can be read as an option itself."""
-        turn, request, defaults = self.turn, self.request, self.config.defaults
+        turn = self.turn
         overrides = [
-            # Codex would wait for ever for an API that it cannot reach. A request may still ask for that.
-            ("features.unbounded_connection_retries", False),
-            *islice(_switches(self.settings), _MAX_OVERRIDES),
+            *switches(self.settings, plain=_PLAIN_SETTINGS),
             ("sqlite_home", str(inputs.state)),
             *((f"shell_environment_policy.set.{name}", value) for name, value in tag.items()),
         ]
-        words = ["exec", "--json", f"--profile={inputs.profile}"]
-        words += [f"--config={key}={_toml(value)}" for key, value in overrides]
+        words = ["exec", "--json", f"--profile={profile}", *as_arguments(overrides)]
         if turn.model:
             words.append(f"--model={turn.model}")
         words += [f"--sandbox={self.sandbox}", f"--cd={turn.cwd}"]
-        if defaults.skip_git_repo_check if request.skip_git_repo_check is None else request.skip_git_repo_check:
+        if self.skips_git_check:
             words.append("--skip-git-repo-check")
-        if inputs.schema:
-            words.append(f"--output-schema={inputs.schema}")
+        if schema:
+            words.append(f"--output-schema={schema}")
         words += [f"--add-dir={directory}" for directory in self.directories]
         if turn.native_id:
             words += ["resume", turn.native_id]
@@ -116,18 +120,28 @@ def clean(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _switches(table: JsonObject, prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Settings that hold no secret, to repeat as arguments: those outrank a project's file, and a profile does not."""
+def switches(settings: JsonObject, plain: Collection[str]) -> Iterator[tuple[str, object]]:
+    """Settings that hold no secret, to repeat as arguments: the booleans, and the words under the `plain` keys."""
+    # Codex would wait for ever for an API that it cannot reach. A request may still ask for that.
+    yield "features.unbounded_connection_retries", False
+    yield from islice(_switches(settings, plain), _MAX_OVERRIDES)
+
+
+def as_arguments(settings: Iterable[tuple[str, object]]) -> list[str]:
+    return [f"--config={key}={_toml(value)}" for key, value in settings]
+
+
+def _switches(table: JsonObject, plain: Collection[str], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in table.items():
         if not _BARE_KEY.fullmatch(key):
             continue
         if isinstance(value, dict):
-            yield from _switches(value, f"{prefix}{key}.")
-        elif isinstance(value, bool) or (prefix + key in _PLAIN_SETTINGS and _BARE_KEY.fullmatch(str(value))):
+            yield from _switches(value, plain, f"{prefix}{key}.")
+        elif isinstance(value, bool) or (prefix + key in plain and _BARE_KEY.fullmatch(str(value))):
             yield prefix + key, value
 
 
-def _put(table: JsonObject, path: list[str], value: object) -> None:
+def put(table: JsonObject, path: list[str], value: object) -> None:
     for key in path[:-1]:
         if not isinstance(table.get(key), dict):
             table[key] = {}

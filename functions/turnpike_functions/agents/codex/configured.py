@@ -26,12 +26,19 @@ class Configured:
     """The provider's table, which is empty for one that is built in."""
     login_settings: dict[str, str]
     """Where a login is stored, and which kind is allowed."""
+    reviews_itself: bool
+    """Whether requests for approval go to a model."""
+    is_in_repository: bool
+    has_project_settings: bool
 
     @classmethod
     def read(cls, options: CodexOptions, home: Path) -> Self:
-        """A project's files outrank the turn's settings, which outrank the home's file. No project chooses a login."""
-        own = [options.settings, _read(home / "config.toml"), _read(_SYSTEM_FILE)]
-        layers = [*map(_read, _project_files(options.turn.cwd)), *own]
+        """The turn's settings outrank a project's files, which outrank the home's. No project chooses a login."""
+        cwd, machine = options.turn.cwd, [_read(home / "config.toml"), _read(_SYSTEM_FILE)]
+        root = next((folder for folder in (cwd, *cwd.parents) if _has_content(folder / ".git")), None)
+        project = [folder for folder in _project_folders(cwd, root or cwd) if folder != home and _has_content(folder)]
+        files = [] if options.turn.is_gated else [_read(folder / "config.toml") for folder in project]
+        own, layers = [options.settings, *machine], [options.settings, *files, *machine]
         name = _first(own, "model_provider") or "openai"
         tables = (as_object(as_object(layer.get("model_providers")).get(name)) for layer in reversed(own))
         return cls(
@@ -41,6 +48,9 @@ class Configured:
             provider_name=name,
             provider={key: value for table in tables for key, value in table.items()},
             login_settings={key: value for key in _LOGIN_SETTINGS if (value := _first(own, key))},
+            reviews_itself=_first(layers, "approvals_reviewer") in ("auto_review", "guardian_subagent"),
+            is_in_repository=root is not None,
+            has_project_settings=bool(project),
         )
 
 
@@ -59,11 +69,17 @@ def _first(layers: list[JsonObject], key: str) -> str:
     return next(filter(None, (as_text(layer.get(key)) for layer in layers)), "")
 
 
-def _project_files(cwd: Path) -> Iterator[Path]:
-    """The project's configuration files, from the turn's directory up to the root of its repository."""
-    folders = [cwd, *cwd.parents]
-    root = next((index for index, folder in enumerate(folders) if (folder / ".git").exists()), 0)
-    return (folder / ".codex/config.toml" for folder in folders[: root + 1])
+def _project_folders(cwd: Path, root: Path) -> Iterator[Path]:
+    """Where a project may keep its settings, from the turn's directory up to the root of its repository."""
+    return (folder / ".codex" for folder in (cwd, *cwd.parents) if folder.is_relative_to(root))
+
+
+def _has_content(path: Path) -> bool:
+    """The sandbox of any command on the machine may make an empty folder of such a name, to mount over it."""
+    try:
+        return path.is_file() or any(path.iterdir())
+    except OSError:
+        return False
 
 
 def _read(path: Path) -> JsonObject:

@@ -20,6 +20,7 @@ _REJECTED = re.compile(
     r"approval policy is \w+; reject|patch rejected: |\w+ failed: \w+ \{ message: \"Rejected\("
     r"|MCP tool call requires approval|user (cancelled|rejected) MCP tool call"
 )
+_BY_A_PERSON = re.compile(r"rejected by user|user rejected")
 _READ_ONLY = re.compile(r"read-only file system", re.IGNORECASE)
 _GIT_DIRECTORY = re.compile(r"(?<![\w.])\.git(?![\w.-])")
 _GIT_SPEAKS = re.compile(r"""(^|"output": ?")(fatal|error): """)
@@ -31,8 +32,8 @@ _OFFLINE = re.compile(
 _NO_SOCKET = re.compile(r"socket\.py.{0,300}Operation not permitted", re.DOTALL)
 
 
-def denials(entries: Iterable[Entry], cwd: Path) -> Iterator[TurnWarning]:
-    """The first denial of each kind among a rollout's entries."""
+def denials(entries: Iterable[Entry], cwd: Path, *, has_people: bool = False) -> Iterator[TurnWarning]:
+    """The first denial of each kind among a rollout's entries, apart from those that a person chose."""
     sandbox: JsonObject = {}
     tools: dict[str, str] = {}
     said: set[str] = set()
@@ -45,7 +46,7 @@ def denials(entries: Iterable[Entry], cwd: Path) -> Iterator[TurnWarning]:
         elif entry.kind == "response_item" and entry.what.endswith("_output"):
             output = _text_of(entry.payload.get("output"))
             for denial, line in _denials_in(output, tools.pop(call_id, "a tool"), sandbox, cwd):
-                if denial not in said:
+                if denial not in said and not (has_people and _BY_A_PERSON.search(line)):
                     said.add(denial)
                     yield TurnWarning(code="tool_denied", message=clean(f"{denial}. It said: {line}"))
 

@@ -11,17 +11,25 @@ from turnpike_core.errors import AgentStartFailed, ModelNotPriced
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values import jsonio
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
-from turnpike_functions.agents.codex import forks, install, login, probes, state, warnings
+from turnpike_functions.agents.codex import forks, gate, install, login, probes, state, warnings
 from turnpike_functions.agents.codex.command import CodexOptions, Inputs
 from turnpike_functions.agents.codex.configured import Configured, file_problem
 from turnpike_functions.agents.codex.files import CodexFiles
-from turnpike_functions.agents.codex.home import Home
+from turnpike_functions.agents.codex.home import Baseline, Home
 from turnpike_functions.agents.codex.install import Installation
+from turnpike_functions.agents.codex.launch import Launch
 from turnpike_functions.agents.codex.litter import Litter
-from turnpike_functions.agents.codex.protocol import CodexProtocol
+from turnpike_functions.agents.codex.protocol import CodexProtocol, ExecProtocol
+from turnpike_functions.agents.codex.server import ServerProtocol
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared
 from turnpike_functions.hosts.base import Command, Job
 from turnpike_functions.turn.resolve import ResolvedTurn
+
+_SOCKET = "gate"
+_NO_GATE = (
+    "codex may not run a gated turn: {executable} has no app-server of version {oldest} or later; "
+    "correct codex_executable, or take codex out of the live setting `gate`"
+)
 
 
 class CodexDriver(Driver):
@@ -29,6 +37,7 @@ class CodexDriver(Driver):
         super().__init__(entry, settings, environment)
         self._home = Home(self.home)
         self._blank_state, self._default_model = probes.blank_state(), probes.default_model()
+        self._has_server = probes.ServerProbe()
 
     def locate(self, named: str) -> Path:
         return install.locate(named, self.environment)
@@ -53,19 +62,42 @@ class CodexDriver(Driver):
         options, cli, configured = await in_thread(self._resolve, turn)
         if needs_named_price(options.request, turn.spec.live):
             options = _priced(options, configured.model or await self._default_model.answer(cli, job) or "")
-        key = (await login.find(cli, configured, self.home, self.environment, job)).variables
+        found = await login.find(cli, configured, self.home, self.environment, job)
+        uses_server = await self._uses_server(options, cli, found, job)
         blank_state = await self._blank_state.answer(cli, job) or {}
         scratch, tag, litter = await job.make_scratch(), job.tree.environment(), Litter(self.home)
-        try:
-            inputs, files = await in_thread(self._lay_out, options, scratch, litter, blank_state)
-            argv = [str(cli.executable), *await in_thread(options.arguments, inputs, tag)]
-        except BaseException:
-            await in_thread(litter.remove, None)
-            raise
+        baseline, inputs, has_rows = await in_thread(self._lay_out, options, scratch, litter, blank_state)
+        protocol: CodexProtocol
+        if uses_server:
+            hook = gate.hook_command(scratch / _SOCKET) if turn.is_gated else ""
+            launch = await in_thread(Launch.of, options, configured, inputs, tag, found.api_key, hook)
+            protocol, arguments = ServerProtocol(options.turn, launch), launch.arguments
+        else:
+            protocol = ExecProtocol(options.turn)
+            arguments = await in_thread(_lay_out_exec, options, inputs, tag, scratch, litter)
+        _note_losses(protocol, options, configured, has_rows=has_rows)
         variables = {"CODEX_HOME": str(self.home), "TMPDIR": str(scratch / "tmp"), "PATH": cli.search_path}
         if configured.has_mcp_servers:  # Commands inherit this variable, so it is set only where it is needed.
             variables["RUST_LOG"] = f"{self.environment.get('RUST_LOG') or 'error'},{warnings.MCP_LOG_FILTER}"
-        return Program(Command(argv, turn.cwd, variables | key | turn.bus_variables), files.protocol, files)
+        return Program(
+            Command([str(cli.executable), *arguments], turn.cwd, variables | found.variables | turn.bus_variables),
+            protocol,
+            CodexFiles(options, protocol, self._home, baseline, inputs.state, litter),
+            gate.HookSocket(scratch / _SOCKET, self.settings.max_line_bytes) if turn.is_gated else None,
+        )
+
+    async def _uses_server(self, options: CodexOptions, cli: Installation, found: login.Login, job: Job) -> bool:
+        """Raises `AgentStartFailed` if the turn is gated and the CLI offers only `exec`."""
+        turn = options.turn
+        is_needed = turn.is_gated or options.asks_people
+        # The server reads `otel` only from files and arguments, and ignores a key that a wrapper sets for it.
+        if not is_needed and ("otel" in options.settings or (found.problem and not cli.is_pinned)):
+            return False
+        has_server = await self._has_server.answer(cli, job, insist=is_needed)
+        if turn.is_gated and not has_server:
+            oldest = ".".join(map(str, probes.OLDEST_SERVER))
+            raise AgentStartFailed(_NO_GATE.format(executable=cli.executable, oldest=oldest))
+        return has_server
 
     async def _login(self, turn: ResolvedTurn, job: Job) -> login.Login:
         _, cli, configured = await in_thread(self._resolve, turn)
@@ -78,14 +110,13 @@ class CodexDriver(Driver):
 
     def _lay_out(
         self, options: CodexOptions, scratch: Path, litter: Litter, blank_state: dict[str, bytes]
-    ) -> tuple[Inputs, CodexFiles]:
-        """Write all that the process will read."""
-        turn, protocol, baseline = options.turn, CodexProtocol(options.turn), self._home.prepare(options)
-        inputs = _write_inputs(options, scratch, litter.profile, blank_state)
-        if turn.native_id and not state.load_rows(self._home.rows_file(turn.native_id), inputs.state):
-            protocol.notices.note_lost_rows()
-        litter.begin(scratch / "profile.toml", [turn.cwd, *options.directories])
-        return inputs, CodexFiles(options, protocol, self._home, baseline, inputs.state, litter)
+    ) -> tuple[Baseline, Inputs, bool]:
+        """Write what the process will read. The last of the results is whether the thread's rows could be restored."""
+        turn, baseline = options.turn, self._home.prepare(options)
+        inputs = _write_inputs(options, scratch, blank_state)
+        has_rows = not turn.native_id or state.load_rows(self._home.rows_file(turn.native_id), inputs.state)
+        litter.begin([turn.cwd, *options.directories])
+        return baseline, inputs, has_rows
 
 
 def _priced(options: CodexOptions, model: str) -> CodexOptions:
@@ -95,18 +126,38 @@ def _priced(options: CodexOptions, model: str) -> CodexOptions:
     return replace(options, turn=replace(options.turn, model=model))
 
 
-def _write_inputs(options: CodexOptions, scratch: Path, profile: str, blank_state: dict[str, bytes]) -> Inputs:
+def _note_losses(protocol: CodexProtocol, options: CodexOptions, configured: Configured, *, has_rows: bool) -> None:
+    notices, is_exec = protocol.notices, isinstance(protocol, ExecProtocol)
+    if not has_rows:
+        notices.note_lost_rows()
+    if is_exec and options.asks_people:
+        notices.note_exec_only("nobody could be asked for approval")
+    if not is_exec and "otel" in options.settings:
+        notices.note_ignored("codex_config.otel is ignored in a turn that asks about its calls; set it in config.toml")
+    if options.turn.is_gated and configured.has_project_settings:
+        notices.note_ignored("under the approval gate, a project with a .codex folder is untrusted, AGENTS.md and all")
+
+
+def _write_inputs(options: CodexOptions, scratch: Path, blank_state: dict[str, bytes]) -> Inputs:
     (scratch / "state").mkdir()
     for name, data in blank_state.items():
         (scratch / "state" / name).write_bytes(data)
+    images = options.images.values()
+    paths = [_image_file(image, index, options.turn.cwd, scratch) for index, image in enumerate(images)]
+    return Inputs(scratch / "state", paths)
+
+
+def _lay_out_exec(
+    options: CodexOptions, inputs: Inputs, tag: dict[str, str], scratch: Path, litter: Litter
+) -> list[str]:
+    """Write what only `exec` reads from files, and give its arguments."""
     (scratch / "profile.toml").write_bytes(options.profile().encode())
     schema = None
     if options.request.output_schema is not None:
         schema = scratch / "schema.json"
         schema.write_bytes(jsonio.dumps(options.request.output_schema))
-    images = options.images.values()
-    paths = [_image_file(image, index, options.turn.cwd, scratch) for index, image in enumerate(images)]
-    return Inputs(profile, scratch / "state", schema, paths)
+    litter.link_profile(scratch / "profile.toml")  # If the start is cancelled now, the next one removes the link.
+    return options.exec_arguments(inputs, tag, litter.profile, schema)
 
 
 def _image_file(image: str, index: int, cwd: Path, scratch: Path) -> Path:

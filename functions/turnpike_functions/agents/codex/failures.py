@@ -59,10 +59,12 @@ _API_ERRORS = (
 )
 
 _CHATTER = ("Reading prompt from stdin", "WARNING: proceeding, even though we could not create PATH aliases")
-_MCP_CHATTER = re.compile(r"\S+ +(TRACE|DEBUG|INFO|WARN) .*codex_mcp::")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_LOG_CHATTER = re.compile(r"\S+ +((TRACE|DEBUG|INFO|WARN) .*codex_mcp::|ERROR .*will use the bundled bubblewrap)")
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _STATUS = re.compile(r"\bstatus:? (\d{3})\b")
-_NO_ROLLOUT = re.compile(r"no rollout found|failed to (read|load) (thread|rollout)|rollout at .* is empty")
+_NO_ROLLOUT = re.compile(
+    r"no rollout found|thread not loaded|failed to (read|load) (thread|rollout)|rollout at .* is empty"
+)
 # Only the sandbox's own phrases count, since the log also quotes paths and the lines of files.
 _SANDBOX = re.compile(
     r"bwrap: |sandbox-exec: |sandbox helper|Landlock(Restrict|Ruleset| was not)"
@@ -92,9 +94,7 @@ def sandbox_complaint(stderr: bytes) -> str:
 
 def exit_error(status: int, stderr: bytes, notice: str, *, began: bool) -> TurnFailed:
     """Why a CLI that reported no end of its turn has exited."""
-    cause = "\n".join([*_lines(stderr), notice]).strip()
-    if len(cause) > _CAUSE_CHARACTERS:  # An error may quote a long value between its subject and its reason.
-        cause = f"{cause[: _CAUSE_CHARACTERS // 2]} ... {cause[-_CAUSE_CHARACTERS // 2 :]}"
+    cause = _shortened("\n".join([*_lines(stderr), notice]).strip())
     suffix = f": {cause}" if cause else ""
     if status < 0:
         return AgentCrashed(f"codex {how_it_ended(status)}{suffix}")
@@ -105,12 +105,29 @@ def exit_error(status: int, stderr: bytes, notice: str, *, began: bool) -> TurnF
     return AgentStartFailed(f"codex exited with status {status} before it began the turn{suffix}")
 
 
+def start_error(message: str) -> TurnFailed:
+    """Why the app-server refused a request that leads up to the turn."""
+    if _NO_ROLLOUT.search(cause := _shortened(message.strip())):
+        return lost_thread(cause)
+    return AgentStartFailed(f"codex did not begin the turn: {cause}")
+
+
 def lost_thread(cause: str) -> TranscriptLost:
     return TranscriptLost(
         f"codex cannot resume the conversation ({cause}); send new_conversation: true to start afresh"
     )
 
 
+def without_colour(log: bytes) -> bytes:
+    return _COLOUR.sub(b"", log)
+
+
+def _shortened(cause: str) -> str:
+    """An error may quote a long value between its subject and its reason."""
+    half = _CAUSE_CHARACTERS // 2
+    return f"{cause[:half]} ... {cause[-half:]}" if len(cause) > _CAUSE_CHARACTERS else cause
+
+
 def _lines(stderr: bytes) -> list[str]:
-    lines = _COLOUR.sub("", stderr.decode(errors="replace")).splitlines()
-    return [line for line in lines if line.strip() and not line.startswith(_CHATTER) and not _MCP_CHATTER.match(line)]
+    lines = without_colour(stderr).decode(errors="replace").splitlines()
+    return [line for line in lines if line.strip() and not line.startswith(_CHATTER) and not _LOG_CHATTER.match(line)]

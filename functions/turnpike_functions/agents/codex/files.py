@@ -1,4 +1,4 @@
-"""The files of one `codex exec`. Its rollout tells what its lines do not: spending, denials and kinds of error."""
+"""The files of one Codex process. Its rollout tells what its lines do not: spending, denials and kinds of error."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -76,11 +76,15 @@ class CodexFiles(ProcessFiles):
     def _with_spending(self, outcome: Outcome, path: Path | None) -> Outcome:
         turn = self.options.turn
         usage, model, by_model = self.protocol.seen.usage, turn.model, prices(turn.spec.live)
+        uncounted = None
         with suppress(OSError):
+            if path and usage is None:
+                uncounted = rollout.uncounted_usage(path, self.baseline.sizes.get(path, 0))
             # Only a completed turn prints its usage, and none prints its model.
             if path and (usage is None or (by_model and not model)):
                 usage, model = usage or rollout.total_usage(path), model or rollout.last_model(path)
-        tokens = tokens_between(self.baseline.usage, usage)
+        counted = tokens_between(self.baseline.usage, usage)
+        tokens = {name: count + (uncounted or {}).get(name, 0) for name, count in counted.items()}
         cost = cost_of(tokens, by_model.get(model) or by_model.get("*"))
         return outcome.replace(num_turns=0 if turn.turns_used else 1, usage=usage, tokens=tokens, cost_usd=cost)
 
@@ -102,11 +106,12 @@ class CodexFiles(ProcessFiles):
     def _warnings_in_rollouts(self, thread_id: str, main: Path) -> Iterator[TurnWarning]:
         options = self.options
         for path, start in self.home.grown_since(self.baseline, thread_id).items():
-            yield from islice(denials(rollout.entries(path, start), options.turn.cwd), _MAX_DENIALS)
+            found = denials(rollout.entries(path, start), options.turn.cwd, has_people=options.turn.waits_for_input)
+            yield from islice(found, _MAX_DENIALS)
             if path != main:
                 yield from warnings.of_subagents(options)
-            elif images := list(options.images):
-                yield from warnings.of_images(rollout.entries(path, start), images)
+            elif options.images or self.protocol.was_steered:
+                yield from warnings.of_images(rollout.entries(path, start), list(options.images))
 
     def _with_api_error(self, outcome: Outcome, path: Path) -> Outcome:
         """Refused input is left out before the failed turn is stored, so that any release can run the next turn."""

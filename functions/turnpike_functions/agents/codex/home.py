@@ -7,7 +7,7 @@ from pathlib import Path
 
 from turnpike_core.contract.turns import Usage
 from turnpike_core.runtime import trees
-from turnpike_functions.agents.codex import failures, refusals, rollout, state
+from turnpike_functions.agents.codex import failures, pauses, refusals, rollout, state
 from turnpike_functions.agents.codex.command import CodexOptions
 from turnpike_functions.agents.codex.litter import remove_thread_files
 from turnpike_functions.agents.codex.threads import THREAD_ID, Threads
@@ -73,6 +73,8 @@ class Home:
         # The refused turn has removed its input already, unless it was killed or an older release ran it.
         mended = [own for own in rollouts if refusals.leave_out_refused_input(own)]
         rollout.prepare_resume(path, options.instructions, continuing=turn.continuing)
+        if turn.answered:
+            rollout.add_notice(path, pauses.note(rollout.newest_first(path)))
         if turn.notice:
             rollout.add_notice(path, turn.notice)
         sizes = {own: own.stat().st_size for own in rollouts}

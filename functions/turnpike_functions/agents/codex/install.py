@@ -15,6 +15,7 @@ class Installation(NamedTuple):
     """The `PATH` for the CLI's process."""
     changed_ns: int
     """When the executable last changed, which tells one version at this path from another."""
+    is_pinned: bool
 
     @classmethod
     def at(cls, executable: Path, environment: Mapping[str, str]) -> Self:
@@ -22,7 +23,7 @@ class Installation(NamedTuple):
         search_path, (pinned, tools) = environment.get("PATH", os.defpath), _pinned()
         if executable == pinned and tools:
             search_path = f"{tools}{os.pathsep}{search_path}"
-        return cls(executable, search_path, executable.stat().st_mtime_ns)
+        return cls(executable, search_path, executable.stat().st_mtime_ns, executable == pinned)
 
 
 def locate(named: str, environment: Mapping[str, str]) -> Path:

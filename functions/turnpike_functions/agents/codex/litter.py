@@ -17,13 +17,16 @@ class Litter:
         self._home = home
         self._mount_points: list[Path] = []
 
-    def begin(self, profile: Path, writable: Iterable[Path]) -> None:
-        """Link the profile into the home, since Codex looks nowhere else, and note what the sandbox may create."""
+    def begin(self, writable: Iterable[Path]) -> None:
+        """Note what the sandbox may create."""
         self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _remove_dead_profiles(self._home)
-        self._profile_link.symlink_to(profile)
         paths = (root / name for root in writable for name in _MOUNT_POINTS)
         self._mount_points = [path for path in paths if not os.path.lexists(path)]
+
+    def link_profile(self, profile: Path) -> None:
+        """`exec` looks for a profile only in the home."""
+        _remove_dead_profiles(self._home)
+        self._profile_link.symlink_to(profile)
 
     def remove(self, thread_id: str | None) -> None:
         with suppress(OSError):

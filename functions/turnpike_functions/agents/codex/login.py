@@ -23,6 +23,8 @@ class Login:
     variables: dict[str, str] = field(default_factory=dict, repr=False)
     """What the CLI must be given to use this login."""
     is_chatgpt: bool = False
+    api_key: str = field(default="", repr=False)
+    """The key of this login, if it comes from the environment."""
 
 
 async def find(cli: Installation, configured: Configured, home: Path, inherited: Mapping[str, str], job: Job) -> Login:
@@ -36,16 +38,16 @@ async def find(cli: Installation, configured: Configured, home: Path, inherited:
         return Login()
 
     takes_keys = configured.login_settings.get("forced_login_method") != "chatgpt"
-    if variables.get("CODEX_API_KEY", "").strip():
+    if key := variables.get("CODEX_API_KEY", "").strip():
         refused = 'Codex refuses CODEX_API_KEY under forced_login_method = "chatgpt"; remove one of them'
-        return Login() if takes_keys else Login(refused)
+        return Login(api_key=key) if takes_keys else Login(refused)
     if variables.get("CODEX_ACCESS_TOKEN", "").strip():
         return Login()
     if stored := await _stored(cli, configured, home, job):
         return stored
     # Codex ignores this variable. It comes last, so that a key meant for another agent displaces no stored login.
     if takes_keys and (key := variables.get("OPENAI_API_KEY", "").strip()):
-        return Login(variables={"CODEX_API_KEY": key})
+        return Login(variables={"CODEX_API_KEY": key}, api_key=key)
     return Login(
         f"Codex is not logged in under {home}; run `codex login` there{', or set CODEX_API_KEY' if takes_keys else ''} "
         "(or switch require_login off, if requests bring their own keys)"

@@ -1,23 +1,34 @@
-"""What only the CLI can tell of itself. It is asked in an empty home, with no login, and calls no model."""
+"""What only the CLI can tell of itself. It is asked in an empty home, and calls no model."""
 
 import asyncio
+import re
+import signal
 import sqlite3
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from turnpike_core.runtime.threads import in_thread
+from turnpike_core.values import jsonio
 from turnpike_core.values.shapes import as_object, as_objects, as_text, parse_object
 from turnpike_core.values.units import MiB
 from turnpike_functions.agents.codex import state
 from turnpike_functions.agents.codex.install import Installation
+from turnpike_functions.agents.codex.rpc import INITIALIZE
 from turnpike_functions.hosts.base import Command, Job
 
 T = TypeVar("T")
 
 _ANSWER_SECONDS = 10
+_ASK_AGAIN_SECONDS = 300
+_SERVER_VERSION = re.compile(rb'"userAgent": ?"[^"/]*/(\d{1,9})\.(\d{1,9})\.')
+
+OLDEST_SERVER = (0, 167)
+"""The app-server's protocol is experimental, and it ignores a field that it does not know."""
 
 
 class Probe(Generic[T]):
@@ -45,6 +56,46 @@ class Probe(Generic[T]):
         status, output = await job.run(command, _ANSWER_SECONDS, kept_bytes=16 * MiB)
         if status == 0:
             self._answers[cli] = await in_thread(self._read_answer, Path(home), output)
+
+
+class ServerProbe:
+    """Whether a CLI has an app-server that Turnpike can drive. A wrapper may refuse it, or hold back its input."""
+
+    def __init__(self) -> None:
+        self._able: set[Installation] = set()
+        self._failed_at: dict[Installation, float] = {}
+        self._asking = asyncio.Lock()
+
+    async def answer(self, cli: Installation, job: Job, *, insist: bool) -> bool:
+        """A no may have had a passing cause, so it stands only for a while, and not for a turn that must `insist`."""
+        if cli.is_pinned or cli in self._able:
+            return True
+        asked_at = time.monotonic()
+        async with self._asking:
+            is_stale = self._failed_at.get(cli, -inf) < asked_at - (0 if insist else _ASK_AGAIN_SECONDS)
+            if is_stale and cli not in self._able:
+                if await _server_version(cli, job) >= OLDEST_SERVER:
+                    self._able.add(cli)
+                else:
+                    self._failed_at[cli] = time.monotonic()
+        return cli in self._able
+
+
+async def _server_version(cli: Installation, job: Job) -> tuple[int, int]:
+    scratch = await job.make_scratch()
+    home = await in_thread(lambda: tempfile.mkdtemp(dir=scratch))
+    argv = (str(cli.executable), "app-server", "--config=features.plugins=false")  # Plugins would be downloaded.
+    child, output = await job.spawn(Command(argv, Path(home), {"CODEX_HOME": home, "PATH": cli.search_path})), b""
+    child.write(jsonio.dumps({"id": 0, "method": "initialize", "params": INITIALIZE}) + b"\n")
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                while len(output) < MiB and (piece := await child.read()):
+                    if found := _SERVER_VERSION.search(output := output + piece):
+                        return int(found[1]), int(found[2])
+        return 0, 0
+    finally:
+        child.send_signal(signal.SIGKILL, to_group=True)
 
 
 def blank_state() -> Probe[dict[str, bytes]]:

@@ -1,4 +1,4 @@
-"""One `codex exec`, from its prompt to its exit."""
+"""What Codex's two ways of running a turn share, and the simpler one: `codex exec`, from its prompt to its exit."""
 
 import signal
 
@@ -20,19 +20,20 @@ from turnpike_functions.agents.protocol import (
     SetTimer,
     Signal,
 )
+from turnpike_functions.turn.prompts import Steer
 from turnpike_functions.turn.resolve import ResolvedTurn
 
-_EXIT_SECONDS = 1.5  # A CLI that has finished or was interrupted has this long to exit.
+EXIT_SECONDS = 1.5  # A CLI that has finished or was interrupted has this long to exit.
 
 
 class CodexProtocol(AgentProtocol):
-    """Its endings lack what was spent, which only the rollout tells of every turn."""
+    """It follows a turn by the lines of `exec --json`. Its endings lack what was spent, which the rollout tells."""
 
     acts_unseen = True  # Codex prints nothing of a subagent's commands, or of a command that its sandbox cut short.
 
     def __init__(self, turn: ResolvedTurn) -> None:
         self.seen, self.notices = Translator(turn.model), Notices()
-        self.interrupted = False
+        self.interrupted = self.was_steered = False
         self.exit: Exit | None = None
         self._resumed, self._prompt = turn.native_id, clean(turn.prompt_with_texts)
 
@@ -44,30 +45,12 @@ class CodexProtocol(AgentProtocol):
     def prompt_mark(self) -> bytes:
         return rollout.prompt_mark(self._prompt)
 
-    def prompt(self, turn: ResolvedTurn) -> Actions:
-        yield SendAndClose(self._prompt.encode())
-
-    def receive(self, line: JsonObject, at_ms: int) -> Actions:
-        was_ending = self.seen.finished or self.interrupted
-        self.notices.read_line(line)
-        yield Emit(line, self.seen.frames(line, at_ms))
-        if self._strayed:
-            yield Signal(signal.SIGKILL)
-        elif self.seen.finished and not was_ending:
-            yield SetTimer(_EXIT_SECONDS)
-
     def receive_stderr(self, lines: bytes) -> Actions:
         self.notices.read_log(lines)
         return ()
 
-    def interrupt(self) -> Actions:
-        if not (self.interrupted or self.seen.finished):
-            self.interrupted = True
-            yield Signal(signal.SIGINT)  # Codex then ends its commands, and records that the turn was aborted.
-            yield SetTimer(_EXIT_SECONDS)
-
     def hand_over(self) -> Actions:
-        yield KillBetweenCalls()  # SIGINT would tell the model that the user aborted the turn.
+        yield KillBetweenCalls()  # An interrupt would tell the model that the user aborted the turn.
 
     def timer_expired(self) -> Actions:
         yield Signal(signal.SIGKILL)
@@ -75,6 +58,10 @@ class CodexProtocol(AgentProtocol):
     def exited(self, exit: Exit) -> Actions:
         self.exit = exit
         yield Finished(self._ending(exit))
+
+    def _emit(self, line: JsonObject, at_ms: int) -> Emit:
+        self.notices.read_line(line)
+        return Emit(line, self.seen.frames(line, at_ms))
 
     @property
     def _strayed(self) -> bool:
@@ -97,3 +84,28 @@ class CodexProtocol(AgentProtocol):
             return Ending(Outcome(), unfinished=True)
         failure = exit.fault or failures.exit_error(exit.status, exit.stderr, seen.notice, began=seen.began)
         return Ending(Outcome().failed(failure))
+
+
+class ExecProtocol(CodexProtocol):
+    """For a CLI whose app-server cannot be used. It can be neither steered nor asked about a call."""
+
+    def prompt(self, turn: ResolvedTurn) -> Actions:
+        yield SendAndClose(self._prompt.encode())
+
+    def receive(self, line: JsonObject, at_ms: int) -> Actions:
+        was_ending = self.seen.finished or self.interrupted
+        yield self._emit(line, at_ms)
+        if self._strayed:
+            yield Signal(signal.SIGKILL)
+        elif self.seen.finished and not was_ending:
+            yield SetTimer(EXIT_SECONDS)
+
+    def steer(self, message: Steer) -> Actions:
+        self.notices.note_exec_only("a steering message had to wait for the next turn")
+        return ()
+
+    def interrupt(self) -> Actions:
+        if not (self.interrupted or self.seen.finished):
+            self.interrupted = True
+            yield Signal(signal.SIGINT)  # Codex then ends its commands, and records that the turn was aborted.
+            yield SetTimer(EXIT_SECONDS)

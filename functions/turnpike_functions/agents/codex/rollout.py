@@ -59,6 +59,16 @@ def total_usage(path: Path) -> Usage | None:
     return None
 
 
+def uncounted_usage(path: Path, start: int) -> Usage | None:
+    """The tokens of a step that was cut short after its response. The thread's total never gets them."""
+    for entry in newest_first(path, b'"token_'):
+        if entry.offset < start or entry.what == "token_count":
+            break
+        if entry.kind == "token_usage_record":
+            return usage_of(entry.payload.get("usage"))
+    return None
+
+
 def last_model(path: Path) -> str:
     contexts = (entry for entry in newest_first(path, b'"turn_context"') if entry.kind == "turn_context")
     return next((as_text(entry.payload.get("model")) for entry in contexts), "")
