@@ -185,7 +185,7 @@ def test_an_agent_that_falls_silent_is_ended_but_one_with_a_long_command_is_not(
 def test_a_cli_that_never_exits_after_its_result_still_gives_that_result(site, tmp_path):
     linger = {
         "claude": "| grep --line-buffered -v session_state_changed; sleep 600",
-        "codex": '; [ "$1" != exec ] || sleep 600',
+        "codex": '; [ "$1" != app-server ] || sleep 600',
     }
     clis = {f"{agent}_executable": wrapped_cli(tmp_path / agent, agent, linger[agent]) for agent in AGENTS}
     a = site.add_handler(agents=AGENTS, slots=1, **clis)

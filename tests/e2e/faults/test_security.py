@@ -117,7 +117,8 @@ def test_the_secrets_of_a_request_are_erased_when_it_settles_however_it_ends(sit
     session.begin(on_busy="enqueue", **secrets(waited))
     eventually(lambda: site.model.held("go"))
     assert all(secret in stored(site) for secret in (ran, waited))
-    assert files_holding(site.fleet.handlers["a"].home, ran)
+    if agent == "claude":  # Codex is given its settings over a pipe.
+        assert files_holding(site.fleet.handlers["a"].home, ran)
 
     session.call("stop", turn_id=session.turn_id)
     assert ending(session.ended()) == ABORTED
