@@ -91,6 +91,14 @@ def test_the_model_reads_why_a_call_was_denied_or_that_nobody_answered(pooled, e
         session.respond(expired)
 
 
+def test_a_denial_does_not_answer_a_later_call_that_is_the_same(parking, deploy):
+    step, runs = deploy
+    turn_id = parking.start(script(step, step))
+    parking.respond(first := parking.parked(), "deny", reason="run the tests first")
+    parking.respond(parking.open_input(after=first))
+    assert (ending(parking.outcome(turn_id)), runs()) == (ENDED, 1)
+
+
 def test_an_answer_must_fit_its_input(pooled, either):
     session, asked = either
     turn_id, answers = session.start(script(QUESTION, {"tool": "plan"})), {"Why?": "because", "Which?": "the red one"}

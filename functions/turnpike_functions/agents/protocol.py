@@ -132,7 +132,7 @@ class Later:
     """Nobody has answered yet. The call must not run, and the turn is to finish soon, as `unfinished`.
 
     From then on this is the verdict on every call. The turn is continued once it has `ResolvedTurn.answered`, and
-    that answer is the verdict when the same call is asked about again.
+    an approval is the verdict when the same call is asked about again. A denial comes in the prompt alone.
     """
 
 

@@ -30,7 +30,7 @@ class Asker:
         self._attempt, self._turn, self._recorder = attempt, turn, recorder
         self._report, self._inboxes, self._lease = attempt.report, attempt.store.inboxes, attempt.lease
         self._unused = turn.answered
-        """The answer that the turn was continued with, until its call is made."""
+        """The answer that the turn was continued with. An approval waits for its call; a denial is in the prompt."""
         self._open: tuple[str, asyncio.Future[Answered]] | None = None
         self._one_at_a_time, self._is_leaving = asyncio.Lock(), asyncio.Event()
         self._abandoned = asyncio.Queue[str]()
@@ -38,7 +38,7 @@ class Asker:
     async def verdict(self, asked: AskGate) -> Verdict:
         if self._report.put_off:
             return Later()
-        if (answered := self._unused) and _is_same_call(answered.input, asked):
+        if (answered := self._unused) and answered.answer.decision == "allow" and _is_same_call(answered.input, asked):
             self._unused = None
             return await self._use(answered)
         ruling = await self._ask_policy(asked) if asked.for_policy else Ruling(denial=None)
