@@ -132,7 +132,10 @@ local function queue(turn, last_handler)
 end
 
 local function park(turn)
+  local s, expires = turn.session, turn.input_until
   set_state(turn, 'queued', 'needs_input', '+inf')
+  keep_until(expires + turn.keep_feed + GRACE, key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
+  keep_until(expires + turn.keep_turn + YEAR, key('turn', turn.key))
   release_held(turn.pool)
 end
 

@@ -15,7 +15,7 @@ if call('HGET', name, 'input') == args.input then
   return reply({ answer = 'ok' })
 end
 
-local s, expires = turn.session, now + args.timeout_ms
+local expires = now + args.timeout_ms
 close_input(turn)
 append_input_frame(turn, '{"type":"input_requested",', ARGV[3])
 call('HSET', name, 'input', args.input, 'input_call', ARGV[3], 'input_shape', args.shape, 'input_since', now,
@@ -23,7 +23,4 @@ call('HSET', name, 'input', args.input, 'input_call', ARGV[3], 'input_shape', ar
 set_field(name, 'at_rest', args.at_rest_after == turn.batches and 1)
 call('ZADD', key('input_deadlines'), expires, turn.key)
 call('ZADD', key('inputs', turn.agent), string.format('%s%06d', clock[1], clock[2]), turn.key)
-
-keep_until(expires + turn.keep_feed + GRACE, key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
-keep_until(expires + turn.keep_turn + YEAR, name)
 return reply({ answer = 'ok' })
