@@ -5,7 +5,7 @@ import redis
 
 from tests.harness.store import claim, new_prefix, new_turn
 from turnpike_core.config.settings import Settings
-from turnpike_core.contract.inputs import Input
+from turnpike_core.contract.inputs import Answer, Input
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.store import Store
 from turnpike_core.store.inputs import new_input_id
@@ -53,3 +53,24 @@ async def test_the_feeds_of_a_parked_turn_outlast_its_input(store, stored, lease
     key, feed = store.database.key, f"feed:{session_key('claude', 'session')}"
     ends = stored.zmscore(key("lifetimes"), [feed, f"{feed}:raw", f"{feed}:agent"])
     assert min(ends) > stored.zscore(key("input_deadlines"), TURN)
+
+
+async def lose_handler(store, stored):
+    stored.zadd(store.database.key("deadlines"), {TURN: 1})
+    (overdue,) = (await store.sweeps.look({})).overdue
+    return overdue
+
+
+async def test_the_time_that_a_lost_handler_held_its_inputs_is_not_the_turns_own(store, stored, lease):
+    async def hold_for_a_day():
+        input_id = await ask(store, lease)
+        for field in ("since", "input_since"):
+            stored.hincrby(store.database.key("turn", TURN), field, -DAY)
+        return input_id
+
+    await store.inputs.respond("claude", await hold_for_a_day(), Answer(decision="allow"))
+    input_id = await hold_for_a_day()
+    await store.sweeps.requeue(await lose_handler(store, stored))
+    await store.inputs.respond("claude", input_id, Answer(decision="allow"))
+    claimed, _ = await claim(store, Lease(TURN))
+    assert (claimed.running_ms // DAY, claimed.held_ms // DAY) == (2, 2)

@@ -67,7 +67,6 @@ class _Carried(TypedDict):
     """What a turn's next handler needs to know of this one's part."""
 
     warnings: str
-    held_ms: int
     refused_by: NotRequired[str]
     refusal: NotRequired[str]
 
@@ -252,12 +251,10 @@ class Leases:
         return (await self.write(lease, call, replicated=True)).effects
 
     async def requeue(
-        self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = (), held_ms: int = 0
+        self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = ()
     ) -> Effects | Literal["stopped", "not_resumable"]:
         """If the model's API refused the login, `refused_by` names the handlers, and `spent.result` has its words."""
-        carried = _Carried(
-            warnings=jsonio.dumps([dict(warning) for warning in spent.warnings]).decode(), held_ms=held_ms
-        )
+        carried = _Carried(warnings=jsonio.dumps([dict(warning) for warning in spent.warnings]).decode())
         if refused_by:
             carried["refused_by"], carried["refusal"] = " ".join(refused_by), spent.result[:2000]
         call = _requeue(

@@ -19,8 +19,7 @@ async def finish(attempt: Attempt, decision: Settle | Requeue) -> Effects:
     while True:
         match decision:
             case Requeue(spent, refused_by):
-                held_ms = attempt.claim.held_ms + round(attempt.held.seconds * 1000)
-                answer = await leases.requeue(attempt.lease, spent, refused_by, held_ms)
+                answer = await leases.requeue(attempt.lease, spent, refused_by)
                 if isinstance(answer, Effects):
                     log.info("parked the turn for an input" if report.put_off else "handed the turn over")
                     return answer

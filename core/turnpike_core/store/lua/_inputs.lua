@@ -4,6 +4,7 @@
 --   input_until                                   when it expires; present only while it is open
 --   input_answer                                  its answer, until the agent has used that
 --   at_rest                                       the last checkpoint has all that the turn has done
+--   held_ms                                       how long its inputs have been open while it had a handler
 --   resolved:<id>                                 how each input ended, which outlasts the turn's settling
 --use feeds
 
@@ -20,10 +21,20 @@ local function unlist_input(t)
   call('ZREM', key('inputs', t:match('^[^-]*')), t)
 end
 
+-- For a running turn whose input closes, or that leaves its handler with the input open.
+local function end_hold(turn)
+  local name = key('turn', turn.key)
+  local stored = fields(name, { 'input_since', 'held_ms' })
+  call('HSET', name, 'held_ms', (whole(stored.held_ms) or 0) + math.max(0, now - (whole(stored.input_since) or now)))
+end
+
 -- `how` is "allow" or "deny" and then the id of the attempt that answered, or else "timeout" or "withdrawn".
 local function resolve_input(turn, how, answer)
   local name = key('turn', turn.key)
   local id = call('HGET', name, 'input') or ''
+  if turn.state == 'running' then
+    end_hold(turn)
+  end
   call('HSET', name, 'resolved:' .. id, how, 'input_answer', answer)
   call('HDEL', name, 'input_until')
   turn.input_until = nil

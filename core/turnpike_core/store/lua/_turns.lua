@@ -133,6 +133,7 @@ end
 
 local function park(turn)
   local s, expires = turn.session, turn.input_until
+  end_hold(turn)
   set_state(turn, 'queued', 'needs_input', '+inf')
   keep_until(expires + turn.keep_feed + GRACE, key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
   keep_until(expires + turn.keep_turn + YEAR, key('turn', turn.key))
