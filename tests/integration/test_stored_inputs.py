@@ -5,6 +5,7 @@ import redis
 
 from tests.harness.store import claim, new_prefix, new_turn
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract import frames
 from turnpike_core.contract.inputs import Answer, Input
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.store import Store
@@ -12,6 +13,7 @@ from turnpike_core.store.inputs import new_input_id
 from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.leases import Lease
 from turnpike_core.store.transcripts import TranscriptChange
+from turnpike_core.values import jsonio
 
 DAY = 86_400_000
 TURN = turn_key("claude", "turn")
@@ -74,3 +76,11 @@ async def test_the_time_that_a_lost_handler_held_its_inputs_is_not_the_turns_own
     await store.inputs.respond("claude", input_id, Answer(decision="allow"))
     claimed, _ = await claim(store, Lease(TURN))
     assert (claimed.running_ms // DAY, claimed.held_ms // DAY) == (2, 2)
+
+
+async def test_a_turn_stays_at_rest_until_another_call_begins(store, stored, lease):
+    await ask(store, lease)
+    await store.leases.append(lease, [], [b'{"type":"message_complete"}', CALL_ENDS])
+    assert (await lose_handler(store, stored)).at_rest
+    await store.leases.append(lease, [], [jsonio.dumps(frames.execution_start("another", "f", {}))])
+    assert not (await lose_handler(store, stored)).at_rest

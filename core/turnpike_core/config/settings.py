@@ -223,7 +223,7 @@ class Settings(_WithExecutables):
     max_bindings: PositiveInt = 256
     """Bindings of each trigger type, or observers of each feed."""
     max_continuations: int = Field(3, ge=0)
-    """How often a turn with `on_crash: "continue"` is carried on after losing its handler."""
+    """How often a turn with `on_crash: "continue"`, or one that needs input, goes on after losing its handler."""
 
     # Observability
     http_port: int | None = Field(None, ge=1, le=65535)

@@ -3,7 +3,7 @@
 --   input, input_call, input_shape, input_since   its id, the call, what a fitting answer covers, and when it was asked
 --   input_until                                   when it expires; present only while it is open
 --   input_answer                                  its answer, until the agent has used that
---   at_rest                                       the last checkpoint has all that the turn has done
+--   at_rest                                       no call has begun that the last checkpoint lacks the effects of
 --   held_ms                                       how long its inputs have been open while it had a handler
 --   resolved:<id>                                 how each input ended, which outlasts the turn's settling
 --use feeds

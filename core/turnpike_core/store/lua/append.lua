@@ -22,8 +22,10 @@ for i = 3, #ARGV do
   table.insert(i - 2 <= args.raw and entries.raw or entries.agent, { 'event', ARGV[i] })
 end
 increase(key('turn', turn.key), 'feed_bytes', bytes)
-if entries.agent[1] then
-  call('HDEL', key('turn', turn.key), 'at_rest')
+for _, entry in ipairs(call('HEXISTS', key('turn', turn.key), 'at_rest') == 1 and entries.agent or {}) do
+  if entry[2]:find('"function_execution_start"', 1, true) then
+    call('HDEL', key('turn', turn.key), 'at_rest')
+  end
 end
 local turn_id = call('HGET', key('turn', turn.key), 'turn_id')
 for _, feed in ipairs(FEEDS) do
