@@ -1,4 +1,6 @@
-"""What Redis keeps of a turn that has an open input, when its handler leaves or is lost."""
+"""What Redis keeps of a turn's inputs and messages, at moments that are hard to bring about with services."""
+
+from dataclasses import replace
 
 import pytest
 import redis
@@ -84,3 +86,13 @@ async def test_a_turn_stays_at_rest_until_another_call_begins(store, stored, lea
     assert (await lose_handler(store, stored)).at_rest
     await store.leases.append(lease, [], [jsonio.dumps(frames.execution_start("another", "f", {}))])
     assert not (await lose_handler(store, stored)).at_rest
+
+
+async def test_a_turn_that_is_stopped_with_a_message_is_aborted_even_if_its_agent_had_finished(store):
+    await store.turns.admit(replace(new_turn("turn", "session"), format=2))
+    await claim(store, lease := Lease(TURN))
+    await store.turns.admit(new_turn("message", "session", on_busy="steer"))
+    await store.turns.stop("claude", "session")
+    await store.leases.settle(lease, Outcome(result="done", cost_usd=1))
+    outcome = (await store.turns.read(turn_key("claude", "message"))).closing.outcome
+    assert (outcome.stop_reason, outcome.cost_usd) == ("aborted", 1)

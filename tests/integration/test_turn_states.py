@@ -46,6 +46,7 @@ class Turn:
     prompted: bool = False
     resumable: bool = False
     stopped: bool = False
+    dropped_message: bool = False
     stop_reason: str | None = None
     joined: "Turn | None" = None
     input_id: str | None = None
@@ -102,6 +103,7 @@ class Session:
             self.resolve_input(turn)
             for message in self.messages:
                 self.join(message)
+                turn.dropped_message = True
         if turn.state == "running":
             turn.stopped = True
         else:
@@ -283,7 +285,7 @@ class TurnStates(RuleBasedStateMachine):
         turn = self.pick(number, "running")
         self.run(self.store.leases.settle(turn.lease, SPENT))
         turn.session.cost += 1
-        turn.session.settle(turn, "end")
+        turn.session.settle(turn, "aborted" if turn.dropped_message else "end")
 
     @precondition(lambda self: self.those("running"))
     @rule(number=choice)

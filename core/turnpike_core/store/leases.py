@@ -239,6 +239,7 @@ class Leases:
                     await self._db.run(pin, patience=0)
 
     async def settle(self, lease: Lease, outcome: Outcome) -> Effects:
+        """A turn whose stop has dropped a steering message is aborted, even if its agent finished first."""
         call = _settle(
             outcome_bytes(outcome),
             turn=lease.turn,
@@ -248,7 +249,8 @@ class Leases:
             checkpoints=0 if outcome.is_error else lease.checkpoints,  # Only a success depends on their survival.
             attempt_id=new_attempt_id(),
         )
-        return (await self.write(lease, call, replicated=True)).effects
+        reply = await self.write(lease, call, replicated=True)
+        return await self.settle(lease, outcome.aborted()) if reply.answer == "stopped" else reply.effects
 
     async def requeue(
         self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = ()

@@ -309,6 +309,7 @@ local function stop(turn, summary, outcome)
     for _, t in ipairs((messages_for(turn.session))) do
       if turn.state == 'queued' or has_history(turn.session) then
         join(turn, t)
+        call('HSET', key('turn', turn.key), 'dropped_message', 1)
       else
         settle(load_turn(t), summary, outcome)
       end

@@ -11,6 +11,10 @@ if not may_end(turn) then
   return reply({ answer = 'lease_lost' })
 end
 if not args.overdue then
+  -- A success would tell the caller of a message that the agent has had it.
+  if args.summary.label == 'success' and call('HEXISTS', key('turn', turn.key), 'dropped_message') == 1 then
+    return reply({ answer = 'stopped' })
+  end
   if args.checkpoints > turn.checkpoints then
     return reply({ answer = 'rolled_back' })
   end
