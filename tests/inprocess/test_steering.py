@@ -47,6 +47,7 @@ def test_a_message_joins_the_live_turn_once_however_often_it_is_sent(pooled, ses
     assert (outcome["result"], ending(session.outcome(later))) == ("done", ENDED)
     assert heard(pooled.model.requests[-1]) == ["first", "second"]
     assert [turn["turn_id"] for turn in session.call("turns::list")["turns"]] == [turn_id, later]
+    assert len(session.fork(after_turn_id=second).call("turns::list")["turns"]) == 1
     with refused("turn_conflict"):
         session.run(**message | {"prompt": "another"})
 

@@ -141,12 +141,13 @@ local function find_point(s, t)
     local point = fields(key('session', s), { 'point' }).point
     return point, not point and 'no_turn_yet' or nil
   end
+  local turn = load_joined(t)
+  t = turn.key
   for _, id in ipairs(call('ZRANGE', key('points', s), 0, -1, 'REV')) do
     if is_of_turn(id, t) then
       return id
     end
   end
-  local turn = load_turn(t)
   if turn.session == s and turn.state then
     return nil, turn.state == 'settled' and 'not_kept' or 'not_settled'
   end
