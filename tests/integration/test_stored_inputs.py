@@ -10,6 +10,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.contract import frames
 from turnpike_core.contract.inputs import Answer, Input
 from turnpike_core.contract.turns import Outcome
+from turnpike_core.errors import InputExpired
 from turnpike_core.store import Store
 from turnpike_core.store.inputs import new_input_id
 from turnpike_core.store.keys import session_key, turn_key
@@ -96,3 +97,17 @@ async def test_a_turn_that_is_stopped_with_a_message_is_aborted_even_if_its_agen
     await store.leases.settle(lease, Outcome(result="done", cost_usd=1))
     outcome = (await store.turns.read(turn_key("claude", "message"))).closing.outcome
     assert (outcome.stop_reason, outcome.cost_usd) == ("aborted", 1)
+
+
+async def test_an_input_is_over_once_the_first_release_has_settled_its_turn(store, stored, lease):
+    input_id = await ask(store, lease)
+    name, index = store.database.key("turn", TURN), store.database.key("inputs", "claude")
+    left = {field: value for field, value in stored.hgetall(name).items() if field.startswith(b"input")}
+    await store.leases.settle(lease, Outcome())
+    stored.hdel(name, f"resolved:{input_id}")
+    stored.hset(name, mapping=left)
+    stored.zadd(index, {TURN: 1})
+    assert (await store.turns.read(TURN)).state == "settled"
+    assert await store.inputs.list("claude", None, after="0", count=9, max_bytes=2**20) == ([], None)
+    with pytest.raises(InputExpired):
+        await store.inputs.respond("claude", input_id, Answer(decision="allow"))

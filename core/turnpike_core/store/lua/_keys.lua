@@ -168,7 +168,8 @@ local function load_turn(t)
     'state', 'session', 'agent', 'pool', 'token', 'handler', 'stop', 'phase', 'since', 'first', 'queue_ms',
     'keep_session', 'keep_turn', 'keep_feed', 'keep_points', 'batches', 'checkpoints', 'mail', 'joined', 'input_until',
   })
-  turn.key, turn.first, turn.input_until = t, whole(turn.first), whole(turn.input_until)
+  turn.key, turn.first = t, whole(turn.first)
+  turn.input_until = turn.state ~= 'settled' and whole(turn.input_until) or nil -- The first release closes no input.
   turn.state = STATES[turn.state or ''] and turn.session and turn.agent and turn.pool and turn.state or nil
   for field, default in pairs(TURN_NUMBERS) do
     turn[field] = whole(turn[field]) or default

@@ -18,5 +18,6 @@ if turn.state and turn.input_until and stored.input == args.input then
   end
 end
 
-local how, attempt = (fields(name, { note })[note] or 'unknown'):match('^(%a*) ?(.*)$')
+local unnoted = stored.input == args.input and 'withdrawn' or 'unknown'
+local how, attempt = (fields(name, { note })[note] or unnoted):match('^(%a*) ?(.*)$')
 return reply({ answer = how, accepted = attempt == args.attempt_id, turn_id = stored.turn_id })
