@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.harness import scaled, script
+from tests.harness import eventually, scaled, script
 from tests.harness.faults import Gate, drain, redis_contents
 from tests.harness.inprocess import Deployment
 from tests.harness.sessions import ABORTED, ENDED, Session, ending, failed, refused, unique
@@ -13,7 +13,9 @@ from tests.harness.waiting import until
 from turnpike_core.contract.inputs import Answer
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import InputExpired
+from turnpike_core.store.keys import turn_key
 from turnpike_functions.agents.protocol import Allow, Ending, Later
+from turnpike_functions.turn.prompts import CARRY_ON
 
 QUESTION = {"tool": "ask", "input": {"questions": [{"question": "Which?"}, {"question": "Why?"}]}}
 INPUT_FRAMES = ["input_requested", "input_resolved"]
@@ -213,6 +215,19 @@ def test_a_waiting_turn_outlives_its_handler_and_an_approval_does_not_run_a_call
     second.kill()
     pooled.lose_lease("claude", turn_id)
     assert (ending(waiting.outcome(turn_id)), gate.entries) == (failed("handler_lost"), 1)
+
+
+def test_the_model_is_told_of_a_denial_once(pooled, waiting, add_handlers, steady_relay):
+    pool, first = add_handlers(hold_seconds=0)
+    turn_id = waiting.start(script({"shell": "true"}, {"hold": "go"}), pool=pool, on_crash="continue")
+    waiting.respond(waiting.parked(), "deny", reason="too risky")
+    eventually(lambda: not pooled.redis.hexists(pooled.key("turn", turn_key("claude", turn_id)), "input"))
+    first.kill()
+    pooled.lose_lease("claude", turn_id)
+    pooled.model.release("go")
+    add_handlers(pool=pool)
+    assert ending(waiting.outcome(turn_id)) == ENDED
+    assert (pooled.model.requests[-1].turn.prompt, pooled.model.requests[-1].text.count("too risky")) == (CARRY_ON, 1)
 
 
 def test_the_policy_decides_which_calls_wait(fleet, deploy):

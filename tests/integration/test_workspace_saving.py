@@ -35,7 +35,7 @@ class Turn:
         self.mirror = SimpleNamespace(growth=lambda *_, **__: TranscriptGrowth(TranscriptChange(replace=True)))
         self.mirror.has, self.mirror.stored = lambda *_: True, lambda _: None
         process = SimpleNamespace(native_id="id", prompt_mark=b"prompt")
-        self.checkpoints = Checkpoints(self, None, process, self.mirror, workspace, lambda: acted)
+        self.checkpoints = Checkpoints(self, None, process, self.mirror, workspace, lambda: acted, None)
 
     async def checkpoint(self, lease, change, snapshot, has_prompt):
         self.conversation_saved |= change.replace

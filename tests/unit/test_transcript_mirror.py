@@ -97,7 +97,7 @@ async def test_a_file_that_the_agent_rewrote_is_stored_again_whole(first, tmp_pa
 async def test_a_new_conversation_is_not_stored_before_it_holds_its_prompt(first):
     """It could not be resumed, and the session would be lost for good."""
     process = SimpleNamespace(native_id="talk", prompt_mark=b"the prompt")
-    checkpoints = Checkpoints(None, None, process, Mirror(first, None, {}, 2**30), None, bool)
+    checkpoints = Checkpoints(None, None, process, Mirror(first, None, {}, 2**30), None, bool, None)
     first.write("talk/main.jsonl", b"bookkeeping\n")
     assert not await checkpoints.growth()
     first.write("talk/main.jsonl", b"the prompt\n")

@@ -112,6 +112,7 @@ def _checkpoint(
     snapshot: str | None,
     has_prompt: bool,
     delivered: Sequence[TurnKey],
+    denied: str | None,
     attempt_id: str,
     **transcript: Unpack[TranscriptArgs],
 ) -> WriteReply: ...
@@ -210,8 +211,9 @@ class Leases:
         snapshot: str | None,
         has_prompt: bool,
         delivered: Sequence[TurnKey] = (),
+        denied: str | None = None,
     ) -> None:
-        """`delivered` are the steering messages that the transcript has with this change."""
+        """`delivered` are the steering messages in this change, and `denied` the input whose denial is the prompt."""
         call = _checkpoint(
             *change.chunks,
             turn=lease.turn,
@@ -220,6 +222,7 @@ class Leases:
             snapshot=snapshot,
             has_prompt=has_prompt,
             delivered=delivered,
+            denied=denied,
             attempt_id=new_attempt_id(),
             **change.args(),
         )

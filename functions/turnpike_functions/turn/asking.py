@@ -29,8 +29,8 @@ class Asker:
     def __init__(self, attempt: Attempt, turn: ResolvedTurn, recorder: Recorder) -> None:
         self._attempt, self._turn, self._recorder = attempt, turn, recorder
         self._report, self._inboxes, self._lease = attempt.report, attempt.store.inboxes, attempt.lease
-        self._unused = turn.answered
-        """The answer that the turn was continued with. An approval waits for its call; a denial is in the prompt."""
+        self._approval = turn.answered if turn.answered and turn.answered.answer.decision == "allow" else None
+        """The one that the turn was continued with, until its call is made. A denial is in the prompt instead."""
         self._open: tuple[str, asyncio.Future[Answered]] | None = None
         self._one_at_a_time, self._is_leaving = asyncio.Lock(), asyncio.Event()
         self._abandoned = asyncio.Queue[str]()
@@ -38,9 +38,9 @@ class Asker:
     async def verdict(self, asked: AskGate) -> Verdict:
         if self._report.put_off:
             return Later()
-        if (answered := self._unused) and answered.answer.decision == "allow" and _is_same_call(answered.input, asked):
-            self._unused = None
-            return await self._use(answered)
+        if (approval := self._approval) and _is_same_call(approval.input, asked):
+            self._approval = None
+            return await self._use(approval)
         ruling = await self._ask_policy(asked) if asked.for_policy else Ruling(denial=None)
         if ruling.denial is not None and not (ruling.needs_approval and self._turn.waits_for_input):
             return Deny(ruling.denial)
@@ -64,12 +64,13 @@ class Asker:
         while True:
             await self._close(await self._abandoned.get())
 
-    async def finish(self, *, goes_on: bool) -> None:
-        """If the turn goes on, its next handler is to offer an unused approval again, but not to repeat a denial."""
-        if not goes_on:
-            self._discard_unused()
-        elif self._unused and self._unused.answer.decision == "deny":
-            await self._close(self._unused.input.input_id)
+    def give_up_approval(self) -> None:
+        """The turn is over, or asks about another call, so an approval that has not been used never will be."""
+        approval, self._approval = self._approval, None
+        if approval:
+            call = approval.input
+            message = f"input {call.input_id} was allowed, but the model did not repeat that {call.function_id} call"
+            self._report.warnings.append(TurnWarning(code="approval_unused", message=message))
 
     async def _ask_policy(self, asked: AskGate) -> Ruling:
         attempt = self._attempt
@@ -94,7 +95,7 @@ class Asker:
         try:
             with attempt.held.running():
                 at_rest_after = await self._bring_to_rest(asked)
-                self._discard_unused()
+                self.give_up_approval()
                 effects = await self._inboxes.ask(self._lease, call, self._turn.input_timeout_ms, at_rest_after)
                 await attempt.broker.announce(effects)
                 with suppress(TimeoutError):
@@ -136,15 +137,6 @@ class Asker:
         if effects := await self._inboxes.close_input(self._lease, input_id):
             await self._attempt.broker.announce(effects)
         return effects is not None
-
-    def _discard_unused(self) -> None:
-        answered, self._unused = self._unused, None
-        if answered and answered.answer.decision == "allow":
-            call = answered.input
-            message = (
-                f"input {call.input_id} was allowed, but the model did not make that {call.function_id} call again"
-            )
-            self._report.warnings.append(TurnWarning(code="approval_unused", message=message))
 
 
 def _is_same_call(call: Input, asked: AskGate) -> bool:

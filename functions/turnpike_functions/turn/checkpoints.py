@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from turnpike_core.contract.inputs import Answered
 from turnpike_core.errors import BlobsUnavailable, LeaseLost, TranscriptNotSaved, WorkspaceFailed, WorkspaceTooLarge
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.retries import Backoff
@@ -50,10 +51,12 @@ class Checkpoints:
         mirror: Mirror,
         workspace: Workspace | None,
         may_have_acted: Callable[[], bool],
+        answered: Answered | None,
     ) -> None:
         self._leases, self._lease, self._agent = leases, lease, agent
         self._mirror, self._workspace, self._may_have_acted = mirror, workspace, may_have_acted
         self._has_prompt = False
+        self._denied = answered.input.input_id if answered and answered.answer.decision == "deny" else None
         self._snapshot: Snapshot | None = None
         self._marks: dict[TurnKey, tuple[bytes, ...]] = {}
         self._delivered: set[TurnKey] = set()
@@ -198,9 +201,8 @@ class Checkpoints:
         # A whole transcript follows a rollback of Redis, which may have lost deliveries too.
         sought = [item for item in self._marks.items() if growth.change.replace or item[0] not in self._delivered]
         delivered = await in_thread(self._gained, sought, growth) if sought else []
-        await self._leases.checkpoint(
-            self._lease, growth.change, snapshot.model_dump_json() if snapshot else None, self._has_prompt, delivered
-        )
+        files = snapshot.model_dump_json() if snapshot else None
+        await self._leases.checkpoint(self._lease, growth.change, files, self._has_prompt, delivered, self._denied)
         self._mirror.stored(growth)
         self._delivered.update(delivered)
 

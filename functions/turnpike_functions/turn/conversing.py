@@ -61,7 +61,8 @@ async def converse(
     except Exception as error:  # Whatever went wrong, the work so far is still to be saved.
         attempt.report.ending = Ending(Outcome().failed(as_turn_failure(error)))
     attempt.report.cut = attempt.inbox.cut
-    await asker.finish(goes_on=ending_so_far(attempt.report).unfinished)
+    if not ending_so_far(attempt.report).unfinished:
+        asker.give_up_approval()
 
 
 async def _follow_cuts(inbox: Inbox, agent: RunningAgent, asker: Asker) -> Ending:

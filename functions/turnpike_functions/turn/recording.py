@@ -36,8 +36,8 @@ async def recording(
     def may_have_acted() -> bool:
         return events.any_call or agent.protocol.acts_unseen
 
-    leases, mirror = attempt.store.leases, conversation.mirror
-    checkpoints = Checkpoints(leases, attempt.lease, agent.protocol, mirror, workspace, may_have_acted)
+    leases, mirror, answered = attempt.store.leases, conversation.mirror, attempt.claim.answered
+    checkpoints = Checkpoints(leases, attempt.lease, agent.protocol, mirror, workspace, may_have_acted, answered)
     attempt.save_again = checkpoints.save_whole
     writing = errands.start("storing events", _or_cut(events.write(), attempt.inbox))
     saving = errands.start("saving checkpoints", _or_cut(checkpoints.run(), attempt.inbox))

@@ -1,6 +1,7 @@
 #!lua
 -- Stores the transcript's growth and the workspace's snapshot together, under the lease, so that they agree.
--- The steering messages that the transcript now has, `args.delivered`, join the turn in the same step.
+-- The steering messages that the transcript now has, `args.delivered`, join the turn in the same step, and the
+-- input `args.denied`, whose denial is in the prompt, is done with once the transcript has that.
 -- Checkpoints are numbered: a repeated one is skipped, and after a missing one only a whole transcript will do.
 --use turns
 
@@ -27,5 +28,8 @@ end
 if args.has_prompt then
   call('HSET', key('turn', turn.key), 'resumable', 1)
   call('HDEL', key('session', turn.session), 'moved')
+  if args.denied and call('HGET', key('turn', turn.key), 'input') == args.denied then
+    close_input(turn)
+  end
 end
 return reply({ answer = 'ok' })
