@@ -1,6 +1,5 @@
 """What becomes of a workspace when a save fails, when blobs are damaged, and when it is saved often."""
 
-import asyncio
 import os
 from types import SimpleNamespace
 
@@ -37,15 +36,15 @@ class Turn:
         process = SimpleNamespace(native_id="id", prompt_mark=b"prompt")
         self.checkpoints = Checkpoints(self, None, process, self.mirror, workspace, lambda: acted, None)
 
-    async def checkpoint(self, lease, change, snapshot, has_prompt):
+    async def checkpoint(self, lease, change, snapshot, *_):
         self.conversation_saved |= change.replace
         self.session.stored = Snapshot.decode(snapshot) if snapshot else self.session.stored
 
     async def end(self):
-        (done := asyncio.Event()).set()
+        self.checkpoints.stop()
         saved = False
         try:
-            await self.checkpoints.run(done)
+            await self.checkpoints.run()
             await self.checkpoints.save(await self.checkpoints.growth_up_to(None))
             saved = True
         finally:
