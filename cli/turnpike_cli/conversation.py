@@ -119,7 +119,8 @@ class Conversation:
         """Returns why the message was not sent, if it was not."""
         if not self._contract.can_steer:
             return f"{self._contract.title} cannot be steered"
-        await self.turn.takes_messages.wait()
+        if not await self.turn.takes_messages():
+            return "the turn was stopped"
         if self._shutdown.asked.is_set():
             return "the turn is being stopped"
         request = {name: value for name, value in self._request.items() if name not in _FIRST_TURN_ONLY}

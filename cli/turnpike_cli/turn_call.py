@@ -60,9 +60,8 @@ class TurnCall:
         """The session before this turn, if there was one."""
         self.cost_before: float | None = 0
         """The session's cost when this turn began. None if other turns came between `prepare` and this one."""
-        self.takes_messages = asyncio.Event()
-        """Until this is set, a steering message could reach an earlier turn, or begin one ahead of this."""
         self._link = link
+        self._has_its_place, self._was_stopped = asyncio.Event(), False
         self._next_seq = 0
         self._behind = self._start_found = self._ended = False
         self._admitted = self._stopping = self._listening = self._steers = False
@@ -111,10 +110,18 @@ class TurnCall:
             raise Disconnected(f"lost the engine: {error}. {self._may_go_on()}") from None
         if reply.get("busy"):
             raise self._busy()
-        self.takes_messages.set()
+        self._take_place(reply)
         with suppress(EngineError, Disconnected, CallFailed):  # The reply matters more than the last frames.
             await self._show_frames(await self._result(), watcher)
         return reply
+
+    async def takes_messages(self) -> bool:
+        """Waits while a steering message could reach an earlier turn, or begin one ahead of this.
+
+        A stopped turn takes none: it may have been behind another, and messages are to end with it.
+        """
+        await self._has_its_place.wait()
+        return not self._was_stopped
 
     async def stop(self) -> None:
         """Returns once the stop is stored. The turn may not have been admitted yet, so the stop is repeated."""
@@ -209,9 +216,13 @@ class TurnCall:
             return self._admitted
         return isinstance(error, EngineError) and error.code not in (*OUTAGES, UnknownTurn.code)
 
+    def _take_place(self, outcome: JsonObject | None) -> None:
+        self._was_stopped = outcome is not None and outcome["stop_reason"] == "aborted"
+        self._has_its_place.set()
+
     async def _show_state(self, turn: JsonObject, watcher: Watcher) -> None:
         if self._steers or turn["state"] != "waiting":
-            self.takes_messages.set()
+            self._take_place(turn["outcome"])
         if turn["state"] == "running":
             watcher.running(turn["handler"])
         elif turn["state"] == "needs_input":

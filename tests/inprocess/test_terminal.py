@@ -96,6 +96,21 @@ def test_a_question_ends_when_its_input_expires(shell, claude):
     assert "denied, as nobody answered in time" in run.screen
 
 
+def test_lines_for_a_turn_that_is_stopped_as_it_waits_do_not_steer_the_one_ahead(pooled, shell, claude):
+    earlier = claude.start(script({"hold": "ahead"}))
+    run = shell.start("run", "-s", claude.id, "--on-busy", "enqueue", "hello", keyboard=True)
+    run.wait_for("Waiting behind")
+    run.type("for mine\rhalf")
+    run.wait_for("> half█")
+
+    claude.call("stop", turn_id=claude.call("turns::list")["turns"][-1]["turn_id"])
+
+    run.wait_for("Not sent (the turn was stopped): for mine")
+    run.finish(1)
+    pooled.model.release("ahead")
+    claude.settled(earlier)
+
+
 def test_a_job_in_the_background_leaves_the_keyboard_alone(pooled, new_shell, claude):
     command = shlex.join([sys.executable, "-m", "turnpike_cli", "run", "-s", claude.id, script({"shell": "true"})])
     new_shell(pooled.settings, program=["/bin/sh"]).run("-mc", f"{command} & wait $!", keyboard=True)
