@@ -147,13 +147,14 @@ class Conversation:
                 await race(self._attend_to(self._input), self._input_changed.wait())
 
     async def _attend_to(self, asked: ListedInput) -> Any:
-        frames.show_input(asked, to=self._display.aside)
-        with suppress(EOFError):
-            while self._keyboard:
-                if await self._respond(asked, await answer_to(asked, self._keyboard.ask)):
-                    return
-        self._display.note(f"The turn waits. Call {self._contract.name}::respond, or run:")
-        frames.show_how_to_answer(asked, to=self._display.aside)
+        with self._display.holding_back():
+            frames.show_input(asked, to=self._display.aside)
+            with suppress(EOFError):
+                while self._keyboard:
+                    if await self._respond(asked, await answer_to(asked, self._keyboard.ask)):
+                        return
+            self._display.note(f"The turn waits. Call {self._contract.name}::respond, or run:")
+            frames.show_how_to_answer(asked, to=self._display.aside)
 
     async def _respond(self, asked: ListedInput, answer: JsonObject) -> bool:
         """Returns whether the input is over."""

@@ -1,6 +1,8 @@
 """A turn on the screen while it runs."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from rich.console import Group, RenderableType
@@ -37,6 +39,7 @@ class Display:
         self._draft: dict[int, str] = {}
         self._draft_from = 0
         self._typing = ""
+        self._held: list[JsonObject] | None = None
         self._spinner = Spinner("dots", style="cyan")
         self._live = Live(
             console=out,
@@ -55,9 +58,22 @@ class Display:
     def __exit__(self, *exc_info: object) -> None:
         self._live.stop()
 
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """Show nothing of the agent's until the block ends. Between an input and its prompt, it could pass for that."""
+        self._held = held = list[JsonObject]()
+        try:
+            yield
+        finally:
+            self._held = None
+            for frame in held:
+                self.frame(frame)
+
     def frame(self, frame: JsonObject) -> None:
+        if self._held is not None:
+            self._held.append(frame)
         # An input is shown by whoever attends to it, and only while it is open.
-        if not self._silent and frame.get("type") != "input_requested":
+        elif not self._silent and frame.get("type") != "input_requested":
             frames.show(frame, words=out, work=self._work, margin=self._margin)
 
     def raw(self, seq: int, line: JsonObject) -> None:
@@ -109,7 +125,7 @@ class Display:
 
     def _status_lines(self) -> RenderableType:
         doing = "Stopping; Ctrl-C again leaves at once" if self.stopping else self._doing
-        typing, draft = self._typing, self._draft
+        typing, draft = self._typing, self._draft if self._held is None else {}
         hint = f" · {self.hint}" if self.hint and not (typing or self.stopping) else ""
         self._spinner.text = line(f"{doing} · {time.monotonic() - self._began:.0f}s{hint}", "dim")
         written = _last_rows("".join(draft[seq] for seq in sorted(draft)))

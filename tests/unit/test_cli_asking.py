@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -9,7 +10,10 @@ from rich.console import Console
 from tests.e2e.commands.terminal import HOSTILE, SHOWN
 from turnpike_cli import frames
 from turnpike_cli.asking import answer_to
+from turnpike_cli.conversation import Conversation
+from turnpike_cli.display import Display
 from turnpike_cli.keyboard import Lines
+from turnpike_core.runtime.tasks import Shutdown
 from turnpike_dev.environment import scripted_seeds
 
 APPROVAL = {"kind": "approval", "function_id": "claude-code::Bash", "args": {}}
@@ -145,6 +149,26 @@ def test_every_argument_is_shown_whole_and_none_can_pass_for_our_words(terminal)
     assert all(row.startswith("  │ ") and (len(row) <= 80 or not terminal) for row in rows)
     text = "".join(row.removeprefix("  │ ") for row in rows)
     assert text == rf'command:  {"x" * 5000}  ? Read needs approval\r{SHOWN}a\nb: {{"sudo": true, "to": "\u202e"}}'
+
+
+async def test_nothing_of_the_agents_comes_between_an_input_and_its_prompt(lines, capsys):
+    display, delta = Display("claude"), {"type": "text_delta", "text": "a draft"}
+    conversation = Conversation(None, SimpleNamespace(agent="claude"), display, lines, Shutdown())
+    attending = asyncio.create_task(conversation._attend_to(APPROVAL))
+    await asyncio.sleep(0)
+
+    def shown():
+        Console().print(display._status_lines())
+        return capsys.readouterr().out
+
+    display.frame({"type": "message_complete", "message": {"content": [{"type": "text", "text": "command: ls"}]}})
+    display.raw(0, {"type": "stream_event", "event": {"type": "content_block_delta", "delta": delta}})
+    during = shown()
+    attending.cancel()
+    await asyncio.wait([attending])
+    after = shown()
+
+    assert [(words in during, words in after) for words in ("command: ls", "a draft")] == [(False, True)] * 2
 
 
 def test_a_scripted_dev_keeps_the_settings_about_people():
