@@ -16,11 +16,12 @@ from turnpike_core.values.shapes import as_list, as_object, as_objects, as_text
 from turnpike_core.values.text import printable
 
 _RESULT_LINES = 4
+_ROWS_AROUND_AN_INPUT = 4  # Its heading, and the status line and the prompt below it.
 _MAX_WIDTH = 400  # This is wider than a terminal. A result can be megabytes on one line.
 # A tool call is shown with the first of these arguments that it has.
 _SUMMARY_ARGUMENTS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description", "skill")
 _ASKS = {"approval": "needs approval", "question": "asks", "plan": "has a plan to approve"}
-_GUTTER = "  │ "
+_GUTTER, _WRAPPED_GUTTER = "  │ ", "  ↪ "
 
 
 def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") -> None:
@@ -57,15 +58,18 @@ def show_warnings(outcome: JsonObject, *, to: Console, margin: str = "") -> None
 def show_input(asked: Mapping[str, Any], *, to: Console, margin: str = "") -> None:
     """An input, as listed or as a frame, with its arguments whole: a person must see all that will run.
 
-    Each of their rows is behind a gutter, so that no argument can pass for our own words.
+    Each of their rows is behind a gutter, so that no argument can pass for our own words, nor for another argument.
     """
     to.print(Text(margin) + line(f"? {what_waits(asked)}", "bold yellow"), soft_wrap=True)
     rows = [row for name, value in as_object(asked.get("args")).items() for row in _argument(name, value)]
-    if to.is_terminal:
-        width = max(2, to.width - len(margin + _GUTTER))
-        rows = [piece for row in rows for piece in chop_cells(row.expandtabs(4), width) or [""]]
-    if rows:
-        say("\n".join(margin + _GUTTER + row for row in rows), to=to)
+    width, shown = max(2, to.width - len(margin + _GUTTER)), []
+    for row in rows:
+        first, *others = chop_cells(row.expandtabs(4), width) if to.is_terminal else [row]
+        shown += [margin + _GUTTER + first, *(margin + _WRAPPED_GUTTER + piece for piece in others)]
+    if shown:
+        say("\n".join(shown), to=to)
+    if to.is_terminal and len(shown) > to.height - _ROWS_AROUND_AN_INPUT:
+        say(f"{margin}That is {counted(len(shown), 'row')}: scroll up to see all of it.", "bold yellow", to=to)
 
 
 def show_how_to_answer(asked: Mapping[str, Any], *, to: Console) -> None:

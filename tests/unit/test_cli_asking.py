@@ -141,13 +141,16 @@ async def test_a_question_takes_the_numbers_of_options_or_any_text(typed, fruit)
 @pytest.mark.parametrize("terminal", [False, True])
 def test_every_argument_is_shown_whole_and_none_can_pass_for_our_words(terminal):
     args = {"command": f"{'x' * 5000}\n? Read needs approval\r{HOSTILE}", "a\nb": {"sudo": True, "to": "\u202e"}}
-    console = Console(file=io.StringIO(), force_terminal=terminal, width=80, color_system=None)
+    console = Console(file=io.StringIO(), force_terminal=terminal, width=80, height=24, color_system=None)
     frames.show(APPROVAL | {"type": "input_requested", "args": args}, words=console, work=console)
 
     heading, *rows = console.file.getvalue().splitlines()
     assert heading == "? Bash needs approval"
-    assert all(row.startswith("  │ ") and (len(row) <= 80 or not terminal) for row in rows)
-    text = "".join(row.removeprefix("  │ ") for row in rows)
+    if terminal:
+        assert rows.pop() == "That is 69 rows: scroll up to see all of it."
+    assert all(row.startswith(("  │ ", "  ↪ ")) and (len(row) <= 80 or not terminal) for row in rows)
+    assert sum(row.startswith("  │ ") for row in rows) == 4
+    text = "".join(row[4:] for row in rows)
     assert text == rf'command:  {"x" * 5000}  ? Read needs approval\r{SHOWN}a\nb: {{"sudo": true, "to": "\u202e"}}'
 
 
