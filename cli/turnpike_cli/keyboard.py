@@ -137,18 +137,15 @@ class Keyboard(Lines):
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._usual_modes = termios.tcgetattr(_STDIN)
         self._loop.add_signal_handler(signal.SIGCONT, self._take)
+        self._loop.add_signal_handler(signal.SIGTSTP, self._suspend)
         self._take()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._loop.remove_signal_handler(signal.SIGCONT)
-        with suppress(OSError, termios.error):  # The terminal may have been closed.
-            try:
-                self.end()
-            finally:
-                if is_at_hand():
-                    termios.tcsetattr(_STDIN, termios.TCSAFLUSH, self._usual_modes)
-                    os.write(_STDOUT, _UNMARK_PASTES)
+        self._loop.remove_signal_handler(signal.SIGTSTP)
+        with suppress(OSError):  # The terminal may have been closed.
+            self.end()
 
     async def ask(self, prompt: str) -> str:
         while self._read():  # Keys that still wait in the terminal were pressed before the question.
@@ -156,11 +153,26 @@ class Keyboard(Lines):
         return await super().ask(prompt)
 
     def end(self) -> None:
-        self._loop.remove_reader(_STDIN)
+        self._give_back()
         super().end()
 
+    def _suspend(self) -> None:
+        """Ctrl-Z. Not every shell puts its own modes back."""
+        self._give_back()
+        self._loop.remove_signal_handler(signal.SIGTSTP)
+        signal.raise_signal(signal.SIGTSTP)  # Unlike SIGSTOP, it does nothing where no shell could continue the job.
+        self._loop.add_signal_handler(signal.SIGTSTP, self._suspend)
+        self._take()
+
+    def _give_back(self) -> None:
+        self._loop.remove_reader(_STDIN)
+        if not self.has_ended and is_at_hand():
+            with suppress(OSError, termios.error):
+                termios.tcsetattr(_STDIN, termios.TCSAFLUSH, self._usual_modes)
+                os.write(_STDOUT, _UNMARK_PASTES)
+
     def _take(self) -> None:
-        """After Ctrl-Z the shell has put its own modes back, and the job may have been sent to the background."""
+        """After Ctrl-Z the job may have been sent to the background."""
         self._loop.remove_reader(_STDIN)
         if self.has_ended:
             return

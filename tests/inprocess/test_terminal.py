@@ -84,6 +84,7 @@ def test_the_end_of_input_leaves_a_question_open_and_ctrl_c_stops_its_turn(shell
     run.wait_for(ALLOW_SHELL)
     run.type("\x04")
     run.wait_for(f"turnpike respond {claude.open_input()['input_id']} allow")
+    assert run.echoes
 
     run.type("\x03")
 
@@ -115,6 +116,22 @@ def test_a_job_in_the_background_leaves_the_keyboard_alone(pooled, new_shell, cl
     command = shlex.join([sys.executable, "-m", "turnpike_cli", "run", "-s", claude.id, script({"shell": "true"})])
     new_shell(pooled.settings, program=["/bin/sh"]).run("-mc", f"{command} & wait $!", keyboard=True)
     assert not pooled.model.requests[-1].turn.waits_for_input
+
+
+def test_a_suspended_job_gives_the_terminal_back(pooled, new_shell):
+    command = shlex.join([sys.executable, "-m", "turnpike_cli", "run", script({"hold": "resumed"})])
+    shell = new_shell(pooled.settings, program=["/bin/sh"])
+    run = shell.start("-mc", f"{command}; echo suspended; read line; fg", keyboard=True)
+    run.wait_for(READY)
+
+    run.type("\x1a")
+    run.wait_for("suspended")
+    assert run.echoes
+
+    run.type("for the shell\r")
+    eventually(lambda: not run.echoes)
+    pooled.model.release("resumed")
+    assert run.finish().echoes
 
 
 def test_the_operators_choice_not_to_wait_is_respected(pooled, shell, live):
