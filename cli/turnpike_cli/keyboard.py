@@ -13,6 +13,7 @@ from typing import Protocol, Self
 
 _STDIN, _STDOUT = 0, 1
 _BACKGROUND_POLL_SECONDS = 0.2
+_READ_BYTES = 65_536
 _KEY = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1bO.|.", re.DOTALL)
 _UNFINISHED_KEY = re.compile(r"(\x1b(\[[0-?]*[ -/]*|O)?)?\Z")
 _MARK_PASTES, _UNMARK_PASTES = b"\x1b[?2004h", b"\x1b[?2004l"
@@ -45,6 +46,10 @@ def is_at_hand() -> bool:
         return os.isatty(_STDOUT) and os.tcgetpgrp(_STDIN) == os.getpgrp()
     except OSError:
         return False
+
+
+def _has_keys() -> bool:
+    return bool(select.select([_STDIN], [], [], 0)[0])
 
 
 class Lines:
@@ -130,7 +135,7 @@ class Lines:
 
 
 class Keyboard(Lines):
-    """The lines of stdin, which must be `is_at_hand`. What was typed ahead, for the shell, is thrown away."""
+    """The lines of stdin, which must be `is_at_hand`. What was typed ahead may be for the shell, and is not sent."""
 
     def __enter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
@@ -184,16 +189,19 @@ class Keyboard(Lines):
         special[termios.VMIN], special[termios.VTIME] = 1, 0
         others[0] |= termios.ICRNL
         modes = [*others, local & ~(termios.ICANON | termios.ECHO), in_speed, out_speed, special]
-        termios.tcsetattr(_STDIN, termios.TCSAFLUSH, modes)
+        termios.tcsetattr(_STDIN, termios.TCSANOW, modes)
+        if _has_keys() and (ahead := os.read(_STDIN, _READ_BYTES).decode(errors="replace").strip()):
+            self._echo.not_sent(ahead, "it was typed ahead")
+        termios.tcflush(_STDIN, termios.TCIFLUSH)
         os.write(_STDOUT, _MARK_PASTES)
         self._loop.add_reader(_STDIN, self._read)
 
     def _read(self) -> bool:
         """Returns whether there were keys."""
-        if self.has_ended or not select.select([_STDIN], [], [], 0)[0]:
+        if self.has_ended or not _has_keys():
             return False
         try:
-            data = os.read(_STDIN, 65_536) if is_at_hand() else None
+            data = os.read(_STDIN, _READ_BYTES) if is_at_hand() else None
         except OSError:
             data = b""
         if data is None:

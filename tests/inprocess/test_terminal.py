@@ -128,8 +128,9 @@ def test_a_suspended_job_gives_the_terminal_back(pooled, new_shell):
     run.wait_for("suspended")
     assert run.echoes
 
-    run.type("for the shell\r")
-    eventually(lambda: not run.echoes)
+    run.type("for the shell\rearly\r")
+    run.wait_for("Not sent (it was typed ahead): early")
+    assert not run.echoes
     pooled.model.release("resumed")
     assert run.finish().echoes
 
