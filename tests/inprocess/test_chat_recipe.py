@@ -11,7 +11,10 @@ from turnpike_dev.model.scripts import ASIDE
 RECIPES = Path(__file__).parents[2] / "docs" / "recipes.md"
 
 
-def test_the_chat_recipe_approves_steers_undoes_and_tries_two_approaches(pooled, caller, claude, new_shell):
+def test_the_chat_recipe_approves_steers_undoes_and_tries_two_approaches(
+    pooled, caller, claude, new_shell, monkeypatch
+):
+    monkeypatch.setattr("turnpike_core.queries.turns._TURN_BYTES", 2**30)  # Each page of `turns::list` has one turn.
     shell = new_shell({"engine_url": pooled.engine.url}, program=[sys.executable])
     for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", RECIPES.read_text(), re.DOTALL):
         (shell.cwd / name).write_text(code)
