@@ -36,13 +36,15 @@ def test_the_chat_recipe_approves_steers_undoes_and_tries_two_approaches(
     tell("/undo", "[there is no earlier turn")
     tell("/allow 1", "[end]")
     assert "be brief" in pooled.model.requests[-1].text
+    assert pooled.model.requests[-1].turn.spec.request["permission_mode"] == "default"
     tell("/deny 1", "[an earlier answer stands]")
 
     question = {"tool": "ask", "input": {"questions": [{"question": "Which?"}, {"question": "Why?"}]}}
-    tell(script(question, {"shell": "echo undone >> notes"}), "[question 2]")
+    tell(script(question, {"shell": "echo undone >> notes", "text": "[a]\n[b]"}), "[question 2]")
     tell("/allow 2 plum", "[wrong_answer]")
     tell("/allow 2 plum | ripe", "[approval 3]")
     tell("/allow 3", "[end]")
+    assert ": | [a]\n  | [b]" in chat.screen
     assert notes(claude.id) == ["kept", "undone"]
     tell("/undo", "[undone]")
 
