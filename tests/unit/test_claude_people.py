@@ -189,7 +189,7 @@ def test_a_question_that_the_cli_gives_up_is_withdrawn():
     (asked,) = replay(protocol := running(waits_for_input=True), [call("permission_prompt")])
     cancelled = {"type": "sdk", "event": "cancelled", "id": asked.request_id}
     assert replay(protocol, [cancelled, cancelled]) == [WithdrawAsk(asked.request_id)]
-    assert list(protocol.gate_answered(asked, Later())) == []
+    assert (list(protocol.gate_answered(asked, Later())), warnings(protocol, "call")) == ([], [])
 
 
 def test_a_persons_denial_reaches_the_model_and_hides_no_other():

@@ -7,7 +7,7 @@ import pytest
 from tests.e2e.workspaces.test_hand_over import hurry
 from tests.harness import eventually, scaled, script
 from tests.harness.faults import agent_processes, site_fixtures
-from tests.harness.sessions import ENDED, MAY_RUN_COMMANDS, Session, ending, unique
+from tests.harness.sessions import ABORTED, ENDED, MAY_RUN_COMMANDS, Session, ending, unique
 
 pytestmark = [pytest.mark.tools, pytest.mark.xdist_group("people")]
 
@@ -122,3 +122,18 @@ def test_a_message_ends_no_command_and_reaches_the_model_once_through_a_hand_ove
         assert (ending(outcome), gates[0].entries, session.frame_types().count("agent_end")) == (ENDED, 1, 1)
         last = [request.text for request in site.model.requests if marker in request.text][-1]
         assert (last.count("ASIDE early"), last.count("ASIDE late")) == (1, 1)
+
+
+def test_a_call_whose_turn_is_stopped_is_not_run_by_a_later_turn_or_a_fork(site):
+    add_handler(site, hold_seconds=1800)
+    add_handler(site, hold_seconds=0, pool="parking")
+    held, parked = Case(site, "claude"), Case(site, "claude", pool="parking")
+    eventually(held.session.open_input, timeout=90)
+    eventually(parked.session.parked, timeout=90)
+    for case in (held, parked):
+        case.session.call("stop")
+        outcome = case.session.outcome(case.request["turn_id"])
+        assert (ending(outcome), outcome.get("warnings")) == (ABORTED, None)
+    for session in (parked.session.fork(), parked.session, held.session):
+        assert ending(session.run(on_input="deny", permission_mode="bypassPermissions")) == ENDED
+    assert not (held.log.exists() or parked.log.exists())

@@ -51,7 +51,7 @@ class Asking:
 
     def receive(self, event: JsonObject) -> Actions:
         if event["event"] == "cancelled":
-            return [WithdrawAsk(event["id"])] if self._open.pop(event["id"], None) else []
+            return self._withdraw(event["id"])
         at_hook = event["event"] == "before_tool"
         call = _Call(event["id"], event["call_id"], event["tool"], as_object(event["args"]), at_hook)
         if not at_hook and self._approved.pop(call.call_id, None) == call.args:
@@ -82,6 +82,12 @@ class Asking:
         was_told = agent_id in self._told
         self._told.add(agent_id)
         return was_told
+
+    def _withdraw(self, request_id: str) -> Actions:
+        if call := self._open.pop(request_id, None):
+            self._omissions.note_refused(call.call_id)
+            return [WithdrawAsk(request_id)]
+        return []
 
     def _at_hook(self, call: _Call) -> AskGate | Send:
         if not self._setup.gate:
