@@ -109,7 +109,7 @@ def use_wrapper(rig, first):
 
 
 def use_only_exec(rig):
-    use_wrapper(rig, '[ "$1" = app-server ] && exit 2')
+    use_wrapper(rig, '[ "$1" = exec ] && touch "$0.ran"')
 
 
 def use_fake_cli(rig, body, **settings):

@@ -94,7 +94,8 @@ async def test_a_key_in_the_environment_logs_in_and_is_not_stored(rig, model, so
     config.write_text(config.read_text().replace('env_key = "OPENAI_API_KEY"', "requires_openai_auth = true"))
     del os.environ["OPENAI_API_KEY"]
     if source == "a wrapper":
-        use_wrapper(rig, "export CODEX_API_KEY=dummy-QUINCE")
+        use_wrapper(rig, f". {rig.root}/key")
+        (rig.root / "key").write_text("export CODEX_API_KEY=dummy-QUINCE")
     else:
         os.environ[source] = "dummy-QUINCE"
     assert not (await rig.turn("hi")).outcome.is_error
@@ -123,6 +124,15 @@ async def test_a_cli_without_a_usable_server_runs_turns_but_no_gated_one(rig, mo
     _, ending = await rig.run(rig.resolve(request={"approval_policy": "on-request"}, waits_for_input=True))
     [warning] = ending.outcome.warnings
     assert (ending.outcome.result, "nobody could be asked" in warning.message) == ("reply 1", True)
+
+
+async def test_what_a_wrapper_adds_for_exec_is_kept_or_the_turn_is_refused(rig, model):
+    use_wrapper(rig, 'set -- --model=gpt-5.4 "$@"')
+    with pytest.raises(AgentStartFailed, match="seems to add to `codex exec` alone"):
+        await rig.run(rig.resolve(is_gated=True))
+    _, ending = await rig.run(rig.resolve(request={"approval_policy": "on-request"}, waits_for_input=True))
+    assert model.requests[-1]["model"] == "gpt-5.4"
+    assert any("nobody could be asked" in warning.message for warning in ending.outcome.warnings)
 
 
 async def test_a_wrapper_is_steered_with_images_and_each_mark_comes_in_the_line_of_its_message(rig, model):

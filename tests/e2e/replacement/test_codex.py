@@ -16,12 +16,11 @@ IMAGE = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAA
 
 @pytest.fixture
 def wrapped(configure, tmp_path):
-    """Configures a CLI with only `exec`, which notes its arguments and settings, runs `first`, and is the real one."""
+    """Configures a CLI that notes its arguments and settings, runs `first`, and then is the real one."""
 
     def wrap(first="", **config):
         (cli := tmp_path / "codex").write_text(
             f"""#!/bin/sh
-[ "$1" = app-server ] && exit 2
 if [ "$1" = exec ]; then
     printf '%s\\n' "$@" > {tmp_path}/arguments
     cat "$CODEX_HOME/${{3#--profile=}}.config.toml" > {tmp_path}/settings

@@ -11,7 +11,7 @@ from turnpike_core.errors import AgentStartFailed, ModelNotPriced
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values import jsonio
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
-from turnpike_functions.agents.codex import forks, gate, install, login, probes, state, warnings
+from turnpike_functions.agents.codex import forks, gate, install, login, probes, state, warnings, wrappers
 from turnpike_functions.agents.codex.command import CodexOptions, Inputs
 from turnpike_functions.agents.codex.configured import Configured, file_problem
 from turnpike_functions.agents.codex.files import CodexFiles
@@ -26,10 +26,9 @@ from turnpike_functions.hosts.base import Command, Job
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _SOCKET = "gate"
-_NO_GATE = (
-    "codex may not run a gated turn: {executable} has no app-server of version {oldest} or later; "
-    "correct codex_executable, or take codex out of the live setting `gate`"
-)
+_NO_GATE = "codex may not run a gated turn: {executable} {why}, or take codex out of the live setting `gate`"
+_NO_SERVER = "has no app-server of version {}.{} or later; correct codex_executable".format(*probes.OLDEST_SERVER)
+_FOR_EXEC = "is a script that seems to add to `codex exec` alone; have it provide for `app-server` by name"
 
 
 class CodexDriver(Driver):
@@ -93,10 +92,11 @@ class CodexDriver(Driver):
         # The server reads `otel` only from files and arguments, and ignores a key that a wrapper sets for it.
         if not is_needed and ("otel" in options.settings or (found.problem and not cli.is_pinned)):
             return False
-        has_server = await self._has_server.answer(cli, job, insist=is_needed)
+        needs_exec = not cli.is_pinned and await in_thread(wrappers.needs_exec, cli.executable)
+        has_server = not needs_exec and await self._has_server.answer(cli, job, insist=is_needed)
         if turn.is_gated and not has_server:
-            oldest = ".".join(map(str, probes.OLDEST_SERVER))
-            raise AgentStartFailed(_NO_GATE.format(executable=cli.executable, oldest=oldest))
+            why = _FOR_EXEC if needs_exec else _NO_SERVER
+            raise AgentStartFailed(_NO_GATE.format(executable=cli.executable, why=why))
         return has_server
 
     async def _login(self, turn: ResolvedTurn, job: Job) -> login.Login:
