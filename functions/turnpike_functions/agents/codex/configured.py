@@ -1,7 +1,7 @@
 """What Codex will find in its configuration files, for the few keys that a handler must know before the turn."""
 
+import os
 import tomllib
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,15 +29,14 @@ class Configured:
     reviews_itself: bool
     """Whether requests for approval go to a model."""
     is_in_repository: bool
-    has_project_settings: bool
+    untrusted: list[str]
+    """The folders that a gated turn must not trust, under every name that Codex may know them by."""
 
     @classmethod
     def read(cls, options: CodexOptions, home: Path) -> Self:
         """The turn's settings outrank a project's files, which outrank the home's. No project chooses a login."""
         cwd, machine = options.turn.cwd, [_read(home / "config.toml"), _read(_SYSTEM_FILE)]
-        root = next((folder for folder in (cwd, *cwd.parents) if _has_content(folder / ".git")), None)
-        project = [folder for folder in _project_folders(cwd, root or cwd) if folder != home and _has_content(folder)]
-        files = [] if options.turn.is_gated else [_read(folder / "config.toml") for folder in project]
+        files = [] if options.turn.is_gated else [_read(folder / "config.toml") for folder in _project(cwd, home)]
         own, layers = [options.settings, *machine], [options.settings, *files, *machine]
         name = _first(own, "model_provider") or "openai"
         tables = (as_object(as_object(layer.get("model_providers")).get(name)) for layer in reversed(own))
@@ -49,8 +48,8 @@ class Configured:
             provider={key: value for table in tables for key, value in table.items()},
             login_settings={key: value for key in _LOGIN_SETTINGS if (value := _first(own, key))},
             reviews_itself=_first(layers, "approvals_reviewer") in ("auto_review", "guardian_subagent"),
-            is_in_repository=root is not None,
-            has_project_settings=bool(project),
+            is_in_repository=_root(cwd) is not None,
+            untrusted=_untrusted(cwd, home) if options.turn.is_gated else [],
         )
 
 
@@ -69,9 +68,24 @@ def _first(layers: list[JsonObject], key: str) -> str:
     return next(filter(None, (as_text(layer.get(key)) for layer in layers)), "")
 
 
-def _project_folders(cwd: Path, root: Path) -> Iterator[Path]:
-    """Where a project may keep its settings, from the turn's directory up to the root of its repository."""
-    return (folder / ".codex" for folder in (cwd, *cwd.parents) if folder.is_relative_to(root))
+def _root(cwd: Path) -> Path | None:
+    return next((folder for folder in (cwd, *cwd.parents) if _has_content(folder / ".git")), None)
+
+
+def _project(cwd: Path, home: Path) -> list[Path]:
+    """Where a project keeps settings, from the turn's directory up to the root of its repository."""
+    root = _root(cwd) or cwd
+    folders = (folder / ".codex" for folder in (cwd, *cwd.parents) if folder.is_relative_to(root))
+    return [folder for folder in folders if folder != home and _has_content(folder)]
+
+
+def _untrusted(cwd: Path, home: Path) -> list[str]:
+    """A project's settings could start programs, or give a subagent a role without hooks."""
+    names = {Path(os.path.normpath(cwd)), Path(os.path.realpath(cwd))}
+    if not any(_project(name, home) for name in names):
+        return []
+    folders = [str(folder) for name in names for folder in (name, *name.parents)]
+    return sorted({*folders, *map(os.path.realpath, folders)})  # Codex looks for a folder's real path first.
 
 
 def _has_content(path: Path) -> bool:

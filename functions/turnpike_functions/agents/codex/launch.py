@@ -78,9 +78,8 @@ def _settings(options: CodexOptions, configured: Configured, tag: dict[str, str]
     if options.turn.is_gated:
         settings.pop("hooks", None)
         forced |= gate.SETTINGS
-        if configured.has_project_settings:  # They could start programs, or give a subagent a role without hooks.
-            folders = (options.turn.cwd, *options.turn.cwd.parents)
-            forced["projects"] = {str(folder): {"trust_level": "untrusted"} for folder in folders}
+        if configured.untrusted:
+            forced["projects"] = {folder: {"trust_level": "untrusted"} for folder in configured.untrusted}
     for key, value in forced.items():
         put(settings, key.split("."), value)
     return settings
