@@ -87,8 +87,10 @@ async def test_no_settings_of_a_trusted_repository_the_home_or_the_turn_switch_t
     # The contract refuses these, but a turn may have been admitted by a relay that did not.
     settings = {"features": {"hooks": False}, "hooks": {"PreToolUse": []}, "web_search": "live"}
     (link := rig.root / "link").symlink_to(rig.cwd)  # The home trusts the repository by its real path.
-    turn = await gated(rig, TOUCH, request={"codex_config": settings}, cwd=link)
-    assert (len(turn.asked), (rig.cwd / "ran").exists()) == (1, False)
+    live = {"codex_config": {"mcp_servers.pinger": MCP_SERVER | {"required": True}}}
+    ping = {"tool": "ping", "namespace": "mcp__pinger"}
+    turn = await gated(rig, TOUCH, ping, request={"codex_config": settings}, live=live, cwd=link)
+    assert (len(turn.asked), (rig.cwd / "ran").exists()) == (2, False)
     assert "web_search" not in [tool["type"] for tool in model.requests[-1]["tools"]]
     assert any("untrusted" in warning.message for warning in turn.outcome.warnings)
 

@@ -60,6 +60,8 @@ class Launch:
             at_start["cli_auth_credentials_store"] = "ephemeral"
         if hook:
             at_start |= gate.SETTINGS | gate.hook_setting(hook)
+        if configured.untrusted:  # To list a thread's MCP servers, the server reads the files anew, and starts them.
+            at_start["projects"] = settings["projects"]
         return cls(
             cwd=turn.cwd,
             thread=thread,
