@@ -88,6 +88,13 @@ async def test_a_request_means_to_the_server_what_it_means_to_exec(rig, model):
     assert served == await settings_of_two_turns()
 
 
+async def test_the_homes_file_need_be_valid_only_with_the_turns_settings(rig, model):
+    config = rig.driver.home / "config.toml"
+    config.write_text('approval_policy = "untrusted"\n' + config.read_text().replace('"scripted"', '"other"', 1))
+    other = {"name": "other", "base_url": f"{model.url}/v1", "env_key": "OPENAI_API_KEY"}
+    assert (await rig.turn("hi", codex_config={"model_providers.other": other})).outcome.result == "reply 1"
+
+
 @pytest.mark.parametrize("source", ["CODEX_API_KEY", "OPENAI_API_KEY", "a wrapper"])
 async def test_a_key_in_the_environment_logs_in_and_is_not_stored(rig, model, source):
     config = rig.driver.home / "config.toml"

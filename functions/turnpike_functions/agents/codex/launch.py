@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_core.values.shapes import as_object, as_text
+from turnpike_core.values.shapes import as_object
 from turnpike_functions.agents.codex import gate
 from turnpike_functions.agents.codex.command import CodexOptions, Inputs, as_arguments, clean, put, switches
 from turnpike_functions.agents.codex.configured import Configured
@@ -55,7 +55,9 @@ class Launch:
             "approvalPolicy": policy,
             "config": dict(_dotted(settings)),
         }
-        at_start = _at_start(options, settings) | {"sqlite_home": str(inputs.state)}
+        at_start = _at_start(options, settings, configured.provider_name) | {"sqlite_home": str(inputs.state)}
+        # The server would exit at an `untrusted` in the home's file, which the turn's own policy displaces.
+        at_start["approval_policy"] = "never" if policy == "never" else "on-request"
         if api_key:
             at_start["cli_auth_credentials_store"] = "ephemeral"
         if hook:
@@ -95,13 +97,12 @@ def _approval_policy(options: CodexOptions, configured: Configured, settings: Js
     return "on-request" if policy == "on-failure" else policy
 
 
-def _at_start(options: CodexOptions, settings: JsonObject) -> JsonObject:
+def _at_start(options: CodexOptions, settings: JsonObject, provider: str) -> JsonObject:
     tables = {key: settings[key] for key in _SWITCHED_AT_START if key in settings}
     at_start = dict(switches(tables, plain=())) | {key: settings[key] for key in _READ_AT_START if key in settings}
     if options.sandbox in _SANDBOX_MODES:  # Otherwise the server complains of a sandbox that the turn does not use.
         at_start["sandbox_mode"] = options.sandbox
     # The server starts no turn with another provider than its own. The rest of the table may hold secrets.
-    provider = as_text(settings.get("model_provider"))
     if table := as_object(as_object(settings.get("model_providers")).get(provider)):
         at_start["model_providers"] = {provider: {key: table[key] for key in _OF_A_PROVIDER if key in table}}
     if "openai_base_url" in settings or "model_provider" in settings:
