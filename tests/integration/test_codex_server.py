@@ -71,12 +71,12 @@ async def test_a_request_means_to_the_server_what_it_means_to_exec(rig, model):
             del context["permission_profile"]  # It names the process's own temporary directory.
         return comparable(contexts), model.requests[-1].path, model.requests[-1]["text"]
 
-    config, extra, root = rig.driver.home / "config.toml", rig.root / "extra", rig.root / "root"
+    config, extra, root = rig.driver.home / "config.toml", rig.root / "extra", rig.driver.home / "root"
     original = config.read_text()
     extra.mkdir()
     root.mkdir()
     other = {"name": "other", "base_url": f"{model.url}/v1", "env_key": "OPENAI_API_KEY"}
-    settings = {"sandbox_workspace_write.writable_roots": [str(root)], "model_providers.other": other}
+    settings = {"sandbox_workspace_write.writable_roots": ["root"], "model_providers.other": other}
     request = {
         "codex_config": settings | {"model_provider": "other"},
         "additional_directories": [str(extra)],

@@ -75,6 +75,19 @@ def test_switches_are_arguments_and_secrets_are_not():
     assert launch.thread["config"]["mcp_servers.a.env.KEY"] == "SECRET"
 
 
+def test_relative_paths_start_at_the_home_as_in_a_profile():
+    config = {
+        "model_catalog_json": "a",
+        "agents.b.config_file": "~/b",
+        "skills.config": [{"path": "c"}, {"path": "/d"}],
+    }
+    resolved = options({"codex_config": config})
+    launch = Launch.of(resolved, Configured.read(resolved, Path("/no/home")), FILES, {}, "", "")
+    assert '--config=model_catalog_json="/no/home/a"' in launch.arguments
+    assert launch.thread["config"]["skills.config"] == [{"path": "/no/home/c"}, {"path": "/d"}]
+    assert launch.thread["config"]["agents.b.config_file"] == "~/b"
+
+
 @settings(derandomize=True, deadline=None, database=None, max_examples=examples())
 @given(VALUES)
 def test_any_setting_reads_back_equal(value):

@@ -18,6 +18,7 @@ _MAX_FILE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Configured:
+    home: Path
     model: str
     """The model, or empty if the choice is left to Codex."""
     has_mcp_servers: bool
@@ -41,6 +42,7 @@ class Configured:
         name = _first(own, "model_provider") or "openai"
         tables = (as_object(as_object(layer.get("model_providers")).get(name)) for layer in reversed(own))
         return cls(
+            home=home,
             model=options.turn.model or _first(layers, "model"),
             # A plugin may bring servers of its own.
             has_mcp_servers=any(layer.get("mcp_servers") or layer.get("plugins") for layer in layers),

@@ -22,6 +22,12 @@ _READ_AT_START = (
     *("cli_auth_credentials_store", "forced_login_method", "forced_chatgpt_workspace_id"),
     *("chatgpt_base_url", "model_catalog_json", "model_provider"),
 )
+# A profile's relative paths start at the home, and a request's would start at the turn's directory.
+_PATHS = (
+    *("model_instructions_file", "experimental_compact_prompt_file", "model_catalog_json", "agents.*.config_file"),
+    *("sandbox_workspace_write.writable_roots.*", "skills.config.*.path", "model_providers.*.auth.cwd"),
+    *("debug.config_lockfile.export_dir", "debug.config_lockfile.load_path"),
+)
 _OF_A_PROVIDER = ("name", "requires_openai_auth")
 _NO_REPOSITORY = "Not inside a trusted directory and skip_git_repo_check is false"
 
@@ -78,6 +84,8 @@ class Launch:
 
 def _settings(options: CodexOptions, configured: Configured, tag: dict[str, str]) -> JsonObject:
     settings = deepcopy(options.settings)
+    for pattern in _PATHS:
+        settings = as_object(_anchored(settings, pattern.split("."), configured.home))
     forced: JsonObject = {f"shell_environment_policy.set.{name}": value for name, value in tag.items()}
     if options.turn.is_gated:
         settings.pop("hooks", None)
@@ -87,6 +95,16 @@ def _settings(options: CodexOptions, configured: Configured, tag: dict[str, str]
     for key, value in forced.items():
         put(settings, key.split("."), value)
     return settings
+
+
+def _anchored(value: object, pattern: list[str], home: Path) -> object:
+    """The value with absolute paths wherever the pattern leads. A `*` stands for any key or item."""
+    if not pattern:
+        return str(home / value) if isinstance(value, str) and value.partition("/")[0] != "~" else value
+    key, *rest = pattern
+    if isinstance(value, dict):
+        return {name: _anchored(inner, rest, home) if key in ("*", name) else inner for name, inner in value.items()}
+    return [_anchored(item, rest, home) for item in value] if key == "*" and isinstance(value, list) else value
 
 
 def _approval_policy(options: CodexOptions, configured: Configured, settings: JsonObject) -> object:
