@@ -95,6 +95,12 @@ async def test_the_homes_file_need_be_valid_only_with_the_turns_settings(rig, mo
     assert (await rig.turn("hi", codex_config={"model_providers.other": other})).outcome.result == "reply 1"
 
 
+async def test_no_setting_runs_a_hook_that_is_not_trusted(rig):
+    hooks = {"UserPromptSubmit": [{"hooks": [{"type": "command", "command": "touch ran"}]}]}
+    [warning] = (await rig.turn("hi", codex_config={"hooks": hooks, "bypass_hook_trust": True})).outcome.warnings
+    assert (warning.code, list(rig.cwd.iterdir())) == ("settings_ignored", [])
+
+
 @pytest.mark.parametrize("source", ["CODEX_API_KEY", "OPENAI_API_KEY", "a wrapper"])
 async def test_a_key_in_the_environment_logs_in_and_is_not_stored(rig, model, source):
     config = rig.driver.home / "config.toml"

@@ -134,6 +134,8 @@ def _note_losses(protocol: CodexProtocol, options: CodexOptions, configured: Con
         notices.note_exec_only("nobody could be asked for approval")
     if not is_exec and "otel" in options.settings:
         notices.note_ignored("codex_config.otel is ignored in a turn that asks about its calls; set it in config.toml")
+    if not is_exec and "bypass_hook_trust" in options.settings:
+        notices.note_ignored("codex_config.bypass_hook_trust is ignored; trust each hook under hooks.state")
     if configured.untrusted:
         notices.note_ignored("under the approval gate, a project with a .codex folder is untrusted, AGENTS.md and all")
 

@@ -84,6 +84,7 @@ class Launch:
 
 def _settings(options: CodexOptions, configured: Configured, tag: dict[str, str]) -> JsonObject:
     settings = deepcopy(options.settings)
+    settings.pop("bypass_hook_trust", None)  # `exec` ignores it, and the server would run any repository's hooks.
     for pattern in _PATHS:
         settings = as_object(_anchored(settings, pattern.split("."), configured.home))
     forced: JsonObject = {f"shell_environment_policy.set.{name}": value for name, value in tag.items()}
