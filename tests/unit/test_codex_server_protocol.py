@@ -50,6 +50,7 @@ def test_a_turn_that_is_ending_takes_no_message(why):
 def test_a_message_that_is_recorded_as_the_turn_ends_is_answered_in_the_same_turn():
     server = Server().begin()
     server.notify("item/completed", item={"type": "userMessage", "clientId": "id"})
+    server.notify("item/completed", item={"type": "subAgentActivity"})
     server.complete()
     assert (server.sent("turn/start")[-1]["params"]["input"], server.of(SendAndClose)) == ([], [])
     server.notify("turn/started", turn={"id": "more"})

@@ -167,8 +167,9 @@ class ServerProtocol(CodexProtocol):
         elif method == "turn/completed":
             yield from self._turn_completed(params)
         else:
-            if method == "item/completed":
-                self._is_steer_unanswered = bool(as_object(params.get("item")).get("clientId"))
+            item = as_object(params.get("item"))  # A background command or a subagent may end at any moment.
+            if method == "item/completed" and item.get("type") in ("userMessage", "agentMessage"):
+                self._is_steer_unanswered = bool(item.get("clientId"))
             yield from self._print(method, params, at_ms)
         if not self._is_stopping:  # An interrupt ends every open question, which needs no warning.
             yield from self._asks.follow(method, params)
