@@ -163,6 +163,14 @@ def test_an_mcp_tool_whose_name_is_in_doubt_is_denied(names):
     assert (server.of(AskGate), "cannot tell" in server.of(Send)[-1].line["result"]["denial"]) == ([], True)
 
 
+@pytest.mark.parametrize("why", ["the turn ends", "the hook gives up"])
+def test_a_subagents_call_that_is_dropped_while_its_mcp_tool_is_looked_up_gives_a_warning(why):
+    (server := asking()).hook("a", "mcp__a__ping", agent_id="subagent")
+    server.complete() if why == "the turn ends" else server.notify("serverRequest/resolved", requestId="hook-a")
+    server.respond("mcpServerStatus/list", {"data": [{"name": "a", "tools": {"": {"name": "ping"}}}]})
+    assert (server.of(AskGate), [one.code for one in server.protocol.notices]) == ([], ["tool_denied"])
+
+
 def test_without_waiting_every_request_of_the_servers_is_turned_down():
     server = Server().begin()
     for method in (APPROVE_COMMAND, "item/tool/requestUserInput"):

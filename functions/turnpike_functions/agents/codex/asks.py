@@ -152,25 +152,29 @@ class Asks:
     def _hook(self, rpc_id: object, question: JsonObject) -> Actions:
         thread = as_text(question.get("agent_id")) or self.main_thread
         call_id, name = as_text(question.get("tool_use_id")), as_text(question.get("tool_name"))
+        unnamed = _Ask(rpc_id, "hook", thread, call_id, Call(f"codex::{name}", as_object(question.get("tool_input"))))
 
         def ask(call: Call | None) -> Actions:
             if call is None:
-                unknown = Call(f"codex::{name}", as_object(question.get("tool_input")))
-                return self._deny(_Ask(rpc_id, "hook", thread, call_id, unknown), Deny(_UNKNOWN_TOOL))
+                return self._deny(unnamed, Deny(_UNKNOWN_TOOL))
             progress = self._progress(call_id, thread)
             progress.call, progress.is_hooked, progress.is_allowed = call, True, False
             return self._ask(_Ask(rpc_id, "hook", thread, call_id, self._as_allowed_earlier(call)))
 
         def listed(result: JsonObject) -> Actions:
             self._mcp_servers = as_objects(result.get("data"))
-            return ask(calls.of_mcp_hook(question, self._mcp_servers))
+            if self._open.pop(str(rpc_id), None):
+                yield from ask(calls.of_mcp_hook(question, self._mcp_servers))
+                yield from self._hold_clock(unnamed, "decrement")
 
         if not name.startswith(calls.MCP_PREFIX):
             return ask(calls.of_hook(question, self._turn.cwd))
         if known := calls.of_mcp_hook(question, self._mcp_servers):
             return ask(known)
         params = {"threadId": thread, "detail": "toolsAndAuthOnly"}
-        return [self._rpc.request("mcpServerStatus/list", params, listed, lambda _: ask(None))]
+        listing = self._rpc.request("mcpServerStatus/list", params, listed, lambda _: listed({}))
+        self._open[str(rpc_id)] = unnamed  # The list can take seconds, and the call may be dropped meanwhile.
+        return [*self._hold_clock(unnamed, "increment"), listing]
 
     def _approval(self, rpc_id: object, thread: str, request: JsonObject, *, is_command: bool) -> Actions:
         call_id = as_text(request.get("itemId"))
