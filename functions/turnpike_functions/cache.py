@@ -152,7 +152,7 @@ class Cache:
         return excess
 
     async def _idle_sessions(self) -> list[_IdleSession]:
-        """The sessions with no live turn, least recently used first. Any that the store has lost are deleted."""
+        """The sessions with no live turn or a parked one, least recently used first. Any that are gone are deleted."""
         entries = await in_thread(self._by_last_use)
         self._measured = {entry.session: found for entry in entries if (found := self._measured.get(entry.session))}
         idle = []

@@ -179,6 +179,17 @@ def test_a_parked_turn_takes_no_slot_and_no_place_in_its_pool(pooled, caller, ad
     assert {ending(session.outcome(turn)) for session, turn in zip(sessions, turns, strict=True)} == {ENDED}
 
 
+def test_a_parked_turns_files_are_evicted_like_an_idle_sessions(waiting, add_handlers):
+    waiting.fields["pool"], handler = add_handlers(hold_seconds=0, max_cache_bytes=1)
+    reply = waiting.run_later(script({"shell": "echo kept > notes"}, {"shell": "cp notes copy"}, {"text": "done"}))
+    waiting.respond(first := waiting.parked())
+    second = eventually(lambda: (found := waiting.parked())["input_id"] != first["input_id"] and found)
+    eventually(lambda: not list(handler.data_dir.rglob("notes")), "the workspace to be evicted")
+    waiting.respond(second)
+    assert ending(reply.result()) == ENDED
+    assert waiting.call("workspace::read", path="copy")["text"] == "kept\n"
+
+
 def test_waiting_is_neither_idleness_nor_duration(waiting, add_handlers):
     limit = scaled(1.5)
     pool, _ = add_handlers(hold_seconds=limit + 0.3, idle_seconds=limit)

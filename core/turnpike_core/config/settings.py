@@ -211,7 +211,7 @@ class Settings(_WithExecutables):
     max_session_disk_bytes: Size = ByteSize(100 * GiB)
     """What a running turn's workspace and temporary files take on its handler's disk, ignored files included."""
     max_cache_bytes: Size = ByteSize(20 * GiB)
-    """What a handler keeps on disk of idle sessions and of clones. Unsaved work may exceed it for a day."""
+    """What a handler keeps on disk of idle or parked sessions and clones. Unsaved work may exceed it for a day."""
     max_relay_cache_bytes: Size = ByteSize(2 * GiB)
     """What a relay keeps in its temporary directory of the workspaces that callers list, read or compare."""
     min_free_bytes: Size = ByteSize(256 * MiB)

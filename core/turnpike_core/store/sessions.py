@@ -164,22 +164,26 @@ class Sessions:
         return int(last[0][1]) if last else 0
 
     async def incarnations(self, sessions: Sequence[SessionKey]) -> list[tuple[str | None, bool]]:
-        """For each session, its `incarnation` (None if it is gone) and whether it has a live turn."""
+        """For each session, its `incarnation` (None if it is gone) and whether it has a live turn, unless parked."""
+        rows = await self._fields_of_each("session", sessions, ["life", "live"])
+        turns = [live for _, live in rows if live]
+        phases = await self._fields_of_each("turn", turns, ["phase"]) if turns else []
+        at_work = {turn for turn, [phase] in zip(turns, phases, strict=True) if phase != "needs_input"}
+        return [(incarnation, live in at_work) for incarnation, live in rows]
 
+    async def _fields_of_each(self, kind: str, keys: Sequence[str], fields: list[str]) -> list[list[str | None]]:
         async def read(redis: Redis) -> list[list[bytes | None] | Exception]:
             pipeline = redis.pipeline(transaction=False)
-            for session in sessions:
-                pipeline.hmget(self._db.key("session", session), ["life", "live"])
+            for key in keys:
+                pipeline.hmget(self._db.key(kind, key), fields)
             rows: list[list[bytes | None] | Exception] = await pipeline.execute(raise_on_error=False)
-            for row in rows:  # A damaged session counts as gone. One that has moved to another node must not.
+            for row in rows:  # A damaged hash counts as gone. One that has moved to another node must not.
                 if isinstance(row, Exception) and "WRONGTYPE" not in str(row):
                     raise row
             return rows
 
-        rows = (row if isinstance(row, list) else [None, None] for row in await self._db.command(read))
-        return [
-            (incarnation.decode(errors="replace") if incarnation else None, bool(live)) for incarnation, live in rows
-        ]
+        rows = (row if isinstance(row, list) else [None] * len(fields) for row in await self._db.command(read))
+        return [[value.decode(errors="replace") if value else None for value in row] for row in rows]
 
     async def bring_in(self, agent: str, record: Record, transcript: TranscriptChange, last_lease: str | None) -> bool:
         """Store a session from outside, unless it is live or its `last_lease` has changed."""
