@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 import click
 
-from bench import agent_turns, events, forks, growth, overhead, scale, sharing, snapshots, storage
+from bench import agent_turns, events, forks, growth, overhead, scale, sharing, snapshots, storage, waiting
 from bench.figures import Figure
 from turnpike_core.runtime.cancellation import keep_cancellations
 
@@ -17,6 +17,7 @@ GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
     "handlers": scale.handlers,
     "sessions": scale.sessions,
     "footprint": scale.footprint,
+    "waiting": waiting.waiting,
     "snapshots": snapshots.snapshots,
     "forks": forks.forks,
     "storage": storage.storage,

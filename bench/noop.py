@@ -1,15 +1,19 @@
 """A handler whose agent has no process and does next to nothing, so that what is left is Turnpike's own work.
 
 Its prompt is JSON: `sleep` is for how many seconds, and `events` how many messages it prints (by default one).
+With `ask`, the agent is the one in `bench.asking`, and these are the arguments of its call. With `process` too,
+it has a real process, which idles.
 """
 
 import asyncio
 import json
 import signal
+import uuid
 from functools import partial
 from pathlib import Path
 from typing import cast
 
+from bench import asking
 from turnpike_cli.commands.services import run_service
 from turnpike_core.agents import AGENTS
 from turnpike_core.config import config_file
@@ -70,17 +74,22 @@ class NoopDriver(Driver):
         """It needs no login."""
 
     def transcript_files(self, native_id: str) -> list[str]:
-        return []
+        return [name for name in [f"{native_id}.jsonl"] if (self.home / name).exists()]
 
     def forget(self, native_id: str) -> None:
-        """It writes no files."""
+        (self.home / f"{native_id}.jsonl").unlink(missing_ok=True)
 
     def renaming(self, borrowed: Borrowed) -> Renaming:
-        raise borrowed.unusable("it has no files")
+        raise borrowed.unusable("it cannot fork")
 
     async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
         await job.make_scratch()
-        return Program(Command((), turn.cwd), NoopProtocol())
+        if "ask" not in (asked := json.loads(turn.spec.prompt)):
+            return Program(Command((), turn.cwd), NoopProtocol())
+        native_id = turn.native_id or str(uuid.uuid4())
+        (self.home / f"{native_id}.jsonl").write_bytes(asking.MARK + b"\n")  # Only then can the turn be continued.
+        command = Command(("cat",) if asked.get("process") else (), turn.cwd)
+        return Program(command, asking.AskingProtocol(native_id, asked["ask"]))
 
 
 class SleepingChild:
@@ -115,7 +124,8 @@ class NoopHost(LocalHost):
 
 
 def _drivers(settings: Settings) -> dict[str, Driver]:
-    return {"claude": NoopDriver(AGENTS["claude"], settings, {})}
+    (home := settings.data_dir / "agent").mkdir(parents=True, exist_ok=True)
+    return {"claude": NoopDriver(AGENTS["claude"], settings, {AGENTS["claude"].home_variable: str(home)})}
 
 
 if __name__ == "__main__":
