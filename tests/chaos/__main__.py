@@ -15,7 +15,7 @@ from tests.chaos.history import History
 from tests.chaos.nemesis import KINDS_FOR
 from tests.chaos.plan import draw
 from tests.chaos.run import run
-from tests.chaos.summary import summary
+from tests.chaos.summary import summary, untested
 from tests.harness.tools import installed_agents
 
 
@@ -36,7 +36,7 @@ from tests.harness.tools import installed_agents
 @click.option("--keep", is_flag=True, help="Keep the history and the logs of a run that passes, too.")
 @click.option("--check", "saved", type=click.File(), help="Run nothing, and check this history again.")
 def main(seed, turns, faults, only, servers, agents, callers, handlers, keep, saved):
-    """Run Turnpike under faults and check its promises. Exits with 1 if one was broken."""
+    """Run Turnpike under faults and check its promises. Exits with 1 if one was broken, or 3 if P11 went untested."""
     if saved:
         sys.exit(_report(History.model_validate_json(saved.read())))
     kinds = KINDS_FOR[servers]
@@ -65,7 +65,7 @@ def _show_progress(history):
 def _report(history):
     violations = check(history)
     click.echo(summary(history, violations))
-    return 1 if violations else 0
+    return 1 if violations else 3 if untested(history) else 0
 
 
 if __name__ == "__main__":

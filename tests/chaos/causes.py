@@ -1,5 +1,6 @@
 """The checks that a fault accounts for every failure, refusal and move."""
 
+import itertools
 import math
 
 _OUTAGES = ("redis_restarted", "redis_failed_over", "redis_slot_moved", "redis_full")
@@ -27,6 +28,7 @@ _JUDGED_ELSEWHERE = {
     "sessions::fork": set(),
     "sessions::rewind": {"session_busy"},
     "workspace::read": {"unknown_path", "unknown_session"},
+    "respond": {"input_expired"},
 }
 # How a flood's requests are answered when all is well: by a reply, by what is wrong with them, or by a lack of room.
 _FLOOD_ANSWERS = {"answered", "unknown_pool", "invocation_failed", "request_too_large", "overloaded"}
@@ -36,7 +38,7 @@ _MOVERS = {"handler_killed", "handler_frozen", "handler_cut_off", "handler_drain
 
 def failures_have_a_cause(index):
     for turn, outcome in index.outcomes.items():
-        if outcome["stop_reason"] == "aborted" and not _was_stopped(index, index.turns[turn]):
+        if outcome["stop_reason"] == "aborted" and not was_stopped(index, index.turns[turn]):
             yield f"{turn} was aborted, and nobody had stopped or interrupted it"
         elif outcome["is_error"] and not _was_hit(index, index.turns[turn], outcome):
             yield f"{turn} failed as {outcome.get('error_code')}, which no fault accounts for: {outcome['result']}"
@@ -51,6 +53,7 @@ def failures_have_a_cause(index):
             expected.add("overloaded")
         if call.error and call.error.lower() not in expected:
             yield f"{call.verb} of {call.turn or call.session} was answered with {call.error}: {call.message}"
+    yield from _gate_failures_have_a_cause(index)
     for flood in (fault for fault in index.history.faults if fault.kind == "relay_flooded"):
         for code in {code.lower() for code in flood.effects} - _FLOOD_ANSWERS - _RETRIED:
             yield f"a request of a flood was answered with {code}"
@@ -64,10 +67,18 @@ def moves_have_a_cause(index):
             faults = index.faults_between(index.sent(turn), request.time) if request.latest == "carry on" else None
             if faults is not None and not any(f.kind in _MOVERS and handler in (None, f.target) for f in faults):
                 yield f"{turn} was taken from {handler or 'its handler'}, which no fault accounts for"
-            handler = request.handler
+            handler = None if index.turns[turn].replies else request.handler  # A parked turn moves unseen.
 
 
-def _was_stopped(index, turn):
+def _gate_failures_have_a_cause(index):
+    for turn in index.turns:
+        for before, request in itertools.pairwise(index.requests[turn]):
+            if not index.faults_between(before.time, request.time):
+                for step in sorted(set(request.unreachable) - set(before.unreachable)):
+                    yield f"the gate was unreachable for {step}, which no fault accounts for"
+
+
+def was_stopped(index, turn):
     for call in index.calls_in[turn.session]:
         stops = call.verb == "stop" and call.turn in (None, turn.id)
         interrupts = call.verb in ("run", "start") and index.turns[call.turn].on_busy == "interrupt"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tests.chaos.causes import failures_have_a_cause, moves_have_a_cause
 from tests.chaos.history_checks import deleted_is_gone, restores_are_exact, storage_is_exact, turns_are_listed
 from tests.chaos.index import Index, grouped
+from tests.chaos.people_checks import people_are_heard_once
 from tests.chaos.witness import file_lines, turn_of
 
 # The faults that end a relay or handler, with the status that it then has.
@@ -84,9 +85,10 @@ def prompted_once(index):
 
 def success_is_remembered(index):
     for turn in filter(index.succeeded, index.turns):
-        planned, requests = index.turns[turn], index.requests[turn]
+        requests, messages = index.requests[turn], (m for m, joined in index.joined.items() if joined == turn)
+        answers = [index.turns[turn].answer, *(index.messages[message].answer for message in messages)]
         # An agent that was moved just after it had answered is asked to carry on, and so answers once more.
-        if not requests or not (index.outcomes[turn]["result"] == planned.answer or turn in requests[-1].answers):
+        if not requests or not (index.outcomes[turn]["result"] in answers or turn in requests[-1].answers):
             yield f"{turn} succeeded with {index.outcomes[turn]['result']!r}, which the model did not say to it"
     for later in index.history.requests:
         for turn in filter(index.succeeded, index.lineage.line(later.turn)[:-1]):
@@ -102,7 +104,9 @@ def nothing_without_the_lease(index):
                 yield f"the agent of {act.turn} {what} after the turn was over"
     for requests in index.requests_in.values():
         for before, request in itertools.pairwise(requests):
-            if request.handler != before.handler and request.latest == "work":
+            # A CLI may take up an approved call where it was parked, with no word to the model.
+            is_taken_up = request.file and index.approvals[request.file[-1]] and request.file[-1] not in before.steps
+            if request.handler != before.handler and request.latest == "work" and not is_taken_up:
                 yield f"{request.handler} went on with {request.turn} after {before.handler} had taken the session"
     for event in history.stored:
         for turn in event.turns if event.feed == "agent" else ():
@@ -175,8 +179,16 @@ def files_agree(index):
         yield from _file_faults(index, f"the stored file of {call.session}", file_lines(call.reply["patch"]), settled)
     ran = grouped(index.history.commands, "turn")
     for turn in filter(index.undisturbed, index.turns):
-        if (steps := [command.step for command in ran[turn]]) != index.turns[turn].steps:
-            yield f"{turn} succeeded on one handler, but its commands ran as {steps}"
+        steps, due = [command.step for command in ran[turn]], _steps_due(index, turn)
+        if steps != (due[: len(steps)] if turn in index.joined.values() else due):  # A message may end its script.
+            yield f"{turn} succeeded undisturbed, but its commands ran as {steps}"
+
+
+def _steps_due(index, turn):
+    """Its commands, but for those that a person, a timeout or an unreachable gate denied."""
+    denied = {index.steps_asked[name] for name, ending in index.resolved.items() if ending.decision == "deny"}
+    denied |= {step for request in index.requests[turn] for step in request.unreachable}
+    return [step for step in index.turns[turn].steps if step not in denied]
 
 
 def _settled_file(index, point):
@@ -225,6 +237,7 @@ CHECKS = {
     "P7": lock_is_free_when_seen_over,
     "P9": services_stay_up_and_bounded,
     "P10": restores_are_exact,
+    "P11": people_are_heard_once,
     "files": files_agree,
     "turns": turns_are_listed,
     "deletes": deleted_is_gone,

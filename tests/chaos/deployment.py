@@ -10,6 +10,7 @@ from redis.crc import key_slot
 
 from tests.chaos import witness
 from tests.chaos.links import BusLink, RedisLink
+from tests.chaos.plan import takes_people
 from tests.harness import Caller, Fleet, eventually, scaled
 from tests.harness.clock import RedisClock
 from tests.harness.faults import packaged_cli
@@ -45,7 +46,7 @@ class Deployment:
     def nats(self):
         return self.fleet.nats_server
 
-    def add_services(self, handlers, lease, env):
+    def add_services(self, handlers, lease, hold, env):
         fleet = self.fleet
         # `idle_seconds` also limits a start, and on two starved cores OpenCode's takes up to three leases.
         idle = (8 if "opencode" in fleet.settings["agents"] else 3) * lease
@@ -55,8 +56,11 @@ class Deployment:
         fleet.settings.update(
             archive_after_seconds=2 * lease / 3, max_restore_points=KEPT_POINTS, repo_paths=[str(self.repo.parent)]
         )
+        fleet.settings["hold_seconds"] = hold
+        # Claude stays without the gate, so that its permission mode is what asks.
+        live = {"gate": [agent for agent in fleet.settings["agents"] if takes_people(agent) and agent != "claude"]}
         for name in ("relay-1", "relay-2"):
-            fleet.add_relay(name, wait=False, env=env, engine_url=self.bus.url, **self._own_link(name))
+            fleet.add_relay(name, wait=False, env=env, config=live, engine_url=self.bus.url, **self._own_link(name))
         for name in (f"h{n + 1}" for n in range(handlers)):
             self.install_cli(name)
             own = {"claude_executable": self.cli(name), **self._own_link(name)}
@@ -204,12 +208,12 @@ SERVERS = {"single": Deployment, "sentinel": WithSentinel, "cluster": WithRedisC
 
 
 @contextlib.contextmanager
-def deployed(directory, *, servers, handlers, agents, lease, env, steps_clock):
+def deployed(directory, *, servers, handlers, agents, lease, hold, env, steps_clock):
     with contextlib.ExitStack() as stack:
         fleet = stack.enter_context(Fleet(directory, redis_config=_REDIS))
         fleet.settings["agents"] = agents
         deployment = SERVERS[servers](fleet, stack)
         if steps_clock:  # it needs a C compiler, which other runs can do without
             deployment.clock = RedisClock(fleet.redis_server)
-        deployment.add_services(handlers, lease, env)
+        deployment.add_services(handlers, lease, hold, env)
         yield deployment

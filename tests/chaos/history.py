@@ -7,12 +7,25 @@ from pydantic import BaseModel
 from tests.chaos.plan import Turn
 
 
+class Answer(BaseModel):
+    """What a person says to an input about a command. Each answer has a reason of its own, whatever its decision."""
+
+    input_id: str
+    step: str
+    decision: Literal["allow", "deny"]
+    reason: str
+    parked: bool = False
+    """The turn was seen to have no handler just before."""
+
+
 class Call(BaseModel):
     """One try of a caller's. It has a `reply` or an `error`."""
 
     verb: str
     session: str
     turn: str | None = None
+    answer: Answer | None = None
+    """What a `respond` sent."""
     began: float
     ended: float
     reply: dict[str, Any] | None = None
@@ -33,6 +46,29 @@ class Call(BaseModel):
     def admitted(self):
         return self.verb in ("run", "start") and self.reply is not None and not self.busy
 
+    @property
+    def accepted(self):
+        return bool(self.reply and self.reply.get("accepted"))
+
+    @property
+    def may_be_accepted(self):
+        """A try that got no reply may have acted all the same."""
+        return self.accepted or self.error not in (None, "input_expired", "unknown_input")
+
+
+class InputFrame(BaseModel):
+    """An `input_requested` has the `step`, and an `input_resolved` the rest."""
+
+    input_id: str
+    step: str | None = None
+    decision: str | None = None
+    by: str | None = None
+    reason: str | None = None
+
+    @property
+    def how(self):
+        return f"{self.decision} by {self.reason or self.by}"
+
 
 class Event(BaseModel):
     session: str
@@ -45,6 +81,7 @@ class Event(BaseModel):
     turns: list[str] = []
     """The turns whose commands or answers it mentions."""
     stop_reason: str | None = None
+    input: InputFrame | None = None
     time: float = 0
 
     @property
@@ -59,12 +96,20 @@ class Request(BaseModel):
     handler: str
     prompts: list[str]
     """The turns whose prompts are in the conversation. The last is the one that it works on."""
+    messages: list[str] = []
+    """The steering messages in it that are not turns. Until the history is folded, they are among `prompts`."""
+    arrivals: list[str] = []
+    """The messages that it ends with."""
     answers: list[str] = []
     """The turns whose answers are in it."""
     steps: list[str] = []
     """The commands whose output is in it."""
-    latest: Literal["prompt", "carry on", "work"]
-    """What it ends with: a turn's prompt, the request to carry on after a move, or the turn's own work."""
+    unreachable: list[str] = []
+    """The commands that it says were denied because the gate could not be reached."""
+    reasons: list[str] = []
+    """The reasons of people's answers that are in it."""
+    latest: Literal["prompt", "carry on", "answer", "work"]
+    """What it ends with, messages aside: a prompt, the word to carry on after a move or an answer, or work."""
     file: list[str] | None = None
     """The workspace's file, if the conversation ends with a command that printed it."""
 
@@ -170,10 +215,12 @@ class History(BaseModel):
     lease: float
     slack: float
     """How much later than its cause the observers may record something."""
+    hold: float = 1
+    """The handlers' `hold_seconds`."""
     kept_points: int = 100
     seconds: float = 0
     turns: list[Turn] = []
-    """Those that a caller sent."""
+    """Those that a caller sent, steering messages too."""
     prompts: dict[str, str] = {}
     """The digest of each turn's prompt."""
     calls: list[Call] = []

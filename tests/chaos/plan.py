@@ -7,20 +7,38 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from turnpike_core.agents import AGENTS
+
 _SESSION_TURNS = (8, 24)
 _MOVES = {"run": 50, "start": 14, "twice": 6, "enqueue": 7, "interrupt": 4, "stop": 4, "intrude": 4}
-_RESTORES = {"fork": 8, "rewind": 7, "bequeath": 3}
+_WITH_PEOPLE = {"ask": 12, "steer": 12}
+_RESTORES = {"fork": 10, "rewind": 9, "bequeath": 4}
 _FORK_TURNS = (2, 8)
 # Sessions go to the agents in this order. Claude has most, since its turns cost the least.
 # OpenCode's cost the most, so it comes too late for a short run.
 _ROTA = ("claude", "codex", "pi", "claude", "claude") * 2 + ("opencode",)
 
 
+class Reply(BaseModel):
+    """How a person treats an input. Times are in units of `hold_seconds`."""
+
+    decision: Literal["allow", "deny"] = "allow"
+    delay: float = 0
+    parked: bool = False
+    """After the delay, the person waits for the turn to leave its handler."""
+    stops: bool = False
+    """The person stops the turn, and answers after that."""
+    rival: Literal["allow", "deny"] | None = None
+    """What another person answers at the same moment."""
+    again: bool = False
+    """The opposite answer follows when the turn is over."""
+
+
 class Turn(BaseModel):
     id: str
     agent: str
     session: str
-    on_busy: Literal["reject", "enqueue", "interrupt"] = "reject"
+    on_busy: Literal["reject", "enqueue", "interrupt", "steer"] = "reject"
     on_crash: Literal["fail", "continue"] = "fail"
     cloned: bool = False
     """Its session starts from the run's repository."""
@@ -28,6 +46,16 @@ class Turn(BaseModel):
     """Commands, each of which adds a line to a file in the workspace."""
     pause: float = 0
     """Seconds that each command, and the answer, takes."""
+    replies: list[Reply] = []
+    """If its commands wait for a person, the reply to each."""
+    timeout: float | None = None
+    """How long its inputs wait, in units of `hold_seconds`, if not for a day."""
+    cue: int = 0
+    """A steering message is sent when the turn that it is for has had this many frames, or is over."""
+
+    @property
+    def is_message(self):
+        return self.on_busy == "steer"
 
     @property
     def steps(self):
@@ -35,7 +63,7 @@ class Turn(BaseModel):
 
     @property
     def answer(self):
-        return f"Finished {self.id}."
+        return f"{'Heard' if self.is_message else 'Finished'} {self.id}."
 
 
 class Move(BaseModel):
@@ -115,13 +143,21 @@ def draw(seed: int, turns: int, faults: int, kinds: Sequence[str], callers: int,
     ids = (f"s{number}" for number in itertools.count())
     while left > 0:
         length = min(dice.randint(*_SESSION_TURNS), left, -(-turns // callers))
-        sessions.append(_Drawing(dice, ids, next(rota), cloned=len(sessions) % 3 != 1).session(length))
+        drawing = _Drawing(dice, ids, agent := next(rota), cloned=len(sessions) % 3 != 1)
+        if takes_people(agent) and all(session.agent != agent for session in sessions):
+            drawing.meet_people()
+        sessions.append(drawing.session(length))
         left -= sessions[-1].size
     # Dealt like cards, so that even a short run has every kind.
     deck = []
     while len(deck) < faults:
         deck += dice.sample(kinds, len(kinds))
     return Plan(seed=seed, sessions=sessions, strikes=[_strike(dice, kind) for kind in deck[:faults]])
+
+
+def takes_people(agent):
+    """Whether its turns can be steered, and wait for a person."""
+    return AGENTS[agent].contract.can_steer and AGENTS[agent].can_be_gated
 
 
 def _strike(dice, kind):
@@ -142,12 +178,22 @@ class _Drawing:
         self._session, self._numbers = Session(id=next(ids), agent=agent, moves=[]), itertools.count(1)
         self._is_restored = is_fork
 
+    def meet_people(self):
+        """So that even a short run has, for each agent, a message in good time and an approval by either path."""
+        steered, asking = self._turn(slow=True), self._turn()
+        steered.writes, asking.writes, asking.replies = 2, 2, [Reply(rival="allow"), Reply(parked=True, again=True)]
+        self._session.moves += [
+            Move(kind="steer", turns=[steered, self._message(cue=1)], delay=0, choice=True, pick=1),
+            Move(kind="ask", turns=[asking], delay=0, choice=False),
+        ]
+
     def session(self, length):
         """Its forks' turns count towards `length`."""
         dice, session = self._dice, self._session
         while (left := length - session.size) > 0:
             has_turns = any(move.turns for move in session.moves)
             weights = _MOVES | (_RESTORES if has_turns and left > _FORK_TURNS[0] else {})
+            weights |= _WITH_PEOPLE if takes_people(session.agent) else {}
             session.moves.append(self._move(*dice.choices(list(weights), list(weights.values())), left))
         if session.moves[-1].kind != "bequeath" and dice.random() < 0.3:
             session.moves.append(self._move("delete", 0))
@@ -175,12 +221,39 @@ class _Drawing:
                 return [turn(slow=True), *(turn(on_busy="enqueue") for _ in range(dice.randint(0, 1)))]
             case "intrude":
                 return [turn(slow=True), turn()]
+            case "ask":
+                return [self._asking_turn()]
+            case "steer":
+                steered = self._asking_turn() if dice.random() < 0.35 else turn(slow=True)
+                cues = sorted(dice.randint(0, 3 * steered.writes + 2) for _ in range(dice.randint(1, 2)))
+                return [steered, *map(self._message, cues)]
             case "fork" | "rewind":
                 return [turn(slow=True)] if dice.random() < 0.4 else []
             case "bequeath" | "delete":
                 return []
             case _:
                 return [turn()]
+
+    def _asking_turn(self):
+        dice, turn = self._dice, self._turn()
+        turn.writes, turn.timeout = dice.randint(1, 2), dice.uniform(0.5, 1.5) if dice.random() < 0.25 else None
+        turn.replies = [self._reply() for _ in turn.steps]
+        return turn
+
+    def _reply(self):
+        dice = self._dice
+        return Reply(
+            decision=dice.choice(["allow", "allow", "allow", "deny"]),
+            parked=dice.random() < 0.3,
+            delay=dice.choice([0, dice.uniform(0, 2)]),
+            stops=dice.random() < 0.1,
+            rival=dice.choice([None, None, "allow", "deny"]),
+            again=dice.random() < 0.3,
+        )
+
+    def _message(self, cue):
+        """It has no command, since nobody knows beforehand which turn it will be part of."""
+        return self._turn(on_busy="steer", cue=cue).model_copy(update={"writes": 0})
 
     def _turn(self, *, slow=False, **fields):
         dice, session = self._dice, self._session

@@ -19,11 +19,11 @@ LEASE = 3
 
 def run(plan, directory, *, callers, handlers=3, servers="single", env=None, progress=lambda history: None):
     """The history is also saved in `directory`. `env` is more variables for the relays and handlers."""
-    history = History(seed=plan.seed, lease=scaled(LEASE), slack=scaled(1), kept_points=KEPT_POINTS)
+    history = History(seed=plan.seed, lease=scaled(LEASE), slack=scaled(1), hold=scaled(1), kept_points=KEPT_POINTS)
     pace = Pace(plan.size, len(plan.strikes))
     steps_clock = any(strike.kind == "redis_clock_stepped" for strike in plan.strikes)
     shape = {"servers": servers, "handlers": handlers, "agents": plan.agents, "steps_clock": steps_clock}
-    with deployed(directory, lease=history.lease, env=env or {}, **shape) as deployment:
+    with deployed(directory, lease=history.lease, hold=history.hold, env=env or {}, **shape) as deployment:
         fleet, began = deployment.fleet, time.monotonic()
         planned = sum(len(session.family) for session in plan.sessions)
         workload, vitals = Workload(deployment, history, pace, planned), Vitals(fleet, history)

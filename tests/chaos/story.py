@@ -1,12 +1,14 @@
 """Small histories that keep every promise, for the checker's tests to break."""
 
 from tests.chaos.history import (
+    Answer,
     Call,
     Command,
     Event,
     Exit,
     Fault,
     History,
+    InputFrame,
     Listed,
     Listing,
     Logged,
@@ -14,9 +16,10 @@ from tests.chaos.history import (
     Restore,
     Stock,
 )
-from tests.chaos.plan import Turn
+from tests.chaos.plan import Reply, Turn
 
 A, B, C, D, F = "s0t1", "s0t2", "s0t3", "s0t4", "s1t1"
+M, N = "s0t8", "s0t9"
 
 
 class Story:
@@ -29,17 +32,21 @@ class Story:
             self._add(turn, handler, [A, B, C][:number], at=10 * number, seq=3 * number)
         self.diff = self.call("workspace::diff", 30, reply={"patch": f"+line:{A}.0\n+line:{B}.0\n+line:{C}.0\n"})
 
-    def _add(self, turn, handler, earlier, at, seq):
+    def _add(self, turn, handler, earlier, at, seq, **fields):
         history, session = self.history, turn[:2]
-        self.turn[turn] = Turn(id=turn, agent="claude", session=session, writes=1)
+        self.turn[turn] = Turn(id=turn, agent="claude", session=session, writes=1, **fields)
         history.prompts[turn] = f"the digest of {turn}"
         history.turns.append(self.turn[turn])
-        outcome = {"result": self.turn[turn].answer, "stop_reason": "end", "is_error": False, "handler": handler}
+        outcome = {"turn_id": turn, "result": self.turn[turn].answer, "stop_reason": "end", "is_error": False}
+        outcome["handler"] = handler
         frames = {"from_seq": seq, "next_seq": seq + 3}
         self.run[turn] = self.call("run", at, turn, ended=at + 4, reply=outcome)
         self.call("status", at + 5, session=session, reply={"live": False})
         self.result[turn] = self.call(
-            "result", max(40, at + 6), turn, reply={"outcome": dict(outcome), "frames": frames}
+            "result",
+            max(40, at + 6),
+            turn,
+            reply={"outcome": dict(outcome), "frames": frames, "phases_ms": {"waiting": 0}},
         )
 
         steps = [f"{t}.0" for t in (*earlier, turn)]
@@ -88,6 +95,14 @@ class Story:
     def carry_on(self, turn):
         self.ask_again(self.opening[turn], time=self.opening[turn].time + 0.5, latest="carry on")
 
+    def listing(self, session, at, turns, rewound=()):
+        listing = Listing(session=session, time=at)
+        for turn in turns:
+            row = {"prompt": self.history.prompts[turn], "outcome": self.result[turn].reply["outcome"]}
+            listing.turns.append(Listed(turn_id=turn, restorable=True, rewound=turn in rewound, **row))
+        self.history.listings.append(listing)
+        return listing
+
     def change_epoch(self):
         for event in self.history.received[:3]:
             event.epoch, event.event_id = "old", f"s0-old-{event.seq}"
@@ -118,14 +133,6 @@ class Family(Story):
         self.emptied = Stock(emptied=True)
         history.stocks += [self.kept, self.emptied]
 
-    def listing(self, session, at, turns, rewound=()):
-        listing = Listing(session=session, time=at)
-        for turn in turns:
-            row = {"prompt": self.history.prompts[turn], "outcome": self.result[turn].reply["outcome"]}
-            listing.turns.append(Listed(turn_id=turn, restorable=True, rewound=turn in rewound, **row))
-        self.history.listings.append(listing)
-        return listing
-
     def forget(self, turn, *parts, of):
         """The turn's requests lack these parts of an earlier turn."""
         for request in (self.opening[turn], self.closing[turn]):
@@ -140,3 +147,71 @@ class Family(Story):
         history.stored = [event for event in history.stored if event.session != "s1"]
         history.cut_short.append("s1")
         self.call("result", 69, F, error="archive_lost")
+
+
+class People(Story):
+    """A person allows the command of A. The message M joins B. The message N is too late for C, and becomes a turn."""
+
+    def __init__(self):
+        super().__init__()
+        history = self.history
+        history.turns.append(Turn(id=M, agent="claude", session="s0", on_busy="steer"))
+        self.steer = self.call("run", 11.5, M, ended=14.5, reply=self.run[B].reply)
+        self._add(N, "h2", [A, B, C], at=32, seq=9, on_busy="steer")
+        self.run[N].began = 23.5
+        history.calls.remove(self.diff)
+        self.opening[N].latest, self.opening[N].arrivals, self.closing[B].arrivals = "work", [N], [M]
+        for request in history.requests[3:]:
+            request.prompts.insert(2, M)
+
+        self.turn[A].replies = [Reply()]
+        self.requested = self._insert_frame(1, "input_requested", step=f"{A}.0")
+        self.resolved = self._insert_frame(2, "input_resolved", decision="allow", by="person", reason="reason-1")
+        self.allow = self.respond(1.5, "allow", "reason-1", reply={"accepted": True, "decision": "allow"})
+
+    def _insert_frame(self, seq, kind, **fields):
+        """Among the frames of A."""
+        for events in (self.history.stored, self.history.received):
+            frame = InputFrame(input_id="i1", **fields)
+            events.insert(seq, events[0].model_copy(update={"type": kind, "input": frame}))
+            for number, event in enumerate(events):
+                event.seq, event.event_id = number, f"s0-e-{number}"
+        for turn, result in self.result.items():
+            result.reply["frames"]["from_seq"] += turn != A
+            result.reply["frames"]["next_seq"] += 1
+        return self.history.stored[seq]
+
+    def respond(self, at, decision, reason, **ending):
+        answer = Answer(input_id="i1", step=f"{A}.0", decision=decision, reason=reason)
+        return self.call("respond", at, A, answer=answer, **ending)
+
+    def skip_command(self):
+        """The command of A never runs."""
+        self.history.commands.pop(0)
+        for request in self.history.requests:
+            request.steps = request.steps[1:]
+            request.file = (request.file and request.file[1:]) or None
+
+    def deny(self):
+        self.allow.answer.decision = self.allow.reply["decision"] = self.resolved.input.decision = "deny"
+        self.closing[A].reasons = ["reason-1"]
+
+    def time_out(self):
+        self.skip_command()
+        self.allow.reply, self.allow.error = None, "input_expired"
+        self.resolved.input = InputFrame(input_id="i1", decision="deny", by="timeout")
+
+    def ask_twice(self):
+        for seq, frame in enumerate((self.requested, self.resolved), 3):
+            self._insert_frame(seq, frame.type).input = frame.input.model_copy(update={"input_id": "i2"})
+        answer = self.allow.answer.model_copy(update={"input_id": "i2"})
+        self.history.calls.append(self.allow.model_copy(update={"answer": answer}))
+
+    def drop_message(self, *turns):
+        for request in (requests[turn] for turn in turns for requests in (self.opening, self.closing)):
+            request.prompts, request.arrivals = [t for t in request.prompts if t != M], []
+
+    def hear_early(self):
+        """N reaches the model in C too."""
+        self.closing[C].prompts.append(N)
+        self.closing[C].arrivals.append(N)

@@ -8,7 +8,7 @@ from tests.chaos.checker import CHECKS, check
 from tests.chaos.history import Command
 from tests.chaos.nemesis import KINDS
 from tests.chaos.plan import draw
-from tests.chaos.story import A, B, C, D, F, Family, Story
+from tests.chaos.story import A, B, C, D, F, Family, M, N, People, Story
 from turnpike_core.agents import AGENTS
 
 
@@ -181,8 +181,102 @@ ALLOWED_IN_A_FAMILY = {
     ),
 }
 
-_BROKEN = [*((Story, *row) for row in BROKEN), *((Family, *row) for row in BROKEN_IN_A_FAMILY)]
-_ALLOWED = [*((Story, row) for row in ALLOWED.values()), *((Family, row) for row in ALLOWED_IN_A_FAMILY.values())]
+
+def run_again_after_a_crash(s):
+    s.fault("handler_killed", "h1", 2)
+    s.history.commands.append(Command(step=f"{A}.0", time=2.5))
+
+
+def join_another_session(s):
+    s.history.turns.append(s.turn[A].model_copy(update={"id": F, "session": "s1"}))
+    s.steer.reply = s.steer.reply | {"turn_id": F}
+
+
+def start_again_with_message(s):
+    s.ask_again(s.opening[B], time=12, handler="h2", prompts=[A, B, M], arrivals=[M])
+
+
+NOT_FIRST = {"accepted": False, "decision": "allow"}
+
+BROKEN_WITH_PEOPLE = [
+    ("P11", "s0t8 is in a conversation 2 times", lambda s: s.closing[C].prompts.insert(2, M)),
+    ("P11", "s0t9 reached the model in s0t3, and became a turn too", People.hear_early),
+    ("P11", "became a turn too", lambda s: (s.hear_early(), s.fault("handler_killed", "h1", 23))),
+    ("P11", "s0t8 reached the model 2 times", lambda s: s.ask_again(s.closing[B], time=13.5)),
+    ("P11", "s0t8 neither reached the model", lambda s: s.drop_message(B)),
+    ("P11", "is not in the conversation of s0t3", lambda s: s.drop_message(C)),
+    ("P11", "no turn of its session", join_another_session),
+    ("P11", "after that was seen to be over", lambda s: vars(s.steer).update(began=15, ended=16)),
+    ("P11", "listed as a turn too", lambda s: setattr(s.listing("s0", 50, [A]).turns[0], "turn_id", M)),
+    ("P11", "do not pair up", lambda s: setattr(s.resolved, "input", None)),
+    ("P11", "do not pair up", lambda s: setattr(s.resolved.input, "input_id", "i2")),
+    ("P11", "outside the frames of s0t1", lambda s: s.result[A].reply["frames"].update(next_seq=2)),
+    ("P11", "does not say how it ended", lambda s: setattr(s.allow.answer, "input_id", "i2")),
+    ("P11", "accepted 2 answers", lambda s: s.respond(1.6, "allow", "reason-2", reply=s.allow.reply)),
+    ("P11", "was told deny", lambda s: s.respond(5, "deny", "reason-2", reply=NOT_FIRST | {"decision": "deny"})),
+    ("P11", "reason-2 was told accepted", lambda s: setattr(s.allow.answer, "reason", "reason-2")),
+    ("P11", "was told input_expired", lambda s: s.respond(5, "deny", "reason-2", error="input_expired")),
+    ("P11", "by reason-1, which nothing accounts for", lambda s: s.allow.reply.update(accepted=False)),
+    ("P11", "by timeout, which nothing accounts for", People.time_out),
+    ("P11", "by turn, which nothing accounts for", lambda s: (s.time_out(), setattr(s.resolved.input, "by", "turn"))),
+    ("P11", "ran 1 times, with 0 approvals", People.deny),
+    ("P11", "ran 1 times, with 0 approvals", lambda s: s.history.calls.remove(s.allow)),
+    ("P11", "ran 2 times", run_again_after_a_crash),
+    ("P11", "ran before it was approved", lambda s: vars(s.allow).update(began=2.5, ended=2.6)),
+    ("P11", "was approved, and never ran", People.skip_command),
+    ("P11", "never reached the model", lambda s: (s.deny(), s.skip_command(), s.closing[A].reasons.clear())),
+    ("P11", "about s0t1.0 more than once", People.ask_twice),
+    ("P2", "s0t2 has two outcomes", lambda s: setattr(s.steer, "reply", s.steer.reply | {"result": "Another."})),
+    ("P3", "s0t2 was started 2 times", start_again_with_message),
+    ("P4", "s0t2 succeeded, but is not in the conversation of s0t9", lambda s: s.opening[N].answers.remove(B)),
+    ("P5", "h1 went on with s0t1", lambda s: s.ask_again(s.closing[A], time=2.5, handler="h2")),
+    ("causes", "unknown_input", lambda s: s.respond(5, "deny", "reason-2", error="unknown_input")),
+    ("causes", "the gate was unreachable", lambda s: s.closing[B].unreachable.append(f"{B}.0")),
+]
+
+
+def answer_the_message(s):
+    for call in (s.run[B], s.result[B], s.steer):
+        call.outcome["result"] = f"Heard {M}."
+    for request in s.history.requests[4:]:
+        request.answers = [M if turn == B else turn for turn in request.answers]
+
+
+ALLOWED_WITH_PEOPLE = {
+    "people with whom nothing goes wrong": lambda s: None,
+    "the model answers a message in place of its turn": answer_the_message,
+    "an answer is dropped for a message": lambda s: (
+        s.ask_again(s.opening[B], time=11.7, prompts=[A, B, M], arrivals=[M]),
+        s.closing[B].arrivals.clear(),
+    ),
+    "a stop ends a message unheard": lambda s: (
+        s.drop_message(B, C, N),
+        s.opening[N].arrivals.append(N),
+        s.call("stop", 12, M, reply={"stopped": True}),
+    ),
+    "a message that was lost with its handler becomes a turn": lambda s: (
+        s.hear_early(),
+        s.end(C, error_code="handler_lost"),
+        s.fault("handler_killed", "h2", 23),
+    ),
+    "a second answer is told of the first": lambda s: s.respond(5, "deny", "reason-2", reply=NOT_FIRST),
+    "an answer is repeated after its reply was lost": lambda s: (
+        s.respond(1.2, "allow", "reason-1", error="timeout"),
+        s.allow.reply.update(accepted=False),
+    ),
+    "an approved call is taken up on another handler": lambda s: setattr(s.opening[A], "handler", "h2"),
+    "a denied command does not run": lambda s: (s.deny(), s.skip_command()),
+    "an input times out": lambda s: (s.time_out(), setattr(s.turn[A], "timeout", 1)),
+    "a person is asked again after a crash": lambda s: (s.ask_twice(), s.fault("handler_killed", "h1", 2)),
+}
+
+_STORIES = [
+    (Story, BROKEN, ALLOWED),
+    (Family, BROKEN_IN_A_FAMILY, ALLOWED_IN_A_FAMILY),
+    (People, BROKEN_WITH_PEOPLE, ALLOWED_WITH_PEOPLE),
+]
+_BROKEN = [(tell, *row) for tell, broken, _ in _STORIES for row in broken]
+_ALLOWED = {name: (tell, change) for tell, _, allowed in _STORIES for name, change in allowed.items()}
 
 
 @pytest.mark.parametrize(("tell", "promise", "words", "change"), _BROKEN, ids=[" ".join(row[1:3]) for row in _BROKEN])
@@ -197,7 +291,7 @@ def test_every_check_is_shown_to_fail():
     assert {promise for _, promise, _, _ in _BROKEN} == set(CHECKS)
 
 
-@pytest.mark.parametrize(("tell", "change"), _ALLOWED, ids=[*ALLOWED, *ALLOWED_IN_A_FAMILY])
+@pytest.mark.parametrize(("tell", "change"), _ALLOWED.values(), ids=_ALLOWED)
 def test_what_the_promises_allow_is_no_violation(tell, change):
     story = tell()
     change(story)
@@ -205,7 +299,7 @@ def test_what_the_promises_allow_is_no_violation(tell, change):
 
 
 def test_a_saved_history_is_checked_again_with_a_true_exit_code(tmp_path):
-    story, file = Family(), tmp_path / "history.json"
+    story, file = People(), tmp_path / "history.json"
     file.write_text(story.history.model_dump_json())
     assert CliRunner().invoke(main, ["--check", str(file)]).exit_code == 0
     story.history.received.pop(4)
@@ -213,6 +307,13 @@ def test_a_saved_history_is_checked_again_with_a_true_exit_code(tmp_path):
     result = CliRunner().invoke(main, ["--check", str(file)])
     assert result.exit_code == 1
     assert "P6: the consumer never got events 4 to 4" in result.output
+
+
+def test_a_run_in_which_nobody_steered_or_approved_does_not_pass(tmp_path):
+    (file := tmp_path / "history.json").write_text(Family().history.model_dump_json())
+    result = CliRunner().invoke(main, ["--check", str(file)])
+    assert result.exit_code == 3
+    assert "no joined message for claude and no approved call for claude" in result.output
 
 
 def test_a_seed_fixes_the_plan_and_every_fault_comes_before_any_comes_again():

@@ -1,4 +1,4 @@
-"""Short runs on real processes: one that must pass, and one of a sabotaged copy that must not."""
+"""Short runs on real processes: some that must pass, and some of a sabotaged copy that must not."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import turnpike_core
 from tests.chaos.checker import check
 from tests.chaos.index import Index
 from tests.chaos.nemesis import KINDS
-from tests.chaos.plan import Move, Plan, Session, Strike, Turn, draw
+from tests.chaos.plan import Move, Plan, Reply, Session, Strike, Turn, draw
 from tests.chaos.run import run
 from tests.chaos.summary import summary
 from tests.harness import scaled
@@ -32,7 +32,7 @@ def assert_history_was_exercised(history):
 
 
 def test_the_promises_hold_under_each_fault(tmp_path_factory):
-    plan = draw(seed=1, turns=70, faults=len(KINDS), kinds=KINDS, callers=5, agents=installed_agents())
+    plan = draw(seed=13, turns=70, faults=len(KINDS), kinds=KINDS, callers=5, agents=installed_agents())
     strikes = {strike.kind: strike for strike in plan.strikes}
     strikes["relay_flooded"].leases = 0.1  # a full flood takes as long as all the other faults together
     strikes["neighbour_silent"].pick = 0  # all four, and first, so that the run outlasts the relay's wait for them
@@ -51,6 +51,9 @@ def test_the_promises_hold_under_each_fault(tmp_path_factory):
     agents = {turn.id: turn.agent for turn in history.turns}
     assert {agents[request.turn] for request in history.requests} == set(plan.agents)
     assert_history_was_exercised(history)
+    # A fault may spoil one agent's few chances, so `untested` would ask too much of so short a run.
+    assert any(request.messages for request in Index(history).history.requests)
+    assert {command.turn for command in history.commands} & {turn.id for turn in history.turns if turn.replies}
 
 
 @pytest.mark.tools
@@ -66,11 +69,16 @@ def test_the_promises_hold_on_clusters_of_the_newest_valkey_and_nats(tmp_path_fa
     assert "Valkey version=9" in next(directory.glob("node-0-0/*log")).read_text()
 
 
-def test_the_checker_fails_when_the_lease_check_is_taken_out(tmp_path, tmp_path_factory, monkeypatch):
+@pytest.fixture
+def scripts(tmp_path):
+    """A copy of the Lua scripts, which services use if `tmp_path` is their `PYTHONPATH`."""
+    return shutil.copytree(Path(turnpike_core.__file__).parent, tmp_path / "turnpike_core") / "store" / "lua"
+
+
+def test_the_checker_fails_when_the_lease_check_is_taken_out(scripts, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr("tests.chaos.stock._SWEEPING_SECONDS", 0)  # What the sabotage leaves is never cleared up.
-    package = shutil.copytree(Path(turnpike_core.__file__).parent, tmp_path / "turnpike_core")
     checks = 0
-    for script in (package / "store" / "lua").glob("*.lua"):
+    for script in scripts.glob("*.lua"):
         if script.name != "claim.lua":  # there it tells a repeated claim from a new one
             text, count = _LEASE_CHECK.subn("true", script.read_text())
             script.write_text(text)
@@ -86,3 +94,18 @@ def test_the_checker_fails_when_the_lease_check_is_taken_out(tmp_path, tmp_path_
     history = run(plan, tmp_path_factory.mktemp("chaos"), callers=1, handlers=2, env={"PYTHONPATH": tmp_path})
     violations = check(history)
     assert {"P2", "P5"} <= {violation.promise for violation in violations}, summary(history, violations)
+
+
+def test_the_checker_fails_when_the_check_for_a_delivered_message_is_taken_out(scripts, tmp_path, tmp_path_factory):
+    checkpoint = scripts / "checkpoint.lua"
+    checkpoint.write_text(checkpoint.read_text().replace("ipairs(args.delivered)", "ipairs({})"))
+
+    # The turn waits for a person until it is parked, so the message is in good time however slow the machine is.
+    turn = Turn(id="s0t1", agent="claude", session="s0", writes=1, replies=[Reply(parked=True)])
+    message = Turn(id="s0t2", agent="claude", session="s0", on_busy="steer")
+    move = Move(kind="steer", turns=[turn, message], delay=0, choice=False, pick=1)
+    plan = Plan(sessions=[Session(id="s0", agent="claude", moves=[move])], strikes=[])
+    history = run(plan, tmp_path_factory.mktemp("chaos"), callers=1, handlers=1, env={"PYTHONPATH": tmp_path})
+    violations = check(history)
+    both = ("P11", "the message s0t2 reached the model in s0t1, and became a turn too")
+    assert both in violations, summary(history, violations)

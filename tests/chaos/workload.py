@@ -3,18 +3,23 @@
 import contextlib
 import itertools
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from tests.chaos import witness
 from tests.chaos.client import Client, GaveUp
 from tests.chaos.history import Restore
+from tests.chaos.person import Person, policy
 from tests.chaos.reader import FEEDS, Reader
 from tests.harness import scaled
 
 _FIELDS = {"iii_context": False, "permission_mode": "bypassPermissions", "sandbox_mode": "danger-full-access"}
 # With these a turn also has the relay call the directory and the session worker. Every other session sends them.
 _NEIGHBOURLY = {"iii_context": True, "parent_session_id": "chaos"}
+# Claude is asked about a command by its permission mode, and the others by the gate.
+_ASKING = {"on_input": "wait", "permission_mode": "default"}
 _ARCHIVING_SECONDS = 8
+_STOPPED_SHARE = 0.2
 
 
 class Workload:
@@ -22,11 +27,12 @@ class Workload:
         fleet, self._history, self._pace = deployment.fleet, history, pace
         self._bindings = fleet.caller()
         self._client, self._consumer = Client(deployment.caller(), history), Client(self._bindings, history)
-        self._reader = Reader(self._client, history)
+        self._reader, self._person = Reader(self._client, history), Person(self._client, history)
         self._notes, self._repo = fleet.directory / "commands.txt", deployment.repo
         self._errands = ThreadPoolExecutor(16)
         self._sessions, self._deleted, self._numbers = [], set(), itertools.count(planned_sessions)
-        self._fork_calls = {}
+        self._fork_calls, self._frames = {}, Counter()
+        self._bindings.serve("policy::check_permissions", policy)
         for feed in FEEDS:
             self._bindings.serve(f"chaos::{feed}", self._receiver(feed))
 
@@ -107,6 +113,31 @@ class Workload:
         last = turns[-1]
         self._client.ask(last.agent, "stop", last.session, last.id if move.choice else None)
         self._wait_for(turns)
+
+    def ask(self, move, turn):
+        self._start_all([turn])
+        self._person.attend(turn)
+
+    def steer(self, move, turn, *messages):
+        """A doubtful caller sends each message twice at once, and again when all is over. Some then stop the turn."""
+        before = self._frames[turn.session]
+        self._start_all([turn])
+        with ThreadPoolExecutor(2) as pool:
+            attended = pool.submit(self._person.attend, turn)
+            for message in messages:
+                while self._frames[turn.session] < before + message.cue and not attended.done():
+                    wait([attended], timeout=0.02)
+                time.sleep(move.delay)
+                twins = [pool.submit(self._send, "start", message)] if move.choice else []
+                self._send("start", message)
+                for twin in twins:
+                    twin.result()
+            if move.pick < _STOPPED_SHARE:
+                self._client.ask(turn.agent, "stop", turn.session, messages[0].id if move.choice else None)
+            attended.result()
+        self._wait_for(messages)
+        for message in messages if move.choice else ():
+            self._send("run", message)
 
     def fork(self, move, session):
         """From the newest point or a named one. If there is no point, the fork begins as a session of its own."""
@@ -212,6 +243,7 @@ class Workload:
         async def receive(payload):
             event = witness.event(feed, payload, time.time())
             self._history.received.append(event)
+            self._frames[event.session] += feed == "agent"
             if (feed, event.type) == ("agent", "agent_end") and not self._pace.abandoned:
                 self._errands.submit(self._consumer.try_once, payload["source"], "status", event.session)
 
@@ -231,6 +263,8 @@ class Workload:
         fields = _FIELDS | {"prompt": prompt, "on_busy": turn.on_busy, "on_crash": turn.on_crash}
         fields |= _NEIGHBOURLY if int(turn.session[1:]) % 2 == 0 else {}
         fields |= {"workspace": {"repo": str(self._repo)}} if turn.cloned else {}
+        fields |= _ASKING if turn.replies else {}
+        fields |= {"input_timeout_ms": int(turn.timeout * self._history.hold * 1000)} if turn.timeout else {}
         if first_try:
             self._client.try_once(turn.agent, verb, turn.session, turn.id, fields, first_try)
         self._client.ask(turn.agent, verb, turn.session, turn.id, fields)
