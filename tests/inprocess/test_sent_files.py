@@ -146,6 +146,7 @@ def test_under_the_gate_configuration_is_refused_by_its_name_and_through_a_link(
     fleet.add_relay(config={"claude": {"approval_gate": True}}, agents="claude")
     fleet.add_handler("a", agents="claude")
     session = Session(fleet.caller())
+    session.caller.serve("policy::check_permissions", lambda _: {"decision": "allow"})
     output(session, "ln -s config .claude", files=texts({"config/before-the-link": ""}))
     with refused("invocation_failed", ".mcp.json", "approval gate"):
         session.run(files=texts({".mcp.json": "{}"}))

@@ -49,8 +49,10 @@ class Site:
         cli.emit({"line": 1}, [{"type": "message_update"}])
         if prompt in self.gates:
             asking = asyncio.create_task(cli.ask("f", {}, for_policy=False, for_person="approval"))
-            await self.gates[prompt].wait()
-            asking.cancel()
+            try:
+                await self.gates[prompt].wait()
+            finally:
+                asking.cancel()
         return await answer(cli)
 
     async def call(self, verb, **data):

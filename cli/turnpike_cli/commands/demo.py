@@ -168,7 +168,8 @@ class _Demo:
             self._destroy(leaving)
             turn = (await ask(link, "claude::status", {"session_id": "demo"})).get("turn", {})
             _check((turn.get("state"), turn.get("handler")) == ("needs_input", None), "the turn is not parked")
-            _check(not (await ask(link, "turnpike::fleet", {}))["handlers"], "a handler is left")
+            roles = [getattr(process, "role", None) for process in self._fleet.processes.values() if process.running]
+            _check("handler" not in roles, "a handler is left")
             _paragraph("↪ C is shut down and its disk erased. No handler is left", "magenta", margin=True)
             _paragraph("↪ The approval comes, and D starts", "magenta", margin=True)
             await ask(link, "claude::respond", {"input_id": asked["input_id"], "decision": "allow"})

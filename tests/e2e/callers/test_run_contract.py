@@ -245,7 +245,7 @@ BAD_FIELDS = [
     ({"options": {"settings": nested(70)}}, "options nests deeper than max_nesting"),
     ({"turn_id": ""}, "turn_id"),
     ({"turn_id": "x" * 201}, "turn_id"),
-    ({"on_busy": "wait"}, "on_busy: Input should be 'reject', 'enqueue' or 'interrupt'"),
+    ({"on_busy": "wait"}, "on_busy: Input should be 'reject', 'enqueue', 'interrupt' or 'steer'"),
     ({"pool": "No Pool"}, "pool: String should match"),
     ({"max_duration_ms": 0}, "max_duration_ms"),
     ({"max_session_cost_usd": -1}, "max_session_cost_usd"),

@@ -136,4 +136,4 @@ def test_a_call_whose_turn_is_stopped_is_not_run_by_a_later_turn_or_a_fork(site)
         assert (ending(outcome), outcome.get("warnings")) == (ABORTED, None)
     for session in (parked.session.fork(), parked.session, held.session):
         assert ending(session.run(on_input="deny", permission_mode="bypassPermissions")) == ENDED
-    assert not (held.log.exists() or parked.log.exists())
+    assert (held.log.exists(), parked.log.exists()) == (False, False)
