@@ -196,7 +196,7 @@ async def test_a_hand_over_while_the_prompt_is_being_recorded_moves_the_turn_wit
 async def test_a_sessions_next_turn_waits_for_the_checkpoint_of_one_that_lost_its_lease(deployment, monkeypatch):
     saving, closed, order = asyncio.Event(), asyncio.Event(), []
 
-    async def slow_to_end(checkpoints, until):
+    async def slow_to_end(checkpoints):
         monkeypatch.undo()
         saving.set()
         try:

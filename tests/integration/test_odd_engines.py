@@ -184,7 +184,7 @@ async def test_the_gate_denies_when_question_or_answer_is_junk_or_missing(questi
         policy = gate.Policy(None, Settings(gate_function="policy::check_permissions"))
         bus.start("gate", gate.serve_gate(bus.link, None, broker := mock.AsyncMock(), policy))
         (answer,) = (await until(lambda: broker.answer_gate.call_args)).args
-        assert json.loads(await answer(question)) == {"denial": denial}
+        assert json.loads(await answer(question)) == {"denial": denial, "needs_approval": False}
 
 
 async def test_every_call_of_a_burst_is_answered_after_a_large_reply_has_filled_the_socket(monkeypatch):

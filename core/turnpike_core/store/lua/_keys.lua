@@ -229,6 +229,11 @@ local function holds_lease(turn)
   return turn.state == 'running' and turn.token == args.token
 end
 
+-- Returns why a handler may not let its agent go on, or nil.
+local function why_not_go_on(turn)
+  return not holds_lease(turn) and 'lease_lost' or turn.stop and 'stopped' or nil
+end
+
 -- The script's caller announces these on NATS. If a message is lost, the relay's timers find the same in Redis.
 local effects = { invocations = {}, stops = {}, nudges = {}, settled = {}, feeds = {} }
 

@@ -5,11 +5,8 @@
 
 local turn = load_turn(args.turn)
 local name = key('turn', args.turn)
-if not holds_lease(turn) then
-  return reply({ answer = 'lease_lost' })
-end
-if turn.stop then
-  return reply({ answer = 'stopped' })
+if why_not_go_on(turn) then
+  return reply({ answer = why_not_go_on(turn) })
 end
 if call('HGET', name, 'input') == args.input then
   return reply({ answer = 'ok' })

@@ -3,11 +3,8 @@
 --use inputs
 
 local turn = load_turn(args.turn)
-if not holds_lease(turn) then
-  return reply({ answer = 'lease_lost' })
-end
-if turn.stop then
-  return reply({ answer = 'stopped' })
+if why_not_go_on(turn) then
+  return reply({ answer = why_not_go_on(turn) })
 end
 if call('HGET', key('turn', turn.key), 'input') == args.input then
   close_input(turn)

@@ -4,11 +4,8 @@
 --use turns
 
 local turn = load_turn(args.turn)
-if not holds_lease(turn) then
-  return reply({ answer = 'lease_lost' })
-end
-if turn.stop then
-  return reply({ answer = 'stopped' })
+if why_not_go_on(turn) then
+  return reply({ answer = why_not_go_on(turn) })
 end
 local session = key('session', turn.session)
 if turn.phase ~= 'running' then

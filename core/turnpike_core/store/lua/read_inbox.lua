@@ -4,7 +4,7 @@
 --use inputs messages
 
 local turn = load_turn(args.turn)
-if not holds_lease(turn) or turn.stop then
+if why_not_go_on(turn) then
   return reply({}, { '', '' })
 end
 call('HDEL', key('turn', turn.key), 'mail')
