@@ -3,6 +3,7 @@
 import pytest
 
 from turnpike_cli.checks import engine, fleet, gate, redis
+from turnpike_cli.checks.nats import judge_replicas
 from turnpike_cli.commands import top
 from turnpike_cli.terminal import dollars, duration, out
 from turnpike_core.config.settings import Settings
@@ -190,3 +191,16 @@ def test_times_and_costs_are_short_and_a_small_cost_is_not_rounded_away():
         *("0.0s", "1.2s", "119s", "2m", "2h", "3d")
     ]
     assert [dollars(amount) for amount in (0, 0.0006, 1234.5)] == ["$0.00", "$0.0006", "$1,234.50"]
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "faults"),
+    [
+        ("2.9.10", {"nats_replicas": 3}, 1),
+        ("2.9.10", {}, 0),
+        ("2.9.10", {"nats_replicas": 3, "blob_url": "s3://bucket"}, 0),
+        ("2.15.3", {"nats_replicas": 3}, 0),
+    ],
+)
+def test_blobs_are_not_to_be_replicated_on_a_nats_that_loses_them(version, settings, faults):
+    assert len(troubles(judge_replicas(version, Settings(**settings)))) == faults

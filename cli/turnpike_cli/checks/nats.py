@@ -31,6 +31,7 @@ async def check(settings: Settings) -> list[Finding]:
             seen, reported = await asyncio.gather(_jetstream(broker, settings), _reported(broker))
             if broker.problem:  # What NATS has denied got no answer, which says nothing of JetStream.
                 seen = [fault("nats", broker.problem)]
+            seen += judge_replicas(version, settings)
             return seen + reported or [ok("nats", f"{broker.address}, {version}, JetStream")]
     except BrokerUnavailable as error:
         remedy = "" if "; " in str(error) else "start nats-server with JetStream, or correct TURNPIKE_NATS_URL"
@@ -69,6 +70,13 @@ async def _jetstream(broker: Broker, settings: Settings) -> list[Finding]:
     server = broker.client._server_info
     is_alone = bool(server.get("jetstream")) and not (server.get("cluster") or settings.nats_domain)
     return [*findings, *judge_account(account, settings.nats_replicas, missing, is_alone=is_alone)]
+
+
+def judge_replicas(version: str, settings: Settings) -> Iterator[Finding]:
+    """As it restarts, a replica on NATS 2.9.10 replays the deletion of one blob as that of all earlier ones."""
+    if version_of(version) < (2, 10) and settings.nats_replicas > 1 and not settings.blob_url:
+        problem = f"version {version} can lose a replicated object store's workspaces when a node restarts"
+        yield fault("nats", problem, "upgrade NATS, or keep workspaces in S3 with blob_url")
 
 
 def judge_stream(stream: Stream, info: JsonObject) -> Iterator[Finding]:
