@@ -130,4 +130,4 @@ def _drivers(settings: Settings) -> dict[str, Driver]:
 
 if __name__ == "__main__":
     keep_cancellations()
-    run_service(partial(serve, drivers_for=_drivers, open_host=NoopHost.open), config_file.load())
+    run_service(partial(serve, drivers_for=_drivers, open_host=lambda _: NoopHost.open()), config_file.load())

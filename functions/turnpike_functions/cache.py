@@ -19,6 +19,7 @@ from turnpike_core.store.keys import SessionKey, agent_of
 from turnpike_core.values.units import DAY, KiB
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.cache_entry import SESSION_KEY, CacheEntry, locked
+from turnpike_functions.disk import disk_usage
 from turnpike_functions.health import is_full
 from turnpike_functions.transcripts.staging import remove_abandoned
 from turnpike_functions.warm import WarmPool
@@ -54,6 +55,7 @@ class Cache:
         self._store, self._drivers, self._workspaces, self._warm = store, drivers, workspaces, warm
         self._agents = settings.agents
         self._folder = settings.data_dir.expanduser() / "sessions" / settings.prefix
+        self._homes = settings.homes_dir
         self._max_bytes, self._min_free = settings.max_cache_bytes, settings.min_free_bytes
         self._disks = [self._folder, settings.workspaces_dir, *(drivers[name].home for name in settings.agents)]
         self._locks = weakref.WeakValueDictionary[SessionKey, asyncio.Lock]()
@@ -239,10 +241,11 @@ class Cache:
     def _transcript_size(self, entry: CacheEntry) -> int:
         driver = self._drivers[agent_of(entry.session)]
         names = [name for native_id in entry.native_ids for name in driver.transcript_files(native_id)]
-        return sum((driver.home / name).stat().st_size for name in names)
+        return sum((driver.home / name).stat().st_size for name in names) + disk_usage(self._homes / entry.session)
 
     def _forget_transcripts(self, entry: CacheEntry) -> None:
         driver = self._drivers[agent_of(entry.session)]
+        remove(self._homes / entry.session)  # Both homes are looked at, since `isolation` may have been switched.
         remove_abandoned(driver.home, entry.incarnation)
         for native_id in entry.native_ids:
             driver.forget(native_id)

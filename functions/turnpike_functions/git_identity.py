@@ -63,6 +63,13 @@ class GitIdentity:
                 await in_thread(_write_if_missing, self.file, self.text)
 
 
+async def as_configuration(settings: Settings) -> bytes:
+    """The identity that the handler's git has, for a sandbox, which sees none of that git's files."""
+    name = await _ask_git("config", "user.name") or settings.git_name
+    email = await _ask_git("config", "user.email") or os.environ.get("EMAIL") or settings.git_email
+    return os.fsencode(f"[user]\nname = {_quoted(name)}\nemail = {_quoted(email)}\n")
+
+
 async def _ask_git(*arguments: str) -> str:
     """Git's output, or an empty string if git fails or is not installed."""
     with suppress(WorkspaceFailed, TimeoutError):

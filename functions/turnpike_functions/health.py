@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.live import LiveSettings
-from turnpike_core.errors import StoredDataDamaged, StoreUnavailable
+from turnpike_core.errors import AgentStartFailed, StoredDataDamaged, StoreUnavailable
 from turnpike_core.store import Store
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.driver import Driver
@@ -81,7 +81,8 @@ class Health:
             self._own[agent] = await self._own_problem(agent, configuration)
             if configuration is self._in_force:  # After a change meanwhile, the next check stays due.
                 self._schedule(agent)
-        on_disk = await asyncio.to_thread(disk_problem, [*self._folders, self._drivers[agent].home], self._min_free)
+        folders = self._folders if self._host.isolates else [*self._folders, self._drivers[agent].home]
+        on_disk = await asyncio.to_thread(disk_problem, folders, self._min_free)
         problem = self._own[agent] or on_disk
         if problem != self.problems.get(agent):
             if problem:
@@ -147,10 +148,15 @@ class Health:
     async def _own_problem(self, agent: str, configuration: Configuration) -> str | None:
         driver, config, live = self._drivers[agent], configuration.agent(agent), configuration.live
         try:
+            if problem := await self._host.problem():
+                return problem
             async with Job(self._host) as job:
+                driver = await driver.for_checks(config, live, job)
                 if problem := await driver.problem(config, live, job):
                     return problem
                 caveat = await driver.caveat(config, live, job)
+        except AgentStartFailed as error:
+            return str(error)
         except Exception as error:  # Whatever went wrong, the other agents are still served.
             return f"its CLI or its login cannot be checked: {error}"
         if caveat and caveat != self._caveats.get(agent):

@@ -22,8 +22,8 @@ from turnpike_functions.environment import remove_own_variables
 from turnpike_functions.git_identity import GitIdentity
 from turnpike_functions.handler import Handler
 from turnpike_functions.health import Health
+from turnpike_functions.hosts import choice
 from turnpike_functions.hosts.base import Host
-from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.turn.run import Machine
 from turnpike_functions.warm import WarmPool
 from turnpike_functions.workspaces import Workspaces
@@ -37,14 +37,15 @@ async def serve(
     configuration: Configuration,
     shutdown: Shutdown,
     drivers_for: Callable[[Settings], Mapping[str, Driver]] = Drivers,
-    open_host: Callable[[], AbstractAsyncContextManager[Host]] = LocalHost.open,
+    open_host: Callable[[Settings], AbstractAsyncContextManager[Host]] = choice.open_host,
 ) -> None:
     settings = configuration.settings
     logs.name_process("handler", settings.process_name)
+    choice.prepare_process(settings)
     async with AsyncExitStack() as stack:
         stack.enter_context(tracing.exporting(settings, "handler"))
         remove_own_variables()
-        host = await stack.enter_async_context(open_host())
+        host = await stack.enter_async_context(open_host(settings))
         host.guard.cover_children()
         identity = await GitIdentity.offer(settings)
         store = await stack.enter_async_context(Store.open(settings))

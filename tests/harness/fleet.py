@@ -9,7 +9,7 @@ import pytest
 import redis
 import yaml
 
-from tests.harness import forking
+from tests.harness import forking, sandbox
 from tests.harness.caller import Caller
 from tests.harness.engine import III_BIN, RealEngine, stand_in
 from tests.harness.keys import keys_never_removed
@@ -33,7 +33,8 @@ class Fleet:
 
     def __init__(self, directory, *, bus=None, redis_config="", nats_config="", forks=True):
         self.directory = directory
-        self.local = LocalFleet(directory, timeout=scaled(60), launch=forking.launch if forks else subprocess.Popen)
+        launch = sandbox.launching(forking.launch if forks else subprocess.Popen)
+        self.local = LocalFleet(directory, timeout=scaled(60), launch=launch)
         self.settings = self.local.settings
         """Given to every service that is added from now on."""
         self.relays, self.handlers = [], {}
@@ -65,6 +66,9 @@ class Fleet:
 
     def add_handler(self, name, *, wait=True, env=None, config=None, **settings):
         variables = AGENT_VARIABLES | self._variables(name, env, config)
+        if (self.settings | settings).get("isolation") == "sandbox":
+            settings = sandbox.SETTINGS | settings
+            variables = sandbox.VARIABLES | variables
         handler = self.local.add_scripted_handler(name, self.model.url, settings, variables)
         self.handlers[name] = handler
         if wait:

@@ -7,6 +7,7 @@ a line of JSON.
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -15,6 +16,8 @@ import runpy
 import signal
 import socket
 import sys
+
+PR_SET_DUMPABLE = 4
 
 
 def serve():
@@ -62,6 +65,11 @@ def become(request, streams):
         os.dup2(stream, number)
         os.close(stream)
         reopen(name, number)
+    if user := request["user"]:
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)  # As after an exec; /proc/self would otherwise stay root's.
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])

@@ -49,7 +49,8 @@ def launch(command, *, cwd, env, stdin, stdout, stderr, **options):
             if command[: 2 + len(words)] == [sys.executable, "-m", *words]:
                 with open(os.devnull) as nothing:  # noqa: PTH123
                     streams = nothing if stdin == subprocess.DEVNULL else stdin, stdout, stderr
-                    return Fork(imports, {"argv": command[2:], "cwd": cwd, "env": env}, streams)
+                    request = {"argv": command[2:], "cwd": cwd, "env": env, "user": options.get("user")}
+                    return Fork(imports, request, streams)
     return subprocess.Popen(command, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, **options)
 
 

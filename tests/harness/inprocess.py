@@ -96,7 +96,9 @@ class Deployment:
         settings = configuration.settings
         home = self.directory / settings.name / "home"
         drivers = {name: FakeDriver(name, settings, home / name, behave) for name in settings.agents}
-        serve = partial(service.serve, configuration, drivers_for=lambda _: drivers, open_host=FakeHost.open)
+        serve = partial(
+            service.serve, configuration, drivers_for=lambda _: drivers, open_host=lambda _: FakeHost.open()
+        )
         return self._keep(Service(settings, serve, drivers.get("claude")))
 
     def _keep(self, started):

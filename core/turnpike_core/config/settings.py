@@ -1,6 +1,7 @@
 """A process's settings. Each is a flag, a variable and a key in the configuration file, in that order."""
 
 import os
+import re
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -39,6 +40,13 @@ def _address(*schemes: str) -> AfterValidator:
         raise ValueError("must look like " + " or ".join(f"{scheme}://host:port" for scheme in schemes))
 
     return AfterValidator(check)
+
+
+def _mounts(mounts: tuple[str, ...]) -> tuple[str, ...]:
+    for mount in mounts:
+        if not re.fullmatch(r"/[^:\0]*(:ro|:rw)?", mount):
+            raise ValueError(f"{mount!r} must be an absolute path, with `:rw` at its end if it is to be writable")
+    return mounts
 
 
 WebSocketUrl = Annotated[str, _address("ws", "wss")]
@@ -161,6 +169,22 @@ class Settings(_WithExecutables):
     exit_when_idle: Seconds | None = None
     """Exit after this many seconds without a turn."""
 
+    # The sandbox
+    isolation: Literal["none", "sandbox"] = "none"
+    """`sandbox` to run each session's programs in a sandbox of their own, or `none`."""
+    bwrap_executable: str = "bwrap"
+    """The bubblewrap that makes the sandboxes."""
+    sandbox_mounts: Annotated[Words, AfterValidator(_mounts)] = ()
+    """Paths that every sandbox sees, separated by commas. One is read-only unless it ends in `:rw`."""
+    sandbox_variables: Words = ()
+    """The handler's variables that every sandbox gets, by name, separated by commas."""
+    allowed_domains: Words = ()
+    """Where a sandbox may connect to, separated by commas: `example.com`, `*.example.com` or `example.com:8443`."""
+    allow_git_push: bool = False
+    """Let a sandbox push to its session's repository, with the handler's credentials."""
+    allow_engine: bool = False
+    """Let a sandbox reach the engine, and so every session."""
+
     # Time
     lease_seconds: Seconds = 15
     """How long a handler or the active relay may be silent before it is taken for dead."""
@@ -210,6 +234,10 @@ class Settings(_WithExecutables):
     """The events of one turn, both feeds together, before compression."""
     max_session_disk_bytes: Size = ByteSize(100 * GiB)
     """What a running turn's workspace and temporary files take on its handler's disk, ignored files included."""
+    max_turn_memory_bytes: Size | None = None
+    """The memory that a turn's processes use together; by default there is no limit."""
+    max_turn_processes: int = Field(4096, ge=256)
+    """The processes and threads of a turn in a sandbox."""
     max_cache_bytes: Size = ByteSize(20 * GiB)
     """What a handler keeps on disk of idle or parked sessions and clones. Unsaved work may exceed it for a day."""
     max_relay_cache_bytes: Size = ByteSize(2 * GiB)
@@ -251,6 +279,11 @@ class Settings(_WithExecutables):
     @property
     def workspaces_dir(self) -> Path:
         return (self.workspace_root or self.data_dir / "workspaces").expanduser().absolute()
+
+    @property
+    def homes_dir(self) -> Path:
+        """Where each sandboxed session has its home."""
+        return self.data_dir.expanduser().absolute() / "homes" / self.prefix
 
 
 def variable(name: str) -> str:

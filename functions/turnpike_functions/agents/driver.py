@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, Self
 
 from turnpike_core.agents.entry import AgentEntry
 from turnpike_core.config.settings import Settings
@@ -15,11 +15,13 @@ from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Record, TurnSpec
 from turnpike_core.errors import AgentStartFailed, InvalidRequest
+from turnpike_core.runtime import trees
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.protocol import AgentProtocol, Ending
 from turnpike_functions.hosts.base import Command, Job, how_it_ended
+from turnpike_functions.hosts.grant import Grant, Needs, passed_on
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _VERSION_SECONDS = 20
@@ -76,6 +78,49 @@ class Driver(ABC):
         """The variables that the agent's programs inherit."""
         self.home = entry.home(environment)
         """The directory that its transcripts lie under."""
+        self.outside = self
+        """The driver that has the operator's environment and home. That is another one only in a sandbox."""
+        self.granted = Needs()
+        """What `needs` asked for, in a sandbox."""
+
+    @property
+    def is_sandboxed(self) -> bool:
+        return self.outside is not self
+
+    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+        """What the CLI needs in a sandbox. This blocks, and raises `AgentStartFailed` if it could not work in one."""
+        raise AgentStartFailed(f"{self.entry.contract.title} cannot run in a sandbox; leave it out of `agents`")
+
+    def furnish(self) -> None:  # noqa: B027 (a CLI may need nothing of the operator's home)
+        """Copy into a sandbox's `home` what holds no secret in the operator's. This blocks, and precedes `prepare`.
+
+        The session's earlier programs have had this home, and may have left anything in it.
+        """
+
+    async def granting(self, grant: Grant, home: Path, config: AgentConfig, live: LiveSettings) -> Self:
+        """Grant a sandbox what the CLI needs, and give the driver for a CLI whose user has this home."""
+        grant.needs = needs = await in_thread(self.needs, config, live)
+        variables = {**passed_on(self.environment, self.settings), **needs.variables, "HOME": str(home)}
+        grant.environment = variables | {self.entry.home_variable: str(home / self.entry.default_home)}
+        inside = type(self)(self.entry, self.settings, grant.environment)
+        inside.outside, inside.granted = self, needs
+        return inside
+
+    async def for_checks(self, config: AgentConfig, live: LiveSettings, job: Job) -> Self:
+        """The driver to ask for its `problem` and its `version`. Raises `AgentStartFailed` or `OSError`."""
+        if not job.host.isolates:
+            return self
+        inside = await self.granting(job.grant, await job.make_scratch() / "home", config, live)
+        await in_thread(inside.move_in)
+        return inside
+
+    def move_in(self) -> None:
+        """Make a sandbox's home ready for a new process. This blocks."""
+        user_home = Path(self.environment["HOME"])
+        user_home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        user_home.chmod(0o700)
+        trees.make_directory(user_home, self.home.relative_to(user_home).as_posix())
+        self.furnish()
 
     @abstractmethod
     def locate(self, named: str) -> Path:

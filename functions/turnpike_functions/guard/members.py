@@ -65,7 +65,8 @@ class TreeMembers:
         """
         found, helping = self.find(), {self._session}
         if detaches_helpers:
-            helping |= {child.session for child in found if child.parent == self._session and _reads_a_socket(child)}
+            agent = {process.pid for process in found if process.session == self._session}
+            helping |= {child.session for child in found if child.parent in agent and _reads_a_socket(child)}
         running = [process for process in found if process.session not in helping]
         parents = {process.parent for process in running}
         return sorted(line for process in running if process.pid not in parents and (line := _command_line(process)))

@@ -16,6 +16,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.values.units import KiB
 from turnpike_functions.guard import Guard
+from turnpike_functions.hosts.grant import Grant
 
 OnStderr = Callable[[bytes], None]
 
@@ -35,7 +36,8 @@ class Child(Protocol):
     """A running program. A program whose output is not read is made to wait."""
 
     @property
-    def pid(self) -> int: ...
+    def pid(self) -> int:
+        """The id that the program knows itself by."""
 
     @property
     def status(self) -> int | None:
@@ -66,8 +68,22 @@ class Child(Protocol):
 
 
 class Host(ABC):
+    isolates = False
+    """Whether a job's programs reach only what its grant names."""
+
     def __init__(self, guard: Guard, scratch: Path) -> None:
         self.guard, self.scratch = guard, scratch
+
+    async def problem(self) -> str | None:
+        """Why no program can be run here, and how to mend that."""
+        return None
+
+    def shown(self, path: Path, job: "Job") -> Path:
+        """The path by which the handler may use a file that a request names, on behalf of the job.
+
+        This blocks, and raises `OSError` if the job's programs could not see that file.
+        """
+        return path
 
     @abstractmethod
     async def spawn(self, command: Command, job: "Job", on_stderr: OnStderr) -> Child:
@@ -82,10 +98,11 @@ class Completed(NamedTuple):
 class Job:
     """Programs that are paused and ended together, with all that they start, and their temporary files."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, grant: Grant | None = None) -> None:
+        self.host, self.grant = host, grant or Grant()
         self.tree = host.guard.new_tree()
         self.scratch: Path | None = None
-        self._host = host
+        """All of the job's temporary files."""
         self._children: list[Child] = []
 
     async def __aenter__(self) -> Self:
@@ -94,15 +111,23 @@ class Job:
     async def __aexit__(self, *_: object) -> None:
         await self.end()
 
+    @property
+    def shared_scratch(self) -> Path | None:
+        """The part of `scratch` that the programs see. A sandbox keeps the makings of its mounts in the rest."""
+        return self.scratch / "s" if self.scratch and self.host.isolates else self.scratch
+
     async def make_scratch(self) -> Path:
         """The job's private directory, which holds an empty `tmp`. Its path is short enough for sockets."""
-        return self.scratch or await in_thread(self._make_scratch)
+        return self.shared_scratch or await in_thread(self._make_scratch)
+
+    def shown(self, path: Path) -> Path:
+        return self.host.shown(path, self)
 
     async def spawn(self, command: Command, on_stderr: OnStderr = lambda lines: None) -> Child:
         """A start is never cancelled halfway, which would leave a program that the job does not know of."""
 
         async def start() -> Child:
-            self._children.append(child := await self._host.spawn(command, self, on_stderr))
+            self._children.append(child := await self.host.spawn(command, self, on_stderr))
             return child
 
         return await uninterrupted(start())
@@ -140,9 +165,10 @@ class Job:
                     await in_thread(remove, scratch)
 
     def _make_scratch(self) -> Path:
-        self.scratch = Path(tempfile.mkdtemp(prefix="", dir=self._host.scratch))
-        (self.scratch / "tmp").mkdir()
-        return self.scratch
+        self.scratch = Path(tempfile.mkdtemp(prefix="", dir=self.host.scratch))
+        assert self.shared_scratch
+        (self.shared_scratch / "tmp").mkdir(parents=True)
+        return self.shared_scratch
 
 
 def how_it_ended(status: int) -> str:

@@ -6,10 +6,10 @@ import signal
 import subprocess
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 from turnpike_core.runtime.children import guarded
 from turnpike_core.runtime.tasks import within
@@ -22,6 +22,8 @@ _UNREAD_BYTES = 4 * MiB
 _DRAIN_SECONDS = 0.5  # Output is read for this long after an exit, if something else holds the pipes open.
 _REAP_SECONDS = 2
 
+ChildT = TypeVar("ChildT", bound="LocalChild")
+
 
 class LocalHost(Host):
     @classmethod
@@ -32,23 +34,28 @@ class LocalHost(Host):
             yield cls(guard, scratch)
 
     async def spawn(self, command: Command, job: Job, on_stderr: OnStderr) -> Child:
-        variables = {**(os.environ if command.inherit else {}), **command.variables, **job.tree.environment()}
-        try:
-            _, child = await asyncio.get_running_loop().subprocess_exec(
-                lambda: _LocalChild(on_stderr),
-                *command.argv,
-                cwd=command.cwd,
-                env=guarded({name: value for name, value in variables.items() if value is not None}),
-                stderr=subprocess.STDOUT if command.merge_stderr else subprocess.PIPE,
-                start_new_session=True,
-            )
-        except ValueError as error:  # An argument or a variable holds a NUL or a lone surrogate.
-            raise OSError(str(error)) from None
-        job.tree.adopt(child.pid)
-        return child
+        return await start_child(LocalChild(on_stderr), command, job)
 
 
-class _LocalChild(asyncio.SubprocessProtocol):
+async def start_child(child: ChildT, command: Command, job: Job, descriptors: Sequence[int] = ()) -> ChildT:
+    variables = {**(os.environ if command.inherit else {}), **command.variables, **job.tree.environment()}
+    try:
+        transport, _ = await asyncio.get_running_loop().subprocess_exec(
+            lambda: child,
+            *command.argv,
+            cwd=command.cwd,
+            env=guarded({name: value for name, value in variables.items() if value is not None}),
+            stderr=subprocess.STDOUT if command.merge_stderr else subprocess.PIPE,
+            start_new_session=True,
+            pass_fds=descriptors,
+        )
+    except ValueError as error:  # An argument or a variable holds a NUL or a lone surrogate.
+        raise OSError(str(error)) from None
+    job.tree.adopt(transport.get_pid())
+    return child
+
+
+class LocalChild(asyncio.SubprocessProtocol):
     """asyncio's streams would not report a program's exit while a daemon that it left holds one of them open."""
 
     def __init__(self, on_stderr: OnStderr) -> None:
@@ -91,7 +98,7 @@ class _LocalChild(asyncio.SubprocessProtocol):
     def send_signal(self, number: signal.Signals, *, to_group: bool = False) -> None:
         with suppress(ProcessLookupError, PermissionError):
             if to_group:
-                os.killpg(self.pid, number)
+                os.killpg(self._transport.get_pid(), number)
             elif self.status is None:
                 os.kill(self.pid, number)
 

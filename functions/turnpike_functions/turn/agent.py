@@ -18,6 +18,14 @@ from turnpike_functions.turn.resolve import ResolvedTurn
 from turnpike_functions.warm import Conversation, WarmPool
 
 
+async def driver_on_host(attempt: Attempt, driver: Driver) -> Driver:
+    if not attempt.host.isolates:
+        return driver
+    spec, home = attempt.claim.spec, attempt.settings.homes_dir / attempt.claim.session
+    attempt.grant.home = home
+    return await driver.granting(attempt.grant, home, driver.entry.contract.config_model.parse(spec.config), spec.live)
+
+
 @asynccontextmanager
 async def ready_agent(
     attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry, warm: WarmPool
@@ -49,6 +57,8 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, warm: WarmPool) -> Conve
 
 async def _start(attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry) -> Conversation:
     claim, manifest = attempt.claim, Manifest()
+    if driver.is_sandboxed:
+        await in_thread(driver.move_in)
     if turn.native_id:
         is_tracked, manifest = cached.tracks(turn.native_id), claim.manifest
         cached.note(turn.native_id)

@@ -7,14 +7,18 @@ from contextlib import asynccontextmanager, contextmanager
 
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.store import Store
 from turnpike_core.store.claims import Claim
 from turnpike_core.store.keys import agent_of
 from turnpike_core.store.leases import Lease
 from turnpike_core.telemetry.tracing import Span
 from turnpike_functions.hosts.base import Host, Job
+from turnpike_functions.hosts.grant import Grant
 from turnpike_functions.turn.inbox import CutShort, Inbox
 from turnpike_functions.turn.report import Report
+
+_REFUSALS_NAMED = 20
 
 
 class Stopwatch:
@@ -65,11 +69,12 @@ class Attempt:
             turn_id=claim.turn_id,
             handler=settings.process_name,
         )
-        self._host = host
+        self.host = host
+        self.grant = Grant(engine_url=claim.spec.engine_url, holds=self._holds_lease, on_refusal=self._note_refusal)
         self._was_warm = False
 
     def new_job(self) -> Job:
-        return self._cover(Job(self._host))
+        return self._cover(Job(self.host))
 
     def resume(self, job: Job) -> None:
         """Take over the job of a warm agent."""
@@ -79,6 +84,7 @@ class Attempt:
     def pause(self, job: Job) -> None:
         """Pause the job of an agent that is to be kept warm. No renewal of the lease resumes it."""
         self.jobs.remove(job)
+        job.grant = Grant()
         job.tree.park()
 
     def lease_renewed(self) -> None:
@@ -97,7 +103,16 @@ class Attempt:
                 raise
             span.note(warm=self._was_warm)
 
+    def _holds_lease(self) -> bool:
+        return time.monotonic() < self.lease.deadline and not self.over.is_set()
+
+    def _note_refusal(self, message: str) -> None:
+        warnings, warning = self.report.warnings, TurnWarning(code="proxy_refused", message=message)
+        if warning not in warnings and sum(other.code == warning.code for other in warnings) < _REFUSALS_NAMED:
+            warnings.append(warning)
+
     def _cover(self, job: Job) -> Job:
+        job.grant = self.grant
         self.jobs.add(job)
         job.tree.allow_until(self.lease.deadline)
         return job

@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import CwdNotFound, DiskFull
 from turnpike_core.runtime.boundaries import boundary
@@ -15,6 +14,7 @@ from turnpike_core.runtime.threads import detached, in_thread
 from turnpike_core.snapshots import Snapshot
 from turnpike_core.store.keys import blob_prefix
 from turnpike_core.values.text import quoted
+from turnpike_functions.hosts.base import Job
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.checkpoints import despite_blob_outage
 from turnpike_functions.turn.files import sent_files
@@ -36,9 +36,9 @@ async def working_directory(
 ) -> AsyncIterator[Directory]:
     """A workspace is brought up to date, set up and given the request's files on entry, and released on exit."""
     if turn.sticky_cwd and turn.sticky_cwd != turn.named_cwd:
-        await _existing(turn.sticky_cwd, attempt.settings)
+        await _existing(turn.sticky_cwd, attempt)
     if turn.named_cwd:
-        yield Directory(await _existing(turn.named_cwd, attempt.settings))
+        yield Directory(await _existing(turn.named_cwd, attempt))
         return
     warnings: list[TurnWarning] = []
     async with AsyncExitStack() as on_exit:
@@ -56,14 +56,20 @@ async def working_directory(
         yield Directory(path, workspace)
 
 
-async def _existing(cwd: str, settings: Settings) -> Path:
-    where = f"on handler {settings.process_name} (pool {settings.pool})"
+async def _existing(cwd: str, attempt: Attempt) -> Path:
+    where = f"on handler {attempt.settings.process_name} (pool {attempt.settings.pool})"
+    job = Job(attempt.host)  # A `cwd` must lie in what every job sees.
     try:
         async with asyncio.timeout(_MOUNT_SECONDS):
-            exists = await detached(lambda: os.path.isdir(cwd))  # noqa: PTH112 (`Path` raises for a long name)
+            exists = await detached(lambda: os.path.isdir(job.shown(Path(cwd))))  # noqa: PTH112 (long names raise)
     except TimeoutError:
         raise CwdNotFound(
             f"cwd {quoted(cwd, 1000)} did not answer within {_MOUNT_SECONDS:g} s {where}; check its mount"
+        ) from None
+    except OSError:
+        raise CwdNotFound(
+            f"cwd {quoted(cwd, 1000)} is outside the sandbox {where}; the operator can add it to sandbox_mounts, "
+            "or omit cwd to use a workspace"
         ) from None
     if not exists:
         raise CwdNotFound(

@@ -11,6 +11,7 @@ from turnpike_core.errors import DiskLimitExceeded, DurationExceeded
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.tasks import Background
 from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
 from turnpike_functions.cache import Cache
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.turn.attempt import Attempt
@@ -38,6 +39,8 @@ async def drop_oversized_workspace(attempt: Attempt, cache: Cache, workspaces: W
         with boundary("deleting a workspace that is past max_session_disk_bytes"):
             async with cache.using(attempt.claim.session, attempt.claim.incarnation):
                 await workspaces.forget(attempt.claim.session)
+                if attempt.grant.home:
+                    await in_thread(remove, attempt.grant.home)
 
 
 @asynccontextmanager
@@ -76,5 +79,5 @@ async def _limit_disk(attempt: Attempt, workspaces: Workspaces) -> NoReturn:
 
 
 async def _disk_used(attempt: Attempt, workspaces: Workspaces) -> int:
-    scratches = [job.scratch for job in attempt.jobs if job.scratch]
-    return await in_thread(lambda: sum(map(disk_usage, scratches))) + await workspaces.size(attempt.claim.session)
+    folders = [folder for folder in (attempt.grant.home, *(job.scratch for job in attempt.jobs)) if folder]
+    return await in_thread(lambda: sum(map(disk_usage, folders))) + await workspaces.size(attempt.claim.session)

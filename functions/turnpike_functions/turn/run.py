@@ -7,7 +7,7 @@ from turnpike_core.store.effects import Effects
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.cache import Cache
 from turnpike_functions.health import Health
-from turnpike_functions.turn.agent import ready_agent
+from turnpike_functions.turn.agent import driver_on_host, ready_agent
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.blame import examine_handler
 from turnpike_functions.turn.conversing import converse, mark_prompted
@@ -48,6 +48,7 @@ async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effect
                 cached = await hold(machine.cache.using(claim.session, claim.incarnation))
                 await hold(limiting_disk(attempt, machine.workspaces))
                 async with attempt.starting():  # Before the prompt, a message in the inbox cancels the step under way.
+                    driver = await driver_on_host(attempt, driver)  # In a sandbox, the session has a home of its own.
                     directory = await hold(working_directory(attempt, turn, machine.workspaces, machine.warm))
                     turn = turn.working_in(directory.path, directory.workspace.path if directory.workspace else None)
                     conversation = await hold(ready_agent(attempt, turn, driver, cached, machine.warm))

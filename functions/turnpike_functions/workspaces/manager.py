@@ -64,6 +64,7 @@ class Workspaces:
         source = await in_thread(self._resolve, source, stored)
         with disk_errors():
             place = await in_thread(self._places.take, key, unscoped=unscoped)
+            job.grant.workspace, job.grant.repo = place.path, source.repo
             found = await in_thread(_marker_of, place, blob_prefix)
             snapshot_repo = SnapshotRepo(place.snapshot_repo, place.path)
             chain = (

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from turnpike_core.contract.agent import AgentConfig
+from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import unread_images
 from turnpike_core.errors import AgentStartFailed
 from turnpike_core.runtime.threads import in_thread
@@ -24,6 +26,8 @@ from turnpike_functions.agents.claude.start import Start
 from turnpike_functions.agents.driver import Driver, ProcessFiles, Program, not_to_be_shared
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 from turnpike_functions.hosts.base import Command, Job
+from turnpike_functions.hosts.grant import PLACEHOLDER_KEY, ModelApi, Needs
+from turnpike_functions.hosts.keys import Key
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _PROMPT_SECONDS = 1  # After a very short turn, the CLI may not have written its prompt down yet.
@@ -39,6 +43,19 @@ class ClaudeDriver(Driver):
         if found := shutil.which(named, path=self.environment.get("PATH")):
             return Path(found).absolute()
         raise AgentStartFailed(f'there is no Claude Code CLI at "{named}"; set claude_executable to the path of one')
+
+    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+        if not (key := Key.named("ANTHROPIC_API_KEY", self.environment)):
+            raise AgentStartFailed("Claude Code has no key for the proxy to add; set ANTHROPIC_API_KEY")
+        base_url = self.environment.get("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
+        api = ModelApi("anthropic", "anthropic", base_url, key, "x-api-key")
+        variables = {
+            "ANTHROPIC_BASE_URL": api.inside_url,
+            "ANTHROPIC_API_KEY": PLACEHOLDER_KEY,
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "CLAUDE_CODE_MAX_RETRIES": self.environment.get("CLAUDE_CODE_MAX_RETRIES", "10"),
+        }
+        return Needs([self.executable(config.executable)], [api], variables)
 
     async def login_problem(self, turn: ResolvedTurn, job: Job) -> str | None:
         login = await in_thread(self._login, turn, await job.make_scratch())

@@ -1,0 +1,2 @@
+"""The sandbox as a host. `host.py` starts programs, `mounts.py` says what they see, and `shield.py` keeps the handler
+from following the links that they make."""

@@ -1,0 +1,76 @@
+"""What a sandbox sees of the machine's files. Each keeps its own path, so that nothing needs translating."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import turnpike_functions
+from turnpike_core.config.settings import Settings
+
+PYTHON = Path(sys.executable)
+
+_SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
+# The rest of /etc may hold secrets, and describes a network and users that a sandbox does not have.
+_ETC = (
+    *("alternatives", "bash.bashrc", "ca-certificates", "crypto-policies", "fonts", "java*", "ld.so.*", "localtime"),
+    *("mime.types", "os-release", "pki/ca-trust", "pki/tls/certs", "pki/tls/openssl.cnf", "profile", "protocols"),
+    *("python3*", "services", "ssl/cert.pem", "ssl/certs", "ssl/openssl.cnf", "terminfo", "timezone"),
+)
+_MAX_LINKS = 40
+
+
+class Mount(NamedTuple):
+    path: Path
+    writable: bool = False
+
+
+def for_all(settings: Settings) -> list[Mount]:
+    """The system, the Python that runs the launcher and the hooks, Turnpike's scripts, and the operator's mounts."""
+    system = [*(Path("/", name) for name in _SYSTEM), *(path for name in _ETC for path in Path("/etc").glob(name))]
+    ours = [PYTHON, Path(sys.prefix), Path(sys.base_prefix), Path(turnpike_functions.__file__).parent]
+    return [*(Mount(path) for path in (*system, *ours) if path.exists()), *of_operator(settings)]
+
+
+def of_operator(settings: Settings) -> list[Mount]:
+    return [
+        Mount(Path(given.removesuffix(":ro").removesuffix(":rw")), given.endswith(":rw"))
+        for given in settings.sandbox_mounts
+    ]
+
+
+class View:
+    """Mounts by their real paths, and the links that lead from the paths as they were given. Making one blocks."""
+
+    def __init__(self, mounts: Iterable[Mount], base: "View | None" = None) -> None:
+        self._writable: dict[Path, bool] = dict(base._writable) if base else {}
+        self._links: dict[Path, Path] = dict(base._links) if base else {}
+        for path, writable in mounts:
+            real = self._follow(path.absolute())
+            if writable or not self.shows(real):
+                self._writable[real] = writable
+
+    def shows(self, real: Path) -> bool:
+        return real in self._writable or any(parent in self._writable for parent in real.parents)
+
+    def arguments(self, source: Callable[[Path], Path]) -> Iterator[str | Path]:
+        """bubblewrap's arguments. `source` gives the path that a directory is to be mounted from."""
+        for path, writable in sorted(self._writable.items()):
+            yield from ("--bind" if writable else "--ro-bind", source(path), path)
+        for link, target in self._links.items():
+            if not self.shows(link):
+                yield from ("--symlink", target, link)
+
+    def _follow(self, path: Path) -> Path:
+        real, pending, followed = Path("/"), list(reversed(path.parts[1:])), 0
+        while pending:
+            step = Path(os.path.normpath(real / pending.pop()))
+            if not step.is_symlink():
+                real = step
+            elif (followed := followed + 1) > _MAX_LINKS:
+                raise OSError(f'the links in "{path}" lead in a circle')
+            else:
+                self._links[step] = target = step.readlink()
+                pending += reversed(target.parts)
+        return real
