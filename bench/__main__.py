@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Callable
 
 import click
 
-from bench import agent_turns, events, forks, growth, overhead, scale, sharing, snapshots, storage, waiting
+from bench import agent_turns, events, forks, growth, overhead, sandbox, scale, sharing, snapshots, storage, waiting
 from bench.figures import Figure
 from turnpike_core.runtime.cancellation import keep_cancellations
 
 GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
     "agent": agent_turns.agent_turns,
+    "sandbox": sandbox.sandbox,
     "noop": overhead.noop_turns,
     "events": events.events,
     "handlers": scale.handlers,

@@ -44,9 +44,10 @@ class View:
     """Mounts by their real paths, and the links that lead from the paths as they were given. Making one blocks."""
 
     def __init__(self, mounts: Iterable[Mount], base: "View | None" = None) -> None:
+        """Raises `OSError` if the way to a mount leads through a writable one, where an agent could redirect it."""
         self._writable: dict[Path, bool] = dict(base._writable) if base else {}
         self._links: dict[Path, Path] = dict(base._links) if base else {}
-        for path, writable in mounts:
+        for path, writable in sorted(mounts, key=lambda mount: (not mount.writable, os.path.realpath(mount.path))):
             real = self._follow(path.absolute())
             if writable or not self.shows(real):
                 self._writable[real] = writable
@@ -65,7 +66,8 @@ class View:
     def _follow(self, path: Path) -> Path:
         real, pending, followed = Path("/"), list(reversed(path.parts[1:])), 0
         while pending:
-            step = Path(os.path.normpath(real / pending.pop()))
+            if self._writable.get(step := Path(os.path.normpath(real / pending.pop()))):
+                raise OSError(f'"{path}" lies in "{step}", which every sandbox can write to; keep them apart')
             if not step.is_symlink():
                 real = step
             elif (followed := followed + 1) > _MAX_LINKS:

@@ -61,7 +61,10 @@ def _unfit_files(host: "SandboxHost") -> str | None:
     for mount in mounts.of_operator(settings):
         if not os.path.exists(mount.path):  # noqa: PTH110 (a `Path` raises for a directory that cannot be entered)
             return f'sandbox_mounts names "{mount.path}", which this user cannot find; mount it, or take it out'
-    host.common = mounts.View(mounts.for_all(settings))
+    try:
+        host.common = mounts.View(mounts.for_all(settings))
+    except OSError as error:
+        return f"sandbox_mounts: {error}"
     for what, path in _private(settings, host.scratch):
         if host.common.shows(path.resolve()):
             return f'every sandbox would see {what}, "{path}"; move that, or narrow sandbox_mounts'

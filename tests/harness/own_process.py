@@ -1,0 +1,52 @@
+"""A test's body in a forked process without privileges, which can enter the namespaces that a sandbox's host needs."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.harness.fork_server import PR_SET_DUMPABLE
+from tests.harness.sandbox import NOBODY, give_away, open_directory
+from turnpike_core.runtime import threads
+
+
+def run(scenario):
+    """Await `scenario(directory)`, and fail with its traceback if it raises. The directory is home and TMPDIR too."""
+    reading, writing = os.pipe()
+    with open_directory() as directory, os.fdopen(reading) as report:
+        for name in ("home", "tmp"):
+            (directory / name).mkdir()
+        give_away(directory)
+        if not (pid := os.fork()):
+            try:
+                _become_a_new_process(directory)
+                asyncio.run(scenario(directory))
+                os.write(writing, b"passed")
+            except BaseException:
+                os.write(writing, traceback.format_exc().encode(errors="replace"))
+            finally:
+                os._exit(0)
+        os.close(writing)
+        try:
+            said = report.read()
+        finally:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    assert said == "passed", said
+
+
+def _become_a_new_process(directory):
+    if os.geteuid() == 0:
+        os.setgroups([])
+        os.setgid(NOBODY)
+        os.setuid(NOBODY)
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)
+    os.environ.clear()
+    os.environ.update(PATH=os.defpath, HOME=str(directory / "home"))
+    tempfile.tempdir = str(directory / "tmp")
+    threads._THREADS = ThreadPoolExecutor(sys.maxsize)  # The old pool counts on threads that a fork does not have.
+    asyncio.set_event_loop_policy(None)
