@@ -66,8 +66,16 @@ class Grant:
     engine_url: str | None = None
     holds: Callable[[], bool] = lambda: False
     """Whether the turn's lease is known to hold. The proxy serves only while it does."""
+    is_late: Callable[[], bool] = lambda: False
+    """Whether the lease is overdue, and may yet be renewed. The proxy then waits."""
     on_refusal: Callable[[str], None] = lambda message: None
     on_model_call: Callable[[str, Usage], None] = lambda model, usage: None
+    watchers: set[Callable[[], None]] = field(default_factory=set, repr=False, compare=False)
+
+    def withdrawn(self) -> None:
+        """Say that a job has this grant no longer, so that the proxy ends its calls and reports their tokens now."""
+        for watcher in list(self.watchers):
+            watcher()
 
 
 def passed_on(environment: Mapping[str, str], settings: Settings) -> dict[str, str]:

@@ -70,7 +70,12 @@ class Attempt:
             handler=settings.process_name,
         )
         self.host = host
-        self.grant = Grant(engine_url=claim.spec.engine_url, holds=self._holds_lease, on_refusal=self._note_refusal)
+        self.grant = Grant(
+            engine_url=claim.spec.engine_url,
+            holds=self._holds_lease,
+            is_late=self._is_late,
+            on_refusal=self._note_refusal,
+        )
         self._was_warm = False
 
     def new_job(self) -> Job:
@@ -85,6 +90,7 @@ class Attempt:
         """Pause the job of an agent that is to be kept warm. No renewal of the lease resumes it."""
         self.jobs.remove(job)
         job.grant = Grant()
+        self.grant.withdrawn()
         job.tree.park()
 
     def lease_renewed(self) -> None:
@@ -105,6 +111,9 @@ class Attempt:
 
     def _holds_lease(self) -> bool:
         return time.monotonic() < self.lease.deadline and not self.over.is_set()
+
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self.lease.deadline and not self.over.is_set()
 
     def _note_refusal(self, message: str) -> None:
         warnings, warning = self.report.warnings, TurnWarning(code="proxy_refused", message=message)

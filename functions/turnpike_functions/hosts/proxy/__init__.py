@@ -1,4 +1,4 @@
-"""The only way out of a sandbox."""
+"""The only way out of a sandbox. `proxy.py` accepts connections, and gives each request to one of the routes."""
 
 from turnpike_functions.hosts.proxy.proxy import Proxy
 
