@@ -8,11 +8,13 @@ from pathlib import Path
 from turnpike_core.agents.claude.options import CustomPrompt, Flag, Initialize, Options
 from turnpike_core.agents.claude.refusals import HOOKLESS_VARIABLES, check_values
 from turnpike_core.errors import AgentStartFailed, InvalidRequest
+from turnpike_core.runtime.files import read_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object
 from turnpike_functions.agents.claude.sdk import SDK_VERSION
 from turnpike_functions.agents.claude.setup import Setup
+from turnpike_functions.agents.furniture import MAX_SETTINGS_BYTES
 
 # Nothing would honour what these tools schedule, since the process ends with the turn.
 SCHEDULING_TOOLS = ("CronCreate", "CronDelete", "CronList", "Monitor", "ScheduleWakeup")
@@ -60,7 +62,7 @@ def arguments(setup: Setup, resumed: str | None, native_id: str, scratch: Path) 
 def settings(setup: Setup) -> JsonObject:
     given = setup.options.settings
     merged: JsonObject = {**_DEFAULT_SETTINGS}
-    merged |= _read_settings(setup.cwd / given, setup) if isinstance(given, str) else given or {}
+    merged |= read_settings(setup.cwd / given, setup) if isinstance(given, str) else given or {}
     if setup.options.sandbox is not None:
         merged["sandbox"] = setup.options.sandbox
     return merged | _GATED_SETTINGS if setup.gate else merged
@@ -155,11 +157,11 @@ def _denied(options: Options) -> list[str]:
     return [*options.disallowed_tools, *(tool for tool in SCHEDULING_TOOLS if tool not in asked_for)]
 
 
-def _read_settings(path: Path, setup: Setup) -> JsonObject:
+def read_settings(path: Path, setup: Setup) -> JsonObject:
     try:
         if not path.is_file():
             raise ValueError("it is not a file on this handler")
-        if not isinstance(read := jsonio.loads(path.read_bytes()), dict):
+        if not isinstance(read := jsonio.loads(read_regular(path, MAX_SETTINGS_BYTES)), dict):
             raise ValueError("it does not hold a JSON object")
         check_values(Options.model_validate({"settings": read}), "options", gate=setup.gate, waits=setup.waits)
     except (OSError, ValueError, InvalidRequest) as error:

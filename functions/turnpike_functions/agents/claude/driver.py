@@ -15,19 +15,19 @@ from turnpike_core.contract.turns import unread_images
 from turnpike_core.errors import AgentStartFailed
 from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
-from turnpike_functions.agents.claude import command, forks, history, omissions
+from turnpike_functions.agents.claude import command, forks, history, omissions, sandbox
 from turnpike_functions.agents.claude.deferral import Deferral
-from turnpike_functions.agents.claude.home import Home
+from turnpike_functions.agents.claude.home import LASTING, Home
 from turnpike_functions.agents.claude.login import Login
 from turnpike_functions.agents.claude.protocol import ClaudeProtocol
 from turnpike_functions.agents.claude.sdk import BUNDLED_CLI, SdkAdapter
 from turnpike_functions.agents.claude.setup import Setup
 from turnpike_functions.agents.claude.start import Start
 from turnpike_functions.agents.driver import Driver, ProcessFiles, Program, not_to_be_shared
+from turnpike_functions.agents.furniture import Furniture, clear
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 from turnpike_functions.hosts.base import Command, Job
-from turnpike_functions.hosts.grant import PLACEHOLDER_KEY, ModelApi, Needs
-from turnpike_functions.hosts.keys import Key
+from turnpike_functions.hosts.grant import Needs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _PROMPT_SECONDS = 1  # After a very short turn, the CLI may not have written its prompt down yet.
@@ -45,23 +45,23 @@ class ClaudeDriver(Driver):
         raise AgentStartFailed(f'there is no Claude Code CLI at "{named}"; set claude_executable to the path of one')
 
     def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
-        if not (key := Key.named("ANTHROPIC_API_KEY", self.environment)):
-            raise AgentStartFailed("Claude Code has no key for the proxy to add; set ANTHROPIC_API_KEY")
-        base_url = self.environment.get("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
-        api = ModelApi("anthropic", "anthropic", base_url, key, "x-api-key")
-        variables = {
-            "ANTHROPIC_BASE_URL": api.inside_url,
-            "ANTHROPIC_API_KEY": PLACEHOLDER_KEY,
-            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            "CLAUDE_CODE_MAX_RETRIES": self.environment.get("CLAUDE_CODE_MAX_RETRIES", "10"),
-        }
-        return Needs([self.executable(config.executable)], [api], variables)
+        return sandbox.needs(self, self.executable(config.executable), live)
+
+    def furnish(self) -> None:
+        assert isinstance(self.granted, Furniture)
+        clear(self.home, but_for=LASTING)
+        self.granted.put_in(Path(self.environment["HOME"]))
 
     async def login_problem(self, turn: ResolvedTurn, job: Job) -> str | None:
+        if self.is_sandboxed:  # `needs` has found the key.
+            await in_thread(self._as_shown, _before_any_session(turn), turn, job)
+            return None
         login = await in_thread(self._login, turn, await job.make_scratch())
         return await login.problem(job)
 
     async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
+        if self.is_sandboxed:
+            return None
         login = await in_thread(self._login, turn, await job.make_scratch())
         if await login.is_subscription(job):
             return not_to_be_shared("Claude Code's claude.ai login", "ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN")
@@ -77,29 +77,40 @@ class ClaudeDriver(Driver):
         return forks.renaming(borrowed, self.home)
 
     async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
-        return await in_thread(self._prepare, turn, await job.make_scratch())
+        return await in_thread(self._prepare, turn, job, await job.make_scratch())
 
-    def _prepare(self, turn: ResolvedTurn, scratch: Path) -> Program:
+    def _prepare(self, turn: ResolvedTurn, job: Job, scratch: Path) -> Program:
         withdrew_input = bool(turn.native_id and self._home.mend(turn.native_id))
         setup = self._setup(turn)
-        options = setup.options
+        options, shown = setup.options, self._as_shown(setup, turn, job)
         native_id = turn.native_id if turn.native_id and not options.fork_session else str(uuid.uuid4())
-        cli = self._cli(setup, scratch)
-        argv = [*cli.argv, *command.arguments(setup, turn.native_id, native_id, scratch)]
+        cli = self._cli(shown, scratch)
+        argv = [*cli.argv, *command.arguments(shown, turn.native_id, native_id, scratch)]
         if options.debug and not options.debug_file:  # The CLI would name the file by an id that `forget` never learns.
             argv.append(f"--debug-file={self.home / 'debug' / native_id}.txt")
 
-        missing = (name for name in options.additional_directories if not _is_directory(name, turn.cwd))
+        missing = (name for name in options.additional_directories if not self._is_directory(name, turn.cwd, job))
         warnings = [omissions.directory_missing(name) for name in missing]
         if withdrew_input:
             warnings.append(input_withdrawn("an earlier turn's input"))
         self._home.expect(native_id, turn.cwd)
-        late_settings = command.late_settings(setup)
+        late_settings = command.late_settings(shown)
         deferral = self._defer_allowed_call(turn, options.permission_mode)
         start = Start(options.agent, late_settings, deferral)
-        protocol = ClaudeProtocol(setup, native_id, turn.cwd.resolve(), start, warnings)
+        protocol = ClaudeProtocol(setup, native_id, Path(os.path.realpath(turn.cwd)), start, warnings)
         adapter = SdkAdapter(command.initialization(options), asks=setup.asks)
-        return Program(replace(cli, argv=argv), protocol, _Files(self._home, scratch, protocol, deferral), adapter)
+        files = _Files(self._home, scratch, protocol, deferral, is_shared=not self.is_sandboxed)
+        return Program(replace(cli, argv=argv), protocol, files, adapter)
+
+    def _as_shown(self, setup: Setup, turn: ResolvedTurn, job: Job) -> Setup:
+        return sandbox.confined(setup, turn.spec.request, self.granted, job) if self.is_sandboxed else setup
+
+    def _is_directory(self, name: str, cwd: Path, job: Job) -> bool:
+        if self.is_sandboxed and name.partition("/")[0] == "~":
+            name = self.environment["HOME"] + name[1:]
+        with suppress(OSError):
+            return job.shown(cwd / os.path.expanduser(name)).is_dir()  # noqa: PTH111 (a `Path` raises for odd users)
+        return False
 
     def _setup(self, turn: ResolvedTurn) -> Setup:
         setup = Setup.of(turn)
@@ -122,11 +133,7 @@ class ClaudeDriver(Driver):
         return Command([str(setup.cwd / executable)], setup.cwd, variables)
 
     def _login(self, turn: ResolvedTurn, scratch: Path) -> Login:
-        setup = Setup.of(turn)
-        if not turn.named_cwd:  # Files that are named relative to a session's directory come with that session.
-            paths = {name: getattr(setup.options, name) for name in ("settings", "path_to_claude_code_executable")}
-            relative = [name for name, path in paths.items() if isinstance(path, str) and not path.startswith("/")]
-            setup = replace(setup, options=setup.options.model_copy(update=dict.fromkeys(relative)))
+        setup = _before_any_session(turn)
         return Login.of(setup, self._cli(setup, scratch), self.environment, self.home, scratch)
 
 
@@ -136,6 +143,8 @@ class _Files(ProcessFiles):
     scratch: Path
     protocol: ClaudeProtocol
     deferral: Deferral | None
+    is_shared: bool
+    """Whether other sessions have this home too. A sandbox's is cleared before its next process, and deleted whole."""
 
     def load_state(self) -> None:
         """The CLI has read the transcript by now, and no checkpoint has."""
@@ -166,12 +175,18 @@ class _Files(ProcessFiles):
         # The next start would mend the transcript too. Done now, it is stored for handlers of any release.
         if self.protocol.input_refused:
             self.home.mend(self.protocol.native_id)
-        if pid:
+        if pid and self.is_shared:
             self.home.tidy(pid, self.scratch, self.protocol.native_ids)
 
 
-def _is_directory(name: str, cwd: Path) -> bool:
-    return os.path.isdir(cwd / os.path.expanduser(name))  # noqa: PTH111, PTH112 (a `Path` raises for odd names)
+def _before_any_session(turn: ResolvedTurn) -> Setup:
+    """The setup for a check. Files that are named relative to a session's directory come with that session."""
+    setup = Setup.of(turn)
+    if turn.named_cwd:
+        return setup
+    paths = {name: getattr(setup.options, name) for name in ("settings", "path_to_claude_code_executable")}
+    relative = [name for name, path in paths.items() if isinstance(path, str) and not path.startswith("/")]
+    return replace(setup, options=setup.options.model_copy(update=dict.fromkeys(relative)))
 
 
 DRIVER = ClaudeDriver

@@ -23,6 +23,8 @@ _SLUG = re.compile(rb'"slug":"([\w-]{1,200})"')
 _KEPT = ("file-history", "image-cache", "tasks", "uploads")
 # These folders' entries have a conversation's id in their names, and are of no use to a later turn.
 _LITTER = ("debug", "session-env", "telemetry", "todos")
+LASTING = ("projects", "plans", "debug", *_KEPT)
+"""The folders that a sandbox's home keeps from one process to the next. None holds configuration."""
 _MAX_DEPTH = 16
 _REMEMBERED = 4096
 _ABANDONED_SECONDS = 60

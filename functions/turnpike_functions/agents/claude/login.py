@@ -13,10 +13,12 @@ from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text, parse_object
 from turnpike_functions.agents.claude import clouds, command
 from turnpike_functions.agents.claude.setup import Setup
+from turnpike_functions.agents.furniture import read_settings
 from turnpike_functions.hosts.base import Command, Job, how_it_ended
 
+MANAGED_SETTINGS = Path("/etc/claude-code/managed-settings.json")
+
 _KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
-_MANAGED_SETTINGS = Path("/etc/claude-code/managed-settings.json")
 # These flags narrow where the CLI looks for a login.
 _NARROWING_FLAGS = ("bare", "restricted", "safe-mode")
 # These settings are commands that fetch a cloud's credentials.
@@ -45,9 +47,9 @@ class Login:
             "project": setup.cwd / ".claude/settings.json",
             "local": setup.cwd / ".claude/settings.local.json",
         }
-        state = _read((home if "CLAUDE_CONFIG_DIR" in inherited else home.parent) / ".claude.json")
-        loaded = (_read(file) for source, file in files.items() if source in options.setting_sources)
-        layers = [{"env": state.get("env")}, *loaded, command.settings(setup), _read(_MANAGED_SETTINGS)]
+        state = read_settings(state_file(home, inherited))
+        loaded = (read_settings(file) for source, file in files.items() if source in options.setting_sources)
+        layers = [{"env": state.get("env")}, *loaded, command.settings(setup), read_settings(MANAGED_SETTINGS)]
         settings = {key: value for layer in layers for key, value in layer.items()}
         variables = {name: value for name, value in {**inherited, **cli.variables}.items() if value is not None}
         variables |= {name: str(value) for layer in layers for name, value in as_object(layer.get("env")).items()}
@@ -56,7 +58,7 @@ class Login:
         sources = f"--setting-sources={','.join(options.setting_sources)}"
         argv = [*cli.argv, *flags, sources, command.settings_flag(setup, scratch), "auth", "status"]
         is_plain = not (flags or clouds.is_chosen(variables))
-        is_unread = "user" not in options.setting_sources and {"apiKeyHelper", "env"} & _read(user_file).keys()
+        is_unread = "user" not in options.setting_sources and {"apiKeyHelper", "env"} & read_settings(user_file).keys()
         has_plain_key = is_plain and any(map(variables.get, _KEYS))
         return cls(replace(cli, argv=argv), settings, variables, has_plain_key, user_file if is_unread else None)
 
@@ -137,9 +139,6 @@ async def _accepts_connections(url: str) -> bool:
     return False
 
 
-def _read(path: Path) -> JsonObject:
-    """The CLI, too, goes on without a file that it cannot read."""
-    with suppress(OSError):
-        if path.is_file():
-            return as_object(parse_object(path.read_bytes()))
-    return {}
+def state_file(home: Path, inherited: Mapping[str, str]) -> Path:
+    """It lies beside the default home, and inside any other."""
+    return (home if "CLAUDE_CONFIG_DIR" in inherited else home.parent) / ".claude.json"

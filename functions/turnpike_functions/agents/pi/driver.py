@@ -8,17 +8,20 @@ from turnpike_core.agents.pi.contract import PiConfig
 from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import AgentStartFailed
+from turnpike_core.runtime import trees
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared, version_of
-from turnpike_functions.agents.pi import history, install, login
+from turnpike_functions.agents.furniture import Furniture, clear
+from turnpike_functions.agents.pi import history, install, login, sandbox
 from turnpike_functions.agents.pi.home import Home
 from turnpike_functions.agents.pi.protocol import PiProtocol
 from turnpike_functions.agents.pi.setup import Setup
 from turnpike_functions.agents.protocol import input_withdrawn
 from turnpike_functions.hosts.base import Command, Job
+from turnpike_functions.hosts.grant import Needs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _EXTENSION = Path(__file__).with_name("extension.js")
@@ -32,6 +35,18 @@ class PiDriver(Driver):
 
     def locate(self, named: str) -> Path:
         return install.locate(named, self.environment)
+
+    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+        assert isinstance(config, PiConfig)
+        programs, defaults = install.files_of(self._launcher()), config.defaults
+        return sandbox.needs(self, programs, self._agent_dir(defaults.agent_dir), defaults.model)
+
+    def furnish(self) -> None:
+        assert isinstance(self.granted, Furniture)
+        user_home = Path(self.environment["HOME"])
+        clear(self.home, but_for=["sessions"])
+        trees.remove(user_home / sandbox.SHARED_SKILLS)
+        self.granted.put_in(user_home)
 
     async def problem(self, config: AgentConfig, live: LiveSettings, job: Job) -> str | None:
         """Under an old Node.js, npm installs an old pi without a word, and that one never says that a turn is over."""
@@ -56,12 +71,13 @@ class PiDriver(Driver):
 
     async def login_problem(self, turn: ResolvedTurn, job: Job) -> str | None:
         setup = Setup.of(turn)
-        if not setup.model and any(map(self.environment.get, login.KEYS)):  # The usual case needs no process.
+        has_key = self.granted.apis or any(map(self.environment.get, login.KEYS))
+        if has_key and not setup.model:  # The usual case needs no process.
             return None
         agent_dir = await in_thread(self._agent_dir, setup.agent_dir)
         argv = [*await in_thread(self._launcher), "--mode", "rpc", "--offline", "--no-session", *setup.arguments]
         pi = Command(argv, turn.cwd, self._variables(agent_dir, await job.make_scratch()))
-        return await login.problem(pi, setup.model, agent_dir, job)
+        return await login.problem(pi, setup.model, await in_thread(self.outside._agent_dir, setup.agent_dir), job)
 
     async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
         has_account = await in_thread(lambda: login.has_account(self._agent_dir(Setup.of(turn).agent_dir)))
@@ -90,7 +106,9 @@ class PiDriver(Driver):
         argv = [*self._launcher(), "--mode", "rpc", *gate, "--extension", str(_EXTENSION), *setup.arguments]
         argv += ["--session-dir", str(self._home.new_sessions)]
         if turn.native_id:
-            file = history.resumable(self._home.session_file(turn.native_id), turn.native_id, turn.cwd.resolve())
+            file = history.resumable(
+                self._home.session_file(turn.native_id), turn.native_id, Path(os.path.realpath(turn.cwd))
+            )
             warnings += [input_withdrawn("an earlier turn's input")] if history.withdraw_refused_input(file) else []
             if turn.notice:
                 history.add_notice(file, turn.notice)
@@ -110,7 +128,7 @@ class PiDriver(Driver):
 
     def _agent_dir(self, configured: str) -> Path:
         """Where pi reads its login and its settings. Sessions stay under the home, as with the stock worker."""
-        if not configured:
+        if not configured or self.is_sandboxed:  # A sandbox's home is furnished from that directory.
             return self.home
         if not os.path.isdir(path := os.path.expanduser(configured)):  # noqa: PTH111, PTH112 (`Path` raises for odd names)
             raise AgentStartFailed(f"pi's defaults.agent_dir, {quoted(configured)}, is not a directory on this handler")

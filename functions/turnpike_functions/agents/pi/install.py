@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from turnpike_core.errors import AgentStartFailed
+from turnpike_functions.agents.furniture import read_settings
 
 PI_VERSION = "1.10.0"
 NODE_VERSION = "22.19"
+_PACKAGE = "@earendil-works/pi-coding-agent"
 HOW_TO_INSTALL = (
-    f"with Node.js {NODE_VERSION} or later, run `npm install --global --ignore-scripts "
-    f"@earendil-works/pi-coding-agent@{PI_VERSION}`"
+    f"with Node.js {NODE_VERSION} or later, run `npm install --global --ignore-scripts {_PACKAGE}@{PI_VERSION}`"
 )
 
 _RUN_BY_NODE = re.compile(rb"#! ?/usr/bin/env node\s")
@@ -42,6 +43,23 @@ def node_for(executable: Path, environment: Mapping[str, str]) -> list[str]:
     raise AgentStartFailed(
         f'pi needs Node.js {NODE_VERSION} or later, and there is none beside "{executable}" or on PATH'
     )
+
+
+def files_of(launcher: list[str]) -> list[Path]:
+    """What a sandbox must see to run this command, and no other program that is installed beside it."""
+    *node, executable = map(Path, launcher)
+    libraries = (path.resolve().parent.parent / "lib" for path in node)  # conda and Homebrew link Node.js to these.
+    linked = (file for folder in libraries if any(folder.glob("libnode.so*")) for file in sorted(folder.glob("*.so.*")))
+    return [*_package(executable.resolve()), executable, *node, *linked]
+
+
+def _package(executable: Path) -> list[Path]:
+    """A global installation has its dependencies inside the package, and any other has them around it."""
+    manifests = ((folder, read_settings(folder / "package.json")) for folder in executable.parents)
+    if not (package := next((folder for folder, manifest in manifests if manifest.get("name") == _PACKAGE), None)):
+        return []
+    around = [folder for folder in package.parents if folder.name == "node_modules"]
+    return [around[-1] if around and around[0].parent.name != "lib" else package]
 
 
 def is_older(version: str, least: str) -> bool:
