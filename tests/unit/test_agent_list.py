@@ -15,7 +15,11 @@ from turnpike_core.contract.live import LiveSettings
 from turnpike_dev.environment import scripted_seeds
 
 ROOT = Path(__file__).parents[2]
-MAY_NAME_AGENTS = {"core/turnpike_core/agents/__init__.py", "cli/turnpike_cli/commands/demo.py"}
+MAY_NAME_AGENTS = {
+    "functions/turnpike_functions/agents/opencode/sandbox.py",  # OpenCode reads Claude's skills.
+    "core/turnpike_core/agents/__init__.py",
+    "cli/turnpike_cli/commands/demo.py",
+}
 
 
 def has_word(text, name):

@@ -1,6 +1,7 @@
 import time
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from turnpike_functions.agents.codex.launch import Launch
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 FILES = Inputs(Path("/state"))
+JOB = SimpleNamespace(shown=lambda path: path)
 VALUES = st.recursive(
     st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -68,7 +70,7 @@ def test_a_request_wins_over_the_operator_who_wins_over_derived_settings():
 def test_switches_are_arguments_and_secrets_are_not():
     config = {"features": {"plugins": False}, "mcp_servers": {"a": {"env": {"KEY": "SECRET"}}}}
     resolved = options({"codex_config": config}, config={"base_url": "http://SECRET@u"})
-    launch = Launch.of(resolved, Configured.read(resolved, Path("/no/home")), FILES, {}, "SECRET", "")
+    launch = Launch.of(resolved, Configured.read(resolved, Path("/no/home"), JOB), FILES, {}, "SECRET", "")
     for arguments in (resolved.exec_arguments(FILES, {}, "p", None), launch.arguments):
         assert "--config=features.plugins=false" in arguments
         assert "SECRET" not in " ".join(arguments)
@@ -82,7 +84,7 @@ def test_relative_paths_start_at_the_home_as_in_a_profile():
         "skills.config": [{"path": "c"}, {"path": "/d"}],
     }
     resolved = options({"codex_config": config})
-    launch = Launch.of(resolved, Configured.read(resolved, Path("/no/home")), FILES, {}, "", "")
+    launch = Launch.of(resolved, Configured.read(resolved, Path("/no/home"), JOB), FILES, {}, "", "")
     assert '--config=model_catalog_json="/no/home/a"' in launch.arguments
     assert launch.thread["config"]["skills.config"] == [{"path": "/no/home/c"}, {"path": "/d"}]
     assert launch.thread["config"]["agents.b.config_file"] == "~/b"

@@ -2,14 +2,15 @@
 
 import os
 import re
+import shutil
 import stat
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from turnpike_core.runtime import trees
-from turnpike_core.runtime.files import read_regular
+from turnpike_core.runtime.files import open_regular, read_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text, parse_object
@@ -46,6 +47,44 @@ def clear(folder: Path, *, but_for: Collection[str]) -> None:
             entry.chmod(0o700)
         else:
             trees.remove(entry)
+
+
+def vacate(user_home: Path, names: Iterable[str]) -> None:
+    """Delete these from a sandbox's home, with any link or file that is in the place of a folder above them."""
+    for name in names:
+        path = user_home
+        for part in name.split("/"):
+            path /= part
+            if path.is_symlink() or not path.is_dir():
+                break
+            path.chmod(0o700)
+        trees.remove(path)
+
+
+def names_in(folder: Path) -> list[str]:
+    """What one of the operator's folders holds, if it is there, without its hidden files."""
+    with suppress(OSError):
+        return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    return []
+
+
+def program_files(executable: Path, environment: Mapping[str, str]) -> Iterator[Path]:
+    """A CLI, and if that is a launcher from npm, Node and the packages among which it finds its binary."""
+    yield executable
+    with suppress(OSError), open_regular(executable) as file:
+        is_launcher = re.match(rb"#!.*\bnode\b", file.readline(200))
+        if is_launcher and (node := shutil.which("node", path=environment.get("PATH"))):
+            yield Path(node)
+            yield from [folder for folder in executable.resolve().parents if folder.name == "node_modules"][-1:]
+
+
+def left_out_caveat(title: str, settings: Sequence[str]) -> str | None:
+    if not settings:
+        return None
+    return (
+        f"{title}'s sandboxes do not get {', '.join(settings)}, which may be secret; to show one to every agent, "
+        "have the configuration read it from a variable, and name that in sandbox_variables"
+    )
 
 
 def links_to(folder: Path, names: Iterable[str], *, under: str) -> dict[str, Path]:

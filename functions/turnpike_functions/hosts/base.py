@@ -5,8 +5,9 @@ import signal
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
@@ -16,9 +17,12 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.values.units import KiB
 from turnpike_functions.guard import Guard
-from turnpike_functions.hosts.grant import Grant
+from turnpike_functions.hosts.grant import Grant, Needs
 
 OnStderr = Callable[[bytes], None]
+
+SEALED = Path("/run/turnpike")
+"""Where a sandbox has its job's sealed directory. Under its own path, in `/tmp`, a folder above it could be renamed."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,12 @@ class Completed(NamedTuple):
     output: bytes
 
 
+class Sealed(NamedTuple):
+    outside: Path
+    inside: Path
+    """The same directory, as the job's programs name it."""
+
+
 class Job:
     """Programs that are paused and ended together, with all that they start, and their temporary files."""
 
@@ -119,6 +129,20 @@ class Job:
     async def make_scratch(self) -> Path:
         """The job's private directory, which holds an empty `tmp`. Its path is short enough for sockets."""
         return self.shared_scratch or await in_thread(self._make_scratch)
+
+    async def make_sealed(self) -> Sealed:
+        """A directory that the handler writes, and that a sandbox which starts later can neither change nor move."""
+        shared = await self.make_scratch()
+        if not (self.scratch and self.host.isolates):
+            return Sealed(shared, shared)
+        await in_thread(partial((sealed := self.scratch / SEALED.name).mkdir, exist_ok=True))
+        return Sealed(sealed, SEALED)
+
+    def apart(self) -> AbstractAsyncContextManager["Job"]:
+        """The job in which to ask a CLI what other sessions will rely on. In a sandbox it sees nothing of this one."""
+        return (
+            Job(self.host, Grant(needs=Needs(self.grant.needs.programs))) if self.host.isolates else nullcontext(self)
+        )
 
     def shown(self, path: Path) -> Path:
         return self.host.shown(path, self)

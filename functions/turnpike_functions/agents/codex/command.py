@@ -48,11 +48,8 @@ class CodexOptions:
             "approval_policy": request.approval_policy or config.defaults.approval_policy,
             "developer_instructions": turn.spec.iii_context,
         }
-        settings: JsonObject = {key: value for key, value in derived.items() if value}
-        for key, value in merged_config(request, turn.spec.live).items():
-            # TOML has no null; the stock worker sends such a value as the text of its JSON.
-            copy = jsonio.dumps(value).decode() if _holds_null(value) else deepcopy(value)
-            put(settings, key.strip().split("."), copy)
+        given = {key: value for key, value in derived.items() if value}
+        settings = nested(merged_config(request, turn.spec.live), given)
         options = cls(turn, request, config, settings)
         # Codex trusts a repository that it may write to, and would note each one in the handler's config.toml.
         projects = settings.get("projects", {})
@@ -90,7 +87,7 @@ class CodexOptions:
         return {f"images.{index}": image for index, image in enumerate(own)} | blocks
 
     def profile(self) -> str:
-        return "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in self.settings.items())
+        return as_toml(self.settings)
 
     def exec_arguments(self, inputs: Inputs, tag: dict[str, str], profile: str, schema: Path | None) -> list[str]:
         """Every value is joined to its option by `=`, so that none can be read as an option itself."""
@@ -113,6 +110,20 @@ class CodexOptions:
             words += ["resume", turn.native_id]
         # The images come last, since `--image` takes the words after it for more images.
         return words + [f"--image={image}" for image in inputs.images]
+
+
+def nested(codex_config: JsonObject, base: JsonObject | None = None) -> JsonObject:
+    """A copy in which the dots of each key have become tables, put over `base`."""
+    settings = dict(base or {})
+    for key, value in codex_config.items():
+        # TOML has no null; the stock worker sends such a value as the text of its JSON.
+        copy = jsonio.dumps(value).decode() if _holds_null(value) else deepcopy(value)
+        put(settings, key.strip().split("."), copy)
+    return settings
+
+
+def as_toml(settings: JsonObject) -> str:
+    return "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in settings.items())
 
 
 def clean(text: str) -> str:

@@ -2,16 +2,21 @@
 
 import os
 import tomllib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from turnpike_core.errors import AgentStartFailed
+from turnpike_core.runtime.files import read_regular
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text
 from turnpike_functions.agents.codex.command import CodexOptions
+from turnpike_functions.hosts.base import Job
 
-_SYSTEM_FILE = Path("/etc/codex/config.toml")
+SYSTEM_FILE = Path("/etc/codex/config.toml")
+
 _LOGIN_SETTINGS = ("cli_auth_credentials_store", "forced_login_method")
 _MAX_FILE_BYTES = 1 << 20
 
@@ -34,10 +39,11 @@ class Configured:
     """The folders that a gated turn must not trust, under every name that Codex may know them by."""
 
     @classmethod
-    def read(cls, options: CodexOptions, home: Path) -> Self:
+    def read(cls, options: CodexOptions, home: Path, job: Job) -> Self:
         """The turn's settings outrank a project's files, which outrank the home's. No project chooses a login."""
-        cwd, machine = options.turn.cwd, [_read(home / "config.toml"), _read(_SYSTEM_FILE)]
-        files = [] if options.turn.is_gated else [_read(folder / "config.toml") for folder in _project(cwd, home)]
+        cwd, machine = options.turn.cwd, [_read(home / "config.toml"), *map(_read, _shown(SYSTEM_FILE, job))]
+        folders = [] if options.turn.is_gated else _project(cwd, home, job)
+        files = [_read(file) for folder in folders for file in _shown(folder / "config.toml", job)]
         own, layers = [options.settings, *machine], [options.settings, *files, *machine]
         name = _first(own, "model_provider") or "openai"
         tables = (as_object(as_object(layer.get("model_providers")).get(name)) for layer in reversed(own))
@@ -50,57 +56,73 @@ class Configured:
             provider={key: value for table in tables for key, value in table.items()},
             login_settings={key: value for key in _LOGIN_SETTINGS if (value := _first(own, key))},
             reviews_itself=_first(layers, "approvals_reviewer") in ("auto_review", "guardian_subagent"),
-            is_in_repository=_root(cwd) is not None,
-            untrusted=_untrusted(cwd, home) if options.turn.is_gated else [],
+            is_in_repository=_root(cwd, job) is not None,
+            untrusted=_untrusted(cwd, home, job) if options.turn.is_gated else [],
         )
 
 
-def file_problem(home: Path) -> str | None:
-    """Why Codex would refuse to start with the file in its home."""
+def read_strictly(file: Path) -> JsonObject:
+    """One of the operator's files. Raises `AgentStartFailed` if Codex would refuse to start with it."""
     try:
-        tomllib.loads((home / "config.toml").read_text(encoding="utf-8-sig"))
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        pass
+        return {}
     except (OSError, ValueError) as error:
-        return f"Codex's {home / 'config.toml'} cannot be read: {error}"
-    return None
+        raise AgentStartFailed(f"Codex's {file} cannot be read: {error}") from None
 
 
 def _first(layers: list[JsonObject], key: str) -> str:
     return next(filter(None, (as_text(layer.get(key)) for layer in layers)), "")
 
 
-def _root(cwd: Path) -> Path | None:
-    return next((folder for folder in (cwd, *cwd.parents) if _has_content(folder / ".git")), None)
+def _root(cwd: Path, job: Job) -> Path | None:
+    return next((folder for folder in (cwd, *cwd.parents) if _has_content(folder / ".git", job)), None)
 
 
-def _project(cwd: Path, home: Path) -> list[Path]:
+def _project(cwd: Path, home: Path, job: Job) -> list[Path]:
     """Where a project keeps settings, from the turn's directory up to the root of its repository."""
-    root = _root(cwd) or cwd
+    root = _root(cwd, job) or cwd
     folders = (folder / ".codex" for folder in (cwd, *cwd.parents) if folder.is_relative_to(root))
-    return [folder for folder in folders if folder != home and _has_content(folder)]
+    return [folder for folder in folders if folder != home and _has_content(folder, job)]
 
 
-def _untrusted(cwd: Path, home: Path) -> list[str]:
+def _untrusted(cwd: Path, home: Path, job: Job) -> list[str]:
     """A project's settings could start programs, or give a subagent a role without hooks."""
     names = {Path(os.path.normpath(cwd)), Path(os.path.realpath(cwd))}
-    if not any(_project(name, home) for name in names):
+    if not any(_may_have_settings(name, job) if job.host.isolates else _project(name, home, job) for name in names):
         return []
     folders = [str(folder) for name in names for folder in (name, *name.parents)]
     return sorted({*folders, *map(os.path.realpath, folders)})  # Codex looks for a folder's real path first.
 
 
-def _has_content(path: Path) -> bool:
+def _may_have_settings(cwd: Path, job: Job) -> bool:
+    """A link can lead elsewhere in a sandbox than outside, so neither it nor a repository's root is relied on."""
+    for path in (shown / ".codex" for folder in (cwd, *cwd.parents) for shown in _shown(folder, job)):
+        try:
+            if path.is_symlink() or any(path.iterdir()):
+                return True
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError:  # A file can be read in a folder that cannot be listed.
+            return True
+    return False
+
+
+def _has_content(path: Path, job: Job) -> bool:
     """The sandbox of any command on the machine may make an empty folder of such a name, to mount over it."""
     try:
-        return path.is_file() or any(path.iterdir())
+        return os.path.lexists(path) and any(seen.is_file() or any(seen.iterdir()) for seen in _shown(path, job))
     except OSError:
         return False
+
+
+def _shown(path: Path, job: Job) -> Iterator[Path]:
+    with suppress(OSError):
+        yield job.shown(path)
 
 
 def _read(path: Path) -> JsonObject:
     """A file that cannot be read is left for Codex to complain of."""
     with suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES:
-            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(read_regular(path, _MAX_FILE_BYTES).decode("utf-8-sig"))
     return {}

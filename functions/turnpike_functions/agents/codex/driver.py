@@ -1,50 +1,69 @@
 """Codex's driver: where its CLI and its login are, and how a process is started for a turn."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from turnpike_core.agents.codex.contract import decode_image, needs_named_price, prices, unpriced
-from turnpike_core.agents.entry import AgentEntry
-from turnpike_core.config.settings import Settings
+from turnpike_core.agents.codex.contract import CodexConfig, decode_image, needs_named_price, prices, unpriced
+from turnpike_core.contract.agent import AgentConfig
+from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import AgentStartFailed, ModelNotPriced
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values import jsonio
+from turnpike_core.values.units import MiB
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.codex import forks, gate, install, login, probes, state, warnings, wrappers
 from turnpike_functions.agents.codex.command import CodexOptions, Inputs
-from turnpike_functions.agents.codex.configured import Configured, file_problem
+from turnpike_functions.agents.codex.configured import Configured, read_strictly
 from turnpike_functions.agents.codex.files import CodexFiles
 from turnpike_functions.agents.codex.home import Baseline, Home
 from turnpike_functions.agents.codex.install import Installation
 from turnpike_functions.agents.codex.launch import Launch
 from turnpike_functions.agents.codex.litter import Litter
 from turnpike_functions.agents.codex.protocol import CodexProtocol, ExecProtocol
+from turnpike_functions.agents.codex.sandbox import CodexNeeds
 from turnpike_functions.agents.codex.server import ServerProtocol
+from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared
+from turnpike_functions.agents.furniture import left_out_caveat
 from turnpike_functions.hosts.base import Command, Job
+from turnpike_functions.hosts.grant import Needs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _SOCKET = "gate"
+_MAX_DATABASE_BYTES = 64 * MiB
 _NO_GATE = "codex may not run a gated turn: {executable} {why}, or take codex out of the live setting `gate`"
 _NO_SERVER = "has no app-server of version {}.{} or later; correct codex_executable".format(*probes.OLDEST_SERVER)
 _FOR_EXEC = "is a script that seems to add to `codex exec` alone; have it provide for `app-server` by name"
 
 
 class CodexDriver(Driver):
-    def __init__(self, entry: AgentEntry, settings: Settings, environment: Mapping[str, str]) -> None:
-        super().__init__(entry, settings, environment)
-        self._home = Home(self.home)
-        self._blank_state, self._default_model = probes.blank_state(), probes.default_model()
-        self._has_server = probes.ServerProbe()
+    @cached_property
+    def _home(self) -> Home:
+        return Home(self.home, "/{}/{}/".format(*self.settings.homes_dir.parts[-2:]), is_sandboxed=self.is_sandboxed)
+
+    @cached_property
+    def _probes(self) -> probes.Probes:
+        return self.outside._probes if self.is_sandboxed else probes.Probes()
+
+    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+        assert isinstance(config, CodexConfig)
+        return CodexNeeds.of(self, config, live)
+
+    def furnish(self) -> None:
+        assert isinstance(self.granted, CodexNeeds)
+        self.granted.furnish(Path(self.environment["HOME"]), self.home)
 
     def locate(self, named: str) -> Path:
         return install.locate(named, self.environment)
 
     async def login_problem(self, turn: ResolvedTurn, job: Job) -> str | None:
-        return await in_thread(file_problem, self.home) or (await self._login(turn, job)).problem
+        await in_thread(read_strictly, self.home / "config.toml")
+        return (await self._login(turn, job)).problem
 
     async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
+        if isinstance(self.granted, CodexNeeds):
+            return left_out_caveat("Codex", self.granted.left_out)
         is_chatgpt = (await self._login(turn, job)).is_chatgpt
         return not_to_be_shared("Codex's ChatGPT login", "CODEX_API_KEY") if is_chatgpt else None
 
@@ -58,17 +77,18 @@ class CodexDriver(Driver):
         return forks.renaming(borrowed)
 
     async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
-        options, cli, configured = await in_thread(self._resolve, turn)
+        options, cli, configured = await in_thread(self._resolve, turn, job)
         if needs_named_price(options.request, turn.spec.live):
-            options = _priced(options, configured.model or await self._default_model.answer(cli, job) or "")
+            options = _priced(options, configured.model or await self._probes.default_model.answer(cli, job) or "")
         found = await login.find(cli, configured, self.home, self.environment, job)
         uses_server = await self._uses_server(options, cli, found, job)
-        blank_state = await self._blank_state.answer(cli, job) or {}
+        blank_state = await self._probes.blank_state.answer(cli, job) or {}
         scratch, tag, litter = await job.make_scratch(), job.tree.environment(), Litter(self.home)
-        baseline, inputs, has_rows = await in_thread(self._lay_out, options, scratch, litter, blank_state)
+        baseline, inputs, has_rows = await in_thread(self._lay_out, options, job, scratch, litter, blank_state)
+        sealed = await job.make_sealed() if turn.is_gated else None
         protocol: CodexProtocol
         if uses_server:
-            hook = gate.hook_command(scratch / _SOCKET) if turn.is_gated else ""
+            hook = gate.hook_command(sealed.inside / _SOCKET) if sealed else ""
             launch = await in_thread(Launch.of, options, configured, inputs, tag, found.api_key, hook)
             protocol, arguments = ServerProtocol(options.turn, launch), launch.arguments
         else:
@@ -81,8 +101,10 @@ class CodexDriver(Driver):
         return Program(
             Command([str(cli.executable), *arguments], turn.cwd, variables | found.variables | turn.bus_variables),
             protocol,
-            CodexFiles(options, protocol, self._home, baseline, inputs.state, litter),
-            gate.HookSocket(scratch / _SOCKET, self.settings.max_line_bytes) if turn.is_gated else None,
+            CodexFiles(
+                options, protocol, self._home, baseline, inputs.state, litter, Copies.for_job(job, _MAX_DATABASE_BYTES)
+            ),
+            gate.HookSocket(sealed.outside / _SOCKET, self.settings.max_line_bytes) if sealed else None,
         )
 
     async def _uses_server(self, options: CodexOptions, cli: Installation, found: login.Login, job: Job) -> bool:
@@ -93,29 +115,32 @@ class CodexDriver(Driver):
         if not is_needed and ("otel" in options.settings or (found.problem and not cli.is_pinned)):
             return False
         needs_exec = not cli.is_pinned and await in_thread(wrappers.needs_exec, cli.executable)
-        has_server = not needs_exec and await self._has_server.answer(cli, job, insist=is_needed)
+        has_server = not needs_exec and await self._probes.has_server.answer(cli, job, insist=is_needed)
         if turn.is_gated and not has_server:
             why = _FOR_EXEC if needs_exec else _NO_SERVER
             raise AgentStartFailed(_NO_GATE.format(executable=cli.executable, why=why))
         return has_server
 
     async def _login(self, turn: ResolvedTurn, job: Job) -> login.Login:
-        _, cli, configured = await in_thread(self._resolve, turn)
+        _, cli, configured = await in_thread(self._resolve, turn, job)
         return await login.find(cli, configured, self.home, self.environment, job)
 
-    def _resolve(self, turn: ResolvedTurn) -> tuple[CodexOptions, Installation, Configured]:
+    def _resolve(self, turn: ResolvedTurn, job: Job) -> tuple[CodexOptions, Installation, Configured]:
         options = CodexOptions.of(turn, in_workspace=turn.cwd.is_relative_to(self.settings.workspaces_dir))
+        if isinstance(self.granted, CodexNeeds):
+            options = self.granted.applied_to(options)
         cli = Installation.at(self.executable(options.config.executable), self.environment)
-        return options, cli, Configured.read(options, self.home)
+        return options, cli, Configured.read(options, self.home, job)
 
     def _lay_out(
-        self, options: CodexOptions, scratch: Path, litter: Litter, blank_state: dict[str, bytes]
+        self, options: CodexOptions, job: Job, scratch: Path, litter: Litter, blank_state: dict[str, bytes]
     ) -> tuple[Baseline, Inputs, bool]:
         """Write what the process will read. The last of the results is whether the thread's rows could be restored."""
         turn, baseline = options.turn, self._home.prepare(options)
-        inputs = _write_inputs(options, scratch, blank_state)
+        inputs = _write_inputs(options, job, scratch, blank_state)
         has_rows = not turn.native_id or state.load_rows(self._home.rows_file(turn.native_id), inputs.state)
-        litter.begin([turn.cwd, *options.directories])
+        named = (_shown(path, f"additional_directories.{index}", job) for index, path in enumerate(options.directories))
+        litter.begin([job.shown(turn.cwd), *named])
         return baseline, inputs, has_rows
 
 
@@ -140,12 +165,12 @@ def _note_losses(protocol: CodexProtocol, options: CodexOptions, configured: Con
         notices.note_ignored("under the approval gate, a project with a .codex folder is untrusted, AGENTS.md and all")
 
 
-def _write_inputs(options: CodexOptions, scratch: Path, blank_state: dict[str, bytes]) -> Inputs:
+def _write_inputs(options: CodexOptions, job: Job, scratch: Path, blank_state: dict[str, bytes]) -> Inputs:
     (scratch / "state").mkdir()
     for name, data in blank_state.items():
         (scratch / "state" / name).write_bytes(data)
     images = options.images.values()
-    paths = [_image_file(image, index, options.turn.cwd, scratch) for index, image in enumerate(images)]
+    paths = [_image_file(image, index, options.turn.cwd, scratch, job) for index, image in enumerate(images)]
     return Inputs(scratch / "state", paths)
 
 
@@ -162,12 +187,12 @@ def _lay_out_exec(
     return options.exec_arguments(inputs, tag, litter.profile, schema)
 
 
-def _image_file(image: str, index: int, cwd: Path, scratch: Path) -> Path:
+def _image_file(image: str, index: int, cwd: Path, scratch: Path, job: Job) -> Path:
     if decoded := decode_image(image):
         path = scratch / f"image-{index}.{decoded[0]}"
         path.write_bytes(decoded[1])
         return path
-    path = cwd / image
+    path = _shown(cwd / image, f"images.{index}", job)
     if not path.is_file():  # Codex would run the turn without the image.
         raise AgentStartFailed(f'images.{index}: "{path}" is not a file on this handler; send the image as a data URL')
     if "," not in str(path):
@@ -175,6 +200,13 @@ def _image_file(image: str, index: int, cwd: Path, scratch: Path) -> Path:
     link = scratch / f"image-{index}{path.suffix.replace(',', '')}"  # `--image` splits its value at commas.
     link.symlink_to(path)
     return link
+
+
+def _shown(path: Path, field: str, job: Job) -> Path:
+    try:
+        return job.shown(path)
+    except OSError as error:
+        raise AgentStartFailed(f"{field}: {error}") from None
 
 
 DRIVER = CodexDriver

@@ -17,6 +17,7 @@ from turnpike_functions.agents.codex.litter import Litter
 from turnpike_functions.agents.codex.protocol import CodexProtocol
 from turnpike_functions.agents.codex.threads import THREAD_ID
 from turnpike_functions.agents.codex.translate import cost_of, tokens_between
+from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import ProcessFiles
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 
@@ -31,6 +32,7 @@ class CodexFiles(ProcessFiles):
     baseline: Baseline
     databases: Path
     litter: Litter
+    copies: Copies | None = None
     _rollout: Path | None = None
     _examined_size: int = 0
 
@@ -71,7 +73,7 @@ class CodexFiles(ProcessFiles):
     def _save_rows(self) -> None:
         thread_id = self.protocol.native_id
         if self.protocol.seen.began and thread_id and THREAD_ID.fullmatch(thread_id):
-            state.save_rows(self.databases, self.home.rows_file(thread_id))
+            state.save_rows(self.databases, self.home.rows_file(thread_id), self.copies)
 
     def _with_spending(self, outcome: Outcome, path: Path | None) -> Outcome:
         turn = self.options.turn

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from turnpike_core.contract.turns import Usage
 from turnpike_core.runtime import trees
+from turnpike_core.values import jsonio
+from turnpike_functions.agents import jsonl
 from turnpike_functions.agents.codex import failures, pauses, refusals, rollout, state
 from turnpike_functions.agents.codex.command import CodexOptions
 from turnpike_functions.agents.codex.litter import remove_thread_files
@@ -14,6 +16,10 @@ from turnpike_functions.agents.codex.threads import THREAD_ID, Threads
 
 _IMAGES = "generated_images"
 _ROWS = "thread_rows"
+_IMAGES_MOVED = "The images that you generated earlier have moved. They are now under this directory: "
+
+FOLDERS = ("sessions", _IMAGES, _ROWS)
+"""Where a home has the files of conversations."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,9 @@ class Baseline:
 
 
 class Home:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, homes: str = "", *, is_sandboxed: bool = False) -> None:
+        """`homes` is what the path of every sandbox's home has in it."""
+        self.path, self._homes, self._is_sandboxed = path, homes, is_sandboxed
         self._threads = Threads(path)
 
     def rollout(self, thread_id: str | None) -> Path | None:
@@ -46,7 +53,8 @@ class Home:
             with suppress(OSError):
                 others += sorted((self.path / _IMAGES / thread).iterdir())
         # A name with a dot in front is a download that has not finished.
-        kept = (path for path in others if path.is_file() and not path.is_symlink() and not path.name.startswith("."))
+        files = filter(os.path.isfile, others)
+        kept = (path for path in files if not path.is_symlink() and not path.name.startswith("."))
         return rollouts + [os.path.relpath(path, self.path) for path in kept]
 
     def forget(self, thread_id: str) -> None:
@@ -59,7 +67,8 @@ class Home:
             for path in (self.rows_file(thread), *(self.path / name for name in rollouts)):
                 path.with_suffix(".tmp").unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
-        state.erase_threads(self.path, threads)
+        if not self._is_sandboxed:  # No bare CLI has had a sandbox's home, and SQLite must open nothing there.
+            state.erase_threads(self.path, threads)
 
     def prepare(self, options: CodexOptions) -> Baseline:
         """Make the turn's thread ready to resume."""
@@ -75,6 +84,8 @@ class Home:
         rollout.prepare_resume(path, options.instructions, continuing=turn.continuing)
         if turn.answered:
             rollout.add_notice(path, pauses.note(rollout.newest_first(path)))
+        if self._have_images_moved(path):
+            rollout.add_notice(path, f"{_IMAGES_MOVED}{self.path / _IMAGES}/")
         if turn.notice:
             rollout.add_notice(path, turn.notice)
         sizes = {own: own.stat().st_size for own in rollouts}
@@ -84,6 +95,14 @@ class Home:
         """The rollouts that a turn has added to, with the offset at which it began in each."""
         starts = {path: baseline.sizes.get(path, 0) for path in self._own_rollouts(thread_id)}
         return {path: start for path, start in starts.items() if path.stat().st_size > start}
+
+    def _have_images_moved(self, path: Path) -> bool:
+        """Whether the model was last told of its images in another home, where one of the two is a sandbox's."""
+        if not (self._homes and (self.path / _IMAGES).is_dir()):
+            return False
+        said = next((line for _, line in jsonl.backwards(path) if f"/{_IMAGES}/".encode() in line), b"")
+        is_here = jsonio.dumps(f"{self.path / _IMAGES}/")[1:-1] in said
+        return bool(said) and not is_here and (self._is_sandboxed or self._homes.encode() in said)
 
     def _own_rollouts(self, thread_id: str) -> list[Path]:
         return [self.path / max(names) for names in self._threads.owned(thread_id).values() if names]

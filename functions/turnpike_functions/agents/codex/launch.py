@@ -85,8 +85,7 @@ class Launch:
 def _settings(options: CodexOptions, configured: Configured, tag: dict[str, str]) -> JsonObject:
     settings = deepcopy(options.settings)
     settings.pop("bypass_hook_trust", None)  # `exec` ignores it, and the server would run any repository's hooks.
-    for pattern in _PATHS:
-        settings = as_object(_anchored(settings, pattern.split("."), configured.home))
+    settings = anchored(settings, configured.home)
     forced: JsonObject = {f"shell_environment_policy.set.{name}": value for name, value in tag.items()}
     if options.turn.is_gated:
         settings.pop("hooks", None)
@@ -95,6 +94,13 @@ def _settings(options: CodexOptions, configured: Configured, tag: dict[str, str]
             forced["projects"] = {folder: {"trust_level": "untrusted"} for folder in configured.untrusted}
     for key, value in forced.items():
         put(settings, key.split("."), value)
+    return settings
+
+
+def anchored(settings: JsonObject, home: Path) -> JsonObject:
+    """The settings with an absolute path for each that starts at the home."""
+    for pattern in _PATHS:
+        settings = as_object(_anchored(settings, pattern.split("."), home))
     return settings
 
 

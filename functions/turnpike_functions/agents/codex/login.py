@@ -30,7 +30,7 @@ class Login:
 async def find(cli: Installation, configured: Configured, home: Path, inherited: Mapping[str, str], job: Job) -> Login:
     """This tries the places in Codex's own order. Raises `OSError` if the CLI does not answer."""
     name, provider = configured.provider_name, configured.provider
-    variables = {**inherited, **await in_thread(_from_dotenv, home)}
+    variables = {**inherited, **await in_thread(from_dotenv, home)}
     if isinstance(key := provider.get("env_key"), str):
         has_key = variables.get(key, "").strip()
         return Login() if has_key else Login(f'Codex\'s model provider "{name}" has no key; set {key}')
@@ -55,8 +55,8 @@ async def find(cli: Installation, configured: Configured, home: Path, inherited:
 
 
 async def _stored(cli: Installation, configured: Configured, home: Path, job: Job) -> Login | None:
-    """Only the CLI can look into a keyring, or tell whether `auth.json` is fit for use."""
-    if not await in_thread(home.is_dir):
+    """Only the CLI can look into a keyring, or tell whether `auth.json` is fit for use. A sandbox has neither."""
+    if job.host.isolates or not await in_thread(home.is_dir):
         return None
     settings = [f"--config={key}={jsonio.dumps(value).decode()}" for key, value in configured.login_settings.items()]
     variables = {"CODEX_HOME": str(home), "PATH": cli.search_path}
@@ -65,7 +65,7 @@ async def _stored(cli: Installation, configured: Configured, home: Path, job: Jo
     return Login(is_chatgpt=b"using ChatGPT" in said) if status == 0 else None
 
 
-def _from_dotenv(home: Path) -> dict[str, str]:
+def from_dotenv(home: Path) -> dict[str, str]:
     """Codex loads this file over its environment, except for its own variables."""
     with suppress(OSError, ValueError):
         if (file := home / ".env").is_file():

@@ -45,7 +45,8 @@ class Probe(Generic[T]):
         with suppress(TimeoutError, sqlite3.Error):
             async with asyncio.timeout(_ANSWER_SECONDS), self._asking:
                 if cli not in self._answers:
-                    await self._ask(cli, job)
+                    async with job.apart() as apart:
+                        await self._ask(cli, apart)
         return self._answers.get(cli)
 
     async def _ask(self, cli: Installation, job: Job) -> None:
@@ -74,7 +75,9 @@ class ServerProbe:
         async with self._asking:
             is_stale = self._failed_at.get(cli, -inf) < asked_at - (0 if insist else _ASK_AGAIN_SECONDS)
             if is_stale and cli not in self._able:
-                if await _server_version(cli, job) >= OLDEST_SERVER:
+                async with job.apart() as apart:
+                    version = await _server_version(cli, apart)
+                if version >= OLDEST_SERVER:
                     self._able.add(cli)
                 else:
                     self._failed_at[cli] = time.monotonic()
@@ -96,6 +99,13 @@ async def _server_version(cli: Installation, job: Job) -> tuple[int, int]:
         return 0, 0
     finally:
         child.send_signal(signal.SIGKILL, to_group=True)
+
+
+class Probes:
+    """A handler's questions. All of its sessions share the answers."""
+
+    def __init__(self) -> None:
+        self.blank_state, self.default_model, self.has_server = blank_state(), default_model(), ServerProbe()
 
 
 def blank_state() -> Probe[dict[str, bytes]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from turnpike_core.contract.turns import Usage
+from turnpike_core.runtime.files import open_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_list, as_object, as_text, parse_object
@@ -176,5 +177,5 @@ def _append(path: Path, text: str, kind: str) -> None:
         "internal_chat_message_metadata_passthrough": {"content_item_kinds": [kind]},
     }
     _, torn = next(jsonl.backwards(path))
-    with path.open("ab") as file:
+    with open_regular(path, "ab") as file:
         file.write((b"\n" if torn else b"") + jsonio.dumps(entry) + b"\n")

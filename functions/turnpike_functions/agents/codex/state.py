@@ -7,15 +7,17 @@ that no rollout holds are kept in a JSON file, which travels with the transcript
 
 import logging
 import sqlite3
-import time
-from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.files import open_regular, read_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_list, as_object, parse_object
+from turnpike_core.values.units import MiB
+from turnpike_functions.agents.databases import Copies, in_place
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ CARRIED_TABLES = {"thread_goals": "goals_*.sqlite", "thread_spawn_edges": "state
 _DEFER_GOALS = "INSERT OR IGNORE INTO thread_goal_continuation_deferrals (thread_id) SELECT thread_id FROM thread_goals"
 _LOCK_SECONDS = 1
 _WORK_SECONDS = 30
+_MAX_ROWS_BYTES = 64 * MiB
 
 
 def read_databases(folder: Path) -> dict[str, bytes]:
@@ -39,9 +42,9 @@ def load_rows(file: Path, folder: Path) -> bool:
     """Put the rows saved in `file` into the databases in `folder`. Returns False if some could not be restored."""
     if not file.exists():
         return True
-    if (saved := parse_object(file.read_bytes())) is None:
-        return False
     try:
+        if (saved := parse_object(read_regular(file, _MAX_ROWS_BYTES))) is None:
+            return False
         for table, pattern in CARRIED_TABLES.items():
             if rows := as_list(saved.get(table)):
                 _insert(max(folder.glob(pattern)), table, rows)
@@ -50,22 +53,25 @@ def load_rows(file: Path, folder: Path) -> bool:
     return True
 
 
-def save_rows(folder: Path, file: Path) -> None:
+def save_rows(folder: Path, file: Path, copies: Copies | None = None) -> None:
     """Save the carried rows. Codex deletes none of them, so an empty table never replaces a saved one."""
     found: JsonObject = {}
     for table, pattern in CARRIED_TABLES.items():
-        for path in folder.glob(pattern):
-            with boundary(f"reading Codex's {table}"), _opened(path, "ro") as database:
+        for path in sorted(folder.glob(pattern))[-1 if copies else 0 :]:
+            # A sandbox may spoil its files at will, which is its own turn's loss and nothing to log.
+            logged = nullcontext() if copies else boundary(f"reading Codex's {table}")
+            with logged, copies.opened(path, "ro", _WORK_SECONDS) if copies else _opened(path, "ro") as database:
                 if _columns(database, table) and (rows := database.execute(f"SELECT * FROM {table}").fetchall()):
                     found[table] = [dict(row) for row in rows]
     if not found:
         return
     saved: JsonObject = {}
     with suppress(FileNotFoundError):
-        saved = parse_object(file.read_bytes()) or {}
+        saved = parse_object(read_regular(file, _MAX_ROWS_BYTES)) or {}
     if saved | found != saved:
         file.parent.mkdir(mode=0o700, exist_ok=True)
-        (partial := file.with_suffix(".tmp")).write_bytes(jsonio.dumps(saved | found))
+        with open_regular(partial := file.with_suffix(".tmp"), "wb") as written:
+            written.write(jsonio.dumps(saved | found))
         partial.replace(file)
 
 
@@ -79,13 +85,8 @@ def erase_threads(home: Path, thread_ids: Collection[str]) -> None:
             log.warning("could not remove threads %s from %s: %s", ", ".join(thread_ids), path, error)
 
 
-@contextmanager
-def _opened(path: Path, mode: str = "rw") -> Iterator[sqlite3.Connection]:
-    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", _LOCK_SECONDS, uri=True)) as database:
-        deadline = time.monotonic() + _WORK_SECONDS
-        database.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
-        database.row_factory = sqlite3.Row
-        yield database
+def _opened(path: Path, mode: str = "rw") -> AbstractContextManager[sqlite3.Connection]:
+    return in_place(path, mode, _LOCK_SECONDS, _WORK_SECONDS)
 
 
 def _columns(database: sqlite3.Connection, table: str) -> list[str]:

@@ -1,19 +1,23 @@
 """Which rollouts in Codex's home belong to a thread."""
 
+import errno
 import os
 import re
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from turnpike_core.runtime.files import open_regular
 from turnpike_core.values.shapes import as_object, as_text, parse_object
+from turnpike_core.values.units import MiB
 
 THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 ROLLOUT = re.compile(rf"rollout-.*?({THREAD_ID.pattern})\.jsonl")
 _COARSEST_CLOCK_NS = 2 * 10**9
 _MAX_DEPTH = 8  # Codex uses three levels, and a command may make thousands.
+_MAX_HEAD_BYTES = 64 * MiB
+_NO_FOLDER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 
 
 @dataclass(frozen=True)
@@ -94,8 +98,8 @@ class Threads:
 
     def _head(self, path: str) -> _Head | None:
         try:
-            with (self._home / path).open("rb") as file:
-                line = file.readline()
+            with open_regular(self._home / path) as file:
+                line = file.readline(_MAX_HEAD_BYTES)
         except OSError:
             return None
         entry = parse_object(line) if line.endswith(b"\n") else None
@@ -109,10 +113,13 @@ class Threads:
     def _refresh(self, relative: str) -> None:
         folder, path = self._folders.setdefault(relative, _Folder()), self._home / relative
         changed_ns, entries = None, []
-        with suppress(FileNotFoundError, NotADirectoryError):
+        try:
             changed_ns = path.stat().st_ctime_ns
             if changed_ns != folder.changed_ns:
                 entries = list(os.scandir(path))
+        except OSError as error:
+            if error.errno not in _NO_FOLDER:
+                raise
         gone = []
         if changed_ns is None or changed_ns != folder.changed_ns:
             is_deepest = relative.count("/") >= _MAX_DEPTH

@@ -2,18 +2,19 @@
 
 import errno
 import sqlite3
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import parse_object
+from turnpike_functions.agents.databases import Copies, in_place
 from turnpike_functions.agents.opencode.log import TABLES, Rows
 
 _LOCK_SECONDS = 5
 _WORK_SECONDS = 60
+_TEXT_COLUMNS = {"session": ["id"], "message": ["id", "session_id", "data"], "part": ["id", "message_id", "data"]}
 _FAMILY = (
     "WITH RECURSIVE family(id) AS (SELECT ? UNION SELECT session.id FROM session, family WHERE parent_id = family.id)"
 )
@@ -22,6 +23,8 @@ _FAMILY = (
 class Database:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._sql = connection
+        self.writes: list[tuple[str, list[object]]] = []
+        """The statements that have changed the database, with their parameters."""
 
     def conversation(self, native_id: str) -> Rows:
         """The rows of a session and of its subagents' sessions."""
@@ -38,11 +41,11 @@ class Database:
         for row in rows:
             values = {name: _as_column(row[name]) for name in columns[row["type"]] if name in row}
             names, marks = ", ".join(f'"{name}"' for name in values), ", ".join("?" * len(values))
-            self._sql.execute(f"REPLACE INTO {row['type']} ({names}) VALUES ({marks})", [*values.values()])
+            self._write(f"REPLACE INTO {row['type']} ({names}) VALUES ({marks})", *values.values())
 
     def place_of(self, directory: Path) -> JsonObject:
         """The columns that bind a session to a directory. OpenCode works there, wherever it is started."""
-        self._sql.execute(
+        self._write(
             "INSERT OR IGNORE INTO project (id, worktree, sandboxes, time_created, time_updated)"
             " VALUES ('global', '/', '[]', 0, 0)"
         )
@@ -53,10 +56,10 @@ class Database:
 
     def track_changes(self) -> None:
         """Have SQLite list each row that is written from now on, so that a save need not read all the others."""
-        self._sql.execute("CREATE TABLE turnpike_change (number INTEGER PRIMARY KEY, name TEXT, id TEXT)")
+        self._write("CREATE TABLE turnpike_change (number INTEGER PRIMARY KEY, name TEXT, id TEXT)")
         for table in TABLES:
             for event, row in (("INSERT", "NEW"), ("UPDATE", "NEW"), ("DELETE", "OLD")):
-                self._sql.execute(
+                self._write(
                     f"CREATE TRIGGER turnpike_{table}_{event} AFTER {event} ON {table}"
                     f" BEGIN INSERT INTO turnpike_change (name, id) VALUES ('{table}', {row}.id); END"
                 )
@@ -72,6 +75,10 @@ class Database:
             last = max(last, number)
         return rows, last
 
+    def _write(self, statement: str, *parameters: object) -> None:
+        self._sql.execute(statement, parameters)
+        self.writes.append((statement, list(parameters)))
+
     def _columns(self, table: str) -> list[str]:
         if not (names := [name for (name,) in self._sql.execute("SELECT name FROM pragma_table_info(?)", (table,))]):
             raise sqlite3.OperationalError(f"no such table: {table}")
@@ -79,13 +86,15 @@ class Database:
 
 
 @contextmanager
-def transaction(path: Path, *, writes: bool = False) -> Iterator[Database]:
+def transaction(path: Path, copies: Copies | None = None, *, writes: bool = False) -> Iterator[Database]:
     """One consistent view of a database that OpenCode has made, and may be using. Raises `OSError`."""
-    address, deadline = f"{path.absolute().as_uri()}?mode=rw", time.monotonic() + _WORK_SECONDS
+    if copies:
+        opened = copies.opened(path, "rw" if writes else "ro", _WORK_SECONDS)
+    else:
+        opened = in_place(path, "rw", _LOCK_SECONDS, _WORK_SECONDS)
     try:
-        with closing(sqlite3.connect(address, _LOCK_SECONDS, isolation_level=None, uri=True)) as connection, connection:
-            connection.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
-            connection.row_factory = sqlite3.Row
+        with opened as connection, connection:
+            connection.isolation_level = None
             connection.text_factory = lambda data: data.decode(errors="replace")
             connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield Database(connection)
@@ -96,6 +105,8 @@ def transaction(path: Path, *, writes: bool = False) -> Iterator[Database]:
 
 def _as_line(table: str, row: sqlite3.Row) -> JsonObject:
     line = {"type": table, **row}
+    if line["type"] != table or not all(isinstance(line.get(name), str) for name in _TEXT_COLUMNS[table]):
+        raise sqlite3.DataError(f"a row of {table} is not as OpenCode writes it")
     return line | {"data": parse_object(line["data"].encode()) or {}} if "data" in line else line
 
 

@@ -12,25 +12,38 @@ from turnpike_core.runtime.trees import remove
 from turnpike_core.values.shapes import parse_object
 from turnpike_core.values.units import MiB
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
+from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import Driver, Program
+from turnpike_functions.agents.furniture import left_out_caveat
 from turnpike_functions.agents.opencode import forks, install, log
 from turnpike_functions.agents.opencode.bare import BareOpenCode
-from turnpike_functions.agents.opencode.files import OpenCodeFiles
+from turnpike_functions.agents.opencode.files import Apart, OpenCodeFiles
 from turnpike_functions.agents.opencode.home import Folder, new_id
 from turnpike_functions.agents.opencode.launch import Launch
 from turnpike_functions.agents.opencode.protocol import OpenCodeProtocol
+from turnpike_functions.agents.opencode.sandbox import OpenCodeNeeds
 from turnpike_functions.agents.opencode.survey import Survey
 from turnpike_functions.agents.opencode.translate import exit_failure
 from turnpike_functions.agents.protocol import Exit
-from turnpike_functions.hosts.base import Job
+from turnpike_functions.hosts.base import Job, Sealed
+from turnpike_functions.hosts.grant import Needs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _LOGIN_CHECK_SECONDS = 120  # The first start in a home installs a package.
+_STATEMENTS = "statements.json"
 
 
 class OpenCodeDriver(Driver):
     def locate(self, named: str) -> Path:
         return install.locate(named, self.environment)
+
+    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+        assert isinstance(config, OpenCodeConfig)
+        return OpenCodeNeeds.of(self, config)
+
+    def furnish(self) -> None:
+        assert isinstance(self.granted, OpenCodeNeeds)
+        self.granted.furnish(Path(self.environment["HOME"]), self.home)
 
     async def version(self, configured: str, job: Job) -> str:
         return await install.supported_version(await in_thread(self.executable, configured), job)
@@ -53,6 +66,12 @@ class OpenCodeDriver(Driver):
             if line.get("type") == "turnpike.ready":
                 return Survey(line).login_problem(config.defaults.agent, turn.model)
         return str(exit_failure(Exit(status, output)))
+
+    async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
+        if not isinstance(needs := self.granted, OpenCodeNeeds):
+            return None
+        caveats = [*needs.providers.problems.values(), left_out_caveat("OpenCode", needs.left_out)]
+        return ". ".join(filter(None, caveats)) or None
 
     def transcript_files(self, native_id: str) -> list[str]:
         folder = Folder.of(self.home, native_id)
@@ -79,19 +98,26 @@ class OpenCodeDriver(Driver):
         await install.supported_version(executable, job)
         requested = OpenCodeRequest.parse(turn.spec.request).agent
         agent = config.defaults.agent if requested is None else requested
-        return await in_thread(self._prepare, turn, executable, agent, await job.make_scratch())
+        scratch, sealed = await job.make_scratch(), await job.make_sealed()
+        copies = Copies.for_job(
+            job, 4 * self.settings.max_transcript_bytes
+        )  # The database has each change as an event.
+        return await in_thread(self._prepare, turn, executable, agent, scratch, sealed, copies)
 
-    def _prepare(self, turn: ResolvedTurn, executable: Path, agent: str, scratch: Path) -> Program:
+    def _prepare(
+        self, turn: ResolvedTurn, executable: Path, agent: str, scratch: Path, sealed: Sealed, copies: Copies | None
+    ) -> Program:
         """The handler names a new session itself, so that its folder can be made before OpenCode starts."""
         native_id, cwd = turn.native_id or new_id(), turn.cwd.resolve()
         if not (folder := Folder.of(self.home, native_id)):
             raise log.lost(native_id, "that is no id of OpenCode's")
         rows = log.read(folder.log, native_id) if turn.native_id else {}
-        launch = Launch(executable, self.environment, scratch, folder.path)
+        launch = Launch(executable, self.environment, scratch, folder.path, copies and sealed.inside / _STATEMENTS)
         command = launch.command(cwd, turn.bus_variables, session=native_id, model=turn.model, agent=agent)
         protocol = OpenCodeProtocol(native_id, turn, agent, launch.undo)
         folder.open()
-        return Program(command, protocol, OpenCodeFiles(protocol, folder, launch.database, cwd, rows))
+        apart = copies and Apart(copies, sealed.outside / _STATEMENTS)
+        return Program(command, protocol, OpenCodeFiles(protocol, folder, launch.database, cwd, rows, apart))
 
 
 DRIVER = OpenCodeDriver

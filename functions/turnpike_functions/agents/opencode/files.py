@@ -6,10 +6,13 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import DiskFull, TranscriptNotSaved
+from turnpike_core.values import jsonio
 from turnpike_core.values.units import MiB
+from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import ProcessFiles
 from turnpike_functions.agents.opencode import history, log
 from turnpike_functions.agents.opencode.database import transaction
@@ -19,9 +22,26 @@ from turnpike_functions.agents.opencode.protocol import OpenCodeProtocol
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 
 
+class Apart(NamedTuple):
+    """How the handler uses a database in a sandbox, which it must not open."""
+
+    copies: Copies
+    statements: Path
+    """The file from which the plugin repeats what the handler has written to its copy."""
+
+
 class OpenCodeFiles(ProcessFiles):
-    def __init__(self, protocol: OpenCodeProtocol, folder: Folder, database: Path, cwd: Path, rows: Rows) -> None:
+    def __init__(
+        self,
+        protocol: OpenCodeProtocol,
+        folder: Folder,
+        database: Path,
+        cwd: Path,
+        rows: Rows,
+        apart: Apart | None = None,
+    ) -> None:
         """`rows` are those of the log, and empty for a new conversation."""
+        self._copies, self._statements = apart or (None, None)
         self._protocol, self._folder, self._database, self._cwd, self._rows = protocol, folder, database, cwd, rows
         self._native_id = protocol.native_id
         self._log = Log(folder.log, self._native_id, rows)
@@ -34,13 +54,15 @@ class OpenCodeFiles(ProcessFiles):
         rows = rows or {self._native_id: history.new_session(self._native_id, now_ms)}
         history.drop_unfinished_compactions(rows)
         history.set_model(rows[self._native_id], self._protocol.default_model)
-        with transaction(self._database, writes=True) as database:
+        with transaction(self._database, self._copies, writes=True) as database:
             history.fit(rows, database.place_of(self._cwd), self._folder.live_outputs, now_ms)
             try:
                 database.put(rows.values())
             except (sqlite3.IntegrityError, OverflowError, UnicodeError) as error:
                 raise log.lost(self._native_id, f"its rows do not fit this OpenCode's database ({error})") from None
             database.track_changes()
+        if self._statements:
+            self._statements.write_bytes(jsonio.dumps(database.writes))
         self._saved = 0
 
     def save_state(self) -> None:
@@ -50,8 +72,8 @@ class OpenCodeFiles(ProcessFiles):
     def review(self, ending: Ending) -> Ending:
         outcome = ending.outcome
         try:
-            self._withdraw_refused_input()
             self._save()
+            self._withdraw_refused_input()
         except OSError as error:
             if not outcome.is_error:
                 kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else TranscriptNotSaved
@@ -65,7 +87,7 @@ class OpenCodeFiles(ProcessFiles):
     def _save(self) -> None:
         if self._saved is None:
             return
-        with transaction(self._database) as database:
+        with transaction(self._database, self._copies) as database:
             rows, last = database.changes(self._saved)
             if rows and not self._folder.log.exists():  # A new conversation's log begins with its session.
                 rows = list(database.conversation(self._native_id).values())
@@ -78,7 +100,7 @@ class OpenCodeFiles(ProcessFiles):
 
     def _withdraw_refused_input(self) -> None:
         if (error := self._protocol.progress.api_error) and error.blames_input:
-            with transaction(self._database, writes=True) as database:
+            with transaction(self._database, self._copies) as database:
                 rows = database.conversation(self._native_id)
-                database.put(parts := history.without_refused_input(rows, self._native_id, media=error.names_media))
+            self._log.append(parts := history.without_refused_input(rows, self._native_id, media=error.names_media))
             self._warnings += [input_withdrawn("some input")] if parts else []

@@ -7,6 +7,7 @@
 Only the first two travel. The data directory has links to the handler's logins, which OpenCode may refresh.
 """
 
+import os
 import re
 import uuid
 from contextlib import suppress
@@ -18,9 +19,9 @@ from turnpike_core.runtime.trees import remove
 from turnpike_core.values.units import MiB
 
 MAX_OUTPUT_BYTES = 16 * MiB  # One command that prints without end must not take a session past max_transcript_bytes.
+LOGINS = ("auth.json", "mcp-auth.json")
 
 _NATIVE_ID = re.compile(r"ses_[A-Za-z0-9]{1,100}")
-_LOGINS = ("auth.json", "mcp-auth.json")
 
 
 def new_id() -> str:
@@ -51,7 +52,7 @@ class Folder:
         return self._data / "tool-output"
 
     def transcript_files(self) -> list[str]:
-        files = [self.log, *sorted(self.outputs.glob("tool_*"))] if self.log.is_file() else []
+        files = [self.log, *self._kept_outputs()] if os.path.isfile(self.log) else []  # noqa: PTH113
         return [file.relative_to(self.home).as_posix() for file in files]
 
     def open(self) -> None:
@@ -59,14 +60,16 @@ class Folder:
         remove(self._data)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.live_outputs.mkdir(parents=True)
-        for name in _LOGINS:
+        for name in LOGINS:
             (self._data / name).symlink_to(self.home / "opencode" / name)
-        for output in self.outputs.glob("tool_*"):
+        for output in self._kept_outputs():
             (self.live_outputs / output.name).hardlink_to(output)
 
     def keep_output(self, output: Path) -> bool:
         """Add a file to the transcript. Returns False if it is too large."""
         with suppress(FileNotFoundError, FileExistsError):
+            if not os.path.isfile(output):  # noqa: PTH113 (a `Path` raises for a folder that cannot be entered)
+                return True
             if output.stat().st_size > MAX_OUTPUT_BYTES:
                 return False
             self.outputs.mkdir(exist_ok=True)
@@ -76,6 +79,9 @@ class Folder:
     def close(self) -> None:
         """A folder without a log is of a conversation that never began, so nothing would ever come to delete it."""
         remove(self._data if self.log.exists() else self.path)
+
+    def _kept_outputs(self) -> list[Path]:
+        return sorted(filter(os.path.isfile, self.outputs.glob("tool_*")))
 
     @property
     def _data(self) -> Path:

@@ -32,8 +32,9 @@ async def supported_version(executable: Path, job: Job) -> str:
     status = await in_thread(executable.stat)
     key = (executable, status.st_ino, status.st_mtime_ns)
     if not (version := _versions.get(key)):
-        variables = dict.fromkeys(_PLACES, str(await job.make_scratch()))
-        version = await version_of([str(executable)], job, variables)
+        async with job.apart() as apart:
+            variables = dict.fromkeys(_PLACES, str(await apart.make_scratch()))
+            version = await version_of([str(executable)], apart, variables)
     if version == "unknown" or not _numbers(VERSION) <= _numbers(version) < [2]:
         raise AgentStartFailed(
             f'"{executable}" is OpenCode {version}, and Turnpike runs OpenCode 1, from {VERSION} on; {_HOW_TO_INSTALL}'

@@ -36,6 +36,8 @@ class Launch:
     scratch: Path
     data_home: Path
     """What OpenCode takes for `XDG_DATA_HOME`."""
+    statements: Path | None = None
+    """In a sandbox, the file from which the plugin fills the database."""
 
     @property
     def database(self) -> Path:
@@ -63,6 +65,7 @@ class Launch:
             # OpenCode keeps its locks here. One that a killed process left would hold up every start for a minute.
             "XDG_STATE_HOME": str(self.scratch / "state"),
             "OPENCODE_DB": str(self.database),
+            **({"TURNPIKE_STATEMENTS": str(self.statements)} if self.statements else {}),
             # For some failures `run` only refers to its log, which is deleted with the process.
             "OPENCODE_PRINT_LOGS": "1",
             "OPENCODE_LOG_LEVEL": "ERROR",

@@ -5,10 +5,14 @@ is `{"type": "deleted", "id": ...}`. A `next` line gives the id of the conversat
 be compared although their rows were copied at different moments. Subagents' sessions are in the same log.
 """
 
+import re
 from collections.abc import Iterable, Iterator
+from io import BufferedWriter
 from pathlib import Path
+from typing import cast
 
 from turnpike_core.errors import TranscriptLost
+from turnpike_core.runtime.files import open_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text, parse_object
@@ -17,6 +21,8 @@ from turnpike_functions.transcripts.files import REMEDY
 
 TABLES = ("session", "message", "part")
 """No other table travels. Some of the others hold logins."""
+
+_OUTPUT = re.compile(r"tool_[\w.-]{0,200}", re.ASCII)
 
 Rows = dict[str, JsonObject]
 """Rows by their ids, in the order in which they were made."""
@@ -48,7 +54,7 @@ def output_of(row: JsonObject) -> Path | None:
     """The file that holds the whole output of a finished tool call, if that was too large for the row."""
     metadata = as_object(as_object(as_object(row.get("data")).get("state")).get("metadata"))
     path = Path(as_text(metadata.get("outputPath")))
-    return path if path.name.startswith("tool_") and path.parent.name == "tool-output" else None
+    return path if _OUTPUT.fullmatch(path.name) and path.parent.name == "tool-output" else None
 
 
 class Log:
@@ -64,8 +70,8 @@ class Log:
         if not changed:
             return
         data = memoryview(b"".join(self.lines(changed)))
-        with self._path.open("ab", buffering=0) as file:
-            size = file.tell()
+        with open_regular(self._path, "ab") as buffered:
+            size = (file := cast(BufferedWriter, buffered).raw).tell()
             try:
                 while data:
                     data = data[file.write(data) :]

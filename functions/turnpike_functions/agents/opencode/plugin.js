@@ -62,6 +62,27 @@ async function survey(client, project) {
   };
 }
 
+// The handler opens no database that a sandbox can write. It fills a copy, and its statements are repeated here.
+async function fillDatabase(file) {
+  const statements = await Bun.file(file).json();
+  const database = new (await import("bun:sqlite")).Database(process.env.OPENCODE_DB);
+  database.run("PRAGMA busy_timeout = 5000");
+  const repeat = database.transaction(() => statements.forEach(([sql, values]) => database.query(sql).run(...values)));
+  repeat.immediate();
+  database.close();
+}
+
+// A sandbox's proxy would put the handler's key in place of a project's own, so such a provider gets its real address.
+function leaveProxy({ provider }, { key, urls }) {
+  for (const { options = {} } of Object.values(provider ?? {})) {
+    const hasHeader = Object.keys(options.headers ?? {}).some((name) => /^(authorization|(x-)?api-key)$/i.test(name));
+    const hasOwnKey = hasHeader || options.authToken || (options.apiKey && options.apiKey !== key);
+    if (!hasOwnKey || !Object.hasOwn(urls, options.baseURL)) continue;
+    options.baseURL = urls[options.baseURL];
+    if (options.authToken && options.apiKey === key) delete options.apiKey;
+  }
+}
+
 // Returns a function that ends the running commands, and any that start later. OpenCode gives each a process group.
 function watchCommands() {
   const running = new Set();
@@ -113,6 +134,7 @@ export const Turnpike = async ({ client, ...project }) => {
     const answer = ask("ready", await survey(client, project));
     hear(obey);
     turn = await answer;
+    if (process.env.TURNPIKE_STATEMENTS) await fillDatabase(process.env.TURNPIKE_STATEMENTS);
     // The agent's commands are to see the handler's environment, and not what was set for OpenCode alone.
     for (const [name, value] of Object.entries(turn.environment)) {
       if (value === null) delete process.env[name];
@@ -122,6 +144,10 @@ export const Turnpike = async ({ client, ...project }) => {
   };
 
   return {
+    config: async (config) => {
+      if (process.env.TURNPIKE_PROVIDERS) leaveProxy(config, JSON.parse(process.env.TURNPIKE_PROVIDERS));
+    },
+
     // `run` prints a tool call only when it has ended, and nothing of what subagents spend.
     event: async ({ event: { type, properties } }) => {
       const { info, part } = properties;

@@ -18,7 +18,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.units import MiB
 from turnpike_functions import git_identity
 from turnpike_functions.guard import Guard
-from turnpike_functions.hosts.base import Child, Command, Host, Job, OnStderr
+from turnpike_functions.hosts.base import SEALED, Child, Command, Host, Job, OnStderr
 from turnpike_functions.hosts.grant import ENGINE_PORT, PROXY_PORT, Grant, passed_on
 from turnpike_functions.hosts.local import start_child
 from turnpike_functions.hosts.proxy import Proxy
@@ -135,6 +135,8 @@ class SandboxHost(Host):
         for name, text in self._etc(job.grant).items():
             (own / name).write_bytes(text)
             argv += ["--ro-bind", own / name, f"/etc/{name}"]
+        if (sealed := job.scratch / SEALED.name).exists():
+            argv += ["--ro-bind", sealed, SEALED]
         return [*argv, *self._view(job).arguments(self._shield.plain), *_SEALING]
 
     def _view(self, job: Job) -> View:

@@ -1,0 +1,127 @@
+"""What Codex is given in a sandbox. Its home there keeps only conversations from one process to the next."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from turnpike_core.agents.codex import CodexLiveKeys
+from turnpike_core.agents.codex.contract import CodexConfig
+from turnpike_core.contract.live import LiveSettings
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.shapes import as_object
+from turnpike_functions.agents import furniture
+from turnpike_functions.agents.codex import configured, login
+from turnpike_functions.agents.codex.command import CodexOptions, as_toml, nested
+from turnpike_functions.agents.codex.home import FOLDERS
+from turnpike_functions.agents.codex.install import Installation
+from turnpike_functions.agents.codex.launch import anchored
+from turnpike_functions.agents.codex.providers import BUILT_IN, Providers
+from turnpike_functions.agents.driver import Driver
+from turnpike_functions.agents.furniture import Furniture, links_to, names_in, with_linked_entries
+from turnpike_functions.agents.tables import merged, places
+from turnpike_functions.hosts.grant import PLACEHOLDER_KEY
+
+_LINKED = ("AGENTS.md", "AGENTS.override.md", "agents", "hooks", "hooks.json", "plugins", "prompts", "rules")
+_POLICY = ("requirements.toml", "hooks.json", "rules", "skills")
+_SECRETS = (
+    *("mcp_servers.*.env", "mcp_servers.*.http_headers", "mcp_servers.*.bearer_token"),
+    *("mcp_servers.*.oauth.client_secret", "otel.*.*.headers"),
+)
+_OF_THE_MACHINE = ("model_providers", "openai_base_url", "profiles", "sqlite_home", "log_dir")
+_CHOICE_OF_LOGIN = ("model_provider", "forced_login_method")
+_NAMED_FILES = (
+    *("model_instructions_file", "experimental_compact_prompt_file", "model_catalog_json", "agents.*.config_file"),
+)
+# Codex would ask OpenAI for its models, whatever address it has been given.
+_FORCED: JsonObject = {"cli_auth_credentials_store": "ephemeral", "features": {"api_key_model_discovery": False}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodexNeeds(Furniture):
+    operators_home: Path
+    providers: Providers
+    settings: JsonObject = field(repr=False)
+    """The sandbox's `config.toml`."""
+    left_out: Sequence[str]
+    """The settings that it lacks because they may be secret."""
+
+    @classmethod
+    def of(cls, driver: Driver, config: CodexConfig, live: LiveSettings) -> Self:
+        """`driver` is the operator's. This blocks, and raises `AgentStartFailed`."""
+        home, environment = driver.home, driver.environment
+        cli = Installation.at(driver.executable(config.executable), environment)
+        layers, policy = _files(home)
+        files = anchored(merged(*layers), home)
+        address: JsonObject = {"openai_base_url": config.base_url} if config.base_url else {}
+        fleet = nested(live.of(CodexLiveKeys).codex_config, address)
+        providers = Providers(merged(files, fleet), home, {**environment, **login.from_dotenv(home)})
+        providers.check(require_login=driver.settings.require_login)
+        settings, left_out = _without_secrets(files)
+        inside, user_home = driver.entry.default_home, Path(environment.get("HOME") or Path.home())
+        links = links_to(home, _LINKED, under=inside) | links_to(user_home / ".agents", ["skills"], under=".agents")
+        # Codex unpacks its own skills beside the operator's, so their folder is no link.
+        skills = links_to(home / "skills", names_in(home / "skills"), under=f"{inside}/skills")
+        mounted = with_linked_entries([*links.values(), *([home / "skills"] if skills else [])])
+        return cls(
+            programs=[*_programs(cli, environment), *policy, *mounted, *_named_files(files)],
+            apis=list(providers.apis.values()),
+            variables={"CODEX_API_KEY": PLACEHOLDER_KEY} if BUILT_IN in providers.apis else {},
+            operators_home=home,
+            providers=providers,
+            settings=merged(settings, providers.for_the_file(), _FORCED),
+            links=links | skills,
+            left_out=left_out,
+        )
+
+    def furnish(self, user_home: Path, home: Path) -> None:
+        """Codex reads settings, rules, hooks and logins from many files of its home, so no unknown one may stay."""
+        furniture.clear(home, but_for=(*FOLDERS, "memories"))
+        furniture.vacate(user_home, [".agents"])
+        self.put_in(user_home)
+        settings = merged(self.settings)
+        # A hook is trusted under the path of its file.
+        trusted = as_object(as_object(settings.get("hooks")).get("state"))
+        trusted |= {key.replace(f"{self.operators_home}/", f"{home}/", 1): value for key, value in trusted.items()}
+        (home / "config.toml").write_bytes(as_toml(settings).encode())
+
+    def applied_to(self, options: CodexOptions) -> CodexOptions:
+        """Relative paths still start at the operator's home, of which a sandbox sees only what is mounted."""
+        settings = self.providers.for_a_turn(options.settings, nested(as_object(options.request.codex_config)))
+        return replace(options, settings=anchored(settings, self.operators_home))
+
+
+def _files(home: Path) -> tuple[list[JsonObject], list[Path]]:
+    """The settings to copy, the lowest first, and the machine's files that a sandbox can be shown as they are."""
+    system = configured.SYSTEM_FILE.parent
+    layers, shown = [], [system / name for name in _POLICY if os.access(system / name, os.R_OK)]
+    for path in (configured.SYSTEM_FILE, home / "config.toml", system / "managed_config.toml"):
+        settings = configured.read_strictly(path)
+        if settings and path.parent == system and _without_secrets(settings)[0] == settings:
+            shown.append(path)
+            settings = {key: settings[key] for key in _CHOICE_OF_LOGIN if key in settings}
+        layers.append(settings)
+    return layers, shown
+
+
+def _without_secrets(settings: JsonObject) -> tuple[JsonObject, list[str]]:
+    kept, left_out = {key: value for key, value in merged(settings).items() if key not in _OF_THE_MACHINE}, []
+    for pattern in _SECRETS:
+        for table, key, path in places(kept, pattern):
+            left_out += [path] if table.pop(key) else []
+    return kept, left_out
+
+
+def _named_files(settings: JsonObject) -> Iterator[Path]:
+    for pattern in _NAMED_FILES:
+        for table, key, _ in places(settings, pattern):
+            if isinstance(table[key], str) and os.path.isfile(table[key]):  # noqa: PTH113 (a `Path` may raise)
+                yield Path(table[key])
+
+
+def _programs(cli: Installation, environment: Mapping[str, str]) -> Iterator[Path]:
+    """Codex finds its helpers by the file that marks its package."""
+    yield from furniture.program_files(cli.executable, environment)
+    if ((package := cli.executable.resolve().parent.parent) / "codex-package.json").exists():
+        yield package
