@@ -21,6 +21,7 @@ from turnpike_functions.agents.driver import Driver
 from turnpike_functions.cache_entry import SESSION_KEY, CacheEntry, locked
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.health import is_full
+from turnpike_functions.transcripts import homes
 from turnpike_functions.transcripts.staging import remove_abandoned
 from turnpike_functions.warm import WarmPool
 from turnpike_functions.workspaces import Workspaces
@@ -46,7 +47,8 @@ class Cache:
     """Deletes a session's local files once it is deleted or rewound, or to make room, least recently used first.
 
     Only an agent's driver knows its transcripts, and a handler loads no driver of an agent that it does not serve. Of
-    such an agent's sessions it deletes the workspaces, and leaves the rest to a handler that serves the agent.
+    such an agent's sessions it deletes the workspaces and the sandboxes' homes, and leaves the rest to a handler that
+    serves the agent. Both kinds of home are looked at, since `isolation` may have been switched.
     """
 
     def __init__(
@@ -55,7 +57,7 @@ class Cache:
         self._store, self._drivers, self._workspaces, self._warm = store, drivers, workspaces, warm
         self._agents = settings.agents
         self._folder = settings.data_dir.expanduser() / "sessions" / settings.prefix
-        self._homes = settings.homes_dir
+        self._homes, self._is_sandboxed = settings.homes_dir, settings.isolation == "sandbox"
         self._max_bytes, self._min_free = settings.max_cache_bytes, settings.min_free_bytes
         self._disks = [self._folder, settings.workspaces_dir, *(drivers[name].home for name in settings.agents)]
         self._locks = weakref.WeakValueDictionary[SessionKey, asyncio.Lock]()
@@ -68,6 +70,7 @@ class Cache:
         """Hold a session's entry for a turn, which protects the session's files from eviction."""
         async with self._lock(session):
             entry = await self._current_entry(session, incarnation)
+            entry.is_sandboxed = self._is_sandboxed
             try:
                 yield entry
             finally:
@@ -204,6 +207,7 @@ class Cache:
             with boundary(f"measuring the cached session {session}"):
                 unsaved = await self._workspaces.holds_unsaved(session)
                 size += await self._workspaces.size(session, with_aside=True)
+                size += await in_thread(disk_usage, self._homes / session)
                 size += await in_thread(self._transcript_size, entry) if served else 0
             size = max(size, _LEAST_BYTES) if served else size
             self._measured[session] = _IdleSession(session, entry.used, size, unsaved)
@@ -227,11 +231,12 @@ class Cache:
 
     async def _delete(self, session: SessionKey, entry: CacheEntry) -> None:
         """Delete a session's files. Its entry goes last, so that a failed deletion is tried again."""
+        await self._warm.discard(session)
+        await in_thread(homes.delete, self._homes / session)
         if not self._serves(session):
             self._measured.pop(session, None)
             await self._workspaces.delete(session)
             return
-        await self._warm.discard(session)
         await together(in_thread(self._forget_transcripts, entry), self._workspaces.delete(session))
         await in_thread(remove, entry.path)
 
@@ -241,11 +246,10 @@ class Cache:
     def _transcript_size(self, entry: CacheEntry) -> int:
         driver = self._drivers[agent_of(entry.session)]
         names = [name for native_id in entry.native_ids for name in driver.transcript_files(native_id)]
-        return sum((driver.home / name).stat().st_size for name in names) + disk_usage(self._homes / entry.session)
+        return sum((driver.home / name).stat().st_size for name in names)
 
     def _forget_transcripts(self, entry: CacheEntry) -> None:
         driver = self._drivers[agent_of(entry.session)]
-        remove(self._homes / entry.session)  # Both homes are looked at, since `isolation` may have been switched.
         remove_abandoned(driver.home, entry.incarnation)
         for native_id in entry.native_ids:
             driver.forget(native_id)

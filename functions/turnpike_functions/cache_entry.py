@@ -37,6 +37,8 @@ class CacheEntry:
     used: float = 0
     """When the session's last turn ended, or 0 if there is no file."""
     damaged: bool = False
+    is_sandboxed: bool = False
+    """Such a turn notes no conversation. Its home goes as a whole, and an id of its choice may be the operator's."""
     _is_new: bool = False
     _unwritten: set[str] = field(default_factory=set)
     _writes: Background = field(default_factory=Background)
@@ -76,11 +78,11 @@ class CacheEntry:
 
     def tracks(self, native_id: str) -> bool:
         """Whether this conversation's local files are known to come from the session's present incarnation."""
-        return native_id in self.native_ids and not self._is_new
+        return (self.is_sandboxed or native_id in self.native_ids) and not self._is_new
 
     def note(self, native_id: str | None) -> None:
         """Add a conversation. The file is updated in the background."""
-        if native_id and native_id not in self.native_ids and _ID.fullmatch(native_id):
+        if native_id and not self.is_sandboxed and native_id not in self.native_ids and _ID.fullmatch(native_id):
             self.native_ids += (native_id,)
             self._unwritten.add(native_id)
             self._writes.start(f"writing the cache entry {str(self.path)!r}", in_thread(self._append, native_id))

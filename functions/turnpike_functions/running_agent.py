@@ -41,6 +41,7 @@ from turnpike_functions.agents.protocol import (
 )
 from turnpike_functions.hosts.base import Child, Job
 from turnpike_functions.hosts.lines import Lines
+from turnpike_functions.transcripts.files import reading_transcript
 from turnpike_functions.turn.prompts import Steer
 from turnpike_functions.turn.resolve import ResolvedTurn
 
@@ -112,7 +113,8 @@ class RunningAgent:
             self._turn, self._asks = None, {}
             await self._errands.cancel()
         assert ending
-        return await in_thread(self._files.review, ending) if self._files else ending
+        with reading_transcript():
+            return await in_thread(self._files.review, ending) if self._files else ending
 
     async def commands(self) -> list[str]:
         return await self.job.tree.commands(detaches_helpers=self.protocol.detaches_helpers)

@@ -19,6 +19,8 @@ class Conversation:
     agent: RunningAgent
     mirror: Mirror
     incarnation: str
+    directories: tuple[object, ...] = ()
+    """What identifies the directories that its sandbox has mounted."""
 
 
 @dataclass(frozen=True)

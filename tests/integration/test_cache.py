@@ -276,3 +276,14 @@ async def test_deleting_one_agents_temporary_files_holds_up_neither_the_loop_nor
         may_finish.set()
         await own_next_turn
         assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("agents", [("claude",), ()], ids=["served", "not served"])
+async def test_a_sandboxs_home_is_evicted_and_no_id_of_its_choice_deletes_the_operators_files(tmp_path, agents):
+    machine = Machine(tmp_path, isolation="sandbox")
+    session = await machine.turn("s", "the-operators-own")
+    (home := machine.settings.homes_dir / session.key).mkdir(parents=True)
+    (home / "large").write_bytes(os.urandom(MiB))
+    await machine.another_handler(agents=agents, max_cache_bytes=MiB // 2).tidy()
+    assert not home.exists()
+    assert session.transcript.exists()

@@ -1,8 +1,12 @@
 """Deployments that share a data directory, and a session id."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from turnpike_core.config.settings import Settings
+from turnpike_functions.hosts.grant import Grant
+from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.workspaces import Workspaces
 from turnpike_functions.workspaces.marker import NOTHING, Marker
 
@@ -12,7 +16,8 @@ def deployment(data_dir, prefix):
 
 
 async def running(data_dir, prefix, unscoped=False):
-    workspace = await deployment(data_dir, prefix).open("key", f"key/{prefix}", None, None, None, unscoped=unscoped)
+    job = SimpleNamespace(grant=Grant(), host=LocalHost)
+    workspace = await deployment(data_dir, prefix).open("key", f"key/{prefix}", None, None, job, unscoped=unscoped)
     (workspace.path / prefix).touch()
     return workspace.path
 

@@ -65,13 +65,13 @@ async def test_s3_that_takes_connections_and_never_answers(tmp_path, monkeypatch
         await assert_the_probe_gives_up(blobs)
 
 
-async def test_a_cwd_on_a_mount_that_never_answers_fails_by_name(monkeypatch):
+async def test_a_cwd_on_a_mount_that_never_answers_fails_by_name(session, monkeypatch):
     mended = threading.Event()
     with monkeypatch.context() as patch:
         patch.setattr(directory, "_MOUNT_SECONDS", 0.05)
         patch.setattr(os.path, "isdir", lambda _: mended.wait())
         with pytest.raises(CwdNotFound, match="did not answer"):
-            await directory._existing("/mount", Settings())
+            await directory._existing("/mount", SimpleNamespace(settings=Settings(), host=session.host))
     mended.set()
 
 

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import shutil
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,13 +17,38 @@ def remove(path: Path) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
             path.unlink()
     else:
-        _bottom_up(path, _open_for_removal, _unlink, _rmdir)
+        _bottom_up(path, _open_for_change, _unlink, _rmdir)
 
 
 def prune(directory: Path) -> None:
     """Remove the empty directories here, this one included."""
     with suppress(OSError):
         _bottom_up(directory, _open_if_possible, lambda name, parent: None, _rmdir_if_empty)
+
+
+def unlock(directory: Path) -> None:
+    """Give a directory's owner back the rights to list it, enter it and change it."""
+    if (mode := directory.stat().st_mode) & 0o700 != 0o700:
+        directory.chmod(stat.S_IMODE(mode) | 0o700)
+
+
+def break_hard_links(top: Path, draft: Path) -> None:
+    """Replace each file that has a second name with a copy. `draft` is a free path on the same mount."""
+
+    def copy_if_shared(name: str, parent: int) -> None:
+        status = os.lstat(name, dir_fd=parent)
+        if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+            if not os.access(name, os.R_OK, dir_fd=parent):
+                os.chmod(name, stat.S_IMODE(status.st_mode) | stat.S_IRUSR, dir_fd=parent)
+            remove(draft)
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            with os.fdopen(os.open(name, flags, dir_fd=parent), "rb") as source, draft.open("xb") as copy:
+                shutil.copyfileobj(source, copy)
+            draft.chmod(status.st_mode & 0o777)
+            os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
+            os.replace(draft, name, dst_dir_fd=parent)
+
+    _bottom_up(top, _open_for_change, copy_if_shared, lambda name, parent: None)
 
 
 def make_directory(root: Path, path: str) -> None:
@@ -83,7 +110,7 @@ def _subdirectories(directory: int, on_file: Callable[[str, int], None]) -> list
     return [name for name, is_directory in entries if is_directory]
 
 
-def _open_for_removal(name: str, parent: int | None) -> int | None:
+def _open_for_change(name: str, parent: int | None) -> int | None:
     with suppress(FileNotFoundError):
         if not os.access(name, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):
             os.chmod(name, 0o700, dir_fd=parent)

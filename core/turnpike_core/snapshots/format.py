@@ -46,9 +46,13 @@ def git_refuses(path: str, *, symlink: bool = False) -> bool:
     return bool(_DOT_GIT.search(path) or (symlink and _MODULES.search(path)))
 
 
+def is_inside(path: str) -> bool:
+    return {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
 def checked_path(path: object) -> str:
     """Return a stored path, or raise `ValueError` if it does not name something inside the workspace."""
-    if not isinstance(path, str) or b"\0" in os.fsencode(path) or {"", ".", ".."} & set(path.split("/")):
+    if not isinstance(path, str) or b"\0" in os.fsencode(path) or not is_inside(path):
         raise ValueError(f"{path!r:.200} is no path inside a workspace")
     return path
 

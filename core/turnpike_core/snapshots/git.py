@@ -13,7 +13,7 @@ from turnpike_core.errors import DiskFull, WorkspaceFailed
 from turnpike_core.runtime.children import BlockingChild, run_child
 from turnpike_core.snapshots.scrub import scrub_credentials
 
-_FULL = (errno.ENOSPC, errno.EDQUOT)
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _PROGRESS = re.compile(rb"^(?:remote: )?[A-Z][\w ]+: +\d.*(?:\r|, done\. *$)\n?", re.M)
 
 
@@ -48,7 +48,7 @@ async def run_git(
         return output or b""
     said = _PROGRESS.sub(b"", scrub_credentials(errors)[-16_000:])
     cause = said.decode(errors="replace").strip()[-2000:] or f"status {status}"
-    if "Out of diskspace" in cause or any(os.strerror(number) in cause for number in _FULL):
+    if "Out of diskspace" in cause or any(os.strerror(number) in cause for number in FULL_DISK):
         raise _disk_full(cause)
     raise GitFailed(f"git {arguments[0]} failed: {cause}")
 
@@ -72,7 +72,7 @@ def disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in _FULL:
+        if error.errno in FULL_DISK:
             raise _disk_full(str(error)) from error
         raise WorkspaceFailed(f"a workspace's files could not be read or written: {error}") from error
 

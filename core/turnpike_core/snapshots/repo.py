@@ -16,7 +16,7 @@ from turnpike_core.errors import WorkspaceFailed, WorkspaceLost
 from turnpike_core.runtime.threads import in_thread, opened
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.compaction import landmarks
-from turnpike_core.snapshots.format import TREE, Pack, Packs, Snapshot, lost
+from turnpike_core.snapshots.format import TREE, Pack, Packs, Snapshot, is_inside, lost
 from turnpike_core.snapshots.git import GitFailed, run_git, split_paths
 from turnpike_core.values.units import MiB
 
@@ -41,6 +41,7 @@ skipHash = true
 _READER_CONFIG = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {}\n"
 # These attributes outrank every .gitattributes, so git converts no file on its way in or out.
 _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding !diff\n"
+_MAX_PATH_CHARACTERS = 4096
 _GIT_SECONDS = 900  # Without a timeout, git would wait for ever on a pipe that is named .gitignore.
 
 
@@ -58,6 +59,8 @@ class SnapshotRepo:
     def __init__(self, path: Path, work_tree: Path) -> None:
         self.path = path
         self.work_tree = work_tree
+        self.confined_to: Path | None = None
+        """The workspace, if a sandbox writes to it: nothing outside is then looked at by a path that it names."""
         self.index = path / "index"
         self.exclude = work_tree / ".git" / "info" / "exclude"
         self.packs = path / "objects" / "pack"
@@ -100,20 +103,27 @@ class SnapshotRepo:
         }
         try:
             async with asyncio.timeout(_GIT_SECONDS):
-                return await run_git(*arguments, cwd=self.work_tree, env=env, stdin=stdin, stdout=stdout)
+                return await self._run(arguments, env, stdin, stdout)
         except TimeoutError:
             raise WorkspaceFailed(
                 f"git {arguments[0]} did not finish within {_GIT_SECONDS:g} s; check the handler's disk, and that no "
                 ".gitignore or .gitattributes in the workspace is a pipe"
             ) from None
 
+    async def _run(
+        self, arguments: tuple[str | Path, ...], env: dict[str, str], stdin: bytes | IO[bytes], stdout: IO[bytes] | None
+    ) -> bytes:
+        return await run_git(*arguments, cwd=self.work_tree, env=env, stdin=stdin, stdout=stdout)
+
     async def paths_in(self, index: Path, object_format: str) -> list[str]:
         """The paths in the index of one of the workspace's repositories. Raises `GitFailed`.
 
-        Git reads an index with the hashes of the repository that it runs in, so this uses one of the same kind.
+        Git reads an index with the hashes of the repository that it runs in, so this uses one of the same kind. It
+        lists whatever names the file has, `../x` and `/x` too, so those are dropped here.
         """
         reader = await in_thread(self._index_reader, object_format)
-        return split_paths(await self.git("ls-files", "-z", index=index, git_dir=reader))
+        listed = await self.git("ls-files", "-z", index=index, git_dir=reader)
+        return await in_thread(_paths_inside, listed)
 
     def _index_reader(self, object_format: str) -> Path:
         """An empty repository with these hashes."""
@@ -257,6 +267,12 @@ class SnapshotRepo:
             yield file
         finally:
             file.unlink(missing_ok=True)
+
+
+def _paths_inside(listed: bytes) -> list[str]:
+    paths = [path for path in split_paths(listed) if len(path) <= _MAX_PATH_CHARACTERS]
+    slashed = b"/" + listed.replace(b"\0", b"/")
+    return list(filter(is_inside, paths)) if any(odd in slashed for odd in (b"//", b"/./", b"/../")) else paths
 
 
 def _has_good_checksum(pack: Path) -> bool:

@@ -5,14 +5,17 @@ import json
 import os
 import re
 import stat
+import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from urllib.parse import quote
 
+from turnpike_core.runtime.files import open_regular
+from turnpike_core.runtime.links import real_path
 from turnpike_core.snapshots.format import EXECUTABLE, FILE, SYMLINK
 from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.scrub import scrub_credentials, scrub_file_times
@@ -25,9 +28,11 @@ _LEFT_BEHIND = re.compile(
 _MAY_HOLD_URLS = re.compile(r"/(config|config\.worktree|MERGE_MSG)$|/logs/(HEAD$|refs/)")
 _OBJECT = re.compile(r"/objects/([0-9a-f]{2}/[0-9a-f]{38,}|pack/[^/]+)$")
 _PACK = re.compile(r"/objects/pack/pack-\w+\.(pack|idx)$")
-_SHA256 = re.compile(rb'^\s*objectformat\s*=\s*"?sha256', re.IGNORECASE | re.MULTILINE)
+_SHA256 = re.compile(rb'^[ \t]*objectformat[ \t]*=[ \t]*"?sha256', re.IGNORECASE | re.MULTILINE)
 _LISTED_LAST = {"packed-refs": 1, "pack": 1, "objects": 2}
 _CLOCK_TICK_NS = 20_000_000
+_HELD_BYTES = 64 * MiB
+_GROWTH_BYTES = 256 * MiB  # Only a sparse file gains more between being measured and being read.
 _KNOWN = "git-files.json"
 
 
@@ -108,7 +113,9 @@ def store(
             add(path, status)
     if any(entry.stamp != stamp(files[path]) for path, entry in entries.items()):
         # Git is running, and may have written objects since the first survey.
-        files = survey(repo.work_tree, dot_gits).files
+        measured, files = files, survey(repo.work_tree, dot_gits).files
+        objects = [status for path, status in files.items() if is_object(path) and travels(path, status)]
+        _check_growth(sum(status.st_size for status in measured.values()), sum(status.st_size for status in objects))
     for path, status in files.items():
         if is_object(path) and travels(path, status):
             add(path, status)
@@ -123,17 +130,33 @@ def store_file(
     file = repo.work_tree / path
     if stat.S_ISLNK(status.st_mode):
         return TreeEntry(SYMLINK, repo.write_object("blob", os.fsencode(file.readlink())), stamp(status))
-    with file.open("rb") as source:
-        status = os.fstat(source.fileno())
+    with open_regular(file) as source:
+        measured, status = status, os.fstat(source.fileno())
+        _check_growth(measured.st_size, status.st_size)
         # A second write in the same clock tick would not change the stamp.
         settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS
         if scrub and _MAY_HOLD_URLS.search(path):
-            oid = repo.write_object("blob", scrub_credentials(source.read()))
-        elif scrub and file.name == "index":
-            oid = repo.write_object("blob", scrub_file_times(source.read()))
+            oid = _store_scrubbed(repo, source, status.st_size)
+        elif scrub and file.name == "index" and status.st_size <= _HELD_BYTES:
+            oid = repo.write_object("blob", scrub_file_times(source.read(status.st_size)))
         else:
             oid = repo.write_stream("blob", source, status.st_size)
     return TreeEntry(EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE, oid, stamp(status) if settled else "")
+
+
+def _check_growth(measured: int, now: int) -> None:
+    """The size limit was applied to what was measured, so much more than that must be measured again."""
+    if now > measured + _GROWTH_BYTES:
+        raise EOFError("a file grew while it was read")
+
+
+def _store_scrubbed(repo: SnapshotRepo, source: IO[bytes], size: int) -> str:
+    with tempfile.SpooledTemporaryFile(MiB, dir=repo.path) as scrubbed:
+        while source.tell() < size and (lines := source.read(min(MiB, size)) + source.readline(MiB)):
+            scrubbed.write(scrub_credentials(lines))
+        length = scrubbed.tell()
+        scrubbed.seek(0)
+        return repo.write_stream("blob", scrubbed, length)
 
 
 def flat_tree(repo: SnapshotRepo, entries: Mapping[str, TreeEntry]) -> str:
@@ -142,7 +165,7 @@ def flat_tree(repo: SnapshotRepo, entries: Mapping[str, TreeEntry]) -> str:
     return repo.write_tree(named)
 
 
-def git_directory(root: Path, dot_git: str) -> Path | None:
+def git_directory(root: Path, dot_git: str, confined_to: Path | None = None) -> Path | None:
     """The directory that a `.git` stands for, or None if it lies outside the workspace.
 
     The `.git` of a submodule or a worktree is a file that names this directory.
@@ -150,35 +173,37 @@ def git_directory(root: Path, dot_git: str) -> Path | None:
     path = root / dot_git
     if os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for a name that is too long)
         path = path.parent / first_line(path).removeprefix("gitdir:").strip()
-    real = Path(os.path.realpath(path))
+    try:
+        real = real_path(path, confined_to)
+    except OSError:
+        return None
     return real if real.is_relative_to(os.path.realpath(root)) else None
 
 
 def first_line(file: Path) -> str:
     """The file's first line, or an empty string if it is not a readable file."""
-    with suppress(OSError):
-        if file.is_file():
-            with file.open("rb") as source:
-                return os.fsdecode(source.readline(4096).strip().replace(b"\0", b""))
+    with suppress(OSError), open_regular(file) as source:
+        return os.fsdecode(source.readline(4096).strip().replace(b"\0", b""))
     return ""
 
 
-def indexes(root: Path, dot_gits: Iterable[str]) -> dict[str, tuple[Path, str]]:
+def indexes(repo: SnapshotRepo, dot_gits: Iterable[str]) -> dict[str, tuple[Path, str]]:
     """The index of each repository that has one, with its stamp."""
     found = {}
     for dot_git in dot_gits:
         with suppress(OSError):
-            if (directory := git_directory(root, dot_git)) and (index := directory / "index").is_file():
+            directory = git_directory(repo.work_tree, dot_git, repo.confined_to)
+            if directory and (index := directory / "index").is_file():
                 found[dot_git] = index, stamp(index.stat())
     return found
 
 
-def object_format(directory: Path) -> str:
+def object_format(directory: Path, confined_to: Path | None = None) -> str:
     """Git's name for the hashes of the repository with this git directory. A worktree's are its main repository's."""
-    config = directory / first_line(directory / "commondir") / "config"
     with suppress(OSError):
-        if config.is_file():
-            with config.open("rb") as source:
+        config = real_path(directory / first_line(directory / "commondir") / "config", confined_to)
+        if confined_to is None or config.is_relative_to(confined_to.resolve()):
+            with open_regular(config) as source:
                 return "sha256" if _SHA256.search(source.read(MiB)) else "sha1"
     return "sha1"
 

@@ -37,7 +37,7 @@ async def restore(snapshot: Snapshot, blobs: Blobs, repo: SnapshotRepo) -> None:
     await repo.fetch(snapshot, blobs)  # Fetch first, so that lost or damaged blobs leave the directory untouched.
     wanted = await read_contents(repo, snapshot.commit)
     was_empty = await in_thread(lambda: not any(root.iterdir()))
-    old_worktrees = (await in_thread(worktrees.find, root, {".git", *wanted.dot_gits})).inside
+    old_worktrees = (await in_thread(worktrees.find, repo, {".git", *wanted.dot_gits})).inside
 
     await in_thread(_forget_modes, repo, wanted.manifest)
     await repo.git("read-tree", "--reset", f"{snapshot.commit}:files")
@@ -170,7 +170,7 @@ async def _remove_strays(repo: SnapshotRepo, dot_gits: set[str], old_worktrees: 
         pass
     # An ignored worktree's files are hidden from that listing. A worktree that the snapshot lists but does not
     # hold is left alone: an older handler omitted it, so this may be its only copy.
-    current = (await in_thread(worktrees.find, root, dot_gits)).inside
+    current = (await in_thread(worktrees.find, repo, dot_gits)).inside
     carried = {worktree for worktree in current if f"{worktree}/.git" in dot_gits}
     for worktree in carried | (set(old_worktrees) - set(current)):
         if await in_thread(listing.stat_files, root, [f"{worktree}/.git"]):

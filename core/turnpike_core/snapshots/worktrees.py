@@ -10,6 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from turnpike_core.runtime.files import open_regular
+from turnpike_core.runtime.links import real_path
+from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.repositories import first_line, git_directory
 
 
@@ -19,10 +22,10 @@ class Worktrees:
     outside: list[str] = field(default_factory=list)  # absolute
 
 
-def find(root: Path, dot_gits: Iterable[str]) -> Worktrees:
-    found, root = Worktrees(), root.resolve()
+def find(repo: SnapshotRepo, dot_gits: Iterable[str]) -> Worktrees:
+    found, root = Worktrees(), repo.work_tree.resolve()
     for dot_git in dot_gits:
-        for worktree in _linked_to(git_directory(root, dot_git)):
+        for worktree in _linked_to(git_directory(root, dot_git, repo.confined_to), root, repo.confined_to):
             if not worktree.is_relative_to(root):
                 found.outside.append(str(worktree))
             elif (parts := worktree.relative_to(root).parts) and ".git" not in parts:
@@ -30,13 +33,17 @@ def find(root: Path, dot_gits: Iterable[str]) -> Worktrees:
     return found
 
 
-def _linked_to(repository: Path | None) -> list[Path]:
+def _linked_to(repository: Path | None, root: Path, confined_to: Path | None) -> list[Path]:
+    """A path outside a confined workspace means a place in its sandbox, so the record is taken at its word."""
     worktrees = []
     with suppress(OSError):
         for record in (repository / "worktrees").iterdir() if repository else ():
             link = record / first_line(record / "gitdir")
-            if link.name == ".git" and first_line(link):
-                worktrees.append(Path(os.path.realpath(link.parent)))
+            if link.name == ".git":
+                with suppress(OSError):
+                    worktree = real_path(link.parent, confined_to)
+                    if (confined_to and not worktree.is_relative_to(root)) or first_line(worktree / ".git"):
+                        worktrees.append(worktree)
     return worktrees
 
 
@@ -50,8 +57,9 @@ def relink(root: Path, git_files: Collection[str]) -> list[str]:
         parts = named.split("/")
         for record in ("/".join(parts[at:]) for at in range(1, len(parts))):
             if (back := f"{record}/gitdir") in git_files and first_line(root / back).endswith(f"/{link}"):
-                (root / link).write_bytes(os.fsencode(f"gitdir: {root}/{record}\n"))
-                (root / back).write_bytes(os.fsencode(f"{root}/{link}\n"))
+                for path, line in ((link, f"gitdir: {root}/{record}\n"), (back, f"{root}/{link}\n")):
+                    with open_regular(root / path, "wb") as file:
+                        file.write(os.fsencode(line))
                 rewritten += (link, back)
                 break
     return rewritten

@@ -89,6 +89,10 @@ class Host(ABC):
         """
         return path
 
+    async def wrapper(self, job: "Job") -> Sequence[str]:
+        """The start of a command line, by which a child of the handler's sees only what every job does."""
+        return ()
+
     @abstractmethod
     async def spawn(self, command: Command, job: "Job", on_stderr: OnStderr) -> Child:
         """Start a program in `job.tree`, or raise `OSError`. `on_stderr` is given standard error in whole lines."""

@@ -59,6 +59,8 @@ class Grant:
     home: Path | None = None
     """The session's own, which lasts as long as the handler caches the session."""
     workspace: Path | None = None
+    set_aside: Path | None = None
+    """Where the workspace's copies with unsaved work lie, if there are any. They can only be read."""
     environment: Mapping[str, str] = field(default_factory=dict)
     needs: Needs = field(default_factory=Needs)
     repo: str | None = None

@@ -3,11 +3,13 @@
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from turnpike_core.errors import TranscriptLost
+from turnpike_core.errors import TranscriptLost, TranscriptNotSaved
+from turnpike_core.runtime.files import open_regular
+from turnpike_core.snapshots.git import FULL_DISK
 from turnpike_core.store.transcripts import StoredFile
 from turnpike_core.values.units import KiB, MiB
 
@@ -17,10 +19,28 @@ REMEDY = "send new_conversation: true to go on without it"
 _REPLACED_AT_ONCE = 64 * KiB  # This stays in the processor's cache from one pair to the next.
 
 
+@contextmanager
+def reading_transcript() -> Iterator[None]:
+    """Name the failure to read what an agent has written. A full disk keeps its own error."""
+    try:
+        yield
+    except (OSError, RecursionError) as error:
+        if getattr(error, "errno", None) in FULL_DISK:
+            raise
+        raise TranscriptNotSaved(
+            f"the agent's transcript could not be read ({error}); its files must be plain ones, which the handler can "
+            "read. The next turn goes on from what was stored"
+        ) from error
+
+
+def stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(path.parts) and not (path.is_absolute() or ".." in path.parts or "\0" in name)
+
+
 def path_in(folder: Path, name: str) -> Path:
     """The place of a stored file under an agent's home, or under a folder that stands in for one."""
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
+    if not stays_inside(name):
         raise TranscriptLost(f"the stored transcript names a file outside the agent's home; {REMEDY}")
     return folder / name
 
@@ -28,7 +48,7 @@ def path_in(folder: Path, name: str) -> Path:
 def create(path: Path) -> BinaryIO:
     """An empty file that only this user can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb")
+    return open_regular(path, "wb")
 
 
 def pieces(file: BinaryIO, start: int, end: int, size: int = CHUNK_BYTES) -> Iterator[bytes]:
@@ -40,7 +60,7 @@ def pieces(file: BinaryIO, start: int, end: int, size: int = CHUNK_BYTES) -> Ite
 def begins_with(path: Path, stored: StoredFile) -> bool:
     """Whether the file holds the stored bytes, perhaps with more after them."""
     crc = size = 0
-    with suppress(FileNotFoundError), path.open("rb") as file:
+    with suppress(FileNotFoundError), open_regular(path) as file:
         for piece in pieces(file, 0, stored.size):
             crc, size = zlib.crc32(piece, crc), size + len(piece)
         return (size, crc) == (stored.size, stored.crc)
@@ -50,7 +70,7 @@ def begins_with(path: Path, stored: StoredFile) -> bool:
 def replace_in(path: Path, pairs: Sequence[tuple[str, str]]) -> StoredFile:
     """Apply each pair in turn to the whole file, and return its new size and CRC."""
     crc = size = 0
-    with path.open("rb") as old:
+    with open_regular(path) as old:
         path.unlink()
         with create(path) as new:
             for piece in replaced(pieces(old, 0, os.fstat(old.fileno()).st_size, _REPLACED_AT_ONCE), pairs):

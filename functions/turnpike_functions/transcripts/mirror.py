@@ -8,12 +8,16 @@ from typing import BinaryIO
 
 import zstandard
 
-from turnpike_core.errors import TranscriptTooLarge
+from turnpike_core.errors import TranscriptNotSaved, TranscriptTooLarge
+from turnpike_core.runtime.files import open_regular
+from turnpike_core.snapshots.git import printable_path
 from turnpike_core.store.transcripts import Manifest, StoredFile, TranscriptChange
+from turnpike_core.values.text import quoted
 from turnpike_functions.agents.driver import Driver
-from turnpike_functions.transcripts.files import CHUNK_BYTES, REMEDY, pieces
+from turnpike_functions.transcripts.files import CHUNK_BYTES, REMEDY, pieces, reading_transcript, stays_inside
 
 _TAIL_BYTES = 1024
+_MAX_SANDBOX_FILES = 20_000  # Each has an entry in Redis, even if it is empty.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,8 @@ class TranscriptGrowth:
     last_read: dict[str, _LastRead] = field(default_factory=dict)
     size: int = 0
     """The bytes in all the conversation's files, once the change is stored."""
+    unfinished: int = 0
+    """The bytes that were passed over after the last lines of its logs."""
 
     def __bool__(self) -> bool:
         return bool(self.change.files or self.change.dropped or self.change.replace)
@@ -54,7 +60,7 @@ class Mirror:
         self._last_read: dict[str, _LastRead] = {}
         self._manifest_at_turn_start = self._manifest
         for name, stored in manifest.items():
-            with (driver.home / name).open("rb") as file:
+            with open_regular(driver.home / name) as file:
                 self._last_read[name] = _LastRead(_stamp(os.fstat(file.fileno())), _tail(file, stored.size))
 
     def begin_turn(self) -> bool:
@@ -65,6 +71,7 @@ class Mirror:
         except OSError:
             return False
 
+    @reading_transcript()
     def growth(self, native_id: str | None, *, whole: bool = False, final: bool = False) -> TranscriptGrowth:
         """Read what is not stored yet, or with `whole`, everything.
 
@@ -76,6 +83,7 @@ class Mirror:
         is_new = native_id != self._native_id
         if not names:
             return TranscriptGrowth(TranscriptChange(replace=is_new and final and self._native_id is not None))
+        self._check_names(names)
         growth = TranscriptGrowth(TranscriptChange(native_id, replace=whole or is_new))
         if not growth.change.replace:
             unlisted = self._manifest.keys() - set(names)
@@ -106,11 +114,12 @@ class Mirror:
         if growth.change.replace:
             self._native_id = growth.change.native_id
 
+    @reading_transcript()
     def _has(self, mark: bytes, before: Manifest, after: Manifest) -> bool:
         for name, stored in after.items():
             start = before.get(name, StoredFile()).size
             if name.endswith(".jsonl") and stored.size > start:
-                with suppress(FileNotFoundError), (self._driver.home / name).open("rb") as file:
+                with suppress(FileNotFoundError), open_regular(self._driver.home / name) as file:
                     if _contains(file, mark, start, stored.size):
                         return True
         return False
@@ -129,10 +138,13 @@ class Mirror:
         stored, last_read = (None, None) if change.replace else (self._manifest.get(name), self._last_read.get(name))
         if last_read and last_read.stamp == _stamp(path.stat()):
             return
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             status = os.fstat(file.fileno())
             is_log = name.endswith(".jsonl")
+            if status.st_size + growth.unfinished > 2 * self._max_bytes:  # A sparse file could be searched for ever.
+                self._check_size(status.st_size + growth.unfinished)
             end = _end_of_last_line(file, status.st_size) if is_log else status.st_size
+            growth.unfinished += status.st_size - end
             grew = is_log and stored and last_read and end >= stored.size and last_read.continues_in(file, stored.size)
             base = stored if grew and stored else StoredFile()
             growth.size += end - (stored.size if stored else 0)
@@ -146,6 +158,17 @@ class Mirror:
             change.files[name] = StoredFile(size, crc, base.chunks + len(chunks))
             change.first_chunks[name] = base.chunks
             change.chunks += chunks
+
+    def _check_names(self, names: list[str]) -> None:
+        """A driver may have taken a name from what its agent wrote."""
+        if len(names) > _MAX_SANDBOX_FILES and self._driver.is_sandboxed:
+            raise TranscriptTooLarge(f"the session's transcript has more than {_MAX_SANDBOX_FILES:,} files; {REMEDY}")
+        for name in names:
+            if name not in self._manifest and not (stays_inside(name) and printable_path(name) == name):
+                raise TranscriptNotSaved(
+                    f"the agent's transcript has the file {quoted(printable_path(name))}, which is outside its home or "
+                    "is not named in UTF-8"
+                )
 
     def _check_size(self, total: int) -> None:
         if total > self._max_bytes:

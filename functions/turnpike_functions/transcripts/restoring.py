@@ -9,12 +9,21 @@ from pathlib import Path, PurePosixPath
 import zstandard
 
 from turnpike_core.errors import TranscriptLost
+from turnpike_core.runtime.files import open_regular
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.transcripts import DAMAGED, Manifest, Replacements, StoredFile, Transcripts
 from turnpike_core.values.text import quoted
 from turnpike_functions.agents.driver import Driver
-from turnpike_functions.transcripts.files import CHUNK_BYTES, REMEDY, begins_with, create, path_in, replace_in
+from turnpike_functions.transcripts.files import (
+    CHUNK_BYTES,
+    REMEDY,
+    begins_with,
+    create,
+    path_in,
+    replace_in,
+    stays_inside,
+)
 from turnpike_functions.transcripts.staging import install, staging
 
 
@@ -72,7 +81,7 @@ def _damaged(name: str) -> TranscriptLost:
 
 def _unpack(chunks: list[bytes], path: Path, so_far: StoredFile) -> StoredFile:
     decompressor, size, crc = zstandard.ZstdDecompressor(), so_far.size, so_far.crc
-    with path.open("ab") as file:
+    with open_regular(path, "ab") as file:
         for chunk in chunks:
             # The decompressor allocates whatever size a chunk claims to have.
             if zstandard.frame_content_size(chunk) > CHUNK_BYTES:
@@ -115,7 +124,7 @@ def _outdated(names: list[str], manifest: Manifest) -> Iterator[str]:
     """
     stored = [PurePosixPath(name) for name in manifest]
     folders, base_names = {path.parent for path in stored}, {path.name for path in stored}
-    for name in set(names) - manifest.keys():
+    for name in filter(stays_inside, set(names) - manifest.keys()):
         path = PurePosixPath(name)
         if path.suffix == ".jsonl" or path.parent in folders or path.name in base_names:
             yield name

@@ -15,6 +15,10 @@ from turnpike_functions.transcripts.files import REMEDY
 _NO_SUCH_NAME = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EEXIST)
 
 
+class Obstructed(TranscriptLost):
+    """Another kind of file is where one of the transcript's belongs."""
+
+
 @asynccontextmanager
 async def staging(home: Path, incarnation: str) -> AsyncIterator[Path]:
     """An empty folder, which is deleted on exit. It is named after the session's life, for `remove_abandoned`."""
@@ -32,7 +36,7 @@ async def staging(home: Path, incarnation: str) -> AsyncIterator[Path]:
         except OSError as error:
             if error.errno not in _NO_SUCH_NAME:
                 raise
-            raise TranscriptLost(
+            raise Obstructed(
                 f"the stored transcript names a file that cannot be made ({error.strerror}); {REMEDY}"
             ) from None
     finally:

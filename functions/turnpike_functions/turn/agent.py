@@ -3,19 +3,27 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
+from turnpike_core.errors import AgentCrashed, AgentIdle, AgentStartFailed, TranscriptNotSaved, TranscriptTooLarge
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.transcripts import Manifest
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.cache import CacheEntry
 from turnpike_functions.running_agent import RunningAgent
+from turnpike_functions.transcripts import homes
 from turnpike_functions.transcripts.borrowing import take_over
 from turnpike_functions.transcripts.mirror import Mirror
 from turnpike_functions.transcripts.restoring import StoredTranscript, restore
 from turnpike_functions.turn.attempt import Attempt
+from turnpike_functions.turn.ending import ending_so_far
+from turnpike_functions.turn.report import Unforeseen
 from turnpike_functions.turn.resolve import ResolvedTurn
 from turnpike_functions.warm import Conversation, WarmPool
+
+_MAY_COME_FROM_JUNK = (AgentStartFailed, AgentCrashed, AgentIdle, TranscriptNotSaved, TranscriptTooLarge, Unforeseen)
 
 
 async def driver_on_host(attempt: Attempt, driver: Driver) -> Driver:
@@ -23,7 +31,18 @@ async def driver_on_host(attempt: Attempt, driver: Driver) -> Driver:
         return driver
     spec, home = attempt.claim.spec, attempt.settings.homes_dir / attempt.claim.session
     attempt.grant.home = home
+    with boundary(f"deleting the home {home}"):
+        await in_thread(homes.delete_if_condemned, home)
     return await driver.granting(attempt.grant, home, driver.entry.contract.config_model.parse(spec.config), spec.live)
+
+
+async def condemn_spoilt_home(attempt: Attempt) -> None:
+    """What a sandbox has left in its home must not fail the session's next turn too."""
+    code = ending_so_far(attempt.report).outcome.error_code
+    failed = isinstance(attempt.report.failure, _MAY_COME_FROM_JUNK)
+    if attempt.grant.home and (failed or any(code == kind.code for kind in _MAY_COME_FROM_JUNK)):
+        with boundary("marking a home to be replaced"):
+            await in_thread(homes.condemn, attempt.grant.home)
 
 
 @asynccontextmanager
@@ -48,7 +67,8 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, warm: WarmPool) -> Conve
         return None
     async with AsyncExitStack() as unless_suited:
         unless_suited.push_async_callback(conversation.agent.end)
-        if conversation.agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
+        is_in_place = conversation.directories == await _directories(attempt)
+        if is_in_place and conversation.agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
             attempt.resume(conversation.agent.job)
             unless_suited.pop_all()
             return conversation
@@ -56,9 +76,31 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, warm: WarmPool) -> Conve
 
 
 async def _start(attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry) -> Conversation:
+    restoring = partial(_restore, attempt, turn, driver, cached)
+    turn, mirror = await (homes.moving_in(driver, restoring) if driver.is_sandboxed else restoring())
+    directories = await _directories(attempt)
+    agent = await RunningAgent.start(driver, turn, attempt.new_job())
+    return Conversation(agent, mirror, attempt.claim.incarnation, directories)
+
+
+async def _directories(attempt: Attempt) -> tuple[object, ...]:
+    """A sandbox stays in the directories that it began with, even if a handler has since replaced them.
+
+    Its mounts keep their inodes' numbers from being used again.
+    """
+    grant = attempt.grant
+    paths = (grant.home, grant.workspace, grant.set_aside)
+    return await in_thread(lambda: tuple(map(_identity, paths))) if attempt.host.isolates else ()
+
+
+def _identity(path: Path | None) -> tuple[int, int] | None:
+    return ((status := path.stat()).st_dev, status.st_ino) if path and path.exists() else None
+
+
+async def _restore(
+    attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry
+) -> tuple[ResolvedTurn, Mirror]:
     claim, manifest = attempt.claim, Manifest()
-    if driver.is_sandboxed:
-        await in_thread(driver.move_in)
     if turn.native_id:
         is_tracked, manifest = cached.tracks(turn.native_id), claim.manifest
         cached.note(turn.native_id)
@@ -68,8 +110,7 @@ async def _start(attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: C
         change = await take_over(driver, _stored(attempt, claim.borrowed_id), turn.cwd, workspace, cached.note)
         await attempt.store.leases.checkpoint(attempt.lease, change, snapshot=None, has_prompt=False)
         turn, manifest = replace(turn, native_id=change.native_id), change.files
-    mirror = await in_thread(Mirror, driver, turn.native_id, manifest, attempt.settings.max_transcript_bytes)
-    return Conversation(await RunningAgent.start(driver, turn, attempt.new_job()), mirror, claim.incarnation)
+    return turn, await in_thread(Mirror, driver, turn.native_id, manifest, attempt.settings.max_transcript_bytes)
 
 
 def _stored(attempt: Attempt, native_id: str) -> StoredTranscript:

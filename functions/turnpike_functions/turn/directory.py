@@ -46,7 +46,7 @@ async def working_directory(
         try:
             workspace = await _open(attempt, turn, workspaces, warnings)
             on_exit.push_async_callback(_release, attempt, workspace)
-            if not await in_thread(os.path.isdir, path := workspace.path / turn.subdir):
+            if not (path := await in_thread(workspace.directory, turn.subdir)):
                 raise CwdNotFound(f"the workspace that cwd is routed to has no directory {quoted(turn.subdir)}")
             if turn.spec.files:
                 await on_exit.enter_async_context(sent_files(attempt, turn, workspace, warm))

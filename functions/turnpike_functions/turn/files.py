@@ -21,7 +21,8 @@ async def sent_files(attempt: Attempt, turn: ResolvedTurn, workspace: Workspace,
     A turn can be continued only from a checkpoint, and its first one has the files. So a turn that is continued
     finds them as the agent left them.
     """
-    files, incoming = turn.spec.files, await in_thread(Incoming, workspace.path, turn.subdir, workspace.staging)
+    files, root = turn.spec.files, workspace.path
+    incoming = await in_thread(Incoming, root, turn.subdir, workspace.staging, is_sandboxed=workspace.is_sandboxed)
     places = await in_thread(incoming.places, files)
     workspace.carry(places)
     is_withdrawn = False

@@ -40,6 +40,7 @@ async def drop_oversized_workspace(attempt: Attempt, cache: Cache, workspaces: W
             async with cache.using(attempt.claim.session, attempt.claim.incarnation):
                 await workspaces.forget(attempt.claim.session)
                 if attempt.grant.home:
+                    attempt.save_again = None  # It would store that there is no transcript.
                     await in_thread(remove, attempt.grant.home)
 
 

@@ -1,5 +1,6 @@
 """Turning a workspace, which an agent may be changing, into a commit in its snapshot repo."""
 
+import errno
 import os
 import stat
 from contextlib import suppress
@@ -17,6 +18,7 @@ from turnpike_functions.workspaces import scanner, size_limit
 Files = dict[str, os.stat_result]
 
 _ATTEMPTS = 5
+_CHANGED_MEANWHILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO)
 _USUAL_MODES = (0o644, 0o664, 0o755, 0o775)
 
 
@@ -56,7 +58,9 @@ class Snapshotter:
         for _ in range(_ATTEMPTS):
             try:
                 return await self._capture(start_tree, what_fits)
-            except (GitFailed, FileNotFoundError, NotADirectoryError, IsADirectoryError, EOFError) as error:
+            except (GitFailed, EOFError, OSError) as error:
+                if isinstance(error, OSError) and error.errno not in _CHANGED_MEANWHILE:
+                    raise
                 cause = error  # Most often, a file went away between being listed and being read.
         raise WorkspaceFailed(f"the workspace could not be saved in {_ATTEMPTS} attempts: {cause}") from cause
 
@@ -126,7 +130,7 @@ class Snapshotter:
         """
         dot_gits, self.left_behind = await self._scanner.find(self._directories, new)
         carried = await self._kept_files(dot_gits)
-        linked = await in_thread(worktrees.find, self._root, dot_gits)
+        linked = await in_thread(worktrees.find, self.repo, dot_gits)
         self.left_behind |= dict.fromkeys(linked.outside, scanner.OUTSIDE)
         # The outer listing misses a worktree that is ignored, and a repository whose path the index cannot hold.
         pending, seen = [*linked.inside, *filter(git_refuses, new.repositories)], set()
@@ -205,11 +209,12 @@ class Snapshotter:
 
     async def _tracked_paths(self, dot_gits: set[str]) -> set[str]:
         known, self._tracked = self._tracked, {}
-        for dot_git, (index, now) in (await in_thread(repositories.indexes, self._root, dot_gits)).items():
+        for dot_git, (index, now) in (await in_thread(repositories.indexes, self.repo, dot_gits)).items():
             stamp, paths = known.get(dot_git, ("", set()))
             if stamp != now:
                 with suppress(GitFailed):  # An index that git cannot read still travels as a file.
-                    listed = await self.repo.paths_in(index, await in_thread(repositories.object_format, index.parent))
+                    hashes = await in_thread(repositories.object_format, index.parent, self.repo.confined_to)
+                    listed = await self.repo.paths_in(index, hashes)
                     prefix = dot_git.removesuffix(".git")
                     paths = {prefix + path for path in listed}
             self._tracked[dot_git] = (now, paths)

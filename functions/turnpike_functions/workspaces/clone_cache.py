@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import IO
+from urllib.parse import quote
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.runtime.boundaries import boundary
@@ -20,11 +21,13 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.git import GitFailed
 from turnpike_functions.disk import disk_usage
-from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent
+from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent, is_local
 
 log = logging.getLogger(__name__)
 
 _LOCK_POLL_SECONDS = 0.05
+# A sandbox could write to the cache's files through a hard link, and the operator's template may hold secrets.
+_FOR_SANDBOX = ("--no-hardlinks", "--template=")
 
 
 class CloneCache:
@@ -98,7 +101,8 @@ class _BareClone:
         self.path, self.lock = path, _FileLock(path)
         self.waited = 0.0
         """How long the lock's last holder went without progress. It counts against this turn's timeout too."""
-        self._git, self._repo = git, repo
+        # Given a path, git would open it here too, as a bundle or a `.git` file. Given a URL, only `upload_pack` does.
+        self._git, self._repo = git, f"file://{quote(repo)}" if git.is_for_sandbox and repo.startswith("/") else repo
         self._cached = self._fetched = False
 
     async def take(self, max_wait: float) -> bool:
@@ -130,7 +134,10 @@ class _BareClone:
         await self._update()
         found = await self._resolve(ref)
         self._fetched = True
-        await self._git.local(directory, "clone", "-q", "--no-checkout", "--origin=origin", self.path, ".")
+        options = _FOR_SANDBOX if self._git.is_for_sandbox else ()
+        await self._git.local(directory, "clone", "-q", "--no-checkout", "--origin=origin", *options, self.path, ".")
+        if self._git.is_for_sandbox:
+            await in_thread(lambda: [(directory / ".git" / name).mkdir(exist_ok=True) for name in ("hooks", "info")])
         return found
 
     async def is_damaged(self) -> bool:
@@ -177,8 +184,8 @@ class _BareClone:
 
     async def _remote(self, verb: str, *arguments: str) -> str:
         waited, self.waited = self.waited, 0
-        if upload_pack := _upload_pack_for(self._repo):
-            arguments = (f"--upload-pack={upload_pack}", *arguments)
+        if is_local(self._repo):
+            arguments = (f"--upload-pack={self._git.upload_pack}", *arguments)
         output = await self._git.remote(self.path, verb, *arguments, waited=waited, on_progress=self.lock.touch)
         await in_thread(self.lock.touch)
         return output
@@ -230,14 +237,6 @@ class _FileLock:
     def close(self) -> None:
         if self._file:
             self._file.close()
-
-
-def _upload_pack_for(repo: str) -> str | None:
-    """The command that serves a local repository, which `repo_paths` allows even if another user owns it.
-
-    Git hands no setting down to this command, which only reads, and runs none of the repository's hooks or filters.
-    """
-    return "git -c 'safe.directory=*' upload-pack" if repo.startswith(("/", "file://")) else None
 
 
 def make_empty(directory: Path) -> None:

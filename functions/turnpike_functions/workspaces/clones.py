@@ -1,7 +1,9 @@
 """Starting a workspace from a repository, with its submodules and its LFS files."""
 
 import re
+import shutil
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +18,8 @@ from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.repositories import object_format
 from turnpike_functions.guard import ProcessTree
 from turnpike_functions.workspaces.clone_cache import CloneCache, make_empty
-from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent
-from turnpike_functions.workspaces.lfs import fetch_lfs
+from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent, is_local
+from turnpike_functions.workspaces.lfs import delete_logs, fetch_lfs
 from turnpike_functions.workspaces.size_limit import file_bytes
 from turnpike_functions.workspaces.submodules import Submodule, submodules_of
 
@@ -42,18 +44,20 @@ class Clones:
         self._settings = settings
         self._cache = CloneCache(settings)
 
-    async def check_out(self, repo: str, ref: str | None, directory: Path, tree: ProcessTree) -> Checkout:
-        """Clone into an empty directory."""
-        git = HandlerGit(self._settings, tree)
+    async def check_out(
+        self, repo: str, ref: str | None, directory: Path, tree: ProcessTree, wrapper: Sequence[str] = ()
+    ) -> Checkout:
+        """Clone into an empty directory, which no sandbox has seen. `wrapper` is the host's."""
+        git = HandlerGit(self._settings, tree, wrapper)
         cloning = _Cloning(self._settings, self._cache, git, directory)
         try:
             commit = await cloning.clone(repo, ref, directory)
             await cloning.fill_submodules()
             await cloning.fetch_lfs()
         except GitFailed as error:
+            access = "that it lies in sandbox_mounts" if wrapper and is_local(repo) else "the handler's git credentials"
             raise WorkspaceFailed(
-                f'workspace.repo "{repo}" could not be cloned; check it, workspace.ref, and the handler\'s git '
-                f"credentials. {error}"
+                f'workspace.repo "{repo}" could not be cloned; check it, workspace.ref, and {access}. {error}'
             ) from error
         return Checkout(commit, tuple(cloning.warnings), tuple(cloning.repositories), git)
 
@@ -107,6 +111,7 @@ class _Cloning:
     async def fetch_lfs(self) -> None:
         for directory in self.repositories:
             self.warnings += await fetch_lfs(self._git, self._settings, self._workspace, directory)
+        await in_thread(delete_logs, self._workspace, self.repositories)
 
     async def _fill(self, submodule: Submodule) -> bool:
         """Clone a submodule. Returns False if the repository asks for it to be left empty."""
@@ -134,11 +139,17 @@ class _Cloning:
 
 
 def link_packs(snapshot_repo: SnapshotRepo) -> None:
-    """Link a fresh clone's packs into its snapshot repo, which then need not compress each file again."""
+    """Link a fresh clone's packs into its snapshot repo, which then need not compress each file again.
+
+    They are copied if a sandbox is to have the clone.
+    """
     snapshot_repo.prepare()
-    repository = snapshot_repo.work_tree / ".git"
+    repository, packs = snapshot_repo.work_tree / ".git", snapshot_repo.packs
     if object_format(repository) == "sha1":  # A snapshot repo reads no other packs.
         for pattern in ("*.pack", "*.idx"):
             for file in (repository / "objects" / "pack").glob(pattern):
-                with suppress(OSError):  # Without hard links, the first capture is only slower.
-                    (snapshot_repo.packs / file.name).hardlink_to(file)
+                with suppress(OSError):  # Without them, the first capture is only slower.
+                    if snapshot_repo.confined_to:
+                        shutil.copyfile(file, snapshot_repo.path / "tmp" / file.name).replace(packs / file.name)
+                    else:
+                        (packs / file.name).hardlink_to(file)

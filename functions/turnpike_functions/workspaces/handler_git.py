@@ -1,8 +1,9 @@
 """Git with the handler's configuration and credentials. It never prompts, runs no hook, and times out on silence."""
 
 import os
+import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,14 +40,30 @@ class ServerSilent(GitFailed):
     pass
 
 
+def is_local(repo: str) -> bool:
+    return repo.startswith(("/", "file://"))
+
+
 class HandlerGit:
     """Runs git in a `ProcessTree`.
 
     Git does not get the tree's tag, so that an ssh master connection, which may serve other turns, outlives the tree.
     """
 
-    def __init__(self, settings: Settings, tree: ProcessTree) -> None:
-        self._settings, self._tree = settings, tree
+    def __init__(self, settings: Settings, tree: ProcessTree, wrapper: Sequence[str] = ()) -> None:
+        """`wrapper` is the host's, for reading local repositories."""
+        self._settings, self._tree, self._wrapper = settings, tree, wrapper
+        self.is_for_sandbox = settings.isolation == "sandbox"
+
+    @property
+    def upload_pack(self) -> str:
+        """The command that serves a local repository, which `repo_paths` allows even if another user owns it.
+
+        Git hands no setting down to this command, which only reads, and runs none of the repository's hooks or filters.
+        But a repository can name others to read from, so for a sandbox the command sees no more than a sandbox does.
+        """
+        command = shlex.join([*self._wrapper, "git", "-c", "safe.directory=*", "upload-pack"])
+        return f'env -i PATH="$PATH" GIT_PROTOCOL="$GIT_PROTOCOL" {command}' if self._wrapper else command
 
     async def local(self, directory: Path, *arguments: str | Path, stdin: bytes = b"") -> str:
         return await self._run(directory, arguments, lambda child: child.communicate(stdin or None), _OFFLINE, stdin)

@@ -1,17 +1,19 @@
 """Writing a request's `files` into a workspace, all or none. Everything here blocks.
 
-No program of the session's runs meanwhile, so a path that has been checked stays as it was.
+No program of the session's runs meanwhile, so a path that has been checked stays as it was. If one in a sandbox did,
+the handler could still go through no link that it made.
 """
 
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from turnpike_core.contract.files import NOT_WITH_GATE, SentFile, is_configuration
 from turnpike_core.errors import FilesRefused
+from turnpike_core.runtime.links import real_path
 from turnpike_core.runtime.trees import remove
 from turnpike_core.values.text import quoted
 
@@ -23,19 +25,20 @@ _REASONS = {
 
 
 class Incoming:
-    def __init__(self, root: Path, subdir: str, staging: Path) -> None:
+    def __init__(self, root: Path, subdir: str, staging: Path, *, is_sandboxed: bool = False) -> None:
         """`staging` is a private directory on the workspace's file system. It is made when it is needed."""
         self._root, self._subdir, self._staging = root.resolve(), subdir, staging
+        self._confined_to = root if is_sandboxed else None
         self._undo = ExitStack()
 
     def places(self, files: Sequence[SentFile]) -> list[str]:
         """Where in the workspace the files lie once links are followed. One that would lie outside is left out."""
-        real = (self._real(file) for file in files)
+        real = _real_paths(map(self._named, files), self._confined_to)
         return [str(path.relative_to(self._root)) for path in real if self._root in path.parents]
 
     def write(self, files: Sequence[SentFile], *, is_gated: bool) -> None:
         """Raises `FilesRefused`, or `OSError` for a full disk. Call `undo` after any failure."""
-        targets = [self._real(file) for file in files]
+        targets = [self._target(index, file) for index, file in enumerate(files)]
         self._check(files, targets, is_gated)
         remove(self._staging)
         self._staging.mkdir(parents=True)
@@ -57,17 +60,21 @@ class Incoming:
         """Delete the files that were replaced."""
         remove(self._staging)
 
-    def _real(self, file: SentFile) -> Path:
-        return Path(os.path.realpath(self._root / self._subdir / file.os_path))
+    def _named(self, file: SentFile) -> Path:
+        return self._root / self._subdir / file.os_path
+
+    def _target(self, index: int, file: SentFile) -> Path:
+        with _refusing(index, file):
+            return real_path(self._named(file), self._confined_to)
 
     def _check(self, files: Sequence[SentFile], targets: Sequence[Path], is_gated: bool) -> None:
-        linked = _linked_configuration(self._root) if is_gated else set()
+        linked = _linked_configuration(self._root, self._confined_to) if is_gated else set()
         for index, (file, target) in enumerate(zip(files, targets, strict=True)):
             if target != self._root and self._root not in target.parents:
                 raise _refusal(index, file, "a link leads it out of the workspace")
-            named = self._root / self._subdir / file.os_path
+            named = self._named(file)
             with _refusing(index, file):
-                _status(named, follow=True)  # `realpath` passes over a loop.
+                _status(target if self._confined_to else named, follow=True)  # `realpath` passes over a loop.
             if is_gated and any(_is_configuration(self._root, path, linked) for path in (named, target)):
                 raise _refusal(index, file, NOT_WITH_GATE)
 
@@ -118,13 +125,19 @@ def _may_be_git_dir(directory: Path) -> bool:
     return os.path.lexists(head := directory / "HEAD") and not os.path.isdir(head)  # noqa: PTH112 (`Path` may raise)
 
 
-def _linked_configuration(root: Path) -> set[Path]:
+def _linked_configuration(root: Path, confined_to: Path | None) -> set[Path]:
     """All that configuration leads to, as when `.claude` is a link to `config`, and `config/hooks` one to `bin`."""
     links, linked = set(_links(root)), set[Path]()
     while found := {link for link in links if _is_configuration(root, link, linked)}:
         links -= found
-        linked |= {Path(os.path.realpath(link)) for link in found}
+        linked |= set(_real_paths(found, confined_to))
     return linked
+
+
+def _real_paths(paths: Iterable[Path], confined_to: Path | None) -> Iterator[Path]:
+    for path in paths:
+        with suppress(OSError):  # It leads nowhere.
+            yield real_path(path, confined_to)
 
 
 def _links(root: Path) -> Iterator[Path]:

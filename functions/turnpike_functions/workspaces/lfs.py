@@ -12,12 +12,17 @@ from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource, check_source
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.runtime.threads import in_thread
+from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.git import GitFailed, printable_path
-from turnpike_functions.workspaces.handler_git import HandlerGit
+from turnpike_core.snapshots.repositories import git_directory
+from turnpike_functions.workspaces.handler_git import HandlerGit, is_local
 from turnpike_functions.workspaces.size_limit import file_bytes
 
 _POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(?:.*\n)*?size (\d{1,20})\s*")
 _POINTER_BYTES = 1024
+_LOCAL = (
+    "a handler reads no local LFS store for a sandbox; run `git lfs install --local && git lfs pull` in workspace.setup"
+)
 # Over ssh the HTTPS endpoint is only a guess, and the server names the real one.
 _ENDPOINT = re.compile(r"^Endpoint(?: \(.*?\))?=(.*) \(auth=.*\)(?:\n  SSH=(.*))?$", re.M)
 
@@ -29,8 +34,8 @@ async def fetch_lfs(git: HandlerGit, settings: Settings, workspace: Path, direct
         return []
     try:
         if not (why := await _reason_to_skip(git, settings, workspace, directory, sum(pointers.values()))):
-            # Without a filter, git would report each fetched file as changed.
-            if not await _smudge_filter(git, directory):
+            # Without a filter, git would report each fetched file as changed. A sandbox lacks the handler's.
+            if git.is_for_sandbox or not await _smudge_filter(git, directory):
                 await git.local(directory, "lfs", "install", "--local", "--skip-repo")
             await git.remote(directory, "lfs", "pull", "origin")
     except GitFailed as error:
@@ -41,6 +46,13 @@ async def fetch_lfs(git: HandlerGit, settings: Settings, workspace: Path, direct
     why = why or "git-lfs is configured to leave them out"
     message = f'{len(left)} of the Git LFS files, such as "{example}", are only pointers: {why}'
     return [TurnWarning(code="lfs_not_fetched", message=message)]
+
+
+def delete_logs(workspace: Path, repositories: Iterable[Path]) -> None:
+    """git-lfs logs each failure with git's variables, which may hold the handler's credentials. This blocks."""
+    for directory in repositories:
+        if found := git_directory(workspace, str(directory.relative_to(workspace) / ".git")):
+            remove(found / "lfs" / "logs")
 
 
 async def _reason_to_skip(
@@ -54,10 +66,14 @@ async def _reason_to_skip(
     # `.git` keeps a second copy of each file.
     if await in_thread(file_bytes, workspace) + 2 * size > settings.max_workspace_bytes:
         return "with them the workspace would be too large; raise TURNPIKE_MAX_WORKSPACE_BYTES"
+    if git.is_for_sandbox and is_local(await git.local(directory, "config", "--get", "remote.origin.url")):
+        return _LOCAL
     if await git.local(directory, "ls-files", "--", ":(icase).lfsconfig"):
         if not (endpoints := _ENDPOINT.findall(await git.local(directory, "lfs", "env"))):
             return "git-lfs does not say which server .lfsconfig names, so that cannot be checked"
         for url, ssh in endpoints:
+            if git.is_for_sandbox and is_local(url):
+                return _LOCAL
             try:
                 await in_thread(check_source, WorkspaceSource(repo=ssh or url), settings)
             except InvalidRequest as error:

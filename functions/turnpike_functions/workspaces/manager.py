@@ -23,6 +23,7 @@ from turnpike_functions.workspaces.clones import Clones, link_packs
 from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker
 from turnpike_functions.workspaces.owned_chain import OwnedChain
 from turnpike_functions.workspaces.places import Place, Places
+from turnpike_functions.workspaces.sandboxed_repo import SandboxedRepo
 from turnpike_functions.workspaces.setup import run_setup
 from turnpike_functions.workspaces.sharing import Sharing
 from turnpike_functions.workspaces.workspace import Workspace
@@ -65,8 +66,13 @@ class Workspaces:
         with disk_errors():
             place = await in_thread(self._places.take, key, unscoped=unscoped)
             job.grant.workspace, job.grant.repo = place.path, source.repo
+            job.grant.set_aside, is_sandboxed = place.aside, job.host.isolates
             found = await in_thread(_marker_of, place, blob_prefix)
-            snapshot_repo = SnapshotRepo(place.snapshot_repo, place.path)
+            if found and is_sandboxed:
+                await in_thread(place.fit_for_sandbox, was_sandboxed=found.sandboxed)
+            if found and (found.sandboxed != is_sandboxed or await _lacks_home(job)):
+                found.setup = None  # What the command put in the home is not in this one.
+            snapshot_repo = (SandboxedRepo if is_sandboxed else SnapshotRepo)(place.snapshot_repo, place.path)
             chain = (
                 HeldChain(snapshot_repo, self._blobs, *held_in)
                 if held_in
@@ -80,7 +86,7 @@ class Workspaces:
                 await in_thread(place.start_afresh)
                 found = None
             # The new marker names no commit until a clean release, so a turn that crashes is followed by a restore.
-            marker = Marker(blob_prefix=blob_prefix, turn=secrets.token_hex(8))
+            marker = Marker(blob_prefix=blob_prefix, turn=secrets.token_hex(8), sandboxed=is_sandboxed)
             if found:
                 marker.setup, marker.unsaved = found.setup, found.unsaved
             await in_thread(marker.write, place.marker)
@@ -142,7 +148,8 @@ class Workspaces:
         return snapshotter
 
     async def _clone(self, url: str, ref: str | None, workspace: Workspace, chain: PackChain, job: Job) -> None:
-        checkout = await self._clones.check_out(url, ref, workspace.path, job.tree)
+        wrapper = await job.host.wrapper(job) if self._settings.repo_paths else ()
+        checkout = await self._clones.check_out(url, ref, workspace.path, job.tree, wrapper)
         workspace.warnings += checkout.warnings
         if isinstance(chain, HeldChain):
             await Sharing(chain, url, checkout).around(lambda: workspace.begin_at(checkout.commit))
@@ -214,6 +221,10 @@ def _amended(source: WorkspaceSource, asked: WorkspaceSource) -> WorkspaceSource
     """The source with the sticky fields that a request sets. An empty value removes its field."""
     changes = {"setup": asked.setup, "keep": asked.keep}
     return source.model_copy(update={name: value or None for name, value in changes.items() if value is not None})
+
+
+async def _lacks_home(job: Job) -> bool:
+    return job.grant.home is not None and not await in_thread(job.grant.home.exists)
 
 
 def _marker_of(place: Place, prefix: str) -> Marker | None:

@@ -36,6 +36,8 @@ class Marker(BaseModel, validate_by_name=True, serialize_by_alias=True):
     """Set while the directory is the only copy of some work. The next turn keeps such work, but not a crash's."""
     setup: str | None = None
     """The set-up command that succeeded here."""
+    sandboxed: bool = False
+    """Whether the directory is fit for a sandbox: no file in it has another name outside."""
     boot: str = _BOOT
     """The boot that wrote the marker, since a machine that lost power may have kept it and lost the files."""
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from turnpike_core.config.settings import Settings
-from turnpike_core.runtime.trees import remove
+from turnpike_core.runtime.trees import break_hard_links, remove, unlock
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.workspaces.marker import read_marker
 
@@ -58,6 +58,13 @@ class Place:
             log.warning("deleting %s, the oldest of a session's copies with unsaved work", old)
             remove(old)
         return moved
+
+    def fit_for_sandbox(self, *, was_sandboxed: bool) -> None:
+        """A copy that was made without a sandbox shares files with the clone cache, and so with other sessions."""
+        unlock(self.path)  # No agent could start in it otherwise.
+        if not was_sandboxed:
+            self.snapshot_repo.mkdir(exist_ok=True)
+            break_hard_links(self.path, self.snapshot_repo / "copy")
 
     def start_afresh(self) -> None:
         self._clear()

@@ -1,6 +1,8 @@
 """One workspace, for the length of a turn."""
 
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from turnpike_core.contract.turns import TurnWarning
@@ -14,8 +16,9 @@ from turnpike_core.errors import (
     WorkspaceTooLarge,
 )
 from turnpike_core.runtime.boundaries import boundary
+from turnpike_core.runtime.links import real_path
 from turnpike_core.runtime.threads import in_thread
-from turnpike_core.runtime.trees import remove
+from turnpike_core.runtime.trees import remove, unlock
 from turnpike_core.snapshots import kept
 from turnpike_core.snapshots.format import EMPTY_TREE, Packs, Snapshot
 from turnpike_core.snapshots.git import disk_errors, printable_path
@@ -44,6 +47,7 @@ class Workspace:
         warnings: list[TurnWarning],
     ) -> None:
         self.path = snapshotter.repo.work_tree
+        self.is_sandboxed = marker.sandboxed
         self.staging = snapshotter.repo.path / "incoming"
         """A place for files on their way in, which is deleted with the workspace."""
         self.unsaved = marker.unsaved is not None or source != (stored.source if stored else WorkspaceSource())
@@ -71,6 +75,16 @@ class Workspace:
         self._start_commit, self._start_tree = commit, self._snapshotter.files_tree
         return captured
 
+    def directory(self, subdir: str) -> Path | None:
+        """The path by which to use a directory of the workspace, or None if there is none. This blocks."""
+        path = self.path / subdir
+        if self.is_sandboxed:
+            with suppress(OSError, ValueError):
+                path = self.path / real_path(path, self.path).relative_to(self.path.resolve())
+                return path if path.is_dir() else None
+            return None
+        return path if os.path.isdir(path) else None  # noqa: PTH112 (`Path.is_dir` raises for a long name)
+
     def carry(self, sent: Iterable[str]) -> None:
         """Have this turn's snapshots hold these paths, even if no tool runs and even if they are ignored."""
         self._snapshotter.sent, self.unsaved = set(sent), True
@@ -90,6 +104,8 @@ class Workspace:
         with disk_errors():
             if not await in_thread(self.is_ours):
                 raise LeaseLost(f'another turn has taken over the workspace "{self.path}"')
+            if self.is_sandboxed:
+                await in_thread(unlock, self.path)
             if not (self._stored or must_store or await in_thread(lambda: any(self.path.iterdir()))):
                 self.unsaved = False
                 return None

@@ -6,7 +6,7 @@ import shutil
 import socket
 import stat
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -81,6 +81,10 @@ class SandboxHost(Host):
             raise PermissionError(f'"{path}" is outside the sandbox; the operator can add it to sandbox_mounts')
         return real
 
+    async def wrapper(self, job: Job) -> Sequence[str]:
+        await job.make_scratch()
+        return [*map(str, await in_thread(self._lay_out, job, self.common)), "--"]
+
     async def spawn(self, command: Command, job: Job, on_stderr: OnStderr) -> Child:
         await job.make_scratch()
         bubblewrap = await in_thread(self._lay_out, job)
@@ -120,7 +124,7 @@ class SandboxHost(Host):
             raise OSError("illegal environment variable name")
         return marshal.dumps((argv, bytes(command.cwd), variables, _PORTS, self.settings.max_turn_processes))
 
-    def _lay_out(self, job: Job) -> list[str | Path]:
+    def _lay_out(self, job: Job, view: View | None = None) -> list[str | Path]:
         """Make a sandbox's own files, and give bubblewrap's command. Nothing is mounted from or on what one has had."""
         assert job.scratch
         self.shield()
@@ -137,12 +141,13 @@ class SandboxHost(Host):
             argv += ["--ro-bind", own / name, f"/etc/{name}"]
         if (sealed := job.scratch / SEALED.name).exists():
             argv += ["--ro-bind", sealed, SEALED]
-        return [*argv, *self._view(job).arguments(self._shield.plain), *_SEALING]
+        return [*argv, *(view or self._view(job)).arguments(self._shield.plain), *_SEALING]
 
     def _view(self, job: Job) -> View:
         grant = job.grant
         own = (Mount(path, writable=True) for path in (grant.home, grant.workspace, job.shared_scratch) if path)
-        return View([*map(Mount, grant.needs.programs), *own], self.common)
+        aside = [grant.set_aside] if grant.set_aside and grant.set_aside.exists() else []
+        return View([*map(Mount, (*grant.needs.programs, *aside)), *own], self.common)
 
     def _etc(self, grant: Grant) -> dict[str, bytes]:
         user, group, home = os.geteuid(), os.getegid(), grant.environment.get("HOME", "/tmp")
