@@ -19,6 +19,7 @@
         ├── TranscriptLost, TranscriptNotSaved, TranscriptTooLarge
         ├── WorkspaceFailed
         │   └── WorkspaceLost, WorkspaceTooLarge, WorkspaceSetupFailed, BlobsUnavailable
+        ├── MemoryLimitExceeded, ProcessLimitExceeded
         ├── DurationExceeded, CostExceeded, ModelNotPriced, RateLimited, AuthFailed
         └── RequestRefused, ContextTooLong, ModelNotFound, QuotaExceeded, ModelUnavailable
 
@@ -171,6 +172,14 @@ class DiskFull(TurnFailed):
 
 class DiskLimitExceeded(TurnFailed):
     code = "max_session_disk_exceeded"
+
+
+class MemoryLimitExceeded(TurnFailed):
+    code = "max_turn_memory_exceeded"
+
+
+class ProcessLimitExceeded(TurnFailed):
+    code = "max_turn_processes_exceeded"
 
 
 class CwdNotFound(TurnFailed):

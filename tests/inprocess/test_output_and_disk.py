@@ -1,6 +1,7 @@
 """A turn that prints or writes more than its handler allows."""
 
 import os
+import sys
 import threading
 
 import pytest
@@ -91,3 +92,12 @@ async def test_a_turns_end_does_not_wait_for_its_disk_to_be_measured(deployment,
         assert [(await deployment.run(turn_id)).result for turn_id in ("first", "second")] == ["done"] * 2
     finally:
         done.set()
+
+
+async def test_a_set_up_command_ends_at_max_turn_memory_bytes_without_a_sandbox_too(deployment):
+    await deployment.add_handler(max_turn_memory_bytes=20 << 20)
+    holding = f"{sys.executable} -ISc 'import time; held = b\"x\" * (40 << 20); time.sleep(20)' hunter2"
+    outcome = await deployment.run("large", "session", workspace={"setup": holding})
+    assert outcome.error_code == "max_turn_memory_exceeded"
+    assert "max_turn_memory_bytes is 20971520" in outcome.result
+    assert "hunter2" not in outcome.result

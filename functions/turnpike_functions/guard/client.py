@@ -1,6 +1,7 @@
 """The handler's end of the guard's pipe."""
 
 import asyncio
+import copy
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from turnpike_core.errors import TurnpikeError
 from turnpike_core.runtime.children import HANDLER_TAG
 from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.guard.members import TAG, TreeMembers
+from turnpike_functions.guard.meter import Meter
 
 
 class Guard:
@@ -69,6 +71,8 @@ class ProcessTree:
         self._used = False
         self._ended = False
         self._deadline: float | None = None
+        self.leader: int | None = None
+        """The process that was adopted last, until the tree is ended."""
 
     def environment(self) -> dict[str, str]:
         """What to add to the environment of a process that is about to start."""
@@ -80,6 +84,7 @@ class ProcessTree:
         if not self._used:
             self._begin()
         self._members.adopt(pid)
+        self.leader = pid
         self._tell("adopt", pid)
         with suppress(OSError):  # When Linux is short of memory, it then kills an agent and not the handler.
             Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
@@ -104,7 +109,12 @@ class ProcessTree:
     async def commands(self, *, detaches_helpers: bool = False) -> list[str]:
         return await in_thread(self._members.commands, detaches_helpers) if self._used else []
 
+    def meter(self, max_bytes: int | None, max_threads: int | None) -> Meter:
+        """It serves until `leader` changes. It has its own copy of the members, since it is used in a thread."""
+        return Meter(copy.copy(self._members), max_bytes, max_threads)
+
     async def end(self) -> None:
+        self.leader = None
         order = "end"  # If the kill is cancelled, the guard finishes it.
         try:
             if self._used and not self._ended:

@@ -9,6 +9,7 @@ import os
 import shlex
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +25,8 @@ TAG = "III_AGENT_TAG"
 _ROUNDS = 20  # A process may fork between being found and being stopped.
 _DYING_SECONDS = 1.0
 _SANDBOX_SUFFIXES = ("-sandbox", "bwrap", "sandbox-exec")
+
+Select = Callable[[list[Row]], list[Row]]
 
 
 class TreeMembers:
@@ -41,9 +44,10 @@ class TreeMembers:
             self._session = pid
             self._known = self._known | {_identity(root)}
 
-    def find(self) -> list[Row]:
-        born = self._root.started if self._root else 0
-        candidates = [process for process in rows() if process.started >= born and not process.ended]
+    def find(self, among: list[Row] | None = None) -> list[Row]:
+        """`among` is the process table without some that are known to be no members."""
+        born, table = self._root.started if self._root else 0, rows() if among is None else among
+        candidates = [process for process in table if process.started >= born and not process.ended]
         self._drop_lapsed_session(candidates)
         found: list[Row] = []
         children: dict[int, list[Row]] = {}
@@ -69,7 +73,7 @@ class TreeMembers:
             helping |= {child.session for child in found if child.parent in agent and _reads_a_socket(child)}
         running = [process for process in found if process.session not in helping]
         parents = {process.parent for process in running}
-        return sorted(line for process in running if process.pid not in parents and (line := _command_line(process)))
+        return sorted(line for process in running if process.pid not in parents and (line := command_line(process)))
 
     def pause(self) -> None:
         self._paused = self._stop_all()
@@ -79,19 +83,19 @@ class TreeMembers:
         for process in paused:
             _send(process, signal.SIGCONT)
 
-    def kill(self) -> None:
+    def kill(self, select: Select = list) -> None:
         """Kill the processes and wait until they are gone, so that none writes to a file that is read next."""
-        dying = self._stop_all()  # All are stopped first, so that no parent sees its child die and reacts.
+        dying = self._stop_all(select)  # All are stopped first, so that no parent sees its child die and reacts.
         for process in dying:
             _send(process, signal.SIGKILL)
         deadline = time.monotonic() + _DYING_SECONDS
         while (dying := list(filter(_is_alive, dying))) and time.monotonic() < deadline:
             time.sleep(0.002)
 
-    def _stop_all(self) -> list[Row]:
+    def _stop_all(self, select: Select = list) -> list[Row]:
         stopped: dict[tuple[int, float], Row] = {}
         for _ in range(_ROUNDS):
-            if not (new := [process for process in self.find() if _identity(process) not in stopped]):
+            if not (new := [process for process in select(self.find()) if _identity(process) not in stopped]):
                 break
             for process in new:
                 _send(process, signal.SIGSTOP)
@@ -135,7 +139,7 @@ def _reads_a_socket(process: Row) -> bool:
         return False
 
 
-def _command_line(process: Row) -> str:
+def command_line(process: Row) -> str:
     try:
         words = psutil.Process(process.pid).cmdline()
     except (psutil.Error, OSError):

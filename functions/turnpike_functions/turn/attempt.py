@@ -18,7 +18,7 @@ from turnpike_functions.hosts.grant import Grant
 from turnpike_functions.turn.inbox import CutShort, Inbox
 from turnpike_functions.turn.report import Report
 
-_REFUSALS_NAMED = 20
+_WARNINGS_OF_A_KIND = 20
 
 
 class Stopwatch:
@@ -93,6 +93,12 @@ class Attempt:
         self.grant.withdrawn()
         job.tree.park()
 
+    def warn(self, warning: TurnWarning) -> None:
+        """Note something that an agent can cause any number of times."""
+        warnings = self.report.warnings
+        if warning not in warnings and sum(other.code == warning.code for other in warnings) < _WARNINGS_OF_A_KIND:
+            warnings.append(warning)
+
     def lease_renewed(self) -> None:
         for job in self.jobs:
             job.tree.allow_until(self.lease.deadline)
@@ -116,9 +122,7 @@ class Attempt:
         return time.monotonic() >= self.lease.deadline and not self.over.is_set()
 
     def _note_refusal(self, message: str) -> None:
-        warnings, warning = self.report.warnings, TurnWarning(code="proxy_refused", message=message)
-        if warning not in warnings and sum(other.code == warning.code for other in warnings) < _REFUSALS_NAMED:
-            warnings.append(warning)
+        self.warn(TurnWarning(code="proxy_refused", message=message))
 
     def _cover(self, job: Job) -> Job:
         job.grant = self.grant

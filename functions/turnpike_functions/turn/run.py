@@ -14,7 +14,7 @@ from turnpike_functions.turn.conversing import converse, mark_prompted
 from turnpike_functions.turn.directory import working_directory
 from turnpike_functions.turn.ending import decide
 from turnpike_functions.turn.finish import finish
-from turnpike_functions.turn.limits import drop_oversized_workspace, limiting_disk, limiting_duration
+from turnpike_functions.turn.limits import drop_oversized_workspace, limiting_disk, limiting_duration, limiting_programs
 from turnpike_functions.turn.recording import recording
 from turnpike_functions.turn.resolve import resolve
 from turnpike_functions.warm import WarmPool
@@ -47,6 +47,7 @@ async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effect
                 hold = held.enter_async_context
                 cached = await hold(machine.cache.using(claim.session, claim.incarnation))
                 await hold(limiting_disk(attempt, machine.workspaces))
+                await hold(limiting_programs(attempt))
                 async with attempt.starting():  # Before the prompt, a message in the inbox cancels the step under way.
                     driver = await driver_on_host(attempt, driver)  # In a sandbox, the session has a home of its own.
                     directory = await hold(working_directory(attempt, turn, machine.workspaces, machine.warm))

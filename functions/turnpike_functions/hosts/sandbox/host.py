@@ -122,7 +122,8 @@ class SandboxHost(Host):
             raise OSError("embedded null byte")
         if any(not name or b"=" in name for name in variables):
             raise OSError("illegal environment variable name")
-        return marshal.dumps((argv, bytes(command.cwd), variables, _PORTS, self.settings.max_turn_processes))
+        # The kernel's refusal would hit the agent too, so it lies beyond the limit at which a command is ended.
+        return marshal.dumps((argv, bytes(command.cwd), variables, _PORTS, 2 * self.settings.max_turn_processes))
 
     def _lay_out(self, job: Job, view: View | None = None) -> list[str | Path]:
         """Make a sandbox's own files, and give bubblewrap's command. Nothing is mounted from or on what one has had."""
