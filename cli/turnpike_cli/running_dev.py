@@ -24,6 +24,7 @@ class AlreadyRunning(TurnpikeError):
 class RunningDev(BaseModel, frozen=True):
     pid: int
     scripted: bool
+    sandboxed: bool = False
     engine_url: str
     asked_engine_url: str
     """The address in `dev`'s settings. It differs from `engine_url` if the stand-in bus had to take another port."""

@@ -6,6 +6,7 @@ import signal
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from http.client import HTTPException
 
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
@@ -17,6 +18,7 @@ from turnpike_dev.processes import StartFailed
 from turnpike_dev.servers import find_program
 from turnpike_dev.services import Service
 from turnpike_functions.agents import Drivers
+from turnpike_functions.health import NOT_CHECKED
 from turnpike_functions.hosts.base import Job
 from turnpike_functions.hosts.local import LocalHost
 
@@ -68,9 +70,22 @@ def _problems(configuration: Configuration, environment: Mapping[str, str], advi
     found = asyncio.run(ask_drivers())
     problems = {name: problem for name, problem in found.items() if problem}
     if len(problems) == len(found):
-        reasons = "".join(f"\n  {problem}" for problem in problems.values())
-        raise StartFailed(f"no agent can run here:{reasons}{advice}")
+        raise _no_agent(problems, advice)
     return problems
+
+
+def require_an_agent(handler: Service, settings: Settings) -> None:
+    """Raises once the handler has checked every agent, and can run none."""
+    with suppress(OSError, HTTPException):
+        lines = (line.partition(": ") for line in handler.get("/readyz")[1].splitlines())
+        problems = {name: why for name, _, why in lines if name in settings.agents and why != NOT_CHECKED}
+        if problems.keys() == set(settings.agents):
+            raise _no_agent(problems)
+
+
+def _no_agent(problems: Mapping[str, str], advice: str = "") -> StartFailed:
+    reasons = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems.values()))
+    return StartFailed(f"no agent can run here:{reasons}{advice}")
 
 
 def own_environment() -> dict[str, str]:

@@ -25,6 +25,7 @@ from turnpike_functions.hosts.base import Host, Job
 
 log = logging.getLogger(__name__)
 
+NOT_CHECKED = "not checked yet"
 _INTERVAL = 1
 _LONGEST_PAUSE = 15  # Asking a CLI about its login costs a process.
 _REFUSALS = 3
@@ -37,7 +38,7 @@ class Health:
     def __init__(self, configuration: Configuration, store: Store, drivers: Mapping[str, Driver], host: Host) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.handler_id = uuid.uuid4().hex
-        self.problems = dict.fromkeys(drivers, "not checked yet")
+        self.problems = dict.fromkeys(drivers, NOT_CHECKED)
         """For each agent whose turns this handler does not take, why."""
         self.doubts: dict[str, str] = {}
         """For each agent whose login the model's API refused when it was last used, a message that says so."""

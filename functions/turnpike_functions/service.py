@@ -24,6 +24,7 @@ from turnpike_functions.handler import Handler
 from turnpike_functions.health import Health
 from turnpike_functions.hosts import choice
 from turnpike_functions.hosts.base import Host
+from turnpike_functions.hosts.cautions import cautions
 from turnpike_functions.turn.run import Machine
 from turnpike_functions.warm import WarmPool
 from turnpike_functions.workspaces import Workspaces
@@ -42,6 +43,8 @@ async def serve(
     settings = configuration.settings
     logs.name_process("handler", settings.process_name)
     choice.prepare_process(settings)
+    for caution in cautions(settings):
+        log.warning("%s", caution)
     async with AsyncExitStack() as stack:
         stack.enter_context(tracing.exporting(settings, "handler"))
         remove_own_variables()

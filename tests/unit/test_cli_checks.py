@@ -10,6 +10,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.contract.gate import CHECK_PERMISSIONS, EVALUATE
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence
 from turnpike_core.values.units import MiB
+from turnpike_functions.hosts.cautions import cautions
 
 SOUND_REDIS = {
     "redis_version": "7.0.15",
@@ -204,3 +205,17 @@ def test_times_and_costs_are_short_and_a_small_cost_is_not_rounded_away():
 )
 def test_blobs_are_not_to_be_replicated_on_a_nats_that_loses_them(version, settings, faults):
     assert len(troubles(judge_replicas(version, Settings(**settings)))) == faults
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"bwrap_executable": "/opt/bwrap", "max_turn_memory_bytes": "1GiB", "allow_engine": False}, []),
+        ({"allowed_domains": "a.test", "max_turn_processes": 300}, ["heeds allowed_domains, max_turn_processes;"]),
+        ({"isolation": "sandbox", "sandbox_mounts": "/a,/b:ro", "sandbox_variables": "MONKEY"}, []),
+        ({"isolation": "sandbox", "allow_engine": True, "sandbox_mounts": "/a,/b:rw"}, ["allow_engine", "in /b;"]),
+        ({"isolation": "sandbox", "sandbox_variables": "CC,NPM_TOKEN"}, ["read NPM_TOKEN;"]),
+    ],
+)
+def test_settings_that_protect_less_than_they_seem_to_are_named(settings, named):
+    assert all(words in caution for words, caution in zip(named, cautions(Settings(**settings)), strict=True))

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 import socket
 import time
 from contextlib import ExitStack, suppress
@@ -37,6 +38,7 @@ from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.model import ScriptedModel
 from turnpike_dev.processes import Process
 from turnpike_dev.services import Service
+from turnpike_functions.health import NOT_CHECKED
 
 _HANDLERS = ("a", "b")
 _POLL_SECONDS = 0.1
@@ -52,7 +54,7 @@ _LEVEL_STYLES = {"warning": "yellow", "error": "red", "critical": "red"}
 
 
 @click.command()
-@with_settings((*ENGINE, "take_over", "agents", "slots", "data_dir", "log_level"))
+@with_settings((*ENGINE, "take_over", "agents", "slots", "isolation", "data_dir", "log_level"))
 @click.option("--scripted", is_flag=True, help="Use a scripted model and a clean home: no key, and nothing is spent.")
 @click.option("--join", is_flag=True, help="With --scripted: join the engine at III_URL all the same.")
 @click.option(
@@ -69,8 +71,9 @@ def dev(configuration: Configuration, scripted: bool, join: bool, stand_in: str)
     unset = _DEFAULTS.keys() - configuration.settings.model_fields_set
     settings = configuration.settings.model_copy(update={name: _DEFAULTS[name] for name in unset})
     configuration = replace(configuration, settings=settings)
+    sandboxed = settings.isolation == "sandbox"  # Only a handler can then tell which agents it can run.
     with suppress(KeyboardInterrupt), lock_dev_directory(settings), ExitStack() as stack:
-        problems = launch.scripted_agent_problems(settings) if scripted else launch.agent_problems(configuration)
+        problems = {} if sandboxed else _plain_problems(configuration, scripted=scripted)
         joined = (join or not scripted) and _engine_answers(settings, required=join)
         model = stack.enter_context(ScriptedModel(record=False)) if scripted else None
         fleet = LocalFleet(dev_directory(settings) / ("scripted" if scripted else "live"))
@@ -81,6 +84,8 @@ def dev(configuration: Configuration, scripted: bool, join: bool, stand_in: str)
             stack.callback(_stop_turns, ours)
             logs = _MergedLog(services)
             _wait_until_serving(services, ours, logs)
+            if sandboxed:
+                problems = asyncio.run(_handlers_problems(ours))
         stack.enter_context(publish_addresses(settings, _describe(settings, ours, scripted=scripted)))
         _welcome(fleet, ours, problems, scripted=scripted, stand_in=None if joined else stand_in)
         try:
@@ -88,6 +93,16 @@ def dev(configuration: Configuration, scripted: bool, join: bool, stand_in: str)
         except KeyboardInterrupt:
             say("\nStopping.", "dim")
     say("Stopped. Sessions are kept for the next run.", "dim")
+
+
+def _plain_problems(configuration: Configuration, *, scripted: bool) -> dict[str, str]:
+    return launch.scripted_agent_problems(configuration.settings) if scripted else launch.agent_problems(configuration)
+
+
+async def _handlers_problems(settings: Settings) -> dict[str, str]:
+    async with open_store(settings) as store:
+        handlers = (await store.fleet.overview()).handlers
+    return {agent: why for handler in handlers for agent, why in handler.problems.items() if why != NOT_CHECKED}
 
 
 def _engine_answers(settings: Settings, *, required: bool) -> bool:
@@ -115,7 +130,7 @@ def _start_servers(fleet: LocalFleet, settings: Settings, bus: BusOptions | None
     engine_url = fleet.add_bus("bus", bus, free_local_port(settings.engine_url)).url if bus else settings.engine_url
     fleet.settings["engine_url"] = engine_url
     fleet.wait_ready()
-    kept = {name: getattr(settings, name) for name in ("namespace", "token", "prefix", "agents")}
+    kept = {name: getattr(settings, name) for name in ("namespace", "token", "prefix", "agents", "isolation")}
     return Settings.model_construct(
         engine_url=engine_url, redis_url=SecretStr(redis.url), nats_url=SecretStr(nats.url), **kept
     )
@@ -137,6 +152,8 @@ def _start_services(fleet: LocalFleet, configuration: Configuration, model: Scri
     fleet.settings |= {name: _for_child(name, getattr(settings, name)) for name in given}
     if model:
         fleet.settings |= launch.scripted_executables(settings)
+    if settings.isolation == "sandbox" and (bubblewrap := shutil.which(settings.bwrap_executable)):
+        fleet.settings["bwrap_executable"] = Path(bubblewrap).absolute()
 
     seeds = configuration.live.model_dump(mode="json", exclude_unset=True)
     for name, section in configuration.agents.items():
@@ -173,6 +190,8 @@ def _wait_until_serving(services: list[Service], settings: Settings, logs: "_Mer
                 raise service.failure("exited before it was ready")
             if service is not relay and time.monotonic() - began > service.timeout and not service.is_ready():
                 raise service.failure(f"was not ready after {service.timeout:g} s")
+        if settings.isolation == "sandbox":
+            launch.require_an_agent(handlers[0], settings)
         logs.print_new_lines(only_problems=True)
         time.sleep(_POLL_SECONDS)
     logs.print_new_lines(only_problems=True)
@@ -182,6 +201,7 @@ def _describe(asked: Settings, ours: Settings, *, scripted: bool) -> RunningDev:
     return RunningDev(
         pid=os.getpid(),
         scripted=scripted,
+        sandboxed=ours.isolation == "sandbox",
         engine_url=ours.engine_url,
         asked_engine_url=asked.engine_url,
         namespace=ours.namespace,
@@ -197,12 +217,14 @@ def _welcome(
     bus = f"a stand-in for iii {stand_in}" if stand_in else "your iii engine"
     agents = " and ".join(AGENTS[name].contract.title for name in settings.agents if name not in problems)
     model = line("scripted: no key is used, and nothing is spent", "yellow") if scripted else "real, on your own login"
+    is_sandboxed = settings.isolation == "sandbox"
     say("Turnpike is ready.", "bold green")
     rows = {
         "Bus": f"{without_credentials(settings.engine_url)} ({bus})",
         "Handlers": f"{' and '.join(_HANDLERS)}, running {agents}",
         **{f"No {AGENTS[name].contract.title}": line(problem, "yellow") for name, problem in problems.items()},
         "Model": model,
+        **({"Sandbox": "on: `run` works in a workspace, not in your directory"} if is_sandboxed else {}),
         "Redis": settings.redis_url.get_secret_value(),
         "NATS": settings.nats_url.get_secret_value(),
         "Data": str(fleet.directory),

@@ -19,19 +19,21 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoreUnavailable
 from turnpike_core.store.fleet import Overview
 from turnpike_core.values.jsonio import JsonObject
+from turnpike_functions.hosts import choice
 
 _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "fault": ("✗", "red")}
 
 
 @click.command()
-@with_settings((*ENGINE, *SERVERS, "agents", "gate_function"))
+@with_settings((*ENGINE, *SERVERS, "agents", "gate_function", "isolation"))
 @json_option
 def doctor(configuration: Configuration, as_json: bool) -> None:
-    """Check the engine, Redis, NATS, the relay, the handlers, and this machine's CLIs and logins.
+    """Check the engine, Redis, NATS, the relay, the handlers, and this machine's sandbox, CLIs and logins.
 
     It calls no model and changes nothing, apart from one small object that it writes to S3 and deletes again.
     Exits with 1 if it finds a fault; warnings alone exit with 0.
     """
+    choice.prepare_process(configuration.settings)  # The spinner is a thread.
     with working("Checking", shown=not as_json):
         deployment, here = asyncio.run(_examine(configuration))
     findings = deployment + here

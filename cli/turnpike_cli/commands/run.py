@@ -170,7 +170,7 @@ def run(
         fields["cwd"] = str(Path(fields["cwd"]).absolute())
     fields |= {"prompt": prompt, "workspace": repo and {"repo": repo, "ref": ref}}
     request = {name: value for name, value in fields.items() if value is not None} | more
-    here = dev is not None and not (workspace or request.keys() & {"cwd", "workspace", "files"})
+    here = dev is not None and not (dev.sandboxed or workspace or request.keys() & {"cwd", "workspace", "files"})
     sys.exit(asyncio.run(_run(settings, dev, agent, session, request, here=here, as_json=as_json)))
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _SECONDS = 30
 _NAMESPACES = (
     "allow this user to make user namespaces and to mount /proc in them. Docker, Kubernetes and Ubuntu each forbid "
-    "that by default; docs/sandbox.md says what they need"
+    "that by default; docs/deployment.md says what they need"
 )
 # The arguments are a port that listens outside, a link to make, and files outside. It prints what it could reach.
 _CANARY = """
