@@ -54,6 +54,7 @@ services:
     environment:
       <<: *environment
       TURNPIKE_SLOTS:
+      TURNPIKE_MAX_TURN_MEMORY_BYTES:
       ANTHROPIC_API_KEY:
       CLAUDE_CODE_OAUTH_TOKEN:
       CODEX_API_KEY:

@@ -42,8 +42,12 @@ COPY . .
 RUN uv pip install --python /opt/turnpike --no-cache --compile-bytecode --no-deps .
 
 FROM python:3.11-slim-bookworm
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates curl git git-lfs openssh-client procps tini \
+# bubblewrap is kept off PATH. Codex would prefer it to its own, and then fail wherever /proc is masked.
+RUN mkdir -p /opt/bubblewrap \
+    && dpkg-divert --local --no-rename --divert /opt/bubblewrap/bwrap --add /usr/bin/bwrap \
+    && apt-get update \
+    && apt-get install -y --no-install-recommends \
+        bubblewrap ca-certificates curl git git-lfs openssh-client procps tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --create-home --shell /bin/bash turnpike \
     && install -d -o turnpike -g turnpike /var/lib/turnpike
@@ -60,6 +64,7 @@ RUN packages=$(echo /opt/turnpike/lib/python3*/site-packages) \
 
 # Every handler has its workspaces at the same path, since the model remembers absolute paths.
 ENV TURNPIKE_DATA_DIR=/var/lib/turnpike
+ENV TURNPIKE_BWRAP_EXECUTABLE=/opt/bubblewrap/bwrap
 ENV III_TELEMETRY_ENABLED=false
 # A number, so that Kubernetes can check runAsNonRoot.
 USER 10001:10001

@@ -53,6 +53,19 @@ handler:
   # Requested unless `resources` names ephemeral-storage. The cache gets 15% of it, and running turns the rest.
   # 10Gi is the most that GKE Autopilot gives; "" requests nothing.
   ephemeralStorage: 10Gi
+  maxTurnMemory: ""       # such as 1800Mi; past it, a turn's largest command is killed and the other turns go on
+  # A sandbox for each session. The pod then has a user namespace, an unmasked /proc, and no seccomp or AppArmor
+  # profile unless its own podSecurityContext names one. That needs Kubernetes 1.33.
+  sandbox:
+    enabled: false
+    allowedDomains: []
+    mounts: []            # paths in the container that every sandbox sees; one that ends in :rw is writable
+    variables: []         # names of the container's variables that every sandbox gets
+    allowGitPush: false
+    allowEngine: false
+    keys:                 # mounted as files, so that a changed Secret needs no restart
+      secret: ""
+      names: []           # its keys, named as the variables are: ANTHROPIC_API_KEY, CODEX_API_KEY
 
 # By name. `default: null` removes this one.
 pools:

@@ -38,6 +38,6 @@
 {{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 }}
 {{- $number := regexFind "^[0-9.]+([eE][+]?[0-9]+)?" (toString .) }}
 {{- $unit := get $units (trimPrefix $number (toString .)) }}
-{{- if not (and $number $unit) }}{{ fail (printf "%v is not a size of a disk; write one such as 10Gi" .) }}{{ end }}
+{{- if not (and $number $unit) }}{{ fail (printf "%v is not a size; write one such as 10Gi" .) }}{{ end }}
 {{- mulf $number $unit | int64 }}
 {{- end }}

@@ -5,6 +5,9 @@
 {{- $image := mustMergeOverwrite (deepCopy $all.image) ($own.image | default dict) }}
 {{- $repository := required "image.repository is required: build infra/Dockerfile, and name where you pushed it" $image.repository }}
 {{- $storage := include "turnpike.storage" . | fromYaml }}
+{{- $sandbox := include "turnpike.sandbox" $own | fromYaml }}
+{{- $podContext := deepCopy $all.podSecurityContext }}
+{{- range $name, $profile := $sandbox.podSecurityContext }}{{ $_ := set $podContext $name $profile }}{{ end }}
 {{- $annotations := dict "checksum/config" (include "turnpike.config" .root | sha256sum) }}
 {{- /* Without this, the cluster autoscaler never removes a node that has one of these pods. */}}
 {{- $local := list }}
@@ -20,8 +23,11 @@ spec:
   terminationGracePeriodSeconds: {{ add $own.drainSeconds 10 }}
   automountServiceAccountToken: false
   enableServiceLinks: false
+  {{- with $sandbox.spec }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
   securityContext:
-    {{- mustMergeOverwrite (deepCopy $all.podSecurityContext) ($own.podSecurityContext | default dict) | toYaml | nindent 4 }}
+    {{- mustMergeOverwrite $podContext ($own.podSecurityContext | default dict) | toYaml | nindent 4 }}
   {{- with $all.imagePullSecrets }}
   imagePullSecrets:
     {{- toYaml . | nindent 4 }}
@@ -42,7 +48,7 @@ spec:
       resources:
         {{- include "turnpike.resources" $own | nindent 8 }}
       securityContext:
-        {{- mustMergeOverwrite (deepCopy $all.securityContext) ($own.securityContext | default dict) | toYaml | nindent 8 }}
+        {{- mustMergeOverwrite (deepCopy $all.securityContext) ($sandbox.securityContext | default dict) ($own.securityContext | default dict) | toYaml | nindent 8 }}
       ports:
         - {name: http, containerPort: 8080}
       startupProbe:
@@ -73,8 +79,9 @@ spec:
 {{- $mounts = append $mounts (dict "name" "data" "mountPath" "/var/lib/turnpike") }}
 {{- $volumes = append $volumes (merge (dict "name" "data") (omit .values.dataVolume "emptyDir" | default .values.dataVolume)) }}
 {{- end }}
-{{- $mounts = concat $mounts (.values.volumeMounts | default list) }}
-{{- $volumes = concat $volumes (.values.volumes | default list) }}
+{{- $sandbox := include "turnpike.sandbox" .values | fromYaml }}
+{{- $mounts = concat $mounts ($sandbox.mounts | default list) (.values.volumeMounts | default list) }}
+{{- $volumes = concat $volumes ($sandbox.volumes | default list) (.values.volumes | default list) }}
 {{- if not .pool }}
 {{- /* The relay's root is read-only, and it caches the workspaces that callers read in /tmp. */}}
 {{- $paths := list }}{{ range $mounts }}{{ $paths = append $paths (clean .mountPath) }}{{ end }}
@@ -106,6 +113,8 @@ spec:
 {{- if .pool }}
 {{- $_ := set $env "TURNPIKE_POOL" .pool }}
 {{- $_ := set $env "TURNPIKE_SLOTS" (int .values.slots) }}
+{{- range $name, $value := (include "turnpike.sandbox" .values | fromYaml).env }}{{ $_ := set $env $name $value }}{{ end }}
+{{- with .values.maxTurnMemory }}{{ $_ := set $env "TURNPIKE_MAX_TURN_MEMORY_BYTES" (include "turnpike.bytes" .) }}{{ end }}
 {{- /* A handler sees the node's whole disk. A turn may go past what the pod requests, so only a limit bounds it. */}}
 {{- $shares := dict }}
 {{- with include "turnpike.room" .values }}{{ $_ := set $shares "max_cache_bytes" (min (div (mul . 3) 20) (mul 20 1073741824)) }}{{ end }}

@@ -1,6 +1,7 @@
 """A rendered pod under bubblewrap, with its volumes, root, user and variables, and the image's own ENTRYPOINT.
 
 This machine's programs stand in for the image's. Its network is the pod's too, so the HTTP port moves to loopback.
+A masked /proc is as a runtime makes it. Of a seccomp profile, only the ban on user namespaces is imitated.
 """
 
 import signal
@@ -14,10 +15,12 @@ import pytest
 from tests.e2e.deploy.chart import pod
 from tests.e2e.deploy.containers import Image
 from tests.e2e.deploy.support import ROOT, SEARCH_PATH, tool
+from tests.harness import sandbox
 from turnpike_dev.services import Service
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl")
 _INIT_FOLDER = "/opt/init"
+_MASKED = "/proc/interrupts"
 
 
 def bubblewrap():
@@ -32,10 +35,11 @@ def bubblewrap():
 
 class Pod(Service):
     def __init__(self, local, objects, deployment, name, secrets):
+        """Where the tests run as root, a pod that is to have a user namespace needs a directory open to `nobody`."""
         self.spec = pod(objects, deployment)
         (self.container,) = self.spec["containers"]
         super().__init__(self.container["args"][0], local.directory / name, local.reserve_port(), {}, {})
-        self._objects, self._image = objects, Image()
+        self._objects, self._secrets, self._image = objects, secrets, Image()
         context = self.spec["securityContext"] | self.container["securityContext"]
         uid, gid = self._image.user.split(":")
         self.uid, gid = str(context.get("runAsUser", uid)), str(context.get("runAsGroup", gid))
@@ -44,10 +48,16 @@ class Pod(Service):
         self.environment |= self._image.environment | self._variables(secrets)
         self._declared_port = int(self.environment["TURNPIKE_HTTP_PORT"])
         self.environment |= {"TURNPIKE_HTTP_HOST": "127.0.0.1", "TURNPIKE_HTTP_PORT": str(self.port)}
+        if self.spec.get("hostUsers") is False:
+            self.environment |= sandbox.VARIABLES
 
         # Of a root that is not read-only, the user may write to these.
         mounts = [] if context.get("readOnlyRootFilesystem") else self._writable(self._image.home, "/tmp", "/var/tmp")
         mounts += [*self._volumes(), *self._programs(gid), "--proc", "/proc", "--dev", "/dev", "--remount-ro", "/"]
+        if context.get("procMount") != "Unmasked":
+            mounts += ["--ro-bind", "/dev/null", _MASKED]
+        if context["seccompProfile"]["type"] != "Unconfined":
+            mounts.append("--disable-userns")
         identity = ["--as-pid-1", "--uid", self.uid, "--gid", gid, "--chdir", self._image.home]
         self.command = [*bubblewrap(), *identity, *mounts, *self._image.entrypoint, *self.container["args"]]
 
@@ -87,6 +97,10 @@ class Pod(Service):
                 case {"configMap": {"name": name}}:
                     for file, content in self._objects["ConfigMap", name]["data"].items():
                         yield from self._file(f"{path}/{file}", content)
+                case {"secret": {"secretName": name, "items": items}}:
+                    for item in items:
+                        (self._folder(path) / item["path"]).write_text(self._secrets[name][item["key"]])
+                    yield from ("--ro-bind", self._folder(path), path)
                 case {"emptyDir": _}:
                     yield from ("--ro-bind" if mount.get("readOnly") else "--bind", self._folder(path), path)
                 case other:
@@ -96,6 +110,7 @@ class Pod(Service):
         for path in (*_SYSTEM, sys.base_prefix, sys.prefix, ROOT):
             yield from ("--ro-bind-try", path, path)
         yield from ("--ro-bind", tool("tini"), f"{_INIT_FOLDER}/tini", "--dir", self._image.home, "--dir", "/tmp")
+        yield from ("--ro-bind", tool("bwrap"), self._image.environment["TURNPIKE_BWRAP_EXECUTABLE"])
         users = {"/etc/passwd": f"turnpike:x:{self.uid}:{gid}::{self._image.home}:/bin/bash\n"}
         for path, content in (self._image.files | users).items():
             yield from self._file(path, content)

@@ -2,8 +2,11 @@
 
 import copy
 import json
+import os
+import re
 from ipaddress import ip_address, ip_network
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -11,6 +14,7 @@ import yaml
 from tests.e2e.deploy.chart import CHART, DEFAULT, RELAY, RUST, helm, pod, render, variables
 from tests.e2e.deploy.containers import Image
 from tests.e2e.deploy.support import run, tool
+from turnpike_core.config import config_file
 from turnpike_core.config.settings import Settings
 from turnpike_core.values.units import GiB
 from turnpike_core.version import VERSION
@@ -72,6 +76,35 @@ def test_a_pool_has_its_own_image_environment_volumes_and_scheduling(objects):
     assert {"name": "crates", "persistentVolumeClaim": {"claimName": "crates"}} in rust["volumes"]
     assert (rust["nodeSelector"], rust["tolerations"][0]["key"]) == ({"workload": "builds"}, "builds")
     assert not [word for word in ("rust", "CARGO", "crates", "builds") if word in json.dumps(default)]
+
+
+def test_a_pool_has_a_sandbox_of_its_own_choice():
+    keys = {"secret": "keys", "names": ["CODEX_API_KEY"]}
+    grants = {"allowedDomains": ["*.a.test", "b.test:8443"], "mounts": ["/srv:rw"], "variables": ["A", "B"]}
+    sandbox = {"enabled": True, "keys": keys, "allowGitPush": True, "allowEngine": True, **grants}
+    ubuntu = {"appArmorProfile": {"type": "Localhost", "localhostProfile": "turnpike"}}
+    pools = {
+        "default": {"maxTurnMemory": "1.5Gi"},
+        "narrow": {"sandbox": {"allowedDomains": [], "allowEngine": False}, "podSecurityContext": ubuntu},
+        "plain": {"sandbox": {"enabled": False}},
+    }
+    objects = render(values={"handler": {"sandbox": sandbox}, "pools": pools})
+    default, narrow, plain = (pod(objects, f"turnpike-pool-{name}") for name in pools)
+
+    def settings(spec):
+        given = {name: value for name, value in variables(spec).items() if value is not None}
+        with mock.patch.dict(os.environ, given | {"TURNPIKE_CONFIG": os.devnull}, clear=True):
+            return config_file.load(None, {}).settings
+
+    found = settings(default)
+    assert (found.isolation, found.allow_git_push, found.allow_engine) == ("sandbox", True, True)
+    assert [*map(list, (found.allowed_domains, found.sandbox_mounts, found.sandbox_variables))] == [*grants.values()]
+    assert found.max_turn_memory_bytes == 1.5 * GiB
+    assert (default["hostUsers"], default["securityContext"]["appArmorProfile"]) == (False, {"type": "Unconfined"})
+    assert (settings(narrow).allowed_domains, settings(narrow).allow_engine) == ((), False)
+    assert ubuntu.items() <= narrow["securityContext"].items()
+    for spec in (plain, pod(objects, RELAY)):
+        assert not re.search("ISOLATION|ALLOW|Unconfined|Unmasked|hostUsers|CODEX", json.dumps(spec))
 
 
 CA, TMP = {"name": "ca", "secret": {"secretName": "ca"}}, {"name": "tmp", "emptyDir": {"sizeLimit": "9Gi"}}
@@ -191,6 +224,7 @@ def test_a_pool_can_do_without_keda_and_the_default_pool_can_go():
         ("pools.Big_One.slots=1", "Big_One"),
         ("handler.ephemeralStorage=10GB", "10GB is not a size"),
         ("networkPolicy.cloudCredentials={eks}", "cloudCredentials"),
+        ("handler.sandbox.enabled=true,handler.sandbox.keys.names={A}", "sandbox.keys.secret"),
         ("relay.autoscaling.enabled=true", "autoscaling"),
     ],
 )

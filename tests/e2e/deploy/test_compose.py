@@ -97,6 +97,23 @@ def test_the_documented_overrides_are_valid(tmp_path):
     assert {"no-new-privileges:true", "seccomp=unconfined"} <= set(handler["security_opt"])
 
 
+def test_the_sandboxs_override_loosens_the_handlers_alone_and_gives_them_no_capability(tmp_path):
+    (keys := tmp_path / "keys.yml").write_text(examples(page("deployment.md", "The sandbox"), "yaml")[0])
+    services = compose(ROOT / "docker-compose.sandbox.yml", keys, env=PASSWORDS | {"APPARMOR_PROFILE": "turnpike"})
+    handler, needed = services["handler"], {"seccomp=unconfined", "apparmor=turnpike", "systempaths=unconfined"}
+    assert (set(handler["security_opt"]), handler["cap_drop"]) == ({"no-new-privileges:true", *needed}, ["ALL"])
+    assert handler["environment"]["TURNPIKE_ISOLATION"] == "sandbox"
+    assert str(Path(handler["environment"]["ANTHROPIC_API_KEY_FILE"]).parent) in str(handler["volumes"])
+    assert services["relay"]["security_opt"] == ["no-new-privileges:true"]
+
+
+def test_the_image_has_bubblewrap_where_its_setting_says_and_off_the_agents_path():
+    image = Image()
+    executable = image.environment["TURNPIKE_BWRAP_EXECUTABLE"]
+    assert re.search(rf"--divert {executable} --add /usr/bin/bwrap .*install .*bubblewrap", image.text, re.DOTALL)
+    assert not executable.endswith("bin/bwrap")
+
+
 class Project:
     """All of the file's services, started in the order of their dependencies."""
 

@@ -4,12 +4,14 @@ import sys
 from urllib.parse import urlsplit
 
 import pytest
+import yaml
 
 from tests.e2e.deploy.chart import DEFAULT, RELAY, pod, render, variables
 from tests.e2e.deploy.containers import Image
 from tests.e2e.deploy.pods import Pod, bubblewrap
-from tests.e2e.deploy.support import ROOT, SEARCH_PATH, load, run, tool
-from tests.harness import eventually, script
+from tests.e2e.deploy.support import ROOT, SEARCH_PATH, examples, load, page, run, tool
+from tests.harness import eventually, sandbox, script
+from tests.harness.fleet import Fleet
 from tests.harness.sessions import ENDED, MAY_RUN_COMMANDS, Session, ending, refused
 from turnpike_core.agents import AGENTS
 from turnpike_core.agents.entry import ScriptedRun
@@ -72,6 +74,42 @@ def test_the_pods_answer_their_probes_run_a_turn_from_zero_give_its_diff_and_dra
     session.caller.wait_for_function("run::start_and_wait")
     with refused("workspace_failed", "temporary directory"):
         session.call("workspace::diff")
+
+
+def test_a_sandboxed_pool_claims_nothing_while_proc_is_masked_and_works_with_the_charts_options():
+    values = yaml.safe_load(examples(page("deployment.md", "The sandbox"), "yaml")[-1])
+    values["handler"]["env"] = {"TURNPIKE_AGENTS": "claude"}
+    with sandbox.open_directory() as directory, Fleet(directory) as fleet:
+        fleet.add_relay()
+        values["handler"]["env"]["ANTHROPIC_BASE_URL"] = fleet.model.url
+        secrets = {
+            "turnpike": {"redis-url": fleet.redis_server.url, "nats-url": fleet.nats_server.url},
+            "agent-keys": {"ANTHROPIC_API_KEY": "first-dummy-key", "CODEX_API_KEY": DUMMY_KEY},
+        }
+        objects, session = render(values=values), Session(fleet.caller(), **MAY_RUN_COMMANDS)
+        turn = session.start(
+            script({"shell": "id -u; ls /run/secrets/turnpike /etc/turnpike 2>&1 | grep -c 'No such'"})
+        )
+
+        context = pod(objects, DEFAULT)["containers"][0]["securityContext"]
+        unmasked = context.pop("procMount")
+        masked = fleet.local.add(Pod(fleet.local, objects, DEFAULT, "masked", secrets))
+        eventually(lambda: "not taking claude turns" in masked.log or not masked.running, timeout=60)
+        status, why = masked.get("/readyz")
+        assert (status, session.result(turn)["state"]) == (503, "queued")
+        assert all(words in why for words in ("the sandbox does not work here", "mount /proc", "docs/deployment.md"))
+        masked.kill()
+
+        context["procMount"] = unmasked
+        handler = fleet.local.add(Pod(fleet.local, objects, DEFAULT, "unmasked", secrets))
+        handler.wait_ready()
+        assert (ending(session.outcome(turn)), session.last_output().split()) == (ENDED, ["10001", "2"])
+        (handler.directory / "root/run/secrets/turnpike/ANTHROPIC_API_KEY").write_text("second-dummy-key")
+        assert ending(session.run()) == ENDED
+        keys = [request.headers["x-api-key"] for request in fleet.model.requests]
+        assert (keys[0], keys[-1]) == ("first-dummy-key", "second-dummy-key")
+        handler.terminate()
+        assert handler.wait() == 0
 
 
 LISTEN = """
