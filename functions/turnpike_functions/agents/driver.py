@@ -72,6 +72,9 @@ class Program:
 
 
 class Driver(ABC):
+    rereads_home = False
+    """Whether a warm process loads its configuration anew for each turn, so that a sandbox's is furnished each time."""
+
     def __init__(self, entry: AgentEntry, settings: Settings, environment: Mapping[str, str]) -> None:
         self.entry, self.settings = entry, settings
         self.environment = environment

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from turnpike_core.runtime.files import open_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects
@@ -41,14 +42,14 @@ class Deferral:
             return None
         history.rewrite(transcript, min(step), lambda entry: _reopened(entry, call_id))
         entry = _deferring(calls[0], entries[0], permission_mode)
-        with transcript.open("ab") as file:
+        with open_regular(transcript, "ab") as file:
             offset = file.tell()
             file.write(line := jsonio.dumps(entry) + b"\n")
         return cls(calls[0], entry["uuid"], transcript, offset, line)
 
     def disarm(self) -> None:
         """The line is overwritten where it is, since the CLI is appending to the file. This may be repeated."""
-        with self.transcript.open("r+b") as file:
+        with open_regular(self.transcript, "r+b") as file:
             file.seek(self.offset)
             if file.read(len(self.line)) == self.line:
                 file.seek(self.offset)

@@ -15,7 +15,7 @@ from turnpike_core.contract.turns import unread_images
 from turnpike_core.errors import AgentStartFailed
 from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
-from turnpike_functions.agents.claude import command, forks, history, omissions, sandbox
+from turnpike_functions.agents.claude import command, forks, history, moves, omissions, sandbox
 from turnpike_functions.agents.claude.deferral import Deferral
 from turnpike_functions.agents.claude.home import LASTING, Home
 from turnpike_functions.agents.claude.login import Login
@@ -81,6 +81,9 @@ class ClaudeDriver(Driver):
 
     def _prepare(self, turn: ResolvedTurn, job: Job, scratch: Path) -> Program:
         withdrew_input = bool(turn.native_id and self._home.mend(turn.native_id))
+        if turn.native_id:
+            names = self.transcript_files(turn.native_id)
+            moves.lead_to(self.home, turn.native_id, names, is_sandboxed=self.is_sandboxed)
         setup = self._setup(turn)
         options, shown = setup.options, self._as_shown(setup, turn, job)
         native_id = turn.native_id if turn.native_id and not options.fork_session else str(uuid.uuid4())

@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from turnpike_core.values import jsonio
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.claude.home import NATIVE_ID, slugs_in
+from turnpike_functions.agents.claude.moves import folders_named, in_json
 from turnpike_functions.agents.claude.sdk import project_key_for_directory
 
 _WORKSPACE_FOLDER = re.compile(r"projects/[^/]*claude-[0-9a-f]{32}")
@@ -21,10 +21,9 @@ _PLACE_KEYS = (
     *("cwd", "originalCwd", "preEnterOriginalCwd", "relocatedCwd", "worktreePath", "extensionRoot"),
     *("trackingPath", "realParentDir"),
 )
-_PLACE = re.compile(rf'("(?:{"|".join(_PLACE_KEYS)})":")(/[^"]{{0,4096}}claude-[0-9a-f]{{32}})')
-_OUTPUTS_HOME = re.compile(r'"persistedOutputPath":"(/[^"]{0,4096})/projects/-')
-_PLANS_HOME = re.compile(r'"planFilePath":"(/[^"]{0,4096})/(plans/[\w-]+\.md)"')
+_PLACE = re.compile(rf'("(?:{"|".join(_PLACE_KEYS)})":")(/[^"]{{0,4096}}claude-[0-9a-f]{{32}})(/\.claude/plans/)?')
 _FORK_SUFFIX = re.compile(r"-fork-[0-9a-f]{12}$")
+_MAX_PAIRS = 1000  # An agent can write anything in its transcript, and each pair costs a pass over all of it.
 
 
 def renaming(borrowed: Borrowed, home: Path) -> Renaming:
@@ -41,6 +40,8 @@ def renaming(borrowed: Borrowed, home: Path) -> Renaming:
             for line in borrowed.lines(name):
                 pairs.update(_paths(line.decode(errors="replace"), borrowed, home))
                 slugs |= slugs_in(line, unless=slugs)
+                if len(pairs) + len(slugs) > _MAX_PAIRS:
+                    raise borrowed.unusable(f"it names more than {_MAX_PAIRS} homes, workspaces and plans")
     for slug in sorted(slugs):
         pairs.update(_plan_names(slug))
     pairs[borrowed.native_id] = native_id
@@ -48,14 +49,12 @@ def renaming(borrowed: Borrowed, home: Path) -> Renaming:
 
 
 def _paths(line: str, borrowed: Borrowed, home: Path) -> Iterator[tuple[str, str]]:
-    """The parent's workspace in the CLI's own records, and the home of a handler that has it elsewhere."""
-    for key, workspace in _PLACE.findall(line):
-        yield key + workspace, key + _in_json(borrowed.workspace)
-    for other in _OUTPUTS_HOME.findall(line):
-        yield f"{other}/projects/-", f"{_in_json(home)}/projects/-"
-    for other, plan in _PLANS_HOME.findall(line):
-        if plan in borrowed.names:
-            yield f"{other}/plans/", f"{_in_json(home)}/plans/"
+    """The parent's home, if that is another, and its workspace in the CLI's own records."""
+    for other, rest in folders_named(line, borrowed.native_id, borrowed.names):
+        yield other + rest, in_json(home) + rest
+    for key, workspace, is_home in _PLACE.findall(line):
+        if not (is_home and "/homes/" in workspace):  # A sandbox's home has the same name as its workspace.
+            yield key + workspace, key + in_json(borrowed.workspace)
 
 
 def _plan_names(slug: str) -> Iterator[tuple[str, str]]:
@@ -63,7 +62,3 @@ def _plan_names(slug: str) -> Iterator[tuple[str, str]]:
     own = f"{_FORK_SUFFIX.sub('', slug)[:100]}-fork-{secrets.token_hex(6)}"
     for form in ('"slug":"{}"', "plans/{}.md", "plans/{}-agent-"):
         yield form.format(slug), form.format(own)
-
-
-def _in_json(path: Path) -> str:
-    return jsonio.dumps(str(path)).decode()[1:-1]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from turnpike_core.runtime import trees
 from turnpike_core.values.shapes import as_object, as_text, parse_object
+from turnpike_functions.agents import jsonl
 from turnpike_functions.agents.claude import history
 from turnpike_functions.agents.claude.sdk import project_key_for_directory
 
@@ -26,6 +27,7 @@ _LITTER = ("debug", "session-env", "telemetry", "todos")
 LASTING = ("projects", "plans", "debug", *_KEPT)
 """The folders that a sandbox's home keeps from one process to the next. None holds configuration."""
 _MAX_DEPTH = 16
+_MAX_SLUGS = 100
 _REMEMBERED = 4096
 _ABANDONED_SECONDS = 60
 
@@ -148,7 +150,7 @@ class Home:
                     for entry in entries
                     if any(os.access(f"{entry.path}/{native_id}{suffix}", os.F_OK) for suffix in (".jsonl", ""))
                 ]
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def _remember(self, native_id: str, folders: Iterable[str]) -> list[str]:
@@ -170,14 +172,13 @@ def slugs_in(line: bytes, *, unless: set[str]) -> set[str]:
 
 
 def _find_slugs(path: Path, known: _Known) -> None:
-    with path.open("rb") as file:
-        status, (inode, offset) = os.fstat(file.fileno()), known.read
-        offset = file.seek(offset if inode == status.st_ino and offset <= status.st_size else 0)
-        for line in file:
-            offset += len(line) if line.endswith(b"\n") else 0
-            if new := slugs_in(line, unless=known.slugs):
-                known.slugs = known.slugs | new
-        known.read = status.st_ino, offset
+    status, (inode, offset) = path.stat(), known.read
+    offset = offset if inode == status.st_ino and offset <= status.st_size else 0
+    for _, line in jsonl.forwards(path, offset):
+        offset += len(line) if line.endswith(b"\n") else 0
+        if len(known.slugs) < _MAX_SLUGS and (new := slugs_in(line, unless=known.slugs)):
+            known.slugs = known.slugs | new
+    known.read = status.st_ino, offset
 
 
 def _files_under(folder: Path, depth: int = 0) -> Iterator[Path]:

@@ -29,6 +29,8 @@ _GATE = Path(__file__).with_name("gate.js")
 
 
 class PiDriver(Driver):
+    rereads_home = True
+
     @cached_property
     def _home(self) -> Home:
         return Home(self.home)

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from turnpike_core.errors import TranscriptLost
+from turnpike_core.runtime.files import open_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects, as_text, parse_object
@@ -50,7 +51,7 @@ def add_notice(file: Path, text: str) -> None:
     leaf = next(_branch_backwards(file))
     parent = None if leaf.get("type") == "session" else leaf.get("id")
     entry = {"type": "custom_message", "id": uuid.uuid4().hex, "parentId": parent, "timestamp": _now()}
-    with file.open("ab") as log:
+    with open_regular(file, "ab") as log:
         log.write(jsonio.dumps(entry | {"customType": "turnpike", "content": text, "display": False}) + b"\n")
 
 
@@ -63,7 +64,7 @@ def withdraw_refused_input(file: Path) -> bool:
     if not (error and error.blames_input):
         return False
     with_images = [entry for entry in unanswered if _has_image(entry)] if error.names_media else []
-    with file.open("ab") as log:
+    with open_regular(file, "ab") as log:
         for entry in with_images or unanswered:
             edit = {"type": "context_edit", "id": uuid.uuid4().hex, "parentId": leaf, "timestamp": _now()}
             log.write(jsonio.dumps(edit | {"targetId": entry.get("id"), "replacement": _WITHDRAWN}) + b"\n")
