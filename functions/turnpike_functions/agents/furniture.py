@@ -1,5 +1,6 @@
 """What a sandbox's home gets of the operator's, in place of whatever earlier turns left. All of this blocks."""
 
+import glob
 import os
 import re
 import shutil
@@ -29,6 +30,8 @@ class Furniture(Needs):
     files: Mapping[str, bytes] = field(default_factory=dict)
     links: Mapping[str, Path] = field(default_factory=dict)
     """These lead to what `programs` mounts, so nothing is copied, and no session can change it."""
+    left_out: Sequence[str] = ()
+    """The operator's settings that stay outside, since they may be secret."""
 
     def put_in(self, user_home: Path) -> None:
         for name in (*self.files, *self.links):
@@ -66,6 +69,10 @@ def names_in(folder: Path) -> list[str]:
     with suppress(OSError):
         return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     return []
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[str]:
+    return [name for pattern in patterns for name in sorted(glob.glob(pattern, root_dir=folder))]  # noqa: PTH207
 
 
 def program_files(executable: Path, environment: Mapping[str, str]) -> Iterator[Path]:
@@ -124,6 +131,15 @@ def without_secrets(mcp_servers: object) -> JsonObject:
         return kept
 
     return {name: cleaned(as_object(server)) for name, server in as_object(mcp_servers).items()}
+
+
+def dropped(given: JsonObject, kept: JsonObject, within: str) -> Iterator[str]:
+    """The path of each value of `given` that `kept` lacks."""
+    for key, value in given.items():
+        if isinstance(value, dict):
+            yield from dropped(value, as_object(kept.get(key)), f"{within}{key}.")
+        elif key not in kept:
+            yield within + key
 
 
 def _names_a_variable(value: object) -> bool:

@@ -50,7 +50,7 @@ async def ready_agent(
     attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry, warm: WarmPool
 ) -> AsyncIterator[Conversation]:
     """On exit the agent is ended, unless it has been put in the warm pool."""
-    conversation = await _resume(attempt, turn, warm) or await _start(attempt, turn, driver, cached)
+    conversation = await _resume(attempt, turn, driver, warm) or await _start(attempt, turn, driver, cached)
     try:
         conversation.agent.on_native_id = cached.note
         cached.note(conversation.agent.protocol.native_id)  # The CLI's files exist even if it is never prompted.
@@ -61,7 +61,7 @@ async def ready_agent(
                 await conversation.agent.end()
 
 
-async def _resume(attempt: Attempt, turn: ResolvedTurn, warm: WarmPool) -> Conversation | None:
+async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: WarmPool) -> Conversation | None:
     claim = attempt.claim
     if not (conversation := await warm.take(claim.session, claim.incarnation, claim.last_lease)):
         return None
@@ -69,6 +69,11 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, warm: WarmPool) -> Conve
         unless_suited.push_async_callback(conversation.agent.end)
         is_in_place = conversation.directories == await _directories(attempt)
         if is_in_place and conversation.agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
+            if driver.is_sandboxed and driver.rereads_home:
+                try:
+                    await in_thread(driver.move_in)
+                except OSError:
+                    return None
             attempt.resume(conversation.agent.job)
             unless_suited.pop_all()
             return conversation

@@ -24,7 +24,7 @@ from turnpike_functions.agents.claude.sdk import BUNDLED_CLI, SdkAdapter
 from turnpike_functions.agents.claude.setup import Setup
 from turnpike_functions.agents.claude.start import Start
 from turnpike_functions.agents.driver import Driver, ProcessFiles, Program, not_to_be_shared
-from turnpike_functions.agents.furniture import Furniture, clear
+from turnpike_functions.agents.furniture import Furniture, clear, left_out_caveat
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 from turnpike_functions.hosts.base import Command, Job
 from turnpike_functions.hosts.grant import Needs
@@ -60,8 +60,8 @@ class ClaudeDriver(Driver):
         return await login.problem(job)
 
     async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
-        if self.is_sandboxed:
-            return None
+        if isinstance(self.granted, Furniture):
+            return left_out_caveat("Claude Code", self.granted.left_out)
         login = await in_thread(self._login, turn, await job.make_scratch())
         if await login.is_subscription(job):
             return not_to_be_shared("Claude Code's claude.ai login", "ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN")

@@ -23,7 +23,10 @@ from turnpike_functions.agents.driver import Driver
 from turnpike_functions.agents.furniture import (
     Furniture,
     as_file,
+    dropped,
     links_to,
+    matching,
+    program_files,
     read_settings,
     with_linked_entries,
     without_secrets,
@@ -54,8 +57,9 @@ _HARMLESS = re.compile(
     r"|BASH_(DEFAULT_TIMEOUT_MS|MAX_TIMEOUT_MS|MAX_OUTPUT_LENGTH)"
 )
 _LINKED = (
-    *("CLAUDE.md", "agents", "commands", "hooks", "output-styles", "rules", "skills", "workflows"),
-    "plugins/cache",
+    *("*.md", "agents", "commands", "hooks", "output-styles", "rules", "skills", "workflows"),
+    # The rest of a marketplace is a clone, whose configuration may hold a token.
+    *("plugins/cache", "plugins/marketplaces/*/.claude-plugin"),
 )
 _COPIED = ("plugins/installed_plugins.json", "plugins/known_marketplaces.json")
 _GIVE_A_KEY = "set ANTHROPIC_API_KEY, ANTHROPIC_AUTH_TOKEN or CLAUDE_CODE_OAUTH_TOKEN, or name a file with its _FILE"
@@ -91,16 +95,17 @@ def needs(driver: Driver, executable: Path, live: LiveSettings) -> Furniture:
     )
     files["settings.json"].pop("pluginConfigs", None)
     files[".claude.json"] = {"mcpServers": servers} if (servers := without_secrets(state.get("mcpServers"))) else {}
-    # The rest of a marketplace is a clone, whose configuration may hold a token.
-    catalogues = (path.relative_to(home).as_posix() for path in home.glob("plugins/marketplaces/*/.claude-plugin"))
-    links = links_to(home, (*_LINKED, *sorted(catalogues)), under=inside)
+    left_out = [*dropped(user, files["settings.json"], "settings.json's ")]
+    left_out += dropped(as_object(state.get("mcpServers")), servers, "mcpServers.")
+    links = links_to(home, matching(home, _LINKED), under=inside)
     managed = [MANAGED_SETTINGS.parent] if os.access(MANAGED_SETTINGS.parent, os.R_OK) else []
     return Furniture(
-        programs=[executable, *managed, *with_linked_entries(links.values())],
+        programs=[*program_files(executable, driver.environment), *managed, *with_linked_entries(links.values())],
         apis=apis,
         variables=variables,
         files={f"{inside}/{name}": as_file(file) for name, file in files.items() if file},
         links=links,
+        left_out=[path for path in left_out if not _LOGIN.fullmatch(path.rpartition(".")[2])],
     )
 
 

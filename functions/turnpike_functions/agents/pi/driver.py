@@ -82,6 +82,8 @@ class PiDriver(Driver):
         return await login.problem(pi, setup.model, await in_thread(self.outside._agent_dir, setup.agent_dir), job)
 
     async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
+        if isinstance(self.granted, sandbox.PiFurniture):
+            return self.granted.caveat
         has_account = await in_thread(lambda: login.has_account(self._agent_dir(Setup.of(turn).agent_dir)))
         return not_to_be_shared("pi's login to an account", "a provider's key") if has_account else None
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from turnpike_core.errors import AgentStartFailed
@@ -14,7 +16,10 @@ from turnpike_functions.agents.furniture import (
     MAX_SETTINGS_BYTES,
     Furniture,
     as_file,
+    dropped,
+    left_out_caveat,
     links_to,
+    matching,
     read_settings,
     with_linked_entries,
     without_secrets,
@@ -26,14 +31,24 @@ SHARED_SKILLS = ".agents"
 
 _HARMLESS = ("PI_CACHE_RETENTION", "PI_CODEMODE_MAX_WORKERS")
 _COMPILED = "NODE_COMPILE_CACHE"
-_LINKED = (
-    *("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD", "SYSTEM.md", "APPEND_SYSTEM.md"),
-    *("bin", "extensions", "git", "npm", "prompts", "skills", "themes"),
-)
+_LINKED = ("*.[mM][dD]", "bin", "extensions", "git", "npm", "prompts", "skills", "themes")
 _COMMENT_OR_LAST_COMMA = re.compile(rb'("(?:\\.|[^"\\])*")|//[^\n]*|,(?=(?:\s|//[^\n]*\n)*[}\]])')
 
 
-def needs(driver: Driver, programs: list[Path], agent_dir: Path, model: str) -> Furniture:
+@dataclass(frozen=True)
+class PiFurniture(Furniture):
+    unserved: Mapping[str, str] = field(default_factory=dict)
+    """Why the proxy cannot serve each provider that is missing."""
+
+    @property
+    def caveat(self) -> str | None:
+        caveats = [
+            f"pi's sandboxes lack the provider {quoted(name)}, which {why}" for name, why in self.unserved.items()
+        ]
+        return ". ".join(filter(None, (*caveats, left_out_caveat("pi", self.left_out)))) or None
+
+
+def needs(driver: Driver, programs: list[Path], agent_dir: Path, model: str) -> PiFurniture:
     """`driver` is the operator's, and `model` the configured one. Raises `AgentStartFailed`."""
     environment, inside = driver.environment, driver.entry.default_home
     _refuse_if_writable(agent_dir, driver)
@@ -48,17 +63,19 @@ def needs(driver: Driver, programs: list[Path], agent_dir: Path, model: str) -> 
         "mcp.json": mcp and mcp | {"mcpServers": without_secrets(mcp.get("mcpServers"))},
         "trust.json": read_settings(agent_dir / "trust.json"),
     }
-    links = links_to(agent_dir, _LINKED, under=inside)
+    links = links_to(agent_dir, matching(agent_dir, _LINKED), under=inside)
     links |= links_to(Path(environment.get("HOME") or Path.home(), SHARED_SKILLS), ["skills"], under=SHARED_SKILLS)
     variables = {name: environment[name] for name in _HARMLESS if name in environment}
     if os.path.isdir(compiled := environment.get(_COMPILED, "")):  # noqa: PTH112 (`Path("")` is a directory)
         programs, variables[_COMPILED] = [*programs, Path(compiled)], str(Path(compiled).absolute())
-    return Furniture(
+    return PiFurniture(
         programs=[*programs, *with_linked_entries(links.values())],
         apis=providers.apis,
         variables=variables | {"PI_OFFLINE": "1"},  # The proxy would refuse pi's own traffic, with a warning.
         files={f"{inside}/{name}": as_file(file) for name, file in files.items() if file},
         links=links,
+        left_out=[*dropped(mcp, files["mcp.json"], "")],
+        unserved=providers.left_out,
     )
 
 
