@@ -77,13 +77,9 @@ def needs(driver: Driver, executable: Path, live: LiveSettings) -> Furniture:
 
     variables = {name: value for name, value in _applied(driver.environment, [state]).items() if _passes(name, driver)}
     variables |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}  # The proxy would refuse it, with a warning.
-    apis = []
-    if login := _login(operators):
+    if api := _api(operators):
         # The kind of variable decides the CLI's headers, and its default model.
-        variables |= {login[0]: PLACEHOLDER_KEY, _URL: login[1].inside_url}
-        apis.append(login[1])
-        if login[1].base_url == _ANTHROPIC:  # The CLI would take the proxy for a gateway that lacks this.
-            variables.setdefault("ENABLE_TOOL_SEARCH", "true")
+        variables |= {api.key.variable.removesuffix("_FILE"): PLACEHOLDER_KEY, _URL: api.inside_url}
     elif driver.settings.require_login:
         raise AgentStartFailed(_why_no_key(home, [*loaded, given], user))
     elif _URL in operators:
@@ -101,7 +97,7 @@ def needs(driver: Driver, executable: Path, live: LiveSettings) -> Furniture:
     managed = [MANAGED_SETTINGS.parent] if os.access(MANAGED_SETTINGS.parent, os.R_OK) else []
     return Furniture(
         programs=[*program_files(executable, driver.environment), *managed, *with_linked_entries(links.values())],
-        apis=apis,
+        apis=[api] if api else [],
         variables=variables,
         files={f"{inside}/{name}": as_file(file) for name, file in files.items() if file},
         links=links,
@@ -130,8 +126,8 @@ def confined(setup: Setup, request: JsonObject, granted: Needs, job: Job) -> Set
     return replace(setup, options=options.model_copy(update=changes))
 
 
-def _login(operators: Mapping[str, str]) -> tuple[str, ModelApi] | None:
-    """The variable of the key that the CLI would use, and its API."""
+def _api(operators: Mapping[str, str]) -> ModelApi | None:
+    """The API and the key that the CLI would use."""
     if clouds.is_chosen(operators):
         raise AgentStartFailed(
             "the sandbox's proxy cannot sign requests for Bedrock, Vertex or Foundry; unset CLAUDE_CODE_USE_* and name "
@@ -147,7 +143,7 @@ def _login(operators: Mapping[str, str]) -> tuple[str, ModelApi] | None:
         headers["x-api-key"] = keys[_API_KEY].read()
     base_url = operators.get(_URL, _ANTHROPIC).rstrip("/")
     api = ModelApi("anthropic", "anthropic", base_url, keys[variable], "authorization", headers)
-    return variable, replace(api, header="x-api-key") if variable == _API_KEY else api
+    return replace(api, header="x-api-key") if variable == _API_KEY else api
 
 
 def _why_no_key(home: Path, layers: list[JsonObject], user: JsonObject) -> str:

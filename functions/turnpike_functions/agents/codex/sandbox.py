@@ -1,7 +1,7 @@
 """What Codex is given in a sandbox. Its home there keeps only conversations from one process to the next."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -44,8 +44,6 @@ class CodexNeeds(Furniture):
     providers: Providers
     settings: JsonObject = field(repr=False)
     """The sandbox's `config.toml`."""
-    left_out: Sequence[str]
-    """The settings that it lacks because they may be secret."""
 
     @classmethod
     def of(cls, driver: Driver, config: CodexConfig, live: LiveSettings) -> Self:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -41,8 +41,6 @@ _INSTALLED = {
 @dataclass(frozen=True, kw_only=True)
 class OpenCodeNeeds(Furniture):
     providers: Providers
-    left_out: Sequence[str]
-    """The settings that a sandbox lacks because they may be secret."""
 
     @classmethod
     def of(cls, driver: Driver, config: OpenCodeConfig) -> Self:
