@@ -206,3 +206,15 @@ async def test_a_login_check_that_gets_no_answer_ends(rig, monkeypatch):
     monkeypatch.setattr(driver, "_LOGIN_CHECK_SECONDS", 0.1)
     cli = stand_in(rig.root / "cli", '[ "$1" = run ] && exec sleep 600; echo 1.19.5')
     assert "still running after 0.1 s" in await rig.problem(cli)
+
+
+async def test_a_project_with_its_own_key_is_taken_off_the_proxys_route(rig, model):
+    """The variables are those of a sandbox, whose proxy would put the handler's key in the place of this one."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}/model/anthropic"
+        os.environ["OPENCODE_CONFIG_CONTENT"] = json.dumps({"provider": {"anthropic": {"options": {"baseURL": proxy}}}})
+        os.environ["TURNPIKE_PROVIDERS"] = json.dumps({"key": "placeholder", "urls": {proxy: f"{model.url}/v1"}})
+        (rig.cwd / "opencode.json").write_text('{"provider": {"anthropic": {"options": {"apiKey": "own"}}}}')
+        await rig.run(rig.resolve())
+    assert [request.headers["x-api-key"] for request in model.requests] == ["own"]

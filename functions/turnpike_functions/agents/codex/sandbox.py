@@ -23,7 +23,7 @@ from turnpike_functions.agents.furniture import Furniture, links_to, names_in, w
 from turnpike_functions.agents.tables import merged, places
 from turnpike_functions.hosts.grant import PLACEHOLDER_KEY
 
-_LINKED = ("AGENTS.md", "AGENTS.override.md", "agents", "hooks", "hooks.json", "plugins", "prompts", "rules")
+_LINKED = ("AGENTS.md", "AGENTS.override.md", "agents", "hooks", "hooks.json", "plugins/cache", "prompts", "rules")
 _POLICY = ("requirements.toml", "hooks.json", "rules", "skills")
 _SECRETS = (
     *("mcp_servers.*.env", "mcp_servers.*.http_headers", "mcp_servers.*.bearer_token"),
@@ -36,6 +36,8 @@ _NAMED_FILES = (
 )
 # Codex would ask OpenAI for its models, whatever address it has been given.
 _FORCED: JsonObject = {"cli_auth_credentials_store": "ephemeral", "features": {"api_key_model_discovery": False}}
+# An earlier turn may have written the shell's profile, which would run with no call for the gate to see.
+_NO_PROFILE: JsonObject = {"allow_login_shell": False, "features": {"shell_snapshot": False}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +89,7 @@ class CodexNeeds(Furniture):
     def applied_to(self, options: CodexOptions) -> CodexOptions:
         """Relative paths still start at the operator's home, of which a sandbox sees only what is mounted."""
         settings = self.providers.for_a_turn(options.settings, nested(as_object(options.request.codex_config)))
+        settings = merged(settings, _NO_PROFILE) if options.turn.is_gated else settings
         return replace(options, settings=anchored(settings, self.operators_home))
 
 
