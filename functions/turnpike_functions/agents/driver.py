@@ -114,8 +114,17 @@ class Driver(ABC):
         if not job.host.isolates:
             return self
         inside = await self.granting(job.grant, await job.make_scratch() / "home", config, live)
+        await in_thread(self._check_hidden, job)
         await in_thread(inside.move_in)
         return inside
+
+    def _check_hidden(self, job: Job) -> None:
+        for path in (self.home, *(api.key.file for api in job.grant.needs.apis if api.key.file)):
+            with suppress(PermissionError):
+                shown = job.shown(path)
+                raise AgentStartFailed(
+                    f'every sandbox would see the login in "{shown}"; move it, or narrow sandbox_mounts'
+                )
 
     def move_in(self) -> None:
         """Make a sandbox's home ready for a new process. This blocks."""

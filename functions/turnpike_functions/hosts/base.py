@@ -28,6 +28,7 @@ SEALED = Path("/run/turnpike")
 @dataclass(frozen=True)
 class Command:
     argv: Sequence[str]
+    """It begins with the program's path. A sandbox does not search `PATH`."""
     cwd: Path
     variables: Mapping[str, str | None] = field(default_factory=dict)
     """Changes to the host's environment. None removes a variable."""

@@ -8,31 +8,31 @@ environment, because bubblewrap itself runs outside the sandbox, and must not ob
 import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal
-import os
+import posix
 import resource
 import sys
 
 
 def main(order: int, channel: int) -> None:
-    argv, cwd, variables, ports, max_processes = marshal.loads(os.pread(order, os.fstat(order).st_size, 0))
-    os.close(order)
-    os.set_inheritable(channel, False)  # The handler takes the socket's closing for a successful start.
+    argv, cwd, variables, ports, max_processes = marshal.loads(posix.pread(order, posix.fstat(order).st_size, 0))
+    posix.close(order)
+    posix.set_inheritable(channel, False)  # The handler takes the socket's closing for a successful start.
     handler, listeners = _socket.socket(fileno=channel), [_listen(port) for port in ports]
-    descriptors = [os.pidfd_open(os.getpid()), *(listener.fileno() for listener in listeners)]
+    descriptors = [posix.pidfd_open(posix.getpid()), *(listener.fileno() for listener in listeners)]
     packed = b"".join(descriptor.to_bytes(4, sys.byteorder) for descriptor in descriptors)
-    handler.sendmsg([b"%d" % os.getpid()], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)])
+    handler.sendmsg([b"%d" % posix.getpid()], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)])
 
-    os.write(os.open("/proc/self/oom_score_adj", os.O_WRONLY), b"1000")
+    posix.write(posix.open("/proc/self/oom_score_adj", posix.O_WRONLY), b"1000")
     if (ceiling := resource.getrlimit(resource.RLIMIT_NPROC)[1]) == resource.RLIM_INFINITY or max_processes < ceiling:
         resource.setrlimit(resource.RLIMIT_NPROC, (max_processes, max_processes))  # This counts one sandbox alone.
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and a program would inherit that.
         _signal.signal(number, _signal.SIG_DFL)
     try:
-        os.chdir(cwd)
-        os.execvpe(argv[0], argv, variables)
+        posix.chdir(cwd)
+        posix.execve(argv[0], argv, variables)
     except OSError as error:
-        handler.send(b"%d %s" % (error.errno or 0, os.fsencode(error.filename or argv[0])[:1000]))
-        os._exit(127)
+        handler.send(b"%d %s" % (error.errno or 0, (error.filename or argv[0])[:1000]))
+        posix._exit(127)
 
 
 def _listen(port: int) -> _socket.socket:
