@@ -6,7 +6,7 @@
     │   ├── InvalidRequest
     │   │   └── RequestTooLarge
     │   ├── UnknownPool, UnknownTurn, UnknownSession, UnknownCursor
-    │   ├── TurnConflict, SessionBusy, SessionExpired, SessionExists, NotRestorable, QueueFull
+    │   ├── TurnConflict, AccountConflict, SessionBusy, SessionExpired, SessionExists, NotRestorable, QueueFull
     │   ├── CannotSteer, UnknownInput, InputExpired, WrongAnswer
     │   ├── UnknownPath, OutsideWorkspace, NotAFile, NotADirectory
     │   ├── ArchiveUnavailable, ArchiveLost
@@ -67,6 +67,10 @@ class UnknownCursor(Refused):
 
 class TurnConflict(Refused):
     code = "turn_conflict"
+
+
+class AccountConflict(Refused):
+    code = "account_conflict"
 
 
 class SessionBusy(Refused):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.accounts import NO_ACCOUNT, is_limited
 from turnpike_core.contract.agent import AgentConfig, AnyContract
 from turnpike_core.contract.base import Payload
 from turnpike_core.contract.files import NOT_WITH_CWD, NOT_WITH_GATE, is_configuration
@@ -88,7 +89,11 @@ class AdmissionConfig:
             raise InvalidRequest(f"invalid request: {', '.join(fields)}: {_ONLY_FORMAT_1}")
 
     def format_2_fields(self, request: RunRequest) -> list[str]:
-        return request.format_2_fields + ["on_input"] * self.contract.waits_for_input(request, self.live)
+        configured = {
+            "on_input": self.contract.waits_for_input(request, self.live),
+            "accounts": is_limited(self.live.accounts, NO_ACCOUNT),
+        }
+        return request.format_2_fields + [name for name, applies in configured.items() if applies]
 
     def _check_message(self, request: RunRequest) -> None:
         if not self.contract.can_steer:
@@ -127,7 +132,7 @@ class AdmissionConfig:
             files=request.files,
             attachments=attachments,
             config=self.config.model_dump(mode="json", exclude_defaults=True),
-            live=self.live,
+            live=self.live.model_copy(update={"accounts": {}}),  # Their present limits apply, which Redis has.
             iii_context=iii_context,
             engine_url=agents_engine_url(self.settings),
             namespace=self.settings.namespace,

@@ -47,6 +47,7 @@ def test_an_idle_session_is_archived_and_goes_on_as_if_it_had_not_been(fleet, bl
     fleet.add_handler("b", pool="elsewhere")
     session = Session(fleet.caller())
     first = {"prompt": "PLUM " + script({"shell": "echo kept > note"}, {"text": "done"}), "turn_id": "first"}
+    first["account"] = "research"
     reply, result, events, status = session.run(**first), session.result("first"), session.replay(), session.status()
 
     archived(session)

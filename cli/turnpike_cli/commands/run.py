@@ -104,6 +104,7 @@ def _permission_modes() -> list[str]:
 )
 @click.option("--image", "images", metavar="FILE", multiple=True, callback=_images, help="Attach an image.")
 @click.option("--pool", metavar="POOL", help="The pool of handlers to run in.")
+@click.option("--account", metavar="NAME", help="Whose money the session spends. Its first turn fixes this.")
 @click.option("--permission-mode", type=click.Choice(_permission_modes()), help="What the agent may do unasked.")
 @click.option(
     "--on-busy",

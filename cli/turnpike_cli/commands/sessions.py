@@ -40,6 +40,7 @@ def _time_ago(context: click.Context, parameter: click.Parameter, text: str | No
 @click.option("--agent", type=click.Choice(list(AGENTS)), help="Only this agent's sessions.")
 @click.option("--status", type=click.Choice(list(STATUS_STYLES)), help="Only sessions with this status.")
 @click.option("--pool", metavar="POOL", help="Only sessions of this pool.")
+@click.option("--account", metavar="NAME", help="Only sessions of this account.")
 @click.option("--starting-with", metavar="TEXT", help="Only sessions whose id starts with this.")
 @click.option("--parent", "parent_session_id", metavar="SESSION", help="Only children of this session.")
 @click.option("--since", "updated_since_ms", metavar="TIME", callback=_time_ago, help="Only those changed within: 2h.")
@@ -115,7 +116,8 @@ def _shown_status(record: JsonObject, *, needs_input: bool) -> Text:
 
 
 def _listing(records: list[JsonObject]) -> Table:
-    columns = "SESSION", "AGENT", "STATUS", "POOL", "TURNS", "COST", "AGO"
+    has_accounts = any("account" in record for record in records)
+    columns = "SESSION", "AGENT", "STATUS", "POOL", *["ACCOUNT"] * has_accounts, "TURNS", "COST", "AGO"
     listing = table(*columns, numbers=("TURNS", "COST", "AGO"), ids=("SESSION", "POOL"))
     listing.padding = (0, 1, 0, 0)  # With this padding, a row with a UUID fits in 80 columns.
     for record in records:
@@ -124,6 +126,7 @@ def _listing(records: list[JsonObject]) -> Table:
             record["agent"],
             _shown_status(record, needs_input="needs_input" in record),
             line(record["pool"]),
+            *[line(record.get("account", "-"))] * has_accounts,
             str(record["turns"]),
             _cost(record),
             _since(record["updated_at_ms"]),
@@ -154,6 +157,7 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
         "Last turn": last and last["turn_id"],
         "Failed": last and last.get("error"),
         "Pool": record["pool"],
+        "Account": record.get("account"),
         "Works in": record["cwd"] or "its workspace",
         "Model": record["model"] or "the agent's default",
         "Parent": record.get("parent_session_id"),

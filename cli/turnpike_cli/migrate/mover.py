@@ -86,6 +86,7 @@ class Mover:
             update={
                 "cwd": "" if not stock.cwd and (workspaces or ours.cwd == "") else self._directory(stock),
                 "pool": pool or ours.pool,
+                "account": ours.account,
                 "status": "error" if stock.status == "working" else stock.status,
                 "turns": max(stock.turns, ours.turns),
                 "cost_usd": max(stock.cost_usd, ours.cost_usd),  # A stock worker may drop the cost from its record.

@@ -192,6 +192,8 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
             shown["total_cost_usd"] = record.cost_usd
         if record.parent_session_id:
             shown["parent_session_id"] = record.parent_session_id
+        if record.account:
+            shown["account"] = record.account
         return cast("SessionRecord", {**self._ids(record), **shown})
 
     def read_record(self, value: object) -> Record:

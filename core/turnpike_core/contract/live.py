@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, create_model, model_validator
 
 from turnpike_core.agents import AGENTS
+from turnpike_core.contract.accounts import Accounts
 from turnpike_core.contract.base import IfUnreadable, Section
 from turnpike_core.contract.inputs import InputTimeout, OnInput
 from turnpike_core.contract.workspace import WorkspaceSource
@@ -83,6 +84,8 @@ class LiveSettings(_AgentKeys):
     """For a request that does not say: `deny` what needs a person, or `wait` for one. Unset denies."""
     input_timeout_ms: InputTimeout = _newer(86_400_000)
     """For a request that does not say: how long an input waits before it is denied."""
+    accounts: Accounts = _newer({})
+    """Limits by account. `""` is for the sessions that name none, and `*` for each account that is not listed."""
 
     def of(self, keys: type[KeysT]) -> KeysT:
         """These settings, typed as the `live_keys` of an agent's entry."""

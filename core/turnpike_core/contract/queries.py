@@ -43,6 +43,8 @@ class SessionsQuery(Payload):
     """Only sessions with this status: `working`, `done` or `error`."""
     pool: Word | None = None
     """Only sessions of this pool."""
+    account: Word | None = None
+    """Only sessions of this account, or if it is empty, of none."""
     prefix: str | None = None
     """Only sessions whose id starts with this."""
     parent_session_id: str | None = None

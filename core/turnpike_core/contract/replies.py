@@ -26,6 +26,7 @@ class SessionRecord(TypedDict):
     updated_at_ms: int
     pool: str
     parent_session_id: NotRequired[str]
+    account: NotRequired[str]
 
 
 class WarningFields(TypedDict):

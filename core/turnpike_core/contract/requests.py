@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from turnpike_core.contract.accounts import Account
 from turnpike_core.contract.base import Payload
 from turnpike_core.contract.files import SentFiles
 from turnpike_core.contract.inputs import InputTimeout, OnInput
@@ -61,6 +62,8 @@ class RunRequest(Payload):
     """If the handler is lost: `fail` the turn, or `continue` it elsewhere from its last checkpoint."""
     pool: Name | None = None
     """The pool of handlers to run in. It sticks to the session."""
+    account: Account | None = None
+    """Whose money the session spends. Its first turn fixes this, and its forks inherit it."""
     workspace: WorkspaceSource | None = None
     """Start the session's workspace from `{repo, ref?, setup?, keep?}`."""
     new_conversation: bool = False
@@ -82,6 +85,7 @@ class RunRequest(Payload):
     def format_2_fields(self) -> list[str]:
         """The fields in use that a handler of format 1 would get wrong. With any, the turn is admitted in format 2."""
         in_use: dict[str, object] = {
+            "account": self.account,
             "files": self.files,
             "on_busy": self.on_busy == "steer",
             "images": self.image_urls,

@@ -140,6 +140,8 @@ class Record(BaseModel, frozen=True):
     cost_usd: float = 0
     usage: Usage | None = None
     parent_session_id: str | None = None
+    account: str | None = None
+    """Empty for none; None until a turn has fixed it."""
     updated_at_ms: int = 0
 
 

@@ -94,6 +94,7 @@ def _matches(record: Record, query: SessionsQuery) -> bool:
     return (
         query.status in (None, record.status)
         and query.pool in (None, record.pool)
+        and query.account in (None, record.account or "")
         and query.parent_session_id in (None, record.parent_session_id)
         and record.session_id.startswith(query.prefix or "")
         and record.updated_at_ms >= (query.updated_since_ms or 0)

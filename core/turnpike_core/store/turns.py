@@ -10,7 +10,15 @@ import zstandard
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Closing, Outcome, Phases, TurnSpec, TurnState
-from turnpike_core.errors import QueueFull, SessionExpired, TurnConflict, UnknownPool, UnknownSession, UnknownTurn
+from turnpike_core.errors import (
+    AccountConflict,
+    QueueFull,
+    SessionExpired,
+    TurnConflict,
+    UnknownPool,
+    UnknownSession,
+    UnknownTurn,
+)
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import (
@@ -107,6 +115,7 @@ class _AdmitReply:
         "conflict",
         "expired",
         "unknown_pool",
+        "other_account",
         "session_full",
         "turn_full",
         "pool_full",
@@ -116,6 +125,7 @@ class _AdmitReply:
     at_ms: int = 0
     pools: LuaList[str] = field(default_factory=list)
     pool: str = ""
+    account: str = ""
     limit: int | float = 0
 
 
@@ -134,6 +144,7 @@ def _admit(
     fields: _TurnFields,
     pool: str | None,
     pool_is_configured: bool,
+    account: str | None,
     relay: str | None,
     on_busy: str,
     only_if_live: bool,
@@ -222,6 +233,7 @@ class Turns:
             fields=self._fields(new, len(prompt)),
             pool=request.pool,
             pool_is_configured=request.pool == "default" or request.pool in new.spec.live.pools,
+            account=request.account,
             on_busy=request.on_busy,
             only_if_live=new.only_if_live,
             new_conversation=request.new_conversation,
@@ -271,6 +283,12 @@ class Turns:
                 raise expired(new.session_id, reply.at_ms)
             case "unknown_pool":
                 raise unknown_pool(new.request.pool or "", [*reply.pools, *new.spec.live.pools])
+            case "other_account":
+                has = f"belongs to account {quoted(reply.account)}" if reply.account else "has no account"
+                raise AccountConflict(
+                    f"session {quoted(new.session_id)} {has}, as its first turn fixed; "
+                    f"omit account, or begin a new session for {quoted(new.request.account or '')}"
+                )
             case "session_full":
                 raise QueueFull(
                     f"session {quoted(new.session_id)} has {self._settings.max_waiting} turns waiting, "

@@ -151,7 +151,7 @@ end
 local function record(s)
   return fields(key('session', s), {
     'session_id', 'native_id', 'cwd', 'model', 'pool', 'status', 'turns', 'cost_usd', 'usage', 'parent_session_id',
-    'updated_at_ms',
+    'account', 'updated_at_ms',
   })
 end
 

@@ -20,7 +20,7 @@ if known.fingerprint then
   return reply({ answer = 'joined', session_id = call('HGET', key('session', known.session), 'session_id') or nil })
 end
 
-local session, live = fields(key('session', s), { 'life', 'pool', 'expired_at' }), live_turn(s)
+local session, live = fields(key('session', s), { 'life', 'pool', 'expired_at', 'account' }), live_turn(s)
 if args.only_if_live and not live then
   return reply({ answer = 'idle' })
 end
@@ -29,6 +29,12 @@ if session.expired_at and not args.new_conversation then
 end
 if args.pool and not args.pool_is_configured and call('SISMEMBER', key('pools'), args.pool) == 0 then
   return reply({ answer = 'unknown_pool', pools = call('SMEMBERS', key('pools')) })
+end
+
+-- A session that was imported, or stored before there were accounts, gets one from the next turn that finds it idle.
+local account = session.account or (not live and args.account) or ''
+if args.account and args.account ~= account then
+  return reply({ answer = 'other_account', account = account })
 end
 
 local pool = args.pool or session.pool or 'default'
@@ -56,8 +62,10 @@ call('XLEN', key('feed', s, 'agent')) -- A feed of the wrong type fails the call
 if not session.life then
   add_session(s, args.agent, args.session_id)
 end
+call('HSET', key('session', s), 'account', account)
+local format = account == '' and args.format or math.max(args.format, 2) -- A handler of format 1 knows no accounts.
 call('HSET', name, 'session', s, 'agent', args.agent, 'pool', pool, 'admitted_at', now, 'spec', ARGV[3],
-  'fingerprint', args.fingerprint, 'format', args.format, 'on_busy', args.on_busy, 'prompt', ARGV[5])
+  'fingerprint', args.fingerprint, 'format', format, 'on_busy', args.on_busy, 'prompt', ARGV[5])
 for field, value in pairs(args.fields) do
   call('HSET', name, field, value)
 end

@@ -25,6 +25,7 @@ end
 
 add_session(s, args.agent, args.session_id)
 call('HSET', name, 'format', 2, 'scoped', 1, 'origin', origin, 'origin_files', point.has_files and 1 or 0)
+set_field(name, 'account', fields(key('session', parent), { 'account' }).account)
 restore_point(s, point)
 if point.position > 0 then
   call('COPY', key('history', parent), key('history', s), 'REPLACE')
