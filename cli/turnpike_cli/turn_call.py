@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, OUTAGES, CallFailed, ask
-from turnpike_cli.checks.fleet import why_queued
+from turnpike_cli.checks.fleet import HELD_BY_ACCOUNT, why_queued
 from turnpike_core.contract.events import feed_function, trigger_type
 from turnpike_core.contract.replies import ListedInput
 from turnpike_core.engine import Call, Disconnected, EngineError, Function, Link
@@ -231,6 +231,8 @@ class TurnCall:
             watcher.waiting("Waiting for the session's live turn to take the message")
         elif turn["state"] == "waiting":
             watcher.waiting("Waiting behind the session's live turn")
+        elif turn.get("held_by") == "account":
+            watcher.waiting(f"Waiting: {HELD_BY_ACCOUNT}")
         elif turn["state"] == "queued" and time.monotonic() >= self._explain_at:
             self._explain_at = time.monotonic() + _EXPLAIN_SECONDS
             reason = f"Waiting for a handler in pool {turn['pool']}"

@@ -24,6 +24,7 @@ from turnpike_relay.resources import Resources
 log = logging.getLogger(__name__)
 
 _INTERVAL = 0.5
+_BRIEF_INTERVAL = 0.05
 _LONGEST_PAUSE = 60
 
 
@@ -58,7 +59,14 @@ class Sweeper:
             await asyncio.sleep(_INTERVAL)
 
     async def sweep_turns(self) -> None:
-        self._findings = await self._store.sweeps.look(self._live().pools)
+        await self._sweep_once()
+        while self._findings.unfinished:
+            await asyncio.sleep(_BRIEF_INTERVAL)
+            await self._sweep_once()
+
+    async def _sweep_once(self) -> None:
+        live = self._live()
+        self._findings = await self._store.sweeps.look(live.pools, live.accounts)
         await self._broker.announce(self._findings.effects)
         for turn in self._findings.overdue:
             if self._resources.leadership.steady:

@@ -22,8 +22,8 @@ JUNK = [
 ]
 ROUNDS = 24
 TURNS = ("settled", "running", "waiting", "message")
-SHARED_HASHES = ("handlers", "limits", "config", "stats", "archive")
-SHARED_SETS = ("pools", "agents", "paused", "trash", "trash:blobs", "unheld", "refused", "running:default")
+SHARED_HASHES = ("handlers", "limits", "config", "stats", "archive", "account_limits")
+SHARED_SETS = ("pools", "agents", "paused", "trash", "trash:blobs", "unheld", "refused", "running:default", "accounts")
 WORK_LISTS = (
     "deadlines",
     "input_deadlines",
@@ -217,7 +217,7 @@ async def test_junk_among_the_entries_that_all_sessions_share_costs_only_those_e
         await site.assert_others_are_served()
 
     def strays():
-        left = list(site.redis.sunion(*map(key, ("trash", "trash:blobs", "unheld", "running:default"))))
+        left = list(site.redis.sunion(*map(key, ("trash", "trash:blobs", "unheld", "running:default", "accounts"))))
         for name in WORK_LISTS:
             left += site.redis.zrange(key(name), 0, -1)
         return set(left) & set(JUNK)

@@ -14,6 +14,7 @@ from tests.harness import store as harness
 from tests.harness.examples import run_state_machine
 from tests.harness.keys import keys_never_removed, keys_with_expiry
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.accounts import AccountLimits
 from turnpike_core.contract.inputs import Answer, Input
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.requests import RunRequest
@@ -132,6 +133,7 @@ class TurnStates(RuleBasedStateMachine):
         self.run(self.store.reached())
         self.sessions = {name: Session() for name in SESSIONS}
         self.turns, self.leases, self.inputs, self.max_running = [], [], [], None
+        self.account_limit = None
 
     def teardown(self):
         ours = f"{self.prefix}:*"
@@ -159,7 +161,14 @@ class TurnStates(RuleBasedStateMachine):
         return found[number % len(found)]
 
     def look(self):
-        return self.run(self.store.sweeps.look({"default": PoolLimits(max_running=self.max_running)}))
+        pools = {"default": PoolLimits(max_running=self.max_running)}
+        return self.run(self.store.sweeps.look(pools, {"": AccountLimits(max_running=self.account_limit)}))
+
+    def held_by_account(self):
+        return [turn for turn in self.those("queued") if self.run(self.store.turns.read(turn.key)).held_by == "account"]
+
+    def of_account(self, kind, read):
+        return {t.decode() for key in self.redis.keys(f"{self.prefix}:*account:*:{kind}*") for t in read(key)}
 
     @rule(name=sessions, on_busy=st.sampled_from(["reject", "enqueue", "interrupt", "steer"]))
     def admit(self, name, on_busy):
@@ -192,9 +201,11 @@ class TurnStates(RuleBasedStateMachine):
     def claim(self, number):
         turn = self.pick(number, "queued")
         held_before = self.redis.exists(self.store.database.key("held", "default"))
+        is_held = turn in self.held_by_account()
         turn.preview = self.run(self.store.leases.preview(turn.key))
         claim, _ = self.run(self.store.leases.claim(lease := Lease(turn.key), turn.preview, "handler", "handler"))
-        if self.max_running is not None and len(self.those("running")) >= self.max_running:
+        limits = [limit for limit in (self.max_running, self.account_limit) if limit is not None]
+        if is_held or any(len(self.those("running")) >= limit for limit in limits):
             assert claim == "gone"
         elif not held_before:  # else it may have to let an older turn go first
             assert isinstance(claim, Claim)
@@ -356,6 +367,20 @@ class TurnStates(RuleBasedStateMachine):
         self.max_running = max_running
         self.look()
 
+    @rule(max_running=st.sampled_from([None, 0, 1, 1]))
+    def limit_the_account(self, max_running):
+        self.account_limit = max_running
+        self.look()
+
+    @invariant()
+    def the_account_leaks_no_place_and_holds_no_turn_that_has_one(self):
+        running, queued, held = self.those("running"), self.those("queued"), self.held_by_account()
+        assert self.of_account("running", self.redis.smembers) == {turn.key for turn in running}
+        promised = self.of_account("queued", lambda key: self.redis.zrange(key, 0, -1))
+        assert promised == {turn.key for turn in queued if turn not in held}
+        assert not held or len(running) + len(promised) >= self.account_limit
+        assert running or queued or not self.redis.keys(f"{self.prefix}:*account[s:]*")
+
     @invariant()
     def turns_are_as_the_model_has_them(self):
         for turn in self.turns:
@@ -367,7 +392,7 @@ class TurnStates(RuleBasedStateMachine):
         assert set(self.redis.zrange(self.store.database.key("deadlines"), 0, -1)) == unsettled
         pools = self.run(self.store.fleet.overview()).pools
         counts = sum(pool.queued for pool in pools), sum(pool.running for pool in pools)
-        assert counts == (len(self.those("queued")), len(self.those("running")))
+        assert counts == (len(self.those("queued")) - len(self.held_by_account()), len(self.those("running")))
         if self.max_running is not None:
             assert counts[0] - sum(pool.held for pool in pools) <= max(0, self.max_running - counts[1])
 

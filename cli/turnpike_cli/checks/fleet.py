@@ -45,6 +45,9 @@ def named(names: list[str]) -> str:
     return ", ".join(names[:_MAX_NAMES]) + (f" and {len(names) - _MAX_NAMES} more" if names[_MAX_NAMES:] else "")
 
 
+HELD_BY_ACCOUNT = "its account is at its max_running; wait, or raise that in the live setting `accounts`"
+
+
 def why_queued(overview: Overview, pool: str, agent: str) -> str | None:
     """What keeps a queued turn of this pool and agent from starting, if the fleet shows anything."""
     load = next((load for load in overview.pools if load.name == pool), PoolLoad(name=pool))

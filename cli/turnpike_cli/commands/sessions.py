@@ -11,7 +11,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from turnpike_cli.checks.fleet import why_queued
+from turnpike_cli.checks.fleet import HELD_BY_ACCOUNT, why_queued
 from turnpike_cli.frames import what_waits
 from turnpike_cli.options import SERVERS, agent_option, json_option, milliseconds, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
@@ -174,7 +174,9 @@ async def _status(settings: Settings, session_id: str, agent: str | None) -> tup
         agent = await agent_of_session(store, session_id, agent)
         found = await queries.status(store, AGENTS[agent].contract, session_id)
         turn, why = found.get("turn"), None
-        if turn and turn["state"] == "queued":
+        if turn and turn.get("held_by") == "account":
+            why = HELD_BY_ACCOUNT
+        elif turn and turn["state"] == "queued":
             why = why_queued(await store.fleet.overview(), turn["pool"], agent)
         elif turn and turn["state"] == "needs_input":
             query = InputsQuery.parse({"session_id": session_id})

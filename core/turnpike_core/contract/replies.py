@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from turnpike_core.contract.events import Envelope
 from turnpike_core.contract.inputs import Decision, InputKind
-from turnpike_core.contract.turns import Phases, TurnState, Usage
+from turnpike_core.contract.turns import HeldBy, Phases, TurnState, Usage
 from turnpike_core.values.jsonio import JsonObject
 
 
@@ -102,6 +102,8 @@ class ResultReply(TypedDict):
     """The session."""
     state: TurnState
     """`waiting`, `queued`, `running`, `needs_input` or `settled`."""
+    held_by: NotRequired[HeldBy]
+    """Present while the limit of its `account` or its `pool` keeps it queued."""
     pool: str
     """Its pool."""
     handler: str | None
@@ -131,6 +133,7 @@ class TurnStatus(TypedDict):
     pool: str
     handler: str | None
     since_ms: int
+    held_by: NotRequired[HeldBy]
 
 
 class LastTurnStatus(TypedDict):

@@ -13,6 +13,8 @@ from turnpike_core.errors import TurnpikeError
 from turnpike_core.values.jsonio import JsonObject
 
 TurnState = Literal["waiting", "queued", "running", "needs_input", "settled"]
+HeldBy = Literal["account", "pool"]
+"""Whose limit keeps a queued turn from the handlers."""
 Usage = dict[str, int]
 """Counts of tokens, by kind."""
 AgentStopReason = NewType("AgentStopReason", str)

@@ -34,6 +34,8 @@ async def status(store: Store, contract: AnyContract, session_id: str) -> Status
         reply["turn"] = TurnStatus(
             turn_id=live.turn_id, state=live.state, pool=live.pool, handler=live.handler, since_ms=live.since_ms
         )
+        if live.held_by:
+            reply["turn"]["held_by"] = live.held_by
         reply["waiting"] = session.waiting
         reply["waiting_turns"] = [
             {"turn_id": turn.turn_id, "admitted_at_ms": turn.admitted_at_ms} for turn in session.waiting_turns

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, SkipValidation
 from redis.asyncio import Redis
 
 from turnpike_core.config.settings import Settings
-from turnpike_core.contract.turns import Record, TurnState
+from turnpike_core.contract.turns import HeldBy, Record, TurnState
 from turnpike_core.errors import SessionBusy, StoredDataDamaged
 from turnpike_core.store.database import Database
 from turnpike_core.store.encoding import (
@@ -38,6 +38,7 @@ class LiveTurn:
     pool: str
     handler: Annotated[str | None, stored_as("handler_name")] = None
     since_ms: Annotated[int, stored_as("since")]
+    held_by: HeldBy | None = None
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Turns and sessions as the sweeper meets them: when their time has run out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from turnpike_core.contract.accounts import AccountLimits
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.turns import Outcome, TurnState
 from turnpike_core.store.clock import Clock, ExpectedTime
@@ -53,10 +55,14 @@ class Findings:
     """The queues whose turns have waited for a while."""
     expired: LuaList[SessionKey]
     effects: Effects
+    unfinished: bool = False
+    """Whether the accounts had more turns to deal with than one sweep takes on."""
 
 
 @script("sweep.lua")
-def _sweep(*, limits: str, patience_ms: int, clock: ExpectedTime | None, attempt_id: str) -> Findings: ...
+def _sweep(
+    *, limits: str, accounts: str, patience_ms: int, clock: ExpectedTime | None, attempt_id: str
+) -> Findings: ...
 
 
 @script("settle.lua")
@@ -78,10 +84,15 @@ class Sweeps:
         self._db, self._clock = database, clock
         self._offer_ms = round(1000 * affinity_seconds)  # A turn that is on offer is not in the work queue yet.
 
-    async def look(self, limits: dict[str, PoolLimits]) -> Findings:
-        encoded = jsonio.dumps({pool: limit.model_dump(exclude_none=True) for pool, limit in limits.items()})
+    async def look(
+        self, pools: Mapping[str, PoolLimits], accounts: Mapping[str, AccountLimits] | None = None
+    ) -> Findings:
         call = _sweep(
-            limits=encoded.decode(), patience_ms=_PATIENCE_MS, clock=self._clock.expected(), attempt_id=new_attempt_id()
+            limits=_encoded(pools),
+            accounts=_encoded(accounts or {}),
+            patience_ms=_PATIENCE_MS,
+            clock=self._clock.expected(),
+            attempt_id=new_attempt_id(),
         )
         return await self._db.run(call, patience=0)
 
@@ -110,3 +121,7 @@ class Sweeps:
     async def _write(self, call: ScriptCall[WriteReply]) -> Effects | None:
         reply = await self._db.run(call, patience=0, replicated=True)
         return reply.effects if reply.answer == "ok" else None
+
+
+def _encoded(limits: Mapping[str, BaseModel]) -> str:
+    return jsonio.dumps({name: entry.model_dump(exclude_none=True) for name, entry in limits.items()}).decode()

@@ -8,8 +8,9 @@ from typing import Annotated, Literal, TypedDict, cast
 import zstandard
 
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.accounts import named
 from turnpike_core.contract.requests import RunRequest
-from turnpike_core.contract.turns import Closing, Outcome, Phases, TurnSpec, TurnState
+from turnpike_core.contract.turns import Closing, HeldBy, Outcome, Phases, TurnSpec, TurnState
 from turnpike_core.errors import (
     AccountConflict,
     QueueFull,
@@ -80,6 +81,7 @@ class TurnView:
     frames: tuple[int, int] | None
     """For a settled turn, the `seq` of its first frame in the agent feed, and the `seq` after its last."""
     closing: Closing | None
+    held_by: HeldBy | None = None
 
 
 class _TurnFields(TypedDict, total=False):
@@ -119,6 +121,7 @@ class _AdmitReply:
         "session_full",
         "turn_full",
         "pool_full",
+        "account_full",
     ]
     effects: Effects
     session_id: str | None = None
@@ -188,6 +191,7 @@ class _StoredTurn(TurnProgress):
     """A settled turn has this in its closing instead."""
     fingerprint: str
     pool: str
+    held_by: HeldBy | None = None
     first: int | None = None
     next: int | None = None
     closing: Annotated[bytes, stored_as("attached")]
@@ -304,6 +308,11 @@ class Turns:
                     f"pool {quoted(reply.pool)} has {reply.limit} turns queued, which is its max_queued; "
                     "try again later, or add handlers"
                 )
+            case "account_full":
+                raise QueueFull(
+                    f"{named(reply.account)} has {reply.limit} turns held for pool {quoted(reply.pool)}, which is "
+                    "max_queued; try again later, or raise the account's max_running"
+                )
 
     async def read(self, turn: TurnKey) -> TurnView | None:
         if (stored := await self._db.run(_read_turn(turn=turn))) is None:
@@ -323,6 +332,7 @@ class Turns:
             phases_ms=stored.phases,
             frames=None if stored.first is None or stored.next is None else (stored.first, stored.next),
             closing=closing,
+            held_by=stored.held_by,
         )
 
     async def over(self, turns: Sequence[TurnKey]) -> list[TurnKey]:

@@ -124,7 +124,7 @@ class TurnFunctions:
                 await call.ticket.resume()
         if (view := view or await self._read(key, call)) is None:
             raise unknown_turn(query.turn_id)
-        return {
+        reply: ResultReply = {
             "turn_id": view.turn_id,
             "session_id": view.session_id,
             "state": view.state,
@@ -135,13 +135,16 @@ class TurnFunctions:
             "frames": {"from_seq": view.frames[0], "next_seq": view.frames[1]} if view.frames else None,
             "outcome": self._outcome(view, view.closing) if view.closing else None,
         }
+        if view.held_by:
+            reply["held_by"] = view.held_by
+        return reply
 
     async def stop(self, call: Call) -> StopReply:
         request = admission.parse(StopRequest, call, self._settings)
         stopped, effects = await self._store.turns.stop(self._agent, request.session_id, request.turn_id)
         await self._broker.announce(effects)
         if not stopped:
-            return {"session_id": request.session_id, "stopped": False, "reason": "no live run"}
+            return cast("StopReply", {"session_id": request.session_id, "stopped": False} | _NO_LIVE_RUN)
         return cast("StopReply", {"session_id": request.session_id, "stopped": True, **self._contract.stopped_reply})
 
     async def _read(self, key: TurnKey, call: Call) -> TurnView | None:

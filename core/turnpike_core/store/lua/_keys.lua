@@ -35,6 +35,11 @@ local GRACE = 7 * DAY
 --   queued:<pool>:<agent>  zset    queued turns, by when they were queued
 --   held:<pool>            zset    those of them that the pool's limit holds back
 --   running:<pool>         set
+--   accounts               set     the names of the accounts that have turns queued or running
+--   account:<a>:running    set     `a` is a digest of the account's name; see _accounts.lua
+--   account:<a>:lanes      hash    "<pool>:<agent>" -> whether it is stalled
+--   account:<a>:<line>:<pool>:<agent>   zset   a lane's `queued` or `held` turns, in their order
+--   account_limits         hash    "=<name>" -> its limits
 --   refused                set     queued turns whose last handler's login the model's API refused
 --   inputs:<agent>         zset    turns with an open input, by when it was asked, in microseconds; see _inputs.lua
 --   input_deadlines        zset    the same turns of all agents, by when their inputs expire

@@ -1,6 +1,7 @@
 -- A turn's changes of state: waiting -> queued <-> running -> settled.
 -- A turn that is *parked* for an input is queued, but in no queue, so that nobody can claim it until it is answered.
---use feeds history inputs messages
+-- Nor is a turn that its account holds back in a queue, so it takes nothing from the other accounts' turns.
+--use accounts feeds history inputs messages
 
 local BUCKETS = { 0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600 }
 
@@ -116,11 +117,12 @@ local function release_held(pool, passed_over)
   end
 end
 
-local function queue(turn, last_handler)
+local function enter_pool(turn, last_handler)
   local limits = pool_limits(turn.pool)
   local is_full = limits.max_running and limits.room <= unclaimed(turn.pool)
   set_state(turn, 'queued', 'queued', queue_deadline(turn, limits))
   call('ZADD', key('queued', turn.pool, turn.agent), now, turn.key)
+  join_line(turn, 'queued')
   if is_full then
     hold(turn)
     return
@@ -131,13 +133,78 @@ local function queue(turn, last_handler)
   invoke(turn, last_handler)
 end
 
+local function leave_pool(turn)
+  call('ZREM', key('queued', turn.pool, turn.agent), turn.key)
+  call('ZREM', key('held', turn.pool), turn.key)
+  call('SREM', key('running', turn.pool), turn.key)
+end
+
+local function hold_for_account(turn)
+  leave_pool(turn)
+  join_line(turn, 'held')
+  call('ZADD', key('deadlines'), '+inf', turn.key)
+  call('HDEL', key('turn', turn.key), 'released')
+end
+
+-- One script moves only so many turns between the accounts' lines. The sweeper moves the rest.
+local moves_left = 500
+
+local function move_turns(account, line, lanes, how_many, move)
+  while how_many > 0 and moves_left > 0 do
+    local turn = end_of_line(account, line, lanes)
+    if turn == nil then
+      return
+    end
+    moves_left = moves_left - 1
+    if turn then
+      move(turn)
+    end
+    if turn or line == 'queued' then -- A stray in that line had a place.
+      how_many = how_many - 1
+    end
+  end
+end
+
+-- Brings the number of an account's turns in the pools' queues to that of its free places. A turn enters its pool as a
+-- new one does, behind the other accounts' turns, however long it has been held.
+local function balance(account)
+  local moving, stalled = split_lanes(account)
+  local free = free_places(account)
+  local room = free - count_in(account, 'queued', moving)
+  move_turns(account, 'held', moving, room, enter_pool)
+  move_turns(account, 'queued', moving, -room, hold_for_account)
+  for _, lane in ipairs(stalled) do
+    local queued = count_in(account, 'queued', { lane })
+    move_turns(account, 'held', { lane }, free - queued, enter_pool)
+    -- What a stalled lane has been promised stays, since it asks the autoscaler for the pool's first handler.
+    move_turns(account, 'queued', { lane }, queued - (account.max_running or queued), hold_for_account)
+  end
+end
+
+-- Passes on the places that a turn has given up, in its pool and in its account.
+local function make_way(turn)
+  release_held(turn.pool)
+  if account_of(turn).max_running then
+    boundary('releasing the turns that account ' .. turn.account.id .. ' holds', balance, turn.account)
+  end
+end
+
+local function queue(turn, last_handler)
+  if can_promise_place(turn) then
+    return enter_pool(turn, last_handler)
+  end
+  set_state(turn, 'queued', 'queued', '+inf')
+  hold_for_account(turn)
+  release_held(turn.pool)
+end
+
 local function park(turn)
   local s, expires = turn.session, turn.input_until
   end_hold(turn)
   set_state(turn, 'queued', 'needs_input', '+inf')
   keep_until(expires + turn.keep_feed + GRACE, key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
   keep_until(expires + turn.keep_turn + YEAR, key('turn', turn.key))
-  release_held(turn.pool)
+  make_way(turn)
 end
 
 local function answer_input(turn, how, answer)
@@ -180,10 +247,9 @@ local function take_lock(turn)
   keep_session(turn)
 end
 
-local function leave_pool(turn)
-  call('ZREM', key('queued', turn.pool, turn.agent), turn.key)
-  call('ZREM', key('held', turn.pool), turn.key)
-  call('SREM', key('running', turn.pool), turn.key)
+local function give_up_places(turn)
+  leave_pool(turn)
+  leave_account(turn)
 end
 
 -- Adds what one handler spent on the turn to the turn's totals and the session's.
@@ -256,7 +322,7 @@ local function settle(turn, summary, outcome)
       boundary('restoring the fields of session ' .. s, unstick, turn)
     end
     close_input(turn)
-    leave_pool(turn)
+    give_up_places(turn)
     add_spending(turn, summary)
     call('HSET', session, 'status', summary.status, 'updated_at_ms', now)
     call('HDEL', session, 'live')
@@ -297,7 +363,7 @@ local function settle(turn, summary, outcome)
   end)
   call('DEL', deferred_closings)
   keep_session(turn)
-  release_held(turn.pool)
+  make_way(turn)
   boundary('promoting a waiting turn of session ' .. s, promote, s)
 end
 

@@ -53,6 +53,13 @@ else
   if queued_in(pool) >= limit then
     return reply({ answer = 'pool_full', pool = pool, limit = limit })
   end
+  local lanes = {}
+  for _, lane in ipairs(lanes_of(load_account(account))) do
+    lanes[#lanes + 1] = lane.pool == pool and lane or nil
+  end
+  if count_in(load_account(account), 'held', lanes) >= limit then
+    return reply({ answer = 'account_full', account = account, pool = pool, limit = limit })
+  end
 end
 
 if must_wake(s) then

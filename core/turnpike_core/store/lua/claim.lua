@@ -1,7 +1,7 @@
 #!lua
--- Gives a queued turn to one handler, under a lease, if it is as the handler previewed it and its pool has room.
--- A repeat with the same fencing token gets the same answer. A full Redis refuses the claim, since the turn could not
--- be saved. The input that the turn has waited for follows the JSON, with its answer.
+-- Gives a queued turn to one handler, under a lease, if it is as the handler previewed it and its account and its pool
+-- have room. A repeat with the same fencing token gets the same answer. A full Redis refuses the claim, since the turn
+-- could not be saved. The input that the turn has waited for follows the JSON, with its answer.
 --use turns
 
 local turn = load_turn(args.turn)
@@ -28,13 +28,19 @@ else
   if not previewed or (args.offer and jumps_the_queue(args.offer)) then
     return reply({ answer = 'not_now' })
   end
+  if not has_place(turn) then
+    hold_for_account(turn)
+    make_way(turn)
+    return reply({ answer = 'gone' })
+  end
   local others_first = call('EXISTS', key('held', turn.pool)) == 1 and call('HEXISTS', name, 'released') == 0
   if others_first or pool_limits(turn.pool).room <= 0 then
     hold(turn)
     release_held(turn.pool)
     return reply({ answer = 'gone' })
   end
-  leave_pool(turn)
+  give_up_places(turn)
+  take_place(turn)
   call('SADD', key('running', turn.pool), turn.key)
   set_state(turn, 'running', 'starting', now + args.lease_ms)
   call('HSET', name, 'token', args.token, 'handler', args.handler, 'handler_name', args.handler_name,

@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- A session as it is at one moment, with its live turn. With `args.turns`, also its last turn and those that wait.
---use history
+--use accounts history
 
 local s = args.session
 local session = fields(key('session', s), { 'life', 'version', 'snapshot', 'expired_at', 'borrowed_id', 'last_turn' })
@@ -16,6 +16,9 @@ session.waiting = call('LLEN', key('waiting', s))
 session.manifest = args.manifest and whole_hash(key('manifest', s)) or nil
 local live = live_turn(s)
 session.live = live and fields(key('turn', live.key), { 'turn_id', 'state', 'pool', 'handler_name', 'since' })
+if live then
+  session.live.held_by = held_by(live)
+end
 if live and live.input_until then
   session.live.state, session.live.since = 'needs_input', call('HGET', key('turn', live.key), 'input_since') or live.since
 end

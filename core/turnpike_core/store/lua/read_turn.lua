@@ -1,5 +1,6 @@
 #!lua flags=no-writes
 -- A turn's state and times, and its closing once it has settled.
+--use accounts
 
 local loaded = load_joined(args.turn)
 local name = key('turn', loaded.key)
@@ -16,5 +17,6 @@ local turn = fields(name, {
 turn.fingerprint = call('HGET', key('turn', args.turn), 'fingerprint') or nil
 if turn.state ~= 'settled' then
   turn.session_id = fields(key('session', turn.session), { 'session_id' }).session_id
+  turn.held_by = held_by(loaded)
 end
 return reply(as_shown(loaded, turn), call('HGET', name, 'closing') or '')

@@ -43,7 +43,7 @@ else
     call('SADD', key('refused'), turn.key)
   end
 end
-leave_pool(turn)
+give_up_places(turn)
 boundary('ending the pins of session ' .. turn.session, unpin_all, turn.session)
 call('HDEL', name, 'token', 'handler', 'handler_name')
 call('HSET', name, 'requeued_by', args.attempt_id, 'released', 1)

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
--- One pass of the sweeper. It brings the pools' limits up to date, releases turns that now have room, denies inputs
--- that have expired, removes stray members from the indexes, and reports what is overdue. Settling and requeueing have
--- their own scripts.
+-- One pass of the sweeper. It brings the limits of pools and accounts up to date, releases turns that now have room,
+-- denies inputs that have expired, removes stray members from the indexes, and reports what is overdue. Settling and
+-- requeueing have their own scripts.
 --use clock turns
 
 local function update_limits()
@@ -17,8 +17,18 @@ local function update_limits()
   end
 end
 
+local function update_account_limits()
+  local name, digest = key('account_limits'), args.accounts ~= '{}' and redis.sha1hex(args.accounts)
+  if redis.pcall('HGET', name, 'digest') ~= digest then
+    call('DEL', name)
+    for account, limits in pairs(cjson.decode(args.accounts)) do
+      call('HSET', name, 'digest', digest, '=' .. account, cjson.encode(limits))
+    end
+  end
+end
+
 -- Forgets the handlers that are gone, and notes those that take turns, and the pools in which one has a slot to spare.
-local serving, idle = {}, {}
+local serving, served_lanes, idle = {}, {}, {}
 local function look_at_handlers()
   for handler, stored in pairs(whole_hash(key('handlers'))) do
     local json = presence(stored)
@@ -28,6 +38,9 @@ local function look_at_handlers()
     elseif type(said.agents) == 'table' and said.agents[1] and not said.draining then
       local pool = tostring(said.pool)
       serving[handler] = said
+      for _, agent in ipairs(said.agents) do
+        served_lanes[lane_name({ pool = pool, agent = tostring(agent) })] = true
+      end
       idle[pool] = idle[pool] or (tonumber(said.running) or 0) < (tonumber(said.slots) or 0)
     end
   end
@@ -59,6 +72,34 @@ local function forget_strays(pool, state, command, index, sample)
   end
 end
 
+-- The first release leaves a stray for each turn that it claims or settles, so sampling goes on while it finds any.
+local function forget_account_strays(account, state, sampling, removal, index)
+  repeat
+    local before = moves_left
+    for _, t in ipairs(call(sampling, index, 4)) do
+      local turn = load_turn(t)
+      if moves_left > 0 and (turn.state ~= state or account_of(turn) ~= account) then
+        moves_left = moves_left - call(removal, index, t)
+      end
+    end
+  until moves_left == before
+end
+
+local function look_at_account(account)
+  forget_account_strays(account, 'running', 'SRANDMEMBER', 'SREM', account_key(account, 'running'))
+  for _, lane in ipairs(lanes_of(account)) do
+    forget_account_strays(account, 'queued', 'ZRANDMEMBER', 'ZREM', line_key(account, 'queued', lane))
+    local stalled = account.max_running ~= nil
+      and (not served_lanes[lane_name(lane)] or pool_limits(lane.pool).max_running == 0)
+    if stalled ~= lane.stalled then
+      call('HSET', account_key(account, 'lanes'), lane_name(lane), stalled and 1 or 0)
+    end
+    forget_if_empty(account, lane)
+  end
+  balance(account)
+  forget_if_empty(account)
+end
+
 local queues = {}
 local function look_at_pool(pool, has_idle_handler)
   local running, waited = key('running', pool), false
@@ -79,7 +120,7 @@ local function look_at_turn(t)
   local turn = load_turn(t)
   if turn.state ~= 'queued' and turn.state ~= 'running' then
     call('ZREM', key('deadlines'), t)
-  elseif turn.state == 'queued' and pool_limits(turn.pool).room <= 0 then
+  elseif turn.state == 'queued' and pool_limits(turn.pool).room <= 0 and not is_in_line(turn, 'held') then
     hold(turn)
   else
     local stored = fields(key('turn', t), {
@@ -106,7 +147,12 @@ local function look_at_input(t)
 end
 
 boundary('updating the limits', update_limits)
+boundary('updating the limits of accounts', update_account_limits)
 boundary('looking at the handlers', look_at_handlers)
+for _, name in ipairs(boundary('finding the accounts', call, 'SRANDMEMBER', key('accounts'), 100) or {}) do
+  local account = load_account(name)
+  boundary('sweeping account ' .. account.id, look_at_account, account)
+end
 for _, pool in ipairs(call('SMEMBERS', key('pools'))) do
   boundary('sweeping pool ' .. pool, look_at_pool, pool, idle[pool])
 end
@@ -131,4 +177,4 @@ end
 boundary('looking at the undelivered feeds', well_formed, has_feeds, 'ZREM', 'ZRANGE', key('undelivered'), 0, 3)
 local expired = boundary('finding expired sessions', well_formed, is_key, 'ZREM',
   'ZRANGE', key('expiry'), 0, now, 'BYSCORE', 'LIMIT', 0, 100)
-return reply({ overdue = overdue, queues = queues, expired = expired or {} })
+return reply({ overdue = overdue, queues = queues, expired = expired or {}, unfinished = moves_left == 0 })

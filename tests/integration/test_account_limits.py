@@ -1,0 +1,239 @@
+"""What an account's `max_running` lets through to the handlers, on a real Redis."""
+
+import asyncio
+
+import pytest
+import redis
+
+from tests.harness.store import claim, new_prefix, new_turn
+from turnpike_core.config.settings import Settings
+from turnpike_core.contract.accounts import AccountLimits
+from turnpike_core.contract.inputs import Answer, Input
+from turnpike_core.contract.live import PoolLimits
+from turnpike_core.contract.turns import Outcome
+from turnpike_core.errors import QueueFull
+from turnpike_core.store import Store
+from turnpike_core.store.claims import Claim
+from turnpike_core.store.fleet import Presence
+from turnpike_core.store.inputs import new_input_id
+from turnpike_core.store.keys import turn_key
+from turnpike_core.store.leases import Lease
+from turnpike_core.store.transcripts import TranscriptChange
+from turnpike_relay.metrics import load
+
+
+class Rig:
+    """Turns go by their ids. A method that changes something returns those that it lets go to the handlers."""
+
+    def __init__(self, store, client):
+        self.store, self.redis, self.key = store, client, store.database.key
+        self.keys, self.leases, self.pools, self.accounts = {}, {}, {}, {}
+
+    def let_go(self, effects):
+        ids = {key: turn_id for turn_id, key in self.keys.items()} if effects.invocations else {}
+        return [ids[invocation.turn] for invocation in effects.invocations]
+
+    async def serve(self, pool, *agents):
+        handler = Presence(id=pool, name=pool, pool=pool, slots=1, running=1, agents=list(agents))
+        await self.store.leases.renew([], handler)
+
+    async def sweep(self):
+        self.findings = await self.store.sweeps.look(self.pools, self.accounts)
+        return self.let_go(self.findings.effects)
+
+    async def limit(self, account="batch", **limits):
+        self.accounts[account] = AccountLimits(**limits)
+        return await self.sweep()
+
+    async def admit(self, *turn_ids, account="batch", agent="claude", session=None, **fields):
+        let_go = []
+        for turn_id in turn_ids:
+            self.keys[turn_id] = turn_key(agent, turn_id)
+            new = new_turn(turn_id, session, agent=agent, account=account, **fields)
+            let_go += self.let_go((await self.store.turns.admit(new)).effects)
+            await asyncio.sleep(0.002)  # Turns are ordered by the millisecond.
+        return let_go
+
+    async def flood(self, count):
+        for first in range(0, count, 50):
+            await asyncio.gather(*(self.admit(f"flood-{n}") for n in range(first, first + 50)))
+
+    async def start(self, turn_id):
+        """Whether a handler gets the turn, which then runs with its prompt stored."""
+        lease = self.leases[turn_id] = Lease(self.keys[turn_id])
+        if is_claimed := isinstance((await claim(self.store, lease))[0], Claim):
+            await self.store.leases.prompted(lease, model="", cwd="", subdir="", new_conversation=False)
+            await self.store.leases.checkpoint(lease, TranscriptChange(), None, has_prompt=True)
+        return is_claimed
+
+    async def finish(self, turn_id):
+        return self.let_go(await self.store.leases.settle(self.leases[turn_id], Outcome()))
+
+    async def park(self, turn_id):
+        lease = self.leases[turn_id]
+        self.input_id = new_input_id(lease.turn)
+        asked = Input(input_id=self.input_id, kind="approval", function_call_id="", function_id="f", args={})
+        await self.store.inboxes.ask(lease, asked, 10**9, None)
+        return self.let_go(await self.store.leases.requeue(lease, Outcome()))
+
+    async def answer(self):
+        return self.let_go((await self.store.inputs.respond("claude", self.input_id, Answer(decision="allow"))).effects)
+
+    async def held_by(self, *turn_ids):
+        return [(await self.store.turns.read(self.keys[turn_id])).held_by for turn_id in turn_ids]
+
+    async def load(self):
+        return load(await self.store.fleet.overview(), None)["load"]
+
+
+@pytest.fixture
+async def rig(redis_url):
+    async with Store.open(Settings(redis_url=redis_url, prefix=new_prefix(), lease_seconds=600)) as store:
+        with redis.Redis.from_url(redis_url) as client:
+            rig = Rig(store, client)
+            await rig.serve("default", "claude", "codex")
+            await rig.serve("gpu", "claude")
+            yield rig
+            client.unlink(*client.keys(rig.key("*")))
+
+
+async def test_the_limit_counts_across_pools_and_agents_and_the_oldest_turn_is_next(rig):
+    await rig.limit(max_running=1)
+    let_go = await rig.admit("a") + await rig.admit("b", pool="gpu") + await rig.admit("c", agent="codex")
+    assert let_go + await rig.admit("d") + await rig.admit("theirs", account="other") == ["a", "theirs"]
+    assert await rig.held_by("a", "b") == [None, "account"]
+    for turn, following in zip("abcd", [["b"], ["c"], ["d"], []], strict=True):
+        assert await rig.start(turn)
+        assert await rig.finish(turn) == following
+
+
+async def test_unlisted_accounts_each_have_the_limits_of_the_star_and_no_account_may_have_its_own(rig):
+    await rig.limit("*", max_running=1)
+    await rig.limit("free")
+    for account, expected in (("one", 1), ("two", 1), (None, 1), ("free", 2)):
+        assert len(await rig.admit(f"{account}-1", f"{account}-2", account=account)) == expected
+    assert await rig.limit("", max_running=2) == ["None-2"]
+
+
+async def commands_of(rig, work):
+    """How many commands Redis runs for this deployment meanwhile."""
+    with rig.redis.monitor() as monitor:
+        await work()
+        rig.redis.exists(end := rig.key("end"))
+        commands = iter(lambda: monitor.next_command()["command"], f"EXISTS {end}")
+        return sum(rig.key("") in command for command in commands)
+
+
+async def test_held_turns_delay_no_other_account_and_cost_a_sweep_and_the_autoscaler_nothing(rig):
+    rig.pools["default"] = PoolLimits(max_running=1, max_queued=1000)
+    await rig.limit(max_running=1)
+    await rig.admit("first", "second")
+    await rig.start("first")
+    await rig.load()  # Redis is given the script.
+    few = await commands_of(rig, rig.sweep), await commands_of(rig, rig.load)
+    await rig.flood(950)
+    await rig.admit(*(f"last-{n}" for n in range(49)))
+    assert (await commands_of(rig, rig.sweep), await commands_of(rig, rig.load), await rig.load()) == (*few, 1)
+    with pytest.raises(QueueFull, match='account "batch" has 1000 turns held'):
+        await rig.admit("one too many")
+
+    await rig.admit("theirs", account="other")
+    assert await rig.held_by("theirs") == ["pool"]
+    assert await rig.finish("first") == ["theirs"]
+    assert await rig.start("theirs")
+    assert await rig.finish("theirs") == ["second"]
+
+
+async def test_a_limit_that_is_set_raised_or_removed_acts_on_the_turns_that_are_there(rig):
+    await rig.admit("running", "oldest")
+    await rig.start("running")
+    await rig.flood(600)
+    await rig.limit(max_running=2)
+    assert rig.findings.unfinished
+    await rig.sweep()
+    assert (rig.findings.unfinished, await rig.load(), await rig.held_by("oldest")) == (False, 2, [None])
+    assert not await rig.start("flood-0")  # Its invocation is still in the work queue.
+    assert len(await rig.limit(max_running=5)) == 3
+    rig.accounts.clear()
+    assert len(await rig.sweep() + await rig.sweep()) == 597
+
+
+async def test_a_turn_keeps_its_place_through_a_hand_over_and_a_lost_handler(rig):
+    await rig.limit(max_running=1)
+    await rig.admit("a", "b")
+    await rig.start("a")
+    assert rig.let_go(await rig.store.leases.requeue(rig.leases["a"], Outcome())) == ["a"]
+    await rig.start("a")
+    rig.redis.zadd(rig.key("deadlines"), {rig.keys["a"]: 1})
+    assert await rig.sweep() == []
+    assert rig.let_go(await rig.store.sweeps.requeue(*rig.findings.overdue)) == ["a"]
+
+
+async def test_a_parked_turn_gives_up_its_place_and_is_first_once_answered(rig):
+    await rig.limit(max_running=1)
+    await rig.admit("a", "b", "c")
+    await rig.start("a")
+    assert await rig.park("a") == ["b"]
+    await rig.start("b")
+    assert await rig.answer() == []
+    assert await rig.finish("b") == ["a"]
+
+
+async def test_a_sessions_waiting_turn_goes_behind_the_held_ones_and_a_stop_passes_the_place_on(rig):
+    await rig.limit(max_running=1)
+    await rig.admit("a", "waiting", session="s", on_busy="enqueue")
+    await rig.admit("b", "c")
+    await rig.start("a")
+    assert await rig.finish("a") == ["b"]
+    assert rig.let_go((await rig.store.turns.stop("claude", "c"))[1]) == []
+    assert rig.let_go((await rig.store.turns.stop("claude", "b"))[1]) == ["waiting"]
+
+
+async def test_a_held_turn_uses_no_queue_time_and_one_that_runs_out_of_it_passes_the_place_on(rig):
+    rig.pools["default"] = PoolLimits(queue_seconds=0.001)
+    await rig.limit(max_running=1)
+    await rig.admit("a", "b")
+    await rig.sweep()
+    (overdue,) = rig.findings.overdue
+    assert (overdue.turn_id, rig.let_go(await rig.store.sweeps.settle(overdue, Outcome()))) == ("a", ["b"])
+
+
+@pytest.mark.parametrize("obstacle", ["paused", "no handler"])
+async def test_turns_that_cannot_start_keep_no_place_from_those_that_can(rig, obstacle):
+    await rig.store.fleet.set_paused("gpu", obstacle == "paused")
+    await rig.limit(max_running=1)
+    await rig.admit("stuck", "behind it", pool="gpu", agent="claude" if obstacle == "paused" else "codex")
+    await rig.admit("able")
+    assert await rig.sweep() == ["able"]
+    assert await rig.start("able")
+
+    await rig.store.fleet.set_paused("gpu", False)
+    assert not await rig.start("stuck")
+    await rig.serve("gpu", "claude", "codex")
+    await rig.sweep()
+    assert await rig.finish("able") == ["stuck"]
+
+
+@pytest.mark.parametrize("was_running", [False, True])
+async def test_the_place_of_a_turn_that_has_vanished_is_passed_on(rig, was_running):
+    await rig.limit(max_running=1)
+    await rig.admit("gone", "gone too", "next")
+    assert not was_running or await rig.start("gone")
+    rig.redis.delete(rig.key("turn", rig.keys["gone"]), rig.key("turn", rig.keys["gone too"]))
+    assert await rig.sweep() == ["next"]
+
+
+async def test_after_a_rollback_of_redis_the_limit_holds_and_no_turn_is_stranded(rig, monkeypatch):
+    monkeypatch.setattr("turnpike_core.store.sweeps._PATIENCE_MS", -10_000)
+    await rig.admit("a", "b")
+    earlier = {key: rig.redis.dump(key) for key in rig.redis.keys(rig.key("*"))}
+    await rig.limit(max_running=1)
+    await rig.start("a")
+    await rig.finish("a")
+    rig.redis.delete(*rig.redis.keys(rig.key("*")))
+    for key, value in earlier.items():
+        rig.redis.restore(key, 0, value)
+
+    await rig.sweep()
+    assert rig.let_go(await rig.store.sweeps.unclaimed("default", "claude", pending=0)) == ["a"]
+    assert (await rig.start("a"), await rig.start("b"), await rig.finish("a")) == (True, False, ["b"])
