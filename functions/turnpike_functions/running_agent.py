@@ -31,11 +31,13 @@ from turnpike_functions.agents.protocol import (
     Finished,
     KillBetweenCalls,
     Ready,
+    Recount,
     SaveState,
     Send,
     SendAndClose,
     SetTimer,
     Signal,
+    Spent,
     Verdict,
     WithdrawAsk,
 )
@@ -46,6 +48,7 @@ from turnpike_functions.turn.resolve import ResolvedTurn
 
 OnEmit = Callable[[JsonObject | None, list[Frame]], None]
 Gate = Callable[[AskGate], Awaitable[Verdict]]
+OnSpent = Callable[[Spent | Recount], None]
 
 _SPARE_BYTES = 4 * MiB  # Unread input, and output before a start is done, may exceed a longest line by this.
 _OPEN_QUESTIONS = 10_000
@@ -67,7 +70,7 @@ class RunningAgent:
         self._title, self._max_line_bytes = driver.entry.contract.title, driver.settings.max_line_bytes
         self._pid: int | None = None
         self._done: asyncio.Future[Ending | None] = asyncio.Future()  # This is the start, and then each turn.
-        self._turn: tuple[OnEmit, Gate] | None = None
+        self._turn: tuple[OnEmit, Gate, OnSpent] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._errands, self._adapting = Background(), Background()
         self._asks: dict[str, asyncio.Task[None]] = {}
@@ -100,9 +103,9 @@ class RunningAgent:
     def suits(self, turn: ResolvedTurn) -> bool:
         return self.reusable and self.protocol.suits(turn)
 
-    async def run(self, turn: ResolvedTurn, on_emit: OnEmit, gate: Gate) -> Ending:
+    async def run(self, turn: ResolvedTurn, on_emit: OnEmit, gate: Gate, on_spent: OnSpent) -> Ending:
         """Prompt the agent and follow it until it is idle. Raises `TurnFailed` if it ends without a result."""
-        self._turn, self._done = (on_emit, gate), asyncio.Future()
+        self._turn, self._done = (on_emit, gate, on_spent), asyncio.Future()
         try:
             if self._files:
                 self._errands.start("saving an agent's state", self._keep_saving(self._files))
@@ -213,6 +216,9 @@ class RunningAgent:
             case Emit(line, frames):
                 if self._turn:
                     self._turn[0](line, frames)
+            case Spent() | Recount():
+                if self._turn:
+                    self._turn[2](action)
             case Send(line):
                 if not (self._adapter and self._adapter.intercept_from_protocol(line)):
                     self._write(line)

@@ -14,6 +14,7 @@ from tests.harness.waiting import until
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.spending import Counting
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_dev.environment import agent_environment
 from turnpike_functions.agents import Drivers
@@ -21,6 +22,7 @@ from turnpike_functions.agents.protocol import Allow, Deny
 from turnpike_functions.hosts.base import Job
 from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.running_agent import RunningAgent
+from turnpike_functions.turn.meter import Meter
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 
@@ -29,7 +31,7 @@ class Listener:
 
     def __init__(self, policy=lambda function_id, args: None):
         self.lines, self.frames, self.asked, self.policy = [], [], [], policy
-        self.has_heard = False
+        self.has_heard, self.meter = False, Meter(Counting(), {})
 
     def emit(self, line, frames):
         self.has_heard = True
@@ -57,7 +59,7 @@ class Process(RunningAgent):
 
     async def run(self, turn, listener=None):
         listener = listener or Listener()
-        return await super().run(turn, listener.emit, listener.gate)
+        return await super().run(turn, listener.emit, listener.gate, listener.meter.reported)
 
 
 def files_holding(home, text):

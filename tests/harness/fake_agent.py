@@ -13,7 +13,7 @@ from turnpike_core.contract.turns import Outcome
 from turnpike_core.runtime.tasks import forever
 from turnpike_functions.agents.borrowed import Renaming
 from turnpike_functions.agents.driver import Driver, Program
-from turnpike_functions.agents.protocol import AgentProtocol, AskGate, Emit, Ending, Finished, Send, WithdrawAsk
+from turnpike_functions.agents.protocol import AgentProtocol, AskGate, Emit, Ending, Finished, Send, Spent, WithdrawAsk
 from turnpike_functions.guard import Guard
 from turnpike_functions.hosts.base import Command
 from turnpike_functions.hosts.local import LocalHost
@@ -42,6 +42,9 @@ class FakeCli:
 
     def emit(self, line, frames=()):
         self._print(line=line, frames=list(frames))
+
+    def spend(self, model, cost_usd=None, **tokens):
+        self._print(spent={"model": model, "tokens": tokens, "cost_usd": cost_usd})
 
     async def ask(self, function_id, args, **fields):
         """The verdict on a call. If this is cancelled, the question is withdrawn."""
@@ -143,6 +146,8 @@ class FakeProtocol(AgentProtocol):
             yield Finished(Ending(Outcome.model_validate(line["outcome"]), line["unfinished"]))
         elif "ask" in line:
             yield AskGate(**line["ask"])
+        elif "spent" in line:
+            yield Spent(**line["spent"])
         elif "withdraw" in line:
             yield WithdrawAsk(line["withdraw"])
         else:

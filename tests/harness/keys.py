@@ -4,7 +4,7 @@
 _FORGOTTEN = """
 local SHARED = ' deadlines queued held running refused sessions expiry lifetimes undelivered trash pools agents paused '
   .. 'handlers leader limits config stats adopting writes uncompressed spares archive frozen unheld '
-  .. 'inputs input_deadlines '
+  .. 'inputs input_deadlines unentered '
 local OF_A_SESSION = ' session manifest transcript waiting owed history skipped points pinned '
 local found = {}
 for _, name in ipairs(redis.call('KEYS', ARGV[1])) do

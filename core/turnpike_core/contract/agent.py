@@ -13,6 +13,7 @@ from turnpike_core.contract.frames import AgentEnd, Frame, TurnEnd
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.replies import PromptlessReply, RunReply, SessionRecord
 from turnpike_core.contract.requests import RunRequest
+from turnpike_core.contract.spending import Counting, Price
 from turnpike_core.contract.turns import Closing, Outcome, Record, TurnWarning, input_not_delivered
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.values.jsonio import JsonObject
@@ -58,6 +59,7 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
     history_message_types: ClassVar[tuple[str, ...]]
     """The `type` of each line in a history file that the model reads. The other lines are the CLI's bookkeeping."""
     reports_cost: ClassVar[bool] = False
+    counting: ClassVar[Counting] = Counting()
     has_tasks: ClassVar[bool] = False
     """Whether the agent offers `<name>::task`."""
     can_steer: ClassVar[bool] = False
@@ -134,6 +136,9 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
 
     def waits_for_input(self, request: RequestT, live: LiveSettings) -> bool:
         return (request.on_input or live.on_input) == "wait" and AGENTS[self.name].can_be_gated
+
+    def prices(self, live: LiveSettings) -> dict[str, Price]:
+        return live.prices
 
     def live_caveat(self, live: LiveSettings) -> str:
         """A warning about a live setting that is valid but has no effect on this agent, or empty."""

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, create_m
 from turnpike_core.agents import AGENTS
 from turnpike_core.contract.base import IfUnreadable, Section
 from turnpike_core.contract.inputs import InputTimeout, OnInput
+from turnpike_core.contract.spending import Price
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.values.text import quoted
 from turnpike_core.values.units import Count, Name, Seconds
@@ -77,6 +78,8 @@ class LiveSettings(_AgentKeys):
     """The longest that a turn may run. A request can only lower it."""
     max_session_cost_usd: PositiveFloat | None = None
     """The most that a session may cost. A request can only lower it."""
+    prices: dict[str, Price] = _newer({})
+    """Prices by model, or `*` for any, for the calls whose cost no CLI gives."""
     gate: Annotated[list[Annotated[str, AfterValidator(_can_be_gated)]], IfUnreadable(_GATEABLE)] = _newer([])
     """The agents whose tool calls go to the policy."""
     on_input: OnInput | None = _newer(None)

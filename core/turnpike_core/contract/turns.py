@@ -9,12 +9,11 @@ from typing_extensions import TypedDict
 from turnpike_core.contract.attachments import Attachment
 from turnpike_core.contract.files import SentFile
 from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.spending import Usage as Usage
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.values.jsonio import JsonObject
 
 TurnState = Literal["waiting", "queued", "running", "needs_input", "settled"]
-Usage = dict[str, int]
-"""Counts of tokens, by kind."""
 AgentStopReason = NewType("AgentStopReason", str)
 """An agent's own name for why it stopped, which reaches callers as it is."""
 StopReason = Literal["end", "aborted", "error"] | AgentStopReason
@@ -105,6 +104,11 @@ class Outcome(BaseModel, frozen=True):
     warnings: list[TurnWarning] = []
     extra: JsonObject = {}
     """Further fields of the reply, such as `structured_output`."""
+
+    @property
+    def own_tokens(self) -> Usage:
+        """The tokens of this turn alone."""
+        return self.tokens if self.tokens is not None else self.usage or {}
 
     def replace(self, **changes: Unpack[OutcomeChanges]) -> Self:
         """A copy with these fields changed. Unlike `model_copy`, this lets mypy check their names and types."""

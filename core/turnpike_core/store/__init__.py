@@ -18,6 +18,7 @@ from turnpike_core.store.history import History
 from turnpike_core.store.inbox import Inboxes
 from turnpike_core.store.inputs import Inputs
 from turnpike_core.store.leases import Leases
+from turnpike_core.store.ledger import Ledger
 from turnpike_core.store.retention import Retention
 from turnpike_core.store.sessions import Sessions
 from turnpike_core.store.sizes import Sizes
@@ -35,6 +36,7 @@ class Store:
         self.retention = Retention(database, settings)
         self.turns = Turns(database, settings)
         self.leases = Leases(database, settings)
+        self.ledger = Ledger(database)
         self.inboxes = Inboxes(database, self.leases)
         self.inputs = Inputs(database)
         self.sweeps = Sweeps(database, clock, settings.affinity_seconds)

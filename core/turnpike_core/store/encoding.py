@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar
 
 from pydantic import BeforeValidator, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from turnpike_core.contract.turns import Closing, Outcome, Record, Usage
+from turnpike_core.contract.turns import Closing, Outcome, Record
 from turnpike_core.errors import StoredDataDamaged
 from turnpike_core.runtime.boundaries import report
 from turnpike_core.telemetry.tracing import Trace
@@ -30,8 +30,6 @@ class Summary(TypedDict):
     label: str
     status: Literal["done", "error"]
     num_turns: int
-    cost_usd: str
-    tokens: Usage
     usage: NotRequired[str]
     stop_reason: str
     error_code: NotRequired[str]
@@ -58,8 +56,6 @@ def summary(outcome: Outcome) -> Summary:
         label=outcome.error_code or unnamed,
         status="error" if outcome.is_error else "done",
         num_turns=outcome.num_turns,
-        cost_usd=repr(float(outcome.cost_usd)),
-        tokens=outcome.tokens if outcome.tokens is not None else outcome.usage or {},
         stop_reason=_brief(outcome.stop_reason),
     )
     if outcome.is_error:

@@ -228,7 +228,7 @@ def _past_turn(fields: JsonObject, prompt: bytes, stored_closing: bytes) -> Past
     cost_usd, usage = row.cost_usd, row.tokens
     if closing and cost_usd is None:  # A handler of the first release adds up no totals for a turn.
         outcome = closing.outcome
-        cost_usd, usage = outcome.cost_usd, outcome.usage if outcome.tokens is None else outcome.tokens
+        cost_usd, usage = outcome.cost_usd, outcome.own_tokens or None
     return PastTurn(
         turn_id=row.turn_id,
         state=row.state,

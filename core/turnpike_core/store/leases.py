@@ -27,6 +27,7 @@ from turnpike_core.store.encoding import (
 )
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import TurnKey
+from turnpike_core.store.ledger import Reading, ReadingArgs
 from turnpike_core.store.scripts import ScriptCall, none_without, script
 from turnpike_core.store.transcripts import TranscriptArgs, TranscriptChange
 from turnpike_core.values import jsonio
@@ -46,6 +47,12 @@ class Lease:
     batches: int = 0
     checkpoints: int = 0
     """How many batches of events and checkpoints Redis has acknowledged, by which a script detects a rollback."""
+    readings: int = 0
+    """How many readings of the meter have been sent, by which a script knows one that comes late."""
+
+    def numbered(self, reading: Reading) -> ReadingArgs:
+        self.readings += 1
+        return reading.args(self.readings)
 
 
 class RolledBack(Exception):
@@ -122,14 +129,29 @@ def _checkpoint(
 def _pin(*, turn: TurnKey, token: str, blob: str) -> WriteReply: ...
 
 
+@script("spend.lua")
+def _spend(*, turn: TurnKey, token: str, reading: ReadingArgs) -> WriteReply: ...
+
+
 @script("settle.lua")
 def _settle(
-    outcome: bytes, /, *, turn: TurnKey, token: str, summary: Summary, batches: int, checkpoints: int, attempt_id: str
+    outcome: bytes,
+    /,
+    *,
+    turn: TurnKey,
+    token: str,
+    summary: Summary,
+    reading: ReadingArgs,
+    batches: int,
+    checkpoints: int,
+    attempt_id: str,
 ) -> WriteReply: ...
 
 
 @script("requeue.lua")
-def _requeue(*, turn: TurnKey, token: str, summary: Summary, carried: _Carried, attempt_id: str) -> WriteReply: ...
+def _requeue(
+    *, turn: TurnKey, token: str, summary: Summary, reading: ReadingArgs, carried: _Carried, attempt_id: str
+) -> WriteReply: ...
 
 
 class Leases:
@@ -241,29 +263,38 @@ class Leases:
                 async with asyncio.timeout(_LAST_PIN_SECONDS):
                     await self._db.run(pin, patience=0)
 
-    async def settle(self, lease: Lease, outcome: Outcome) -> Effects:
+    async def spend(self, lease: Lease, reading: Reading) -> None:
+        await self.write(lease, _spend(turn=lease.turn, token=lease.token, reading=lease.numbered(reading)))
+
+    async def settle(self, lease: Lease, outcome: Outcome, reading: Reading | None = None) -> Effects:
         """A turn whose stop has dropped a steering message is aborted, even if its agent finished first."""
         call = _settle(
             outcome_bytes(outcome),
             turn=lease.turn,
             token=lease.token,
             summary=summary(outcome),
+            reading=lease.numbered(reading or Reading.of(outcome)),
             batches=lease.batches,
             checkpoints=0 if outcome.is_error else lease.checkpoints,  # Only a success depends on their survival.
             attempt_id=new_attempt_id(),
         )
         reply = await self.write(lease, call, replicated=True)
-        return await self.settle(lease, outcome.aborted()) if reply.answer == "stopped" else reply.effects
+        return await self.settle(lease, outcome.aborted(), reading) if reply.answer == "stopped" else reply.effects
 
     async def requeue(
-        self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = ()
+        self, lease: Lease, spent: Outcome, refused_by: Sequence[str] = (), reading: Reading | None = None
     ) -> Effects | Literal["stopped", "not_resumable"]:
         """If the model's API refused the login, `refused_by` names the handlers, and `spent.result` has its words."""
         carried = _Carried(warnings=jsonio.dumps([dict(warning) for warning in spent.warnings]).decode())
         if refused_by:
             carried["refused_by"], carried["refusal"] = " ".join(refused_by), spent.result[:2000]
         call = _requeue(
-            turn=lease.turn, token=lease.token, summary=summary(spent), carried=carried, attempt_id=new_attempt_id()
+            turn=lease.turn,
+            token=lease.token,
+            summary=summary(spent),
+            reading=lease.numbered(reading or Reading.of(spent)),
+            carried=carried,
+            attempt_id=new_attempt_id(),
         )
         reply = await self.write(lease, call, replicated=True)
         return reply.answer if reply.answer in ("stopped", "not_resumable") else reply.effects

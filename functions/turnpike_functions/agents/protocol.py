@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.inputs import InputKind
-from turnpike_core.contract.turns import Outcome, TurnWarning
+from turnpike_core.contract.turns import Outcome, TurnWarning, Usage
 from turnpike_core.errors import AgentCrashed, TurnFailed
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.hosts.base import how_it_ended
@@ -29,6 +29,8 @@ class Ending:
     """The agent left off because of a hand-over or a `Later`, and has more to do."""
     last_mark: bytes | None = None
     """Bytes that the transcript gains with the turn's last message. A success stands only once they are stored."""
+    model: str = ""
+    """The turn's model, if the outcome has tokens that no `Spent` has reported."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,25 @@ class Emit:
     line: JsonObject | None
     """None for a line that is not for the raw feed. Even with no frames, that shows that the agent is not idle."""
     frames: list[Frame]
+
+
+@dataclass(frozen=True)
+class Spent:
+    """Count one call to a model, be it the agent's own, a subagent's or a compaction's."""
+
+    model: str
+    """The name that the model's API knows it by."""
+    tokens: Usage
+    """Counted as in the agent's `usage`."""
+    cost_usd: float | None = None
+    """None if the CLI gives no cost, which is then estimated."""
+
+
+@dataclass(frozen=True)
+class Recount:
+    """Count the CLI's own totals for this turn, in place of all that has been reported in it so far."""
+
+    totals: tuple[Spent, ...]
 
 
 @dataclass(frozen=True)
@@ -165,6 +186,8 @@ Action = (
     | KillBetweenCalls
     | SaveState
     | Emit
+    | Spent
+    | Recount
     | AskGate
     | WithdrawAsk
     | SetTimer

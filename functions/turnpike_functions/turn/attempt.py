@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
 from turnpike_core.store import Store
@@ -14,6 +15,7 @@ from turnpike_core.store.leases import Lease
 from turnpike_core.telemetry.tracing import Span
 from turnpike_functions.hosts.base import Host, Job
 from turnpike_functions.turn.inbox import CutShort, Inbox
+from turnpike_functions.turn.meter import Meter
 from turnpike_functions.turn.report import Report
 
 
@@ -52,6 +54,8 @@ class Attempt:
         self.held = Stopwatch()
         """Runs while the turn waits here for a person."""
         self.report = Report(settings.process_name, warnings=[*claim.spec.warnings, *claim.warnings])
+        contract = AGENTS[self.agent].contract
+        self.meter = Meter(contract.counting, contract.prices(claim.spec.live))
         self.jobs: set[Job] = set()
         """Their programs run only for as long as the lease is known to hold."""
         self.save_again: Callable[[], Awaitable[None]] | None = None

@@ -50,7 +50,7 @@ async def converse(
         events.on_first_call = partial(health.login_accepted, attempt.agent)
     try:
         attempt.report.ending = await race(
-            agent.run(turn, events.emit, asker.verdict),
+            agent.run(turn, events.emit, asker.verdict, attempt.meter.reported),
             _follow_cuts(attempt.inbox, agent, asker),
             _follow_mail(attempt, agent, asker, recorder.checkpoints),
             asker.withdraw_abandoned(),
@@ -60,6 +60,7 @@ async def converse(
         raise
     except Exception as error:  # Whatever went wrong, the work so far is still to be saved.
         attempt.report.ending = Ending(Outcome().failed(as_turn_failure(error)))
+    attempt.meter.conclude(attempt.report.ending.outcome, attempt.report.ending.model or turn.model)
     attempt.report.cut = attempt.inbox.cut
     if not ending_so_far(attempt.report).unfinished:
         asker.give_up_approval()

@@ -19,7 +19,7 @@ async def finish(attempt: Attempt, decision: Settle | Requeue) -> Effects:
     while True:
         match decision:
             case Requeue(spent, refused_by):
-                answer = await leases.requeue(attempt.lease, spent, refused_by)
+                answer = await leases.requeue(attempt.lease, spent, refused_by, attempt.meter.reading())
                 if isinstance(answer, Effects):
                     log.info("parked the turn for an input" if report.put_off else "handed the turn over")
                     return answer
@@ -33,7 +33,9 @@ async def finish(attempt: Attempt, decision: Settle | Requeue) -> Effects:
 
 
 async def _settle(attempt: Attempt, outcome: Outcome) -> Effects:
-    effects = await attempt.store.leases.settle(attempt.lease, outcome)
+    reading = attempt.meter.reading()
+    outcome = outcome.replace(cost_usd=reading.cost_usd, tokens=reading.tokens or outcome.tokens)
+    effects = await attempt.store.leases.settle(attempt.lease, outcome, reading)
     seconds = time.monotonic() - attempt.began
     log.info("settled the turn: %s, after %.2f s", outcome.error_code or outcome.stop_reason, seconds)
     attempt.span.note(stop_reason=outcome.stop_reason, cost_usd=outcome.cost_usd)

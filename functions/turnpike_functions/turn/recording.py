@@ -4,15 +4,14 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
-from turnpike_core.errors import LeaseLost, TurnFailed
+from turnpike_core.errors import LeaseLost
 from turnpike_core.runtime.tasks import Background
 from turnpike_functions.running_agent import RunningAgent
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.checkpoints import Checkpoints, despite_blob_outage
 from turnpike_functions.turn.ending import ending_so_far
+from turnpike_functions.turn.errands import or_cut
 from turnpike_functions.turn.events import EventWriter
-from turnpike_functions.turn.inbox import Fail, Inbox, LeaseRevoked
-from turnpike_functions.turn.report import as_turn_failure
 from turnpike_functions.warm import Conversation, WarmPool
 from turnpike_functions.workspaces import Workspace
 
@@ -39,8 +38,8 @@ async def recording(
     leases, mirror, answered = attempt.store.leases, conversation.mirror, attempt.claim.answered
     checkpoints = Checkpoints(leases, attempt.lease, agent.protocol, mirror, workspace, may_have_acted, answered)
     attempt.save_again = checkpoints.save_whole
-    writing = errands.start("storing events", _or_cut(events.write(), attempt.inbox))
-    saving = errands.start("saving checkpoints", _or_cut(checkpoints.run(), attempt.inbox))
+    writing = errands.start("storing events", or_cut(events.write(), attempt.inbox))
+    saving = errands.start("saving checkpoints", or_cut(checkpoints.run(), attempt.inbox))
     async with AsyncExitStack() as on_failure:
         on_failure.push_async_callback(errands.cancel)
         on_failure.push_async_callback(agent.end)  # This runs first, since an errand may take long to end.
@@ -83,15 +82,3 @@ async def _save_the_end(
     await despite_blob_outage(lambda: checkpoints.save(growth))
     report.saved = True
     return keep
-
-
-async def _or_cut(errand: Awaitable[None], inbox: Inbox) -> TurnFailed | None:
-    """An errand's failure ends the turn."""
-    try:
-        await errand
-    except LeaseLost:
-        inbox.put(LeaseRevoked())
-    except Exception as error:
-        inbox.put(Fail(failure := as_turn_failure(error)))
-        return failure
-    return None

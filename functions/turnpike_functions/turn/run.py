@@ -15,6 +15,7 @@ from turnpike_functions.turn.directory import working_directory
 from turnpike_functions.turn.ending import decide
 from turnpike_functions.turn.finish import finish
 from turnpike_functions.turn.limits import drop_oversized_workspace, limiting_disk, limiting_duration
+from turnpike_functions.turn.metering import metering
 from turnpike_functions.turn.recording import recording
 from turnpike_functions.turn.resolve import resolve
 from turnpike_functions.warm import WarmPool
@@ -46,6 +47,7 @@ async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effect
             async with AsyncExitStack() as held:
                 hold = held.enter_async_context
                 cached = await hold(machine.cache.using(claim.session, claim.incarnation))
+                await hold(metering(attempt, turn))
                 await hold(limiting_disk(attempt, machine.workspaces))
                 async with attempt.starting():  # Before the prompt, a message in the inbox cancels the step under way.
                     directory = await hold(working_directory(attempt, turn, machine.workspaces, machine.warm))

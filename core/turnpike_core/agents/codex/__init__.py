@@ -1,25 +1,16 @@
 """Codex's entry in the list of agents."""
 
-from pydantic import NonNegativeFloat
-
 from turnpike_core.agents.entry import AgentEntry, ScriptedRun
 from turnpike_core.contract.base import Section
+from turnpike_core.contract.spending import Price
 from turnpike_core.values.jsonio import JsonObject
-
-
-class Price(Section):
-    """US dollars for a million tokens."""
-
-    input: NonNegativeFloat
-    cached_input: NonNegativeFloat | None = None
-    output: NonNegativeFloat
 
 
 class CodexLiveKeys(Section):
     codex_config: JsonObject = {}
     """Default `codex_config`; a request's own keys win."""
     codex_prices: dict[str, Price] = {}
-    """Prices by model, or `*` for any. Codex reports no cost, so `max_session_cost_usd` needs them."""
+    """Codex's own `prices`. It reports no cost, so `max_session_cost_usd` needs one or the other."""
 
 
 def _scripted_environment(run: ScriptedRun) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, NonNegativeInt
 
-from turnpike_core.agents.codex import CodexLiveKeys, Price
+from turnpike_core.agents.codex import CodexLiveKeys
 from turnpike_core.contract.agent import AgentConfig, Contract
 from turnpike_core.contract.attachments import IMAGE_TYPES
 from turnpike_core.contract.base import Section
@@ -14,6 +14,7 @@ from turnpike_core.contract.frames import AgentEnd, AssistantMessage, Frame, Tex
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.replies import PromptlessReply
 from turnpike_core.contract.requests import Argument, RunRequest
+from turnpike_core.contract.spending import Counting, Price
 from turnpike_core.contract.turns import Closing, Record, Usage
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.values.encoded import from_data_url
@@ -109,6 +110,7 @@ class CodexConfig(AgentConfig):
 
 class CodexContract(Contract[CodexRequest, CodexConfig]):
     name = "codex"
+    counting = Counting(input_has_cached=True)
     title = "Codex"
     worker = "codex"
     native_id_field = "codex_thread_id"
@@ -153,6 +155,9 @@ class CodexContract(Contract[CodexRequest, CodexConfig]):
         # A model that the request does not name is known only to the handler, which checks it in the same way.
         if request.model and needs_named_price(request, live) and request.model not in prices(live):
             raise InvalidRequest(unpriced(request.model))
+
+    def prices(self, live: LiveSettings) -> dict[str, Price]:
+        return prices(live)
 
     def live_caveat(self, live: LiveSettings) -> str:
         if live.max_session_cost_usd is not None and not prices(live):
@@ -199,7 +204,8 @@ def merged_config(request: CodexRequest, live: LiveSettings) -> JsonObject:
 
 
 def prices(live: LiveSettings) -> dict[str, Price]:
-    return live.of(CodexLiveKeys).codex_prices
+    own = live.of(CodexLiveKeys).codex_prices
+    return live.prices | own
 
 
 def has_cost_cap(request: CodexRequest, live: LiveSettings) -> bool:

@@ -23,6 +23,7 @@ from turnpike_core.contract.frames import (
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.replies import RunReply
 from turnpike_core.contract.requests import Argument, RequestWithImages
+from turnpike_core.contract.spending import Counting
 from turnpike_core.contract.turns import Closing, Outcome, Record, TurnWarning, Usage
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.values.jsonio import JsonObject
@@ -105,6 +106,7 @@ class OpenCodeContract(Contract[OpenCodeRequest, OpenCodeConfig]):
     permission_caveat = "OpenCode's agent `plan` is not read-only: its commands can write files."
     history_message_types = ("next",)
     reports_cost = True
+    counting = Counting(output_lacks_reasoning=True)
     closing_repeats_frames = True
     attachment_types = (*Contract.attachment_types, PDF)
 

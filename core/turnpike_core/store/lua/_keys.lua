@@ -40,10 +40,13 @@ local GRACE = 7 * DAY
 --   input_deadlines        zset    the same turns of all agents, by when their inputs expire
 --   sessions:<agent>       zset    sessions, in the order of their creation
 --   expiry                 zset    sessions, by when they expire
---   lifetimes              zset    turns, feeds and notes of expired sessions, by when they are removed
+--   lifetimes              zset    turns, feeds, the ledger's days and notes of expired sessions, by when they go
 --   undelivered            zset    sessions with events that a sink has not had, by since when
 --   uncompressed           zset    format-2 sessions with settled events that are in no block, by since when
 --   spares                 zset    "<s> <blob>": a session's spare archives, by when they are let go; see _archive.lua
+--   ledger:<day>           hash    what was spent on a day, by account, pool, agent and model; see _ledger.lua
+--   spent:<day>            hash    account -> its cost on that day
+--   unentered              set     turns that an earlier release may settle without the ledger; see _spending.lua
 --   parcel:<name>          string  a spill: a question to the gate that is too large for NATS
 --   adopting, writes       string  see adopt.lua, and database.py
 --   trash, trash:blobs     sets    blob prefixes and single blobs to delete

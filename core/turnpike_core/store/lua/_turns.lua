@@ -1,22 +1,8 @@
 -- A turn's changes of state: waiting -> queued <-> running -> settled.
 -- A turn that is *parked* for an input is queued, but in no queue, so that nobody can claim it until it is answered.
---use feeds history inputs messages
+--use counters feeds history inputs messages spending
 
 local BUCKETS = { 0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600 }
-
--- A total that is not a number starts again. Otherwise no turn that adds to it could ever settle.
-local function increase(name, field, amount)
-  local result = redis.pcall('HINCRBYFLOAT', name, field, amount)
-  if type(result) == 'table' and result.err then
-    table.insert(faults, { 'adding to ' .. name, result.err })
-    redis.pcall('HSET', name, field, amount)
-  end
-end
-
-local function count(turn, amount, ...)
-  local field = table.concat({ turn.agent, turn.pool, ... }, '|')
-  increase(key('stats'), field, amount)
-end
 
 local function enter_phase(turn, phase)
   if turn.phase then
@@ -186,23 +172,19 @@ local function leave_pool(turn)
   call('SREM', key('running', turn.pool), turn.key)
 end
 
--- Adds what one handler spent on the turn to the turn's totals and the session's.
-local function add_spending(turn, spent)
-  local session = key('session', turn.session)
+-- Ends one handler's part of the turn. A handler gives its last `args.reading`, and a lost one's stays as it was stored.
+local function end_attempt(turn, spent)
+  local session, name = key('session', turn.session), key('turn', turn.key)
   increase(session, 'turns', spent.num_turns)
-  increase(key('turn', turn.key), 'turns_used', spent.num_turns)
-  increase(session, 'cost_usd', spent.cost_usd)
-  increase(key('turn', turn.key), 'cost_usd', spent.cost_usd)
-  count(turn, spent.cost_usd, 'cost')
+  increase(name, 'turns_used', spent.num_turns)
   if spent.usage then
     call('HSET', session, 'usage', spent.usage)
   end
-  local total = object(call('HGET', key('turn', turn.key), 'tokens'))
-  for kind, tokens in pairs(spent.tokens) do
-    count(turn, tokens, 'tokens', kind)
-    total[kind] = (tonumber(total[kind]) or 0) + tokens
+  call('HSETNX', name, 'cost_usd', 0) -- A turn without this is taken for one of the first release.
+  if args.reading then
+    boundary('storing the spending of turn ' .. turn.key, store_reading, turn, args.reading)
   end
-  set_field(key('turn', turn.key), 'tokens', next(total) and cjson.encode(total))
+  boundary('closing the meter of turn ' .. turn.key, close_meter, turn)
 end
 
 local function append_closing(turn, closing, turn_id, first)
@@ -257,10 +239,11 @@ local function settle(turn, summary, outcome)
     end
     close_input(turn)
     leave_pool(turn)
-    add_spending(turn, summary)
+    end_attempt(turn, summary)
     call('HSET', session, 'status', summary.status, 'updated_at_ms', now)
     call('HDEL', session, 'live')
   end
+  boundary('writing the ledger', enter_the_rest, turn)
 
   local about = fields(name, { 'turn_id', 'task', 'turns_used' })
   about.record, about.at_ms = record(s), now
@@ -270,6 +253,7 @@ local function settle(turn, summary, outcome)
   retain(turn, turn.key)
   for t in (call('HGET', name, 'messages') or ''):gmatch('%w+%-%x+') do
     retain(turn, t)
+    boundary('writing the ledger', call, 'SREM', key('unentered'), t)
   end
 
   local deferred_closings = key('owed', s)

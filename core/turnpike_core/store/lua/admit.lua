@@ -63,6 +63,7 @@ for field, value in pairs(args.fields) do
 end
 local turn = load_turn(args.turn)
 keep_until(now + turn.keep_turn + YEAR, name)
+boundary('writing the ledger', call, 'SADD', key('unentered'), turn.key)
 
 if not live then
   take_lock(turn)

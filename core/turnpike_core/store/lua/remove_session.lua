@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Removes a session that has no live turn, and lets go of its parts and blobs. Deleting leaves nothing. Expiring
 -- happens only when it is due, leaves a note that says so, and lets the turns run out their own retention.
---use archive history
+--use archive history spending
 
 if is_deposed() then
   return reply({ deposed = true })
@@ -23,6 +23,13 @@ end
 if live then
   return reply({ answer = 'busy' })
 end
+
+-- The ledger needs the session's account. The sweeper has had time for any but the latest turns.
+boundary('writing the ledger', function()
+  for _, t in ipairs(call('ZRANGE', key('turns', s), -20, -1)) do
+    enter_if_settled(t)
+  end
+end)
 
 local existed = call('EXISTS', name) == 1
 if has_history(s) then

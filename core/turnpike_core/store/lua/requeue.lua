@@ -34,8 +34,9 @@ end
 
 if args.overdue then
   count(turn, 1, 'lost')
+  boundary('closing the meter of turn ' .. turn.key, close_meter, turn)
 else
-  add_spending(turn, args.summary)
+  end_attempt(turn, args.summary)
   for field, value in pairs(args.carried) do
     call('HSET', name, field, value)
   end

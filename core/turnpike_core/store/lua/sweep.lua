@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- One pass of the sweeper. It brings the pools' limits up to date, releases turns that now have room, denies inputs
--- that have expired, removes stray members from the indexes, and reports what is overdue. Settling and requeueing have
--- their own scripts.
+-- that have expired, enters in the ledger what earlier releases have settled, removes stray members from the indexes,
+-- and reports what is overdue. Settling and requeueing have their own scripts.
 --use clock turns
 
 local function update_limits()
@@ -121,6 +121,12 @@ if clock_step() == 0 then
   local due = boundary('finding expired inputs', call, 'ZRANGE', key('input_deadlines'), 0, now, 'BYSCORE', 'LIMIT', 0, 500)
   for _, t in ipairs(due or {}) do
     boundary('sweeping the input of turn ' .. t, look_at_input, t)
+  end
+end
+
+for _, t in ipairs(boundary('finding turns for the ledger', call, 'SRANDMEMBER', key('unentered'), 100) or {}) do
+  if not call('ZSCORE', key('deadlines'), t) then
+    boundary('writing the ledger', enter_if_settled, t)
   end
 end
 

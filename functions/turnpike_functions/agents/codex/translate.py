@@ -4,9 +4,9 @@ import shlex
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from turnpike_core.agents.codex import Price
 from turnpike_core.agents.codex.contract import assistant_message
 from turnpike_core.contract.frames import Frame, Text, execution_end, execution_start, message_complete
+from turnpike_core.contract.spending import Price
 from turnpike_core.contract.turns import Usage
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
