@@ -3,6 +3,7 @@
 -- A *lane* is an account's turns for one pool and agent. A queued turn is in one of its lane's two lines: `queued` if
 -- it is in its pool's queue, and so has been promised one of the account's places, or else `held`. A lane is *stalled*
 -- while its pool is paused or has no handler for its agent. Its promises then do not count against the other lanes.
+--use spending
 
 local loaded_accounts = {}
 
@@ -16,8 +17,8 @@ local function load_account(name)
   return loaded_accounts[name]
 end
 
-local function account_of(turn)
-  turn.account = turn.account or load_account(fields(key('session', turn.session), { 'account' }).account or '')
+local function account_for(turn)
+  turn.account = turn.account or load_account(account_of(turn))
   return turn.account
 end
 
@@ -65,7 +66,7 @@ local function free_places(account)
 end
 
 local function can_promise_place(turn)
-  local account = account_of(turn)
+  local account = account_for(turn)
   if not account.max_running then
     return true
   end
@@ -74,12 +75,12 @@ local function can_promise_place(turn)
 end
 
 local function is_in_line(turn, line)
-  return call('ZSCORE', line_key(account_of(turn), line, turn), turn.key) ~= false
+  return call('ZSCORE', line_key(account_for(turn), line, turn), turn.key) ~= false
 end
 
 -- Whether the account lets a queued turn start now. One that the first release has queued is in neither line.
 local function has_place(turn)
-  return not is_in_line(turn, 'held') and free_places(account_of(turn)) > 0
+  return not is_in_line(turn, 'held') and free_places(account_for(turn)) > 0
     and (is_in_line(turn, 'queued') or can_promise_place(turn))
 end
 
@@ -93,7 +94,7 @@ end
 
 -- Puts a turn in a line of its lane. It keeps its rank from the other line, and goes first if it has already begun.
 local function join_line(turn, line)
-  local account = account_of(turn)
+  local account = account_for(turn)
   local other = line_key(account, line == 'held' and 'queued' or 'held', turn)
   local has_begun = call('HEXISTS', key('turn', turn.key), 'prompted') == 1
   local rank = call('ZSCORE', other, turn.key) or has_begun and 0 or turn.since
@@ -105,7 +106,7 @@ local function join_line(turn, line)
 end
 
 local function take_place(turn)
-  call('SADD', account_key(account_of(turn), 'running'), turn.key)
+  call('SADD', account_key(account_for(turn), 'running'), turn.key)
   call('SADD', key('accounts'), turn.account.name)
 end
 
@@ -119,7 +120,7 @@ local function forget_if_empty(account, lane)
 end
 
 local function leave_account(turn)
-  local account = account_of(turn)
+  local account = account_for(turn)
   call('ZREM', line_key(account, 'queued', turn), turn.key)
   call('ZREM', line_key(account, 'held', turn), turn.key)
   call('SREM', account_key(account, 'running'), turn.key)
@@ -141,7 +142,7 @@ local function end_of_line(account, line, lanes)
   end
   local turn = load_turn(best.key)
   local is_queued = turn.state == 'queued' and not turn.input_until
-  if not (is_queued and lane_name(turn) == lane_name(best.lane) and account_of(turn) == account) then
+  if not (is_queued and lane_name(turn) == lane_name(best.lane) and account_for(turn) == account) then
     call('ZREM', line_key(account, line, best.lane), best.key)
   end
   return is_queued and turn

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- One pass of the sweeper. It brings the limits of pools and accounts up to date, releases turns that now have room,
--- denies inputs that have expired, removes stray members from the indexes, and reports what is overdue. Settling and
--- requeueing have their own scripts.
+-- denies inputs that have expired, enters in the ledger what earlier releases have settled, removes stray members from
+-- the indexes, and reports what is overdue. Settling and requeueing have their own scripts.
 --use clock turns
 
 local function update_limits()
@@ -78,7 +78,7 @@ local function forget_account_strays(account, state, sampling, removal, index)
     local before = moves_left
     for _, t in ipairs(call(sampling, index, 4)) do
       local turn = load_turn(t)
-      if moves_left > 0 and (turn.state ~= state or account_of(turn) ~= account) then
+      if moves_left > 0 and (turn.state ~= state or account_for(turn) ~= account) then
         moves_left = moves_left - call(removal, index, t)
       end
     end
@@ -167,6 +167,12 @@ if clock_step() == 0 then
   local due = boundary('finding expired inputs', call, 'ZRANGE', key('input_deadlines'), 0, now, 'BYSCORE', 'LIMIT', 0, 500)
   for _, t in ipairs(due or {}) do
     boundary('sweeping the input of turn ' .. t, look_at_input, t)
+  end
+end
+
+for _, t in ipairs(boundary('finding turns for the ledger', call, 'SRANDMEMBER', key('unentered'), 100) or {}) do
+  if not call('ZSCORE', key('deadlines'), t) then
+    boundary('writing the ledger', enter_if_settled, t)
   end
 end
 
