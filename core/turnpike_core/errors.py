@@ -10,7 +10,7 @@
     │   ├── CannotSteer, UnknownInput, InputExpired, WrongAnswer
     │   ├── UnknownPath, OutsideWorkspace, NotAFile, NotADirectory
     │   ├── ArchiveUnavailable, ArchiveLost
-    │   └── RelayDraining, Overloaded
+    │   └── RelayDraining, Overloaded, OverBudget
     ├── StoreUnavailable            Redis does not answer
     ├── LeaseLost                   this handler may no longer write for the turn
     └── TurnFailed                  ends an admitted turn; callers get a reply with `error_code`
@@ -19,7 +19,7 @@
         ├── TranscriptLost, TranscriptNotSaved, TranscriptTooLarge
         ├── WorkspaceFailed
         │   └── WorkspaceLost, WorkspaceTooLarge, WorkspaceSetupFailed, BlobsUnavailable
-        ├── DurationExceeded, CostExceeded, ModelNotPriced, RateLimited, AuthFailed
+        ├── DurationExceeded, CostExceeded, BudgetExceeded, ModelNotPriced, RateLimited, AuthFailed
         └── RequestRefused, ContextTooLong, ModelNotFound, QuotaExceeded, ModelUnavailable
 
 A message says what happened, to which thing, and what to do.
@@ -91,6 +91,10 @@ class NotRestorable(Refused):
 
 class QueueFull(Refused):
     code = "queue_full"
+
+
+class OverBudget(Refused):
+    code = "budget_exceeded"
 
 
 class CannotSteer(Refused):
@@ -245,6 +249,10 @@ class DurationExceeded(TurnFailed):
 
 class CostExceeded(TurnFailed):
     code = "max_session_cost_exceeded"
+
+
+class BudgetExceeded(TurnFailed):
+    code = OverBudget.code
 
 
 class RateLimited(TurnFailed):

@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from turnpike_core.broker import Broker, Pulled
 from turnpike_core.config.settings import Settings
-from turnpike_core.errors import LeaseLost, StoreUnavailable, TurnpikeError
+from turnpike_core.contract.accounts import SpentBudget
+from turnpike_core.errors import BudgetExceeded, LeaseLost, StoreUnavailable, TurnpikeError
 from turnpike_core.probes import Probes
 from turnpike_core.runtime.boundaries import boundary, report
 from turnpike_core.runtime.retries import Backoff
@@ -27,7 +28,7 @@ from turnpike_core.telemetry import logs
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.hosts.base import Host
 from turnpike_functions.turn.attempt import Attempt
-from turnpike_functions.turn.inbox import HandOver, LeaseRevoked, Stop
+from turnpike_functions.turn.inbox import Fail, HandOver, LeaseRevoked, Stop
 from turnpike_functions.turn.resolve import needs_workspace
 from turnpike_functions.turn.run import Machine, run_turn
 from turnpike_functions.understanding import not_understood
@@ -279,6 +280,8 @@ class Handler:
                 attempt.lease_renewed()
                 if answer == "stop":
                     attempt.inbox.put(Stop())
+                elif isinstance(answer, SpentBudget):
+                    attempt.inbox.put(Fail(BudgetExceeded(answer.message)))
                 elif answer == "mail":
                     attempt.inbox.has_mail.set()
             await within(self._settings.lease_seconds / 3, self._beat_now)

@@ -83,7 +83,7 @@ class BusService:
 
     async def _fleet(self, call: Call) -> JsonObject:
         await call.ticket.need(LIST_BYTES)
-        return (await self._resources.store.fleet.overview(turns=1000)).model_dump()
+        return (await self._resources.store.fleet.overview(turns=1000, accounts=True)).model_dump()
 
     async def _reload(self, call: Call) -> None:
         call.hold()

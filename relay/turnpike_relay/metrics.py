@@ -81,6 +81,7 @@ def fleet_metrics(overview: Overview, counts: list[Total], queues: Iterable[tupl
     lag = overview.delivery_lag_ms / 1000
     return [
         *_pool_gauges(overview),
+        *_account_gauges(overview),
         GaugeMetricFamily("turnpike_turns_needing_input", "Turns that wait for a person", overview.needing_input),
         GaugeMetricFamily("turnpike_delivery_lag_seconds", "The longest that a feed has waited for a sink", lag),
         *_counters(counts, queues),
@@ -115,6 +116,21 @@ def _pool_gauges(overview: Overview) -> list[Metric]:
         for name, value in values.items():
             gauges[name].add_metric([pool.name], value)
     return list(gauges.values())
+
+
+def _account_gauges(overview: Overview) -> Iterator[Metric]:
+    """Only listed accounts have series, since callers can make up any number of others."""
+    for name, field, text in (
+        ("turns_running", "running", "An account's running turns"),
+        ("turns_held", "held", "Turns that an account's max_running holds back"),
+        ("budget_usd", "budget_usd", "What an account may spend in each period"),
+        ("spent_usd", "spent_usd", "What an account with a budget has spent in this period"),
+    ):
+        gauge = GaugeMetricFamily(f"turnpike_account_{name}", text, labels=["account"])
+        for account in overview.accounts:
+            if account.listed and (value := getattr(account, field)) is not None:
+                gauge.add_metric([account.name], value)
+        yield gauge
 
 
 def _counters(counts: list[Total], queues: Iterable[tuple[str, str]]) -> list[Metric]:

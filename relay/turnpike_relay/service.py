@@ -259,7 +259,7 @@ class Relay:
         found.append(metrics.archive_failures(self._resources.archivist.failures))
         if active:
             with suppress(StoreUnavailable):
-                overview = await self._store.fleet.overview(patience=0)
+                overview = await self._store.fleet.overview(patience=0, accounts=True)
                 queues = product(self._agents, self._pools(overview))
                 found += metrics.fleet_metrics(overview, await self._store.fleet.counts(), queues)
                 found += metrics.archive_metrics(await self._store.archives.totals())

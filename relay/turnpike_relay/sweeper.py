@@ -9,7 +9,7 @@ from typing import NoReturn
 from turnpike_core.broker.refusals import NATS_FAILURES
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import Outcome
-from turnpike_core.errors import AuthFailed, BlobsUnavailable, HandlerLost, NoHandler, StoreUnavailable
+from turnpike_core.errors import AuthFailed, BlobsUnavailable, BudgetExceeded, HandlerLost, NoHandler, StoreUnavailable
 from turnpike_core.runtime.boundaries import boundary, report
 from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import supervise
@@ -59,27 +59,28 @@ class Sweeper:
             await asyncio.sleep(_INTERVAL)
 
     async def sweep_turns(self) -> None:
-        await self._sweep_once()
-        while self._findings.unfinished:
+        while await self._sweep_once():
             await asyncio.sleep(_BRIEF_INTERVAL)
-            await self._sweep_once()
 
-    async def _sweep_once(self) -> None:
-        live = self._live()
+    async def _sweep_once(self) -> bool:
+        """Returns whether an account may have more turns to release, to hold or to end."""
+        live, has_more = self._live(), False
         self._findings = await self._store.sweeps.look(live.pools, live.accounts)
         await self._broker.announce(self._findings.effects)
         for turn in self._findings.overdue:
-            if self._resources.leadership.steady:
+            if turn.budget or self._resources.leadership.steady:
                 with _item(f"ending the overdue turn {turn.key}"):
                     # `_end` runs as a task, so that the log context that it sets ends with it.
-                    await self._broker.announce(await asyncio.create_task(self._end(turn)))
+                    await self._broker.announce(effects := await asyncio.create_task(self._end(turn)))
+                    has_more |= bool(turn.budget and effects.settled)
+        return has_more or self._findings.unfinished
 
     async def _end(self, turn: Overdue) -> Effects:
         logs.about(agent=turn.agent, session_id=turn.session_id, turn_id=turn.turn_id)
         if self._may_go_on(turn) and (effects := await self._store.sweeps.requeue(turn)) is not None:
             log.warning("handler %s did not renew its lease; the turn is queued again", turn.handler_name)
             return effects
-        handlers = (await self._store.fleet.overview()).handlers if turn.state == "queued" else []
+        handlers = (await self._store.fleet.overview()).handlers if turn.state == "queued" and not turn.budget else []
         outcome = _outcome(turn, handlers)
         if effects := await self._store.sweeps.settle(turn, outcome):
             log.warning("settled an overdue turn as %s", outcome.error_code or outcome.stop_reason)
@@ -131,6 +132,8 @@ def _item(work: str) -> Iterator[None]:
 def _outcome(turn: Overdue, handlers: list[Presence]) -> Outcome:
     if turn.stop:
         return Outcome().aborted()
+    if turn.budget:
+        return Outcome().failed(BudgetExceeded(turn.budget.message))
     if turn.state == "queued" and turn.refusal:
         return Outcome().failed(AuthFailed(turn.refusal))
     if turn.state == "queued":

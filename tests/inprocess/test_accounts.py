@@ -1,6 +1,9 @@
 """Accounts as callers and operators meet them."""
 
-from tests.harness.sessions import ENDED, Session, ending, listed, refused, unique
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.harness import eventually, script
+from tests.harness.sessions import ENDED, Session, ending, failed, listed, refused, unique
 
 ODD = 'R&D: {équipe} | [red]"1"'
 
@@ -37,5 +40,50 @@ def test_a_name_that_is_no_label_is_refused(claude):
 def test_the_commands_give_and_show_an_account(pooled, new_shell, claude):
     shell = new_shell(pooled.settings)
     shell.run("run", "-s", claude.id, "--account", ODD, "hi")
-    assert ODD in shell.run("status", claude.id).out
-    assert [ODD in line for line in shell.run("sessions", "--account", ODD).out.splitlines()] == [False, True]
+    assert ODD in shell.prints("status", claude.id)
+    assert [ODD in line for line in shell.prints("sessions", "--account", ODD).splitlines()] == [False, True]
+
+
+def limit(caller, live, account, **limits):
+    def in_force():
+        shown = {found["name"]: found for found in caller.call("turnpike::fleet")["accounts"]}
+        return limits.items() <= shown.get(account, {}).items()
+
+    live(accounts={account: limits})
+    eventually(in_force, "the account's limits to be in force")
+
+
+def test_callers_and_operators_see_why_a_turn_is_held(pooled, caller, live, new_shell):
+    limit(caller, live, account := f"{ODD} {unique()}", max_running=0, budget_usd=5)
+    session, shell = Session(caller), new_shell(pooled.settings)
+    turn_id = session.start(account=account)
+    assert (session.status()["turn"]["held_by"], session.result(turn_id)["held_by"]) == ("account", "account")
+    assert "its account is at its max_running" in shell.prints("status", session.id)
+    assert "$0.00 of $5.00 this month" in next(row for row in shell.prints("top").splitlines() if ODD in row)
+    families = text_string_to_metric_families(pooled.relays[0].get("/metrics")[1])
+    (held,) = next(family.samples for family in families if family.name == "turnpike_account_turns_held")
+    assert (held.labels, held.value) == ({"account": account}, 1)
+    live()
+    assert ending(session.outcome(turn_id)) == ENDED
+
+
+def test_a_lowered_budget_ends_the_turns_of_every_handler_and_keeps_their_work(pooled, caller, live):
+    limit(caller, live, account := unique(), budget_usd=100, max_running=2)
+    here, there, held = (Session(caller, account=account, pool=pool) for pool in ("default", "batch", "default"))
+    work = script({"shell": "echo kept > note"}, {"text": "done", "hold": "never"})
+    turns = [(session, session.start(work)) for session in (here, there, held)]
+    turns.append((here, here.start(on_busy="enqueue")))
+    eventually(lambda: pooled.model.held("never") == 2)
+
+    limit(caller, live, account, budget_usd=0, max_running=2)
+    for session, turn_id in turns:
+        outcome = session.outcome(turn_id)
+        assert (ending(outcome), account in outcome["result"]) == (failed("budget_exceeded"), True)
+    assert len(pooled.model.requests) == 4
+    assert [session.call("workspace::read", path="note")["text"] for session in (here, there)] == ["kept\n"] * 2
+    with refused("budget_exceeded", account, "raise its budget_usd"):
+        here.run(account=None)
+    assert ending(Session(caller).run()) == ENDED
+
+    limit(caller, live, account, budget_usd=100)
+    assert ending(here.run()) == ENDED

@@ -1,23 +1,28 @@
-"""What an account's `max_running` lets through to the handlers, on a real Redis."""
+"""What an account's `max_running` and its budget let through to the handlers, on a real Redis."""
 
 import asyncio
+from datetime import date, timedelta
+from importlib import resources
 
 import pytest
 import redis
 
+from tests.harness.fake_agent import answer
 from tests.harness.store import claim, new_prefix, new_turn
+from tests.harness.waiting import until
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.accounts import AccountLimits
 from turnpike_core.contract.inputs import Answer, Input
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.turns import Outcome
-from turnpike_core.errors import QueueFull
+from turnpike_core.errors import OverBudget, QueueFull
 from turnpike_core.store import Store
 from turnpike_core.store.claims import Claim
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.inputs import new_input_id
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Lease
+from turnpike_core.store.ledger import Amounts, Reading
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_relay.metrics import load
 
@@ -54,9 +59,9 @@ class Rig:
             await asyncio.sleep(0.002)  # Turns are ordered by the millisecond.
         return let_go
 
-    async def flood(self, count):
+    async def flood(self, count, name="flood"):
         for first in range(0, count, 50):
-            await asyncio.gather(*(self.admit(f"flood-{n}") for n in range(first, first + 50)))
+            await asyncio.gather(*(self.admit(f"{name}-{n}") for n in range(first, first + 50)))
 
     async def start(self, turn_id):
         """Whether a handler gets the turn, which then runs with its prompt stored."""
@@ -66,8 +71,14 @@ class Rig:
             await self.store.leases.checkpoint(lease, TranscriptChange(), None, has_prompt=True)
         return is_claimed
 
-    async def finish(self, turn_id):
-        return self.let_go(await self.store.leases.settle(self.leases[turn_id], Outcome()))
+    async def finish(self, turn_id, dollars=0):
+        return self.let_go(await self.store.leases.settle(self.leases[turn_id], Outcome(cost_usd=dollars)))
+
+    async def spend(self, turn_id, dollars):
+        return await self.store.leases.spend(self.leases[turn_id], Reading({"model": Amounts.known(dollars, {})}, {}))
+
+    def dump(self):
+        return {key: self.redis.dump(key) for key in self.redis.keys(self.key("*"))}
 
     async def park(self, turn_id):
         lease = self.leases[turn_id]
@@ -129,9 +140,10 @@ async def test_held_turns_delay_no_other_account_and_cost_a_sweep_and_the_autosc
     await rig.limit(max_running=1)
     await rig.admit("first", "second")
     await rig.start("first")
+    await rig.flood(100)  # A sweep looks at a sample of all turns.
     await rig.load()  # Redis is given the script.
     few = await commands_of(rig, rig.sweep), await commands_of(rig, rig.load)
-    await rig.flood(950)
+    await rig.flood(850, "later")
     await rig.admit(*(f"last-{n}" for n in range(49)))
     assert (await commands_of(rig, rig.sweep), await commands_of(rig, rig.load), await rig.load()) == (*few, 1)
     with pytest.raises(QueueFull, match='account "batch" has 1000 turns held'):
@@ -226,7 +238,7 @@ async def test_the_place_of_a_turn_that_has_vanished_is_passed_on(rig, was_runni
 async def test_after_a_rollback_of_redis_the_limit_holds_and_no_turn_is_stranded(rig, monkeypatch):
     monkeypatch.setattr("turnpike_core.store.sweeps._PATIENCE_MS", -10_000)
     await rig.admit("a", "b")
-    earlier = {key: rig.redis.dump(key) for key in rig.redis.keys(rig.key("*"))}
+    earlier = rig.dump()
     await rig.limit(max_running=1)
     await rig.start("a")
     await rig.finish("a")
@@ -237,3 +249,81 @@ async def test_after_a_rollback_of_redis_the_limit_holds_and_no_turn_is_stranded
     await rig.sweep()
     assert rig.let_go(await rig.store.sweeps.unclaimed("default", "claude", pending=0)) == ["a"]
     assert (await rig.start("a"), await rig.start("b"), await rig.finish("a")) == (True, False, ["b"])
+
+
+def test_a_week_begins_on_monday_and_a_month_on_its_first_day(redis_url):
+    calendar = (resources.files("turnpike_core.store") / "lua" / "_calendar.lua").read_text()
+    ask = "local t = {} for d = 20000, 50000 do t[#t + 1] = d - FIRST_DAY_OF[ARGV[1]](d) end return t"
+    days = [date(1970, 1, 1) + timedelta(number) for number in range(20000, 50001)]
+    with redis.Redis.from_url(redis_url) as client:
+        assert client.eval(calendar + ask, 0, "week") == [day.weekday() for day in days]
+        assert client.eval(calendar + ask, 0, "month") == [day.day - 1 for day in days]
+
+
+@pytest.mark.parametrize("per", ["day", "week", "month"])
+async def test_a_budget_counts_what_was_spent_in_its_period_and_no_earlier(rig, per):
+    today = rig.redis.time()[0] // 86400
+    now = date(1970, 1, 1) + timedelta(today)
+    first = today - {"day": 0, "week": now.weekday(), "month": now.day - 1}[per]
+    await rig.limit(budget_usd=2, per=per)
+    rig.redis.hset(rig.key("spent", str(first - 1)), "batch", 2 * 10**9)
+    await rig.admit("in time")
+    rig.redis.hset(rig.key("spent", str(first)), "batch", 2 * 10**9)
+    before = rig.dump()
+    for session in ("new", "in time"):
+        with pytest.raises(OverBudget, match=rf'account "batch" has spent \$2 of its \$2 for this {per}'):
+            await rig.admit("late", session=session, on_busy="interrupt")
+    assert (await rig.admit("in time"), rig.dump()) == ([], before)  # A retry still finds its turn.
+    assert await rig.admit("theirs", account="other") == ["theirs"]
+
+
+async def test_past_the_budget_no_queued_held_waiting_or_parked_turn_starts(rig):
+    await rig.limit(budget_usd=1, max_running=2)
+    await rig.admit("parked", "spender")
+    await rig.start("parked")
+    await rig.park("parked")
+    await rig.admit("queued", "held")
+    await rig.admit("waiting", session="spender", on_busy="enqueue")
+    await rig.start("spender")
+    assert (await rig.spend("spender", 0.5))[0] is None
+    budget, effects = await rig.spend("spender", 1)
+    assert (budget.spent_usd, effects.nudges) == (1, ["handler"])
+    handler = Presence(id="handler", name="handler", pool="default", slots=1)
+    assert list((await rig.store.leases.renew([rig.leases["spender"]], handler)).values()) == [budget]
+
+    assert not await rig.start("queued")
+    assert await rig.finish("spender", 1) + await rig.answer() + await rig.sweep() == []
+    ending = {turn.turn_id: turn for turn in rig.findings.overdue if turn.budget == budget}
+    assert ending.keys() == {"queued", "held", "waiting", "parked"}
+    assert await rig.store.sweeps.settle(ending["held"], Outcome())
+
+    assert await rig.limit(budget_usd=2, max_running=2) == ["parked", "queued"]
+    assert await rig.store.sweeps.settle(ending["waiting"], Outcome()) is None
+
+
+async def test_a_budget_is_overshot_by_at_most_one_call_of_each_running_turn(deployment):
+    """No relay sweeps and no heartbeat is due, so only the spending itself can end the turns."""
+    store, calls, waiting = deployment.store, [asyncio.Event() for _ in range(3)], set()
+
+    async def behave(cli):
+        for call in calls[2:] if cli.turn.spec.prompt == "slow" else calls:
+            waiting.add((cli, call))
+            await call.wait()
+            cli.spend("model", 1, input_tokens=1)
+        return await answer(cli)
+
+    async def has_spent(dollars):
+        return (await store.fleet.overview(accounts=True)).accounts[0].spent_usd == dollars
+
+    await store.sweeps.look({}, {"batch": AccountLimits(budget_usd=3.5)})
+    turns = {"one": "a", "two": "a", "three": "b", "slow": "c"}
+    for name in "abc":
+        await deployment.add_handler(name, behave, pool=name, lease_seconds=600)
+    for turn_id, pool in turns.items():
+        await deployment.admit(turn_id, None, turn_id, account="batch", pool=pool)
+    await until(lambda: len(waiting) == 4)
+    calls[0].set()
+    await until(lambda: has_spent(3))
+    calls[1].set()
+    assert [(await deployment.outcome(turn_id)).error_code for turn_id in turns] == ["budget_exceeded"] * 4
+    assert await has_spent(6)

@@ -16,8 +16,9 @@ from turnpike_cli.terminal import counted, duration, line, out, print_json, prin
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.errors import StoreUnavailable
 from turnpike_core.store import Store
-from turnpike_core.store.fleet import Overview, PoolLoad, Presence
+from turnpike_core.store.fleet import AccountLoad, Overview, PoolLoad, Presence
 
+_ACCOUNTS = 5
 _TURNS = 1000
 _PROBLEMS = 3
 _REFRESH_SECONDS = 1
@@ -36,7 +37,7 @@ def top(configuration: Configuration, once: bool, as_json: bool) -> None:
 
     async def watch() -> None:
         async with open_store(configuration.settings) as store:
-            overview = await store.fleet.overview(_TURNS)
+            overview = await store.fleet.overview(_TURNS, accounts=True)
             if as_json:
                 print_json(overview.model_dump())
             elif once or not out.is_terminal:
@@ -57,23 +58,29 @@ async def _keep_showing(store: Store, overview: Overview) -> None:
             live.update(_screen(overview, trouble, out.height), refresh=True)
             await asyncio.sleep(_REFRESH_SECONDS)
             try:
-                overview, trouble = await store.fleet.overview(_TURNS), ""
+                overview, trouble = await store.fleet.overview(_TURNS, accounts=True), ""
             except StoreUnavailable as error:
                 trouble = f"These figures are old. {error}"
 
 
 def _screen(overview: Overview, trouble: str = "", height: int | None = None) -> Group:
-    """On a screen of `height` lines, handlers and turns share the room that the pools leave."""
+    """On a screen of `height` lines, handlers and turns share the room that the pools and accounts leave."""
     handlers, turns = len(overview.handlers), len(overview.turns)
     troubled_first = sorted(overview.handlers, key=lambda handler: not handler.problems)
     problem_rows = _problems(overview.handlers)
+    accounts = [found for found in overview.accounts if found.name or found.listed or found.held]
+    accounts.sort(key=lambda account: (-account.held, -account.running))
+    shown = accounts[: _ACCOUNTS if height else None]
+    more_accounts = _more(len(accounts) - len(shown), "account")
     if height:
-        room = max(2, height - 10 - len(overview.pools) - 2 * bool(trouble) - len(problem_rows))
+        room = height - 10 - len(overview.pools) - 2 * bool(trouble) - len(problem_rows)
+        room = max(2, room - (len(shown) + len(more_accounts) + 2 if shown else 0))
         handlers = min(handlers, max(room // 2, room - turns))
         turns = min(turns, room - handlers)
     running = sum(pool.running for pool in overview.pools)
     parts: list[Text | Table] = [_heading(overview), *([line(trouble, "red")] if trouble else [])]
     parts += [Text(), _pools(overview), Text()]
+    parts += [_accounts(shown), *more_accounts, Text()] if shown else []
     parts += [_handlers(troubled_first[:handlers]) if handlers else line("No handlers.", "yellow")]
     parts += [*_more(len(overview.handlers) - handlers, "handler"), *problem_rows, Text()]
     parts += [_turns(overview, turns) if turns else line("No turns are running.", "dim")]
@@ -106,6 +113,28 @@ def _pools(overview: Overview) -> Table:
             line("paused", "yellow") if pool.max_running == 0 else str(pool.max_running or "-"),
         )
     return pools
+
+
+def _accounts(loads: list[AccountLoad]) -> Table:
+    numbers = "RUNNING", "QUEUED", "HELD"
+    accounts = table("ACCOUNT", *numbers, "LIMIT", "SPENT", numbers=numbers, ids=["ACCOUNT"])
+    for account in loads:
+        accounts.add_row(
+            line(account.name, "bold") if account.name else line("(none)", "dim"),
+            str(account.running),
+            str(account.queued),
+            line(account.held, "yellow" if account.held else ""),
+            "-" if account.max_running is None else str(account.max_running),
+            _spent(account),
+        )
+    return accounts
+
+
+def _spent(account: AccountLoad) -> Text:
+    spent, budget = account.spent_usd, account.budget_usd
+    if spent is None or budget is None:
+        return line("-")
+    return line(f"${spent:,.2f} of ${budget:,.2f} this {account.per}", "red" if spent >= budget else "")
 
 
 def _handlers(presences: list[Presence]) -> Table:

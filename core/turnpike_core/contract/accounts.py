@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from turnpike_core.contract.base import Section
 from turnpike_core.values.text import quoted
@@ -41,6 +41,22 @@ class AccountLimits(Section):
 
 
 Accounts = Annotated[dict[_Entry, AccountLimits], Field(max_length=1000)]
+
+
+class SpentBudget(BaseModel, frozen=True):
+    """The budget of an account that has spent it."""
+
+    account: str
+    budget_usd: float
+    per: Period
+    spent_usd: float
+
+    @property
+    def message(self) -> str:
+        return (
+            f"{named(self.account)} has spent ${self.spent_usd:.10g} of its ${self.budget_usd:.10g} for this "
+            f"{self.per} (UTC); wait for the next {self.per}, or raise its budget_usd in the live setting `accounts`"
+        )
 
 
 def is_limited(accounts: Mapping[str, AccountLimits], account: str) -> bool:

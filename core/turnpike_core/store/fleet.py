@@ -9,6 +9,7 @@ from pydantic import BaseModel, SecretStr
 from redis.asyncio import Redis
 
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.accounts import Period
 from turnpike_core.store.clock import Clock, ExpectedTime
 from turnpike_core.store.database import Database
 from turnpike_core.store.encoding import each_readable, milliseconds, skipping_damaged
@@ -54,6 +55,22 @@ class PoolLoad(BaseModel):
     """0 while the pool is paused."""
 
 
+class AccountLoad(BaseModel):
+    name: str
+    """Empty for the sessions that name no account."""
+    listed: bool = False
+    """Whether the live setting `accounts` names it."""
+    running: int = 0
+    queued: int = 0
+    held: int = 0
+    """The turns that it holds back. They count neither in `queued` nor in any pool."""
+    max_running: int | None = None
+    budget_usd: float | None = None
+    per: Period | None = None
+    spent_usd: float | None = None
+    """In the present period, if it has a budget."""
+
+
 class RunningTurn(BaseModel):
     turn_id: str
     session_id: str
@@ -71,6 +88,8 @@ class Overview(BaseModel):
     pools: list[PoolLoad]
     handlers: list[Presence]
     turns: list[RunningTurn]
+    accounts: list[AccountLoad] = []
+    """Those that are listed, and up to 100 others that have turns queued or running."""
     needing_input: int = 0
     """The turns that have an open input."""
     delivery_lag_ms: int
@@ -107,10 +126,11 @@ class _OverviewReply(Overview):
     pools: Annotated[list[PoolLoad], skipping_damaged("a pool", PoolLoad.model_validate)]
     handlers: Annotated[list[Presence], skipping_damaged("a handler's presence", Presence.model_validate_json)]
     turns: Annotated[list[RunningTurn], skipping_damaged("a running turn", _running_turn)]
+    accounts: Annotated[list[AccountLoad], skipping_damaged("an account", AccountLoad.model_validate)]
 
 
 @script("overview.lua")
-def _overview(*, turns: int) -> _OverviewReply: ...
+def _overview(*, turns: int, accounts: bool) -> _OverviewReply: ...
 
 
 @script("lead.lua")
@@ -151,9 +171,10 @@ class Fleet:
             log.warning("Redis stalled, or its clock stepped, by %+.0f s; every lease starts afresh", step / 1000)
         return standing
 
-    async def overview(self, turns: int = 0, patience: float | None = None) -> Overview:
-        overview = await self._db.run(_overview(turns=turns), patience=patience)
+    async def overview(self, turns: int = 0, patience: float | None = None, *, accounts: bool = False) -> Overview:
+        overview = await self._db.run(_overview(turns=turns, accounts=accounts), patience=patience)
         overview.pools.sort(key=lambda pool: pool.name)
+        overview.accounts.sort(key=lambda account: account.name)
         overview.handlers.sort(key=lambda handler: handler.name)
         overview.turns.sort(key=lambda turn: turn.since_ms)
         return overview

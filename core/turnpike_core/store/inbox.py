@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel
 
-from turnpike_core.contract.inputs import Answered, Input
+from turnpike_core.contract.inputs import Answer, Input
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.runtime.retries import FOREVER
 from turnpike_core.store.database import Database
@@ -35,7 +35,9 @@ class Message:
 @dataclass(frozen=True)
 class Mail:
     message: Message | None
-    answered: Answered | None
+    input_id: str
+    answer: Answer | None
+    """The answer to that input, until the agent has used it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class _InboxReply:
     message: TurnKey | None = None
     at_end: str | None = None
     admitted_at: str = ""
+    input_id: str = ""
     stored: Annotated[tuple[bytes, bytes], stored_as("attached")]
 
 
@@ -76,13 +79,13 @@ class Inboxes:
     async def read(self, lease: Lease, sent: Collection[TurnKey]) -> Mail:
         """One message at a time is read, since each may have megabytes."""
         reply = await self._db.run(_read_inbox(turn=lease.turn, token=lease.token, sent=list(sent)), patience=FOREVER)
-        spec, answered = reply.stored
+        spec, answer = reply.stored
         message = None
         if reply.message:
             # A turn id may be used again once its retention has ended, in a transcript that still has the first use.
             message_id = str(uuid.UUID(digest(reply.message + reply.admitted_at), version=4))
             message = Message(reply.message, message_id, _parsed("a message", TurnSpec, spec), reply.at_end is not None)
-        return Mail(message, _parsed("an answer", Answered, answered))
+        return Mail(message, reply.input_id, _parsed("an answer", Answer, answer))
 
     async def ask(self, lease: Lease, asked: Input, timeout_ms: int, at_rest_after: int | None) -> Effects:
         """Open an input, unless the turn is stopped. `at_rest_after` is a number of batches; see `ask.lua`."""

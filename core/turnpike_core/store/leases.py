@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal, NotRequired, TypedDict, Unpack
 
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.accounts import SpentBudget
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import LeaseLost, StoreFull, StoreUnavailable
 from turnpike_core.runtime.boundaries import report
@@ -32,7 +33,7 @@ from turnpike_core.store.scripts import ScriptCall, none_without, script
 from turnpike_core.store.transcripts import TranscriptArgs, TranscriptChange
 from turnpike_core.values import jsonio
 
-Renewal = Literal["ok", "stop", "mail", "lost"]
+Renewal = Literal["ok", "stop", "mail", "lost"] | SpentBudget
 
 _LAST_PIN_SECONDS = 1
 
@@ -68,6 +69,7 @@ class _RenewReply:
 class WriteReply:
     answer: Literal["ok", "stopped", "not_resumable", "lease_lost", "rolled_back"]
     effects: Effects
+    budget: SpentBudget | None = None
 
 
 class _Carried(TypedDict):
@@ -263,8 +265,10 @@ class Leases:
                 async with asyncio.timeout(_LAST_PIN_SECONDS):
                     await self._db.run(pin, patience=0)
 
-    async def spend(self, lease: Lease, reading: Reading) -> None:
-        await self.write(lease, _spend(turn=lease.turn, token=lease.token, reading=lease.numbered(reading)))
+    async def spend(self, lease: Lease, reading: Reading) -> tuple[SpentBudget | None, Effects]:
+        """Returns the budget of the turn's account, if that is now spent."""
+        reply = await self.write(lease, _spend(turn=lease.turn, token=lease.token, reading=lease.numbered(reading)))
+        return reply.budget, reply.effects
 
     async def settle(self, lease: Lease, outcome: Outcome, reading: Reading | None = None) -> Effects:
         """A turn whose stop has dropped a steering message is aborted, even if its agent finished first."""

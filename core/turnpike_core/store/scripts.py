@@ -24,6 +24,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 
+_FUNCTION = re.compile(r"^local function (\w+)\(.*?^end$", re.MULTILINE | re.DOTALL)
+_COMMENT = re.compile(r"^ *--.*", re.MULTILINE)
+_NAME = re.compile(r"(?<![\w'])\w+")
+
 LuaList = Annotated[list[T], BeforeValidator(lambda items: items or [])]
 """A list in a reply. Lua cannot tell an empty list from an empty object, and encodes both as `{}`."""
 
@@ -38,10 +42,10 @@ class Script(Generic[P, R]):
 
     @cached_property
     def source(self) -> str:
-        """The script, with the shared files that it uses between its first line and its body."""
+        """The script, with what it uses of the shared files between its first line and its body."""
         shebang, _, body = _read(self.file).partition("\n")
-        shared = dict.fromkeys(["_keys.lua", *_used_by(body)])
-        return "\n".join([shebang, *map(_read, shared), body])
+        shared = "\n".join(map(_read, dict.fromkeys(["_keys.lua", *_used_by(body)])))
+        return "\n".join([shebang, _without_unused(shared, body), body])
 
     @cached_property
     def sha(self) -> str:
@@ -67,6 +71,16 @@ def _used_by(source: str) -> Iterator[str]:
         for file in (f"_{name}.lua" for name in names.split()):
             yield from _used_by(_read(file))
             yield file
+
+
+def _without_unused(shared: str, body: str) -> str:
+    """Lua allows a script 200 local names, and makes each function anew in every run, so only those it names stay."""
+    functions = {found[1]: found[0] for found in _FUNCTION.finditer(shared)}
+    unread = [body, _FUNCTION.sub("", shared)]
+    while unread:
+        names = _NAME.findall(_COMMENT.sub("", unread.pop()))
+        unread += [functions.pop(name) for name in functions.keys() & names]
+    return _FUNCTION.sub(lambda found: "" if found[1] in functions else found[0], shared)
 
 
 @dataclass(slots=True)

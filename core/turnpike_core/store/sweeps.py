@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from turnpike_core.contract.accounts import AccountLimits
+from turnpike_core.contract.accounts import AccountLimits, SpentBudget
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.turns import Outcome, TurnState
 from turnpike_core.store.clock import Clock, ExpectedTime
@@ -41,6 +41,8 @@ class Overdue(BaseModel, frozen=True):
     """How many handlers the turn has lost after they had prompted the agent."""
     refusal: str | None = None
     """What the model's API said of the last handler's login, if that is why the turn is queued."""
+    budget: SpentBudget | None = None
+    """Set if the turn is to end because its account has spent this, whatever its deadline."""
 
 
 class Queue(NamedTuple):
@@ -67,7 +69,15 @@ def _sweep(
 
 @script("settle.lua")
 def _settle(
-    outcome: bytes, /, *, turn: TurnKey, token: str | None, overdue: TurnState, summary: Summary, attempt_id: str
+    outcome: bytes,
+    /,
+    *,
+    turn: TurnKey,
+    token: str | None,
+    overdue: TurnState,
+    over_budget: bool,
+    summary: Summary,
+    attempt_id: str,
 ) -> WriteReply: ...
 
 
@@ -97,12 +107,13 @@ class Sweeps:
         return await self._db.run(call, patience=0)
 
     async def settle(self, turn: Overdue, outcome: Outcome) -> Effects | None:
-        """None, with nothing changed, if the turn has been renewed or claimed since it was found."""
+        """None, with nothing changed, if the turn has been renewed, claimed or given a budget since it was found."""
         call = _settle(
             outcome_bytes(outcome),
             turn=turn.key,
             token=turn.token,
             overdue=turn.state,
+            over_budget=turn.budget is not None,
             summary=summary(outcome),
             attempt_id=new_attempt_id(),
         )

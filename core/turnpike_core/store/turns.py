@@ -8,11 +8,12 @@ from typing import Annotated, Literal, TypedDict, cast
 import zstandard
 
 from turnpike_core.config.settings import Settings
-from turnpike_core.contract.accounts import named
+from turnpike_core.contract.accounts import SpentBudget, named
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.contract.turns import Closing, HeldBy, Outcome, Phases, TurnSpec, TurnState
 from turnpike_core.errors import (
     AccountConflict,
+    OverBudget,
     QueueFull,
     SessionExpired,
     TurnConflict,
@@ -118,6 +119,7 @@ class _AdmitReply:
         "expired",
         "unknown_pool",
         "other_account",
+        "over_budget",
         "session_full",
         "turn_full",
         "pool_full",
@@ -129,6 +131,7 @@ class _AdmitReply:
     pools: LuaList[str] = field(default_factory=list)
     pool: str = ""
     account: str = ""
+    budget: SpentBudget | None = None
     limit: int | float = 0
 
 
@@ -293,6 +296,9 @@ class Turns:
                     f"session {quoted(new.session_id)} {has}, as its first turn fixed; "
                     f"omit account, or begin a new session for {quoted(new.request.account or '')}"
                 )
+            case "over_budget":
+                assert reply.budget
+                raise OverBudget(reply.budget.message)
             case "session_full":
                 raise QueueFull(
                     f"session {quoted(new.session_id)} has {self._settings.max_waiting} turns waiting, "

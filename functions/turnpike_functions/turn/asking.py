@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from turnpike_core.broker.gate import ask_gate
 from turnpike_core.contract.gate import Question, Ruling
-from turnpike_core.contract.inputs import Answered, Input, InputKind
+from turnpike_core.contract.inputs import Answer, Input, InputKind
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.runtime.tasks import race
 from turnpike_core.store.inputs import new_input_id
@@ -31,7 +31,7 @@ class Asker:
         self._report, self._inboxes, self._lease = attempt.report, attempt.store.inboxes, attempt.lease
         self._approval = turn.answered if turn.answered and turn.answered.answer.decision == "allow" else None
         """The one that the turn was continued with, until its call is made. A denial is in the prompt instead."""
-        self._open: tuple[str, asyncio.Future[Answered]] | None = None
+        self._open: tuple[str, asyncio.Future[Answer]] | None = None
         self._one_at_a_time, self._is_leaving = asyncio.Lock(), asyncio.Event()
         self._abandoned = asyncio.Queue[str]()
 
@@ -40,7 +40,7 @@ class Asker:
             return Later()
         if (approval := self._approval) and _is_same_call(approval.input, asked):
             self._approval = None
-            return await self._use(approval)
+            return await self._use(approval.input.input_id, approval.answer)
         ruling = await self._ask_policy(asked) if asked.for_policy else Ruling(denial=None)
         if ruling.denial is not None and not (ruling.needs_approval and self._turn.waits_for_input):
             return Deny(ruling.denial)
@@ -51,9 +51,9 @@ class Asker:
         async with self._one_at_a_time:
             return Later() if self._report.put_off else await self._ask_person(asked, asked.for_person or "approval")
 
-    def hear(self, answered: Answered) -> None:
-        if self._open and self._open[0] == answered.input.input_id and not self._open[1].done():
-            self._open[1].set_result(answered)
+    def hear(self, input_id: str, answer: Answer) -> None:
+        if self._open and self._open[0] == input_id and not self._open[1].done():
+            self._open[1].set_result(answer)
 
     def stop_holding(self) -> None:
         """The handler is leaving, so a call that needs a person is put off at once."""
@@ -91,7 +91,7 @@ class Asker:
         # A call is never cut down to fit, since a person must see all that will run.
         if len(jsonio.dumps(dict(call))) > (limit := min(_MAX_INPUT_BYTES, attempt.settings.max_bus_bytes // 4)):
             return Deny(f"this call needs a person, who cannot be shown more than {limit} bytes; make smaller calls")
-        self._open = input_id, (answer := asyncio.Future[Answered]())
+        self._open = input_id, (answer := asyncio.Future[Answer]())
         try:
             with attempt.held.running():
                 at_rest_after = await self._bring_to_rest(asked)
@@ -107,7 +107,7 @@ class Asker:
         finally:
             self._open = None
         if answer.done():
-            return await self._use(answer.result())
+            return await self._use(input_id, answer.result())
         self._report.put_off = True
         return Later()
 
@@ -124,10 +124,9 @@ class Asker:
         is_at_rest = asked.call_id and is_saved and is_alone and not events.in_call_besides(asked.call_id)
         return self._lease.batches if is_at_rest else None
 
-    async def _use(self, answered: Answered) -> Verdict:
+    async def _use(self, input_id: str, answer: Answer) -> Verdict:
         """An answer is used up before the agent hears it, so that no crash lets one approval run a call twice."""
-        answer = answered.answer
-        if not await self._close(answered.input.input_id):
+        if not await self._close(input_id):
             return Deny("the turn has been stopped")
         if answer.decision == "deny":
             return Deny(prompts.denial(answer), by_person=True)

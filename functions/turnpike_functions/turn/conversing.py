@@ -84,8 +84,8 @@ async def _follow_mail(attempt: Attempt, agent: RunningAgent, asker: Asker, chec
         await has_mail.wait()
         has_mail.clear()
         mail = await attempt.store.inboxes.read(attempt.lease, sent)
-        if mail.answered:
-            asker.hear(mail.answered)
+        if mail.answer:
+            asker.hear(mail.input_id, mail.answer)
         if message := mail.message:
             sent.add(message.key)
             has_mail.set()

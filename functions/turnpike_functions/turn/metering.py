@@ -1,11 +1,11 @@
-"""Storing what a turn spends as it happens, and holding the turn to its session's cost cap."""
+"""Storing what a turn spends as it happens, and holding the turn to its session's cost cap and its account's budget."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
-from turnpike_core.errors import CostExceeded
+from turnpike_core.errors import BudgetExceeded, CostExceeded
 from turnpike_core.runtime.tasks import Background
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.errands import or_cut
@@ -33,7 +33,10 @@ async def _store(attempt: Attempt) -> NoReturn:
     while True:
         await meter.changed.wait()
         meter.changed.clear()
-        await attempt.store.leases.spend(attempt.lease, meter.reading())
+        spent, effects = await attempt.store.leases.spend(attempt.lease, meter.reading())
+        if spent:
+            attempt.inbox.put(Fail(BudgetExceeded(spent.message)))
+            await attempt.broker.announce(effects)
 
 
 async def _limit_cost(attempt: Attempt, budget_usd: float) -> None:

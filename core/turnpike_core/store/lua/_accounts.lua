@@ -3,16 +3,28 @@
 -- A *lane* is an account's turns for one pool and agent. A queued turn is in one of its lane's two lines: `queued` if
 -- it is in its pool's queue, and so has been promised one of the account's places, or else `held`. A lane is *stalled*
 -- while its pool is paused or has no handler for its agent. Its promises then do not count against the other lanes.
---use spending
+--use calendar spending
 
 local loaded_accounts = {}
 
--- `max_running` is nil for an account that has no limit.
+local function budget_of(name, limits)
+  local budget_usd, first_day = tonumber(limits.budget_usd), FIRST_DAY_OF[limits.per or '']
+  return budget_usd and first_day
+    and { account = name, budget_usd = budget_usd, per = limits.per, spent_usd = spent_since(name, first_day(today)) }
+end
+
+-- `places` is how many of its turns may run, or nil for any number. An account that has `spent` its budget has none, so
+-- its queued turns are held, and the sweeper then settles them.
 local function load_account(name)
   if not loaded_accounts[name] then
     local entries = fields(key('account_limits'), { '=' .. name, '=*' })
     local limits = object(entries['=' .. name] or entries['=*'])
-    loaded_accounts[name] = { name = name, id = redis.sha1hex(name), max_running = tonumber(limits.max_running) }
+    local budget, max_running = budget_of(name, limits), tonumber(limits.max_running)
+    local spent = budget and budget.spent_usd >= budget.budget_usd and budget or nil
+    loaded_accounts[name] = {
+      name = name, id = redis.sha1hex(name), is_listed = entries['=' .. name] ~= nil, max_running = max_running,
+      budget = budget, spent = spent, places = spent and 0 or max_running,
+    }
   end
   return loaded_accounts[name]
 end
@@ -62,12 +74,12 @@ local function split_lanes(account)
 end
 
 local function free_places(account)
-  return account.max_running and account.max_running - call('SCARD', account_key(account, 'running')) or math.huge
+  return account.places and account.places - call('SCARD', account_key(account, 'running')) or math.huge
 end
 
 local function can_promise_place(turn)
   local account = account_for(turn)
-  if not account.max_running then
+  if not account.places then
     return true
   end
   local is_stalled = call('HGET', account_key(account, 'lanes'), lane_name(turn)) == '1'
@@ -125,6 +137,18 @@ local function leave_account(turn)
   call('ZREM', line_key(account, 'held', turn), turn.key)
   call('SREM', account_key(account, 'running'), turn.key)
   forget_if_empty(account, turn)
+end
+
+-- Has the handlers of an account's running turns send a heartbeat now, whose answer ends those turns.
+local function nudge_handlers(account)
+  local nudged = {}
+  for _, t in ipairs(call('SMEMBERS', account_key(account, 'running'))) do
+    local handler = fields(key('turn', t), { 'handler' }).handler
+    if handler and not nudged[handler] then
+      nudged[handler] = true
+      table.insert(effects.nudges, handler)
+    end
+  end
 end
 
 -- Of these lanes' turns, returns the first that is held or the last that is queued. A stray member is removed instead,

@@ -163,14 +163,14 @@ local function balance(account)
     local queued = count_in(account, 'queued', { lane })
     move_turns(account, 'held', { lane }, free - queued, enter_pool)
     -- What a stalled lane has been promised stays, since it asks the autoscaler for the pool's first handler.
-    move_turns(account, 'queued', { lane }, queued - (account.max_running or queued), hold_for_account)
+    move_turns(account, 'queued', { lane }, queued - (account.places or queued), hold_for_account)
   end
 end
 
 -- Passes on the places that a turn has given up, in its pool and in its account.
 local function make_way(turn)
   release_held(turn.pool)
-  if account_for(turn).max_running then
+  if account_for(turn).places then
     boundary('releasing the turns that account ' .. turn.account.id .. ' holds', balance, turn.account)
   end
 end
@@ -304,8 +304,8 @@ local function settle(turn, summary, outcome)
       boundary('restoring the fields of session ' .. s, unstick, turn)
     end
     close_input(turn)
-    give_up_places(turn)
     end_attempt(turn, summary)
+    give_up_places(turn)
     call('HSET', session, 'status', summary.status, 'updated_at_ms', now)
     call('HDEL', session, 'live')
   end

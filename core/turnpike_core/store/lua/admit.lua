@@ -36,6 +36,9 @@ local account = session.account or (not live and args.account) or ''
 if args.account and args.account ~= account then
   return reply({ answer = 'other_account', account = account })
 end
+if load_account(account).spent then
+  return reply({ answer = 'over_budget', budget = load_account(account).spent })
+end
 
 local pool = args.pool or session.pool or 'default'
 if live then

@@ -1,5 +1,6 @@
 #!lua flags=no-writes
 -- The whole deployment at one moment: pools, handlers, the leader, and up to `args.turns` running turns.
+-- With `args.accounts`, also the listed accounts, and up to 100 others that have turns queued or running.
 --use turns
 
 local function age(name)
@@ -35,9 +36,36 @@ end
 for _, stored in ipairs(call('HVALS', key('handlers'))) do
   handlers[#handlers + 1] = presence(stored)
 end
+
+local accounts, seen = {}, {}
+local function look_at_account(name)
+  if name == '*' or seen[name] then
+    return
+  end
+  local account = load_account(name)
+  local lanes, budget = lanes_of(account), account.budget or {}
+  seen[name] = true
+  table.insert(accounts, {
+    name = name, listed = account.is_listed, running = call('SCARD', account_key(account, 'running')),
+    queued = count_in(account, 'queued', lanes), held = count_in(account, 'held', lanes),
+    max_running = account.max_running, budget_usd = budget.budget_usd, per = budget.per, spent_usd = budget.spent_usd,
+  })
+end
+
+if args.accounts then
+  for _, field in ipairs(boundary('finding the accounts', call, 'HKEYS', key('account_limits')) or {}) do
+    if field:sub(1, 1) == '=' then
+      boundary('looking at an account', look_at_account, field:sub(2))
+    end
+  end
+  for _, name in ipairs(boundary('finding the accounts', call, 'SRANDMEMBER', key('accounts'), 100) or {}) do
+    boundary('looking at an account', look_at_account, name)
+  end
+end
+
 local leader = fields(key('leader'), { 'name', 'deadline' })
 return reply({
-  now_ms = now, pools = pools, turns = turns, handlers = handlers,
+  now_ms = now, pools = pools, accounts = accounts, turns = turns, handlers = handlers,
   relay = leader.name and (whole(leader.deadline) or 0) >= now and leader.name or nil,
   needing_input = boundary('counting the inputs', call, 'ZCARD', key('input_deadlines')),
   delivery_lag_ms = age(key('undelivered')),

@@ -1,13 +1,15 @@
 #!lua flags=allow-oom
 -- For the turn's handler: the first steering message that is not among `args.sent`, and the input's answer, if any.
--- The message's request and the answered input follow the JSON.
---use inputs messages
+-- The message's request and the answer follow the JSON.
+--use messages
 
 local turn = load_turn(args.turn)
 if why_not_go_on(turn) then
   return reply({}, { '', '' })
 end
 call('HDEL', key('turn', turn.key), 'mail')
+local input = fields(key('turn', turn.key), { 'input', 'input_answer' })
+local answer = input.input_answer or ''
 
 local sent = {}
 for _, t in ipairs(args.sent) do
@@ -16,8 +18,8 @@ end
 for _, t in ipairs((messages_for(turn.session))) do
   if not sent[t] then
     local message = fields(key('turn', t), { 'spec', 'at_end', 'admitted_at' })
-    return reply({ message = t, at_end = message.at_end, admitted_at = message.admitted_at },
-      { message.spec or '', answered_input(turn) })
+    return reply({ message = t, at_end = message.at_end, admitted_at = message.admitted_at, input_id = input.input },
+      { message.spec or '', answer })
   end
 end
-return reply({}, { '', answered_input(turn) })
+return reply({ input_id = input.input }, { '', answer })

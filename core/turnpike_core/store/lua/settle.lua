@@ -7,7 +7,8 @@ local turn = load_turn(args.turn)
 if turn.state == 'settled' and call('HGET', key('turn', turn.key), 'settled_by') == args.attempt_id then
   return reply({ answer = 'ok' })
 end
-if not may_end(turn) then
+local is_held_over_budget = args.over_budget and held_by(turn) == 'account' and account_for(turn).spent
+if not (is_held_over_budget or may_end(turn)) then
   return reply({ answer = 'lease_lost' })
 end
 if not args.overdue then

@@ -85,11 +85,48 @@ local function forget_account_strays(account, state, sampling, removal, index)
   until moves_left == before
 end
 
+local overdue = {}
+local function report_overdue(turn, budget)
+  local stored = fields(key('turn', turn.key), {
+    'turn_id', 'handler_name', 'on_crash', 'at_rest', 'continuations', 'refusal',
+  })
+  -- The session's id is only logged, and may have megabytes.
+  local is_short = (tonumber(redis.pcall('HSTRLEN', key('session', turn.session), 'session_id')) or 0) <= 1000
+  table.insert(overdue, {
+    key = turn.key, state = turn.state, phase = turn.phase, agent = turn.agent, pool = turn.pool, token = turn.token,
+    stop = turn.stop ~= nil, waited_ms = now - turn.since, turn_id = stored.turn_id, on_crash = stored.on_crash,
+    handler_name = stored.handler_name, continuations = whole(stored.continuations), refusal = stored.refusal,
+    at_rest = stored.at_rest ~= nil, budget = budget,
+    session_id = is_short and fields(key('session', turn.session), { 'session_id' }).session_id or nil,
+  })
+end
+
+-- The sweeper settles these one by one, so there are few enough of them not to delay a lost handler's turns.
+local MAX_OVER_BUDGET = 100
+
+local function end_turns_of(account)
+  nudge_handlers(account)
+  for _, lane in ipairs(lanes_of(account)) do
+    local line = line_key(account, 'held', lane)
+    for _, t in ipairs(call('ZRANGE', line, 0, '+inf', 'BYSCORE', 'LIMIT', 0, MAX_OVER_BUDGET - #overdue)) do
+      local turn = load_turn(t)
+      if turn.state ~= 'queued' then
+        call('ZREM', line, t)
+      elseif account_for(turn) ~= account then
+        call('ZREM', line, t)
+        queue(turn)
+      else
+        report_overdue(turn, account.spent)
+      end
+    end
+  end
+end
+
 local function look_at_account(account)
   forget_account_strays(account, 'running', 'SRANDMEMBER', 'SREM', account_key(account, 'running'))
   for _, lane in ipairs(lanes_of(account)) do
     forget_account_strays(account, 'queued', 'ZRANDMEMBER', 'ZREM', line_key(account, 'queued', lane))
-    local stalled = account.max_running ~= nil
+    local stalled = account.places ~= nil
       and (not served_lanes[lane_name(lane)] or pool_limits(lane.pool).max_running == 0)
     if stalled ~= lane.stalled then
       call('HSET', account_key(account, 'lanes'), lane_name(lane), stalled and 1 or 0)
@@ -97,6 +134,9 @@ local function look_at_account(account)
     forget_if_empty(account, lane)
   end
   balance(account)
+  if account.spent then
+    end_turns_of(account)
+  end
   forget_if_empty(account)
 end
 
@@ -115,7 +155,6 @@ local function look_at_pool(pool, has_idle_handler)
   release_held(pool, has_idle_handler and waited)
 end
 
-local overdue = {}
 local function look_at_turn(t)
   local turn = load_turn(t)
   if turn.state ~= 'queued' and turn.state ~= 'running' then
@@ -123,18 +162,7 @@ local function look_at_turn(t)
   elseif turn.state == 'queued' and pool_limits(turn.pool).room <= 0 and not is_in_line(turn, 'held') then
     hold(turn)
   else
-    local stored = fields(key('turn', t), {
-      'turn_id', 'handler_name', 'on_crash', 'at_rest', 'continuations', 'refusal',
-    })
-    -- The session's id is only logged, and may have megabytes.
-    local is_short = (tonumber(redis.pcall('HSTRLEN', key('session', turn.session), 'session_id')) or 0) <= 1000
-    table.insert(overdue, {
-      key = t, state = turn.state, phase = turn.phase, agent = turn.agent, pool = turn.pool, token = turn.token,
-      stop = turn.stop ~= nil, waited_ms = now - turn.since, turn_id = stored.turn_id, on_crash = stored.on_crash,
-      handler_name = stored.handler_name, continuations = whole(stored.continuations), refusal = stored.refusal,
-      at_rest = stored.at_rest ~= nil,
-      session_id = is_short and fields(key('session', turn.session), { 'session_id' }).session_id or nil,
-    })
+    report_overdue(turn)
   end
 end
 
