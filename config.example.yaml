@@ -70,6 +70,7 @@ opencode: # the id `opencode`
 # routes: [{cwd_prefix: /srv/builds, pool: batch}]
 # max_duration_ms: 3600000
 # max_session_cost_usd: 25
+# prices: {"*": {input: 5, cached_input: 0.5, cache_write: 6.25, output: 25}}
 # accounts: {research: {budget_usd: 500, per: month, max_running: 20}, "*": {budget_usd: 10, per: day}}
 # gate: [codex, pi]
 # on_input: wait

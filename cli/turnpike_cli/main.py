@@ -30,6 +30,7 @@ COMMANDS = {
     "rewind": "history:rewind",
     "workspace": "workspace:workspace",
     "top": "top:top",
+    "spend": "spend:spend",
     "doctor": "doctor:doctor",
     "pause": "control:pause",
     "resume": "control:resume",
@@ -67,6 +68,7 @@ SUMMARIES = {
     },
     "The fleet": {
         "top": "Show pools, handlers and running turns, live.",
+        "spend": "Show what was spent, by account, day or model.",
         "doctor": "Check the deployment, and say how to mend each fault.",
         "pause": "Let a pool start no more turns.",
         "resume": "Let a paused pool start turns again.",

@@ -6,22 +6,28 @@ from contextlib import suppress
 from typing import NoReturn
 
 from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.queries import SpendQuery
+from turnpike_core.contract.replies import SpendReply
 from turnpike_core.engine import Call, Function, Link
 from turnpike_core.engine.budget import LIST_BYTES, LISTS
 from turnpike_core.errors import StoreUnavailable
+from turnpike_core.queries.spend import read_spend
 from turnpike_core.runtime.tasks import Shutdown, forever, race, restarting, supervise
 from turnpike_core.store.fleet import Overview
 from turnpike_core.values.jsonio import JsonObject
+from turnpike_relay.admission import parse
 from turnpike_relay.agent_service import AgentService, ServedAgent
 from turnpike_relay.gate import Policy, serve_gate
 from turnpike_relay.iii_context import IiiContext
 from turnpike_relay.live_config import LiveConfig
 from turnpike_relay.ownership import Ownership
 from turnpike_relay.resources import Resources
-from turnpike_relay.schemas import schema
+from turnpike_relay.schemas import outline, schema
 from turnpike_relay.sinks.drops import DropCounter
 
 log = logging.getLogger(__name__)
+
+_SPEND = schema(SpendQuery), outline(SpendReply)
 
 
 class BusService:
@@ -76,6 +82,13 @@ class BusService:
         on_change, text = "turnpike::on-config-change", "Pools, handlers and running turns."
         functions = [
             Function("turnpike::fleet", text, self._fleet, None, schema(Overview), lane=LISTS),
+            Function(
+                "turnpike::spend",
+                "What was spent, by day, account, pool, agent or model.",
+                self._spend,
+                *_SPEND,
+                lane=LISTS,
+            ),
             Function(on_change, "Read the live settings again.", self._reload, metadata={"internal": True}),
         ]
         await self._ownership.take("turnpike", functions)
@@ -84,6 +97,12 @@ class BusService:
     async def _fleet(self, call: Call) -> JsonObject:
         await call.ticket.need(LIST_BYTES)
         return (await self._resources.store.fleet.overview(turns=1000)).model_dump()
+
+    async def _spend(self, call: Call) -> SpendReply:
+        settings = self._resources.settings
+        query = parse(SpendQuery, call, settings)
+        await call.ticket.need(LIST_BYTES)
+        return await read_spend(self._resources.store, query, settings.max_bus_bytes)
 
     async def _reload(self, call: Call) -> None:
         call.hold()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tests.chaos.causes import failures_have_a_cause, moves_have_a_cause
 from tests.chaos.history_checks import deleted_is_gone, restores_are_exact, storage_is_exact, turns_are_listed
 from tests.chaos.index import Index, grouped
+from tests.chaos.ledger_checks import ledger_is_true
 from tests.chaos.people_checks import people_are_heard_once
 from tests.chaos.witness import file_lines, turn_of
 
@@ -242,6 +243,7 @@ CHECKS = {
     "turns": turns_are_listed,
     "deletes": deleted_is_gone,
     "storage": storage_is_exact,
+    "ledger": ledger_is_true,
     "causes": failures_have_a_cause,
     "moves": moves_have_a_cause,
     "services": nothing_else_went_wrong,

@@ -234,6 +234,10 @@ class History(BaseModel):
     cut_short: list[str] = []
     """The sessions whose archive was lost before their last turns had been read back."""
     requests: list[Request] = []
+    other_requests: int = 0
+    """How many requests held no prompt of ours."""
+    ledger: dict[str, dict[str, int]] | None = None
+    """Each agent's tokens by `turnpike::spend`, once every session had been deleted."""
     commands: list[Command] = []
     faults: list[Fault] = []
     exits: list[Exit] = []

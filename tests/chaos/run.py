@@ -45,6 +45,8 @@ def run(plan, directory, *, callers, handlers=3, servers="single", env=None, pro
                 take_stock(deployment, history, emptied=False)
                 workload.delete_all()
                 take_stock(deployment, history, emptied=True)
+                spent = deployment.caller().call("turnpike::spend", {"group_by": ["agent"]})
+                history.ledger = {row["agent"]: row["usage"] for row in spent["rows"]}
             finally:
                 workload.close()
         _note_requests(fleet.model, history)
@@ -60,7 +62,8 @@ def _note_requests(model, history):
     """As they come, since whole requests would fill the memory."""
     bodies = model.requests[:]
     del model.requests[: len(bodies)]
-    history.requests += filter(None, map(witness.request, bodies))
+    history.requests += (ours := list(filter(None, map(witness.request, bodies))))
+    history.other_requests += len(bodies) - len(ours)
 
 
 def _slots_still_taken(fleet):

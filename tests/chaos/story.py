@@ -103,6 +103,9 @@ class Story:
         self.history.listings.append(listing)
         return listing
 
+    def ledger(self, calls):
+        self.history.ledger = {"claude": {"input_tokens": 100 * calls, "output_tokens": 10 * calls}}
+
     def change_epoch(self):
         for event in self.history.received[:3]:
             event.epoch, event.event_id = "old", f"s0-old-{event.seq}"

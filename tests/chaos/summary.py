@@ -7,6 +7,7 @@ from collections import Counter
 
 from tests.chaos.checker import CHECKS
 from tests.chaos.index import Index
+from tests.chaos.ledger_checks import TOKENS
 from tests.chaos.plan import takes_people
 
 _SHOWN = 8
@@ -37,6 +38,7 @@ def summary(history, violations):
         "Services": f"{len(history.exits)} exits; the largest relay had {history.relay_peak_bytes / 1e6:.0f} MB",
         "Calls": _tally(call.error or ("busy" if call.busy else "answered") for call in history.calls),
         "Model": f"{len(history.requests)} requests, {len(history.commands)} commands",
+        "Ledger": _ledger(history),
         "Gate": f"{len({step for request in history.requests for step in request.unreachable})} times unreachable",
         "Events": _events(history),
         "Violations": _tally(violation.promise for violation in violations),
@@ -49,6 +51,11 @@ def summary(history, violations):
         lines += [f"  {promise}: {text}" for text in texts[:_SHOWN]]
         lines += [f"  {promise}: and {len(texts) - _SHOWN} more"] if len(texts) > _SHOWN else []
     return "\n".join(lines)
+
+
+def _ledger(history):
+    calls = {agent: used["input_tokens"] / TOKENS["input_tokens"] for agent, used in (history.ledger or {}).items()}
+    return ", ".join(f"{count:g} calls by {agent}" for agent, count in calls.items()) or "none"
 
 
 def untested(history):

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from tests.chaos.__main__ import main
 from tests.chaos.checker import CHECKS, check
-from tests.chaos.history import Command
+from tests.chaos.history import Command, Fault
 from tests.chaos.nemesis import KINDS
 from tests.chaos.plan import draw
 from tests.chaos.story import A, B, C, D, F, Family, M, N, People, Story
@@ -23,6 +23,13 @@ def append_closing(s):
 
 def under(kind, change):
     return lambda s: (s.fault(kind, "h1", 11), change(s))
+
+
+def lose_handler(s, at, calls):
+    """B's handler is killed at about its first call, which is at 11, or its second, which is at 13."""
+    s.end(B, error_code="handler_lost")
+    s.history.faults.append(Fault(kind="handler_killed", target="h1", began=at, ended=14))
+    s.ledger(calls)
 
 
 # None of these may cost a turn, move one or end a service.
@@ -43,6 +50,11 @@ BROKEN = [
     ("causes", "of a flood", lambda s: s.fault("relay_flooded", "relay-1", 5, answered=9, internal_error=1)),
     ("services", "h1 logged", lambda s: (s.fault("nats_junk", "nats", 5, sent=2), s.log_errors(9))),
     ("services", "h1 logged", lambda s: (s.fault("nats_junk", "nats", 5, sent=2), s.log_errors(5.5, count=3))),
+    ("ledger", "of 7 calls by claude, and the model served 6", lambda s: s.ledger(7)),
+    ("ledger", "of 5 calls by claude, and the model served 6, of which 0", lambda s: s.ledger(5)),
+    ("ledger", "of 0 calls", lambda s: setattr(s.history, "ledger", {})),
+    ("ledger", "output_tokens of 0.6", lambda s: (s.ledger(6), s.history.ledger["claude"].update(output_tokens=6))),
+    ("ledger", "of 4 calls by claude, and the model served 6, of which 1", lambda s: lose_handler(s, 13.2, calls=4)),
     ("P1", "both before and after", lambda s: s.ask_again(s.closing[A], time=12)),
     ("P1", "overlap", lambda s: s.result[B].reply["frames"].update(from_seq=2)),
     ("P1", "overtook", swap_frames),
@@ -86,6 +98,9 @@ BROKEN = [
 
 ALLOWED = {
     "nothing goes wrong": lambda s: None,
+    "the ledger has every call": lambda s: s.ledger(6),
+    "the ledger lacks the call in flight": lambda s: lose_handler(s, 13.2, calls=5),
+    "the ledger lacks the calls of an agent without its handler": lambda s: lose_handler(s, 10.9, calls=4),
     "an event arrives twice": lambda s: s.history.received.append(s.history.received[0]),
     "a dying engine drops an event": lambda s: (s.history.received.pop(4), s.fault("engine_restarted", "engine", 13)),
     "a failover changes the epoch": lambda s: (s.change_epoch(), s.fault("redis_failed_over", "redis", 6)),

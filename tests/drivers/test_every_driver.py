@@ -61,6 +61,9 @@ async def test_a_turn_with_a_command_gives_frames_a_result_its_spending_and_mark
     assert (outcome.warnings, outcome.ended_commands, outcome.extra) == ([], [], {})
     assert outcome.num_turns >= 1
     assert (requests_counted(outcome), outcome.cost_usd > 0) == (2, rig.contract.reports_cost)
+    [(model, amounts)] = process.reported.by_model.items()
+    assert (model, amounts.tokens["output_tokens"]) == (rig.model.requests[0]["model"], 20)
+    assert (process.meter.reading(), not amounts.estimated) == (process.reported, rig.contract.reports_cost)
     assert '--é \\"PLUM\\"' in rig.model.requests[0].text
 
     assert TypeAdapter(list[Frame]).validate_python(heard.frames, strict=True) == heard.frames
@@ -93,6 +96,7 @@ async def test_a_conversation_resumes_on_a_machine_that_has_only_its_transcript_
     assert (second.native_id, ending.outcome.result) == (first.native_id, "reply 2")
     assert [rig.model.requests[-1].text.count(word) for word in ("PLUM", "PEAR")] == [1, 1]
     assert (requests_counted(ending.outcome), ending.outcome.cost_usd) == (1, pytest.approx(began.outcome.cost_usd))
+    assert second.reported == first.reported
     gained = rig.transcript(second)[len(before) :]
     assert (second.prompt_mark in gained, ending.last_mark in gained) == (True, True)
 
@@ -129,6 +133,9 @@ async def test_a_stopped_turn_is_aborted_and_its_session_goes_on_without_it(rig,
         "in a command": lambda: logged(rig),
     }
     await until(reached[moment])
+    if moment == "in a command":  # The first call is counted in full while the turn runs.
+        await until(lambda: process.meter.reading().tokens.get("output_tokens", 0) >= 10)
+        assert (process.meter.reading().cost_usd > 0) == rig.contract.reports_cost
     programs = rig.cli().children(recursive=True)
 
     process.interrupt()

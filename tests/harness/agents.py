@@ -4,6 +4,7 @@ import os
 import shutil
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,6 @@ from tests.harness.waiting import until
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.live import LiveSettings
-from turnpike_core.contract.spending import Counting
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_dev.environment import agent_environment
 from turnpike_functions.agents import Drivers
@@ -31,7 +31,7 @@ class Listener:
 
     def __init__(self, policy=lambda function_id, args: None):
         self.lines, self.frames, self.asked, self.policy = [], [], [], policy
-        self.has_heard, self.meter = False, Meter(Counting(), {})
+        self.has_heard = False
 
     def emit(self, line, frames):
         self.has_heard = True
@@ -58,8 +58,13 @@ class Process(RunningAgent):
         return self.protocol.prompt_mark
 
     async def run(self, turn, listener=None):
+        """The outcome has the meter's cost, as on a handler. `reported` is the reading before the outcome."""
         listener = listener or Listener()
-        return await super().run(turn, listener.emit, listener.gate, listener.meter.reported)
+        self.meter = Meter(self.contract.counting, self.contract.prices(turn.spec.live))
+        ending = await super().run(turn, listener.emit, listener.gate, self.meter.reported)
+        self.reported = self.meter.reading()
+        self.meter.conclude(ending.outcome, ending.model)
+        return replace(ending, outcome=ending.outcome.replace(cost_usd=self.meter.reading().cost_usd))
 
 
 def files_holding(home, text):
@@ -133,6 +138,7 @@ class AgentRig:
     async def start(self, turn):
         self.job = Job(self.host)
         process = await Process.start(self.driver, turn, self.job)
+        process.contract = AGENTS[self.name].contract
         self._stack.push_async_callback(process.end)
         self.latest, self.scratch = process, self.job.scratch
         return process

@@ -61,7 +61,7 @@ async def test_a_denial_in_a_script_is_named(rig):
     assert "send sandbox_mode: workspace-write" in only_warning(turn, "tool_denied")
 
 
-async def test_a_subagents_denial_and_its_uncounted_cost_are_named(rig, model):
+async def test_a_subagents_denial_is_named_and_its_calls_are_counted(rig, model):
     task = {"message": script({"shell": "touch a"}, {"hold": "subagent"})}
     steps = script({"tool": "spawn_agent", "namespace": "multi_agent_v1", "input": task}, {"hold": "parent"})
     live = {"codex_prices": {"*": {"input": 1, "output": 1}}, "max_session_cost_usd": 5}
@@ -69,8 +69,8 @@ async def test_a_subagents_denial_and_its_uncounted_cost_are_named(rig, model):
         running = turn.run()
         await until(lambda: model.held("subagent"))
         model.release("parent")
-        warnings = (await running).outcome.warnings
-    assert [warning.code for warning in warnings] == ["tool_denied", "cost_not_counted"]
+        outcome = (await running).outcome
+    assert ([warning.code for warning in outcome.warnings], outcome.cost_usd) == (["tool_denied"], 3 * 110 / 1e6)
 
     for name in ("gpt-5.5", "gpt-6-sol"):
         alone = await rig.turn(steps, live=live, model=name, codex_config={"agents.enabled": False})

@@ -155,3 +155,24 @@ async def test_a_damaged_ledger_costs_no_turn(deployment):
         deployment.redis.set(deployment.key("ledger", str(day)), "junk", ex=60)
     await store.leases.settle(lease, Outcome(), reading(m=1))
     assert (await totals(store), await entered(store)) == ((1, 1, 100), {})
+
+
+@pytest.mark.parametrize("then", ["swept", "deleted", "continued"])
+async def test_what_a_handler_without_a_ledger_adds_to_a_turns_totals_is_entered_once(deployment, then):
+    """The rolling upgrade's tests have the first release, which kept no such totals."""
+    lease, redis, name = await begin(store := deployment.store), deployment.redis, deployment.key("turn", TURN)
+    await store.leases.requeue(lease, Outcome(), reading=reading(m=1))
+    redis.hset(name, mapping={"cost_usd": 3, "tokens": '{"input_tokens":300}'})
+    if then == "continued":
+        await claim(store, lease := Lease(TURN))
+        await store.leases.settle(lease, Outcome())
+    else:
+        redis.hset(name, "state", "settled")
+        redis.zrem(deployment.key("deadlines"), TURN)
+        redis.zadd(deployment.key("turns", SESSION), {TURN: 1})
+    if then == "deleted":
+        await store.sessions.remove(SESSION)
+    for _ in range(2):
+        await store.sweeps.look({})
+    assert await entered(store) == {"m": (1, 100, False), "": (2, 200, True)}
+    await store.sessions.remove(SESSION)

@@ -227,3 +227,5 @@ def test_old_and_new_handlers_share_sessions_under_todays_relay_until_the_last_o
     work.check_listed(restorable=2)
     work.check()
     work.check_deleted()
+    [spent] = fleet.caller().call("turnpike::spend", {})["rows"]
+    assert spent["usage"]["input_tokens"] == 100 * len(fleet.model.requests)

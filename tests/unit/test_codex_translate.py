@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from tests.harness.examples import examples
 from tests.harness.replay import recorded
-from turnpike_core.agents.codex import Price
+from turnpike_core.agents.codex.contract import CONTRACT
+from turnpike_core.contract.spending import Price
 from turnpike_core.values import jsonio
 from turnpike_functions.agents.codex.failures import api_error_code, exit_error
-from turnpike_functions.agents.codex.translate import Translator, cost_of, tokens_between, usage_of
+from turnpike_functions.agents.codex.translate import Translator, tokens_between, usage_of
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3),
@@ -93,9 +94,8 @@ def test_reasoning_is_thinking_and_not_the_result():
 def test_a_turn_costs_its_own_tokens_with_cached_ones_at_their_price():
     before = usage_of({"input_tokens": 1_000_000})
     after = usage_of({"input_tokens": 4_000_000, "cached_input_tokens": 2_000_000, "output_tokens": 1_000_000})
-    assert cost_of(tokens_between(before, after), Price(input=2, cached_input=0.5, output=10)) == 13
-    assert cost_of(tokens_between(before, after), Price(input=2, output=10)) == 16
-    assert cost_of(tokens_between(before, after), None) == 0
+    tokens = CONTRACT.counting.to_common(tokens_between(before, after))
+    assert (Price(input=2, cached_input=0.5, output=10).of(tokens), Price(input=2, output=10).of(tokens)) == (13, 16)
     assert usage_of({"reasoning_output_tokens": 7}) == dict.fromkeys(after, 0) | {"reasoning_tokens": 7}
 
 

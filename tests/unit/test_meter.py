@@ -51,7 +51,7 @@ def test_the_figures_at_the_end_of_a_turn_correct_its_estimates_and_count_nothin
     meter = Meter(Counting(), PRICES)
     for report in reports:
         meter.reported(report)
-    meter.conclude(Outcome(cost_usd=1, tokens={"input_tokens": 200, "output_tokens": 20}), "default")
+    meter.conclude(Outcome(cost_usd=1, tokens={"input_tokens": 200, "output_tokens": 20}), "" if reports else "default")
     assert shown(meter) == expected
 
 

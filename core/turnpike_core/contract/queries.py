@@ -128,6 +128,20 @@ class RespondRequest(Payload):
     """To allow a question: the text of each of its `questions`, and the answer to that."""
 
 
+SpendKey = Literal["day", "account", "pool", "agent", "model"]
+
+
+class SpendQuery(Payload):
+    since_ms: NonNegativeInt = Field(0, le=2**53)
+    """From the UTC day that has this time, in milliseconds since 1970."""
+    until_ms: NonNegativeInt | None = Field(None, le=2**53)
+    """Through the last UTC day that begins before this time."""
+    account: Word | None = None
+    """Only this account; empty for the sessions that name none."""
+    group_by: list[SpendKey] = Field([], max_length=100)
+    """Give a row for each combination of these: `day`, `account`, `pool`, `agent`, `model`."""
+
+
 class SteerRequest(SessionQuery):
     prompt: str
     """What to tell the agent."""

@@ -110,6 +110,8 @@ class ResultReply(TypedDict):
     """When it was admitted."""
     phases_ms: Phases
     """The time that it has spent waiting, queued, starting and running, and parked as `needs_input`."""
+    cost_usd: float | None
+    """What this turn alone has spent so far; null if the agent's cost is unknown."""
     frames: FrameRange | None
     """Its `from_seq` and `next_seq` in the agent feed, once it has settled."""
     outcome: RunReply | None
@@ -313,3 +315,21 @@ class DiffReply(TypedDict):
     """For `git apply`."""
     truncated: bool
     """Whether files were left out of the patch or the list. What is there still applies."""
+
+
+class SpendRow(TypedDict):
+    day: NotRequired[str]
+    account: NotRequired[str]
+    pool: NotRequired[str]
+    agent: NotRequired[str]
+    model: NotRequired[str]
+    cost_usd: float
+    usage: Usage
+    estimated: bool
+
+
+class SpendReply(TypedDict):
+    total_cost_usd: float
+    """The sum of the rows."""
+    rows: list[SpendRow]
+    """Each has the `group_by` keys, `cost_usd`, `usage`, and whether some of its cost is `estimated`."""

@@ -91,7 +91,6 @@ class _ListReply(_Answer):
 
 @dataclass(frozen=True, kw_only=True)
 class _Row(TurnProgress):
-    cost_usd: float | None = None
     tokens: Annotated[Usage | None, BeforeValidator(jsonio.loads)] = None
     restorable: bool
     rewound: bool

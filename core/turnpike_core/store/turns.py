@@ -77,6 +77,7 @@ class TurnView:
     handler: str | None
     admitted_at_ms: int
     phases_ms: Phases
+    cost_usd: float
     frames: tuple[int, int] | None
     """For a settled turn, the `seq` of its first frame in the agent feed, and the `seq` after its last."""
     closing: Closing | None
@@ -170,6 +171,7 @@ class TurnProgress:
     starting_ms: int = 0
     running_ms: int = 0
     needs_input_ms: int = 0
+    cost_usd: float | None = None
 
     @property
     def phases(self) -> Phases:
@@ -321,6 +323,7 @@ class Turns:
             handler=stored.handler_name,
             admitted_at_ms=stored.admitted_at,
             phases_ms=stored.phases,
+            cost_usd=stored.cost_usd or (closing.outcome.cost_usd if closing else 0),
             frames=None if stored.first is None or stored.next is None else (stored.first, stored.next),
             closing=closing,
         )

@@ -60,7 +60,7 @@ async def converse(
         raise
     except Exception as error:  # Whatever went wrong, the work so far is still to be saved.
         attempt.report.ending = Ending(Outcome().failed(as_turn_failure(error)))
-    attempt.meter.conclude(attempt.report.ending.outcome, attempt.report.ending.model or turn.model)
+    attempt.meter.conclude(attempt.report.ending.outcome, attempt.report.ending.model)
     attempt.report.cut = attempt.inbox.cut
     if not ending_so_far(attempt.report).unfinished:
         asker.give_up_approval()

@@ -51,9 +51,9 @@ class Meter:
                 self._add_priced(spent.model, Amounts.known(spent.cost_usd, tokens))
 
     def conclude(self, outcome: Outcome, model: str) -> None:
-        """Count what the CLI's own figures for the turn have beyond its reports. `model` is the turn's, if known."""
+        """Count what the CLI's own figures for the turn have beyond its reports. `model` is whose that is, if known."""
         self._own_kinds |= dict.fromkeys(outcome.own_tokens, 0)
-        model = self._latest_model or model
+        model = model or self._latest_model
         if any((missed := beyond(self._counting.to_common(outcome.own_tokens), self._reported_tokens())).values()):
             self._add(self._unpriced, model, missed)
         if (rest_usd := outcome.cost_usd - self.cli_cost_usd) > _ROUNDING_USD:

@@ -132,6 +132,7 @@ class TurnFunctions:
             "handler": view.handler,
             "admitted_at_ms": view.admitted_at_ms,
             "phases_ms": view.phases_ms,
+            "cost_usd": view.cost_usd if self._contract.reports_cost else view.cost_usd or None,
             "frames": {"from_seq": view.frames[0], "next_seq": view.frames[1]} if view.frames else None,
             "outcome": self._outcome(view, view.closing) if view.closing else None,
         }

@@ -11,7 +11,7 @@ if call('HEXISTS', name, 'slim') == 1 then
 end
 local turn = fields(name, {
   'turn_id', 'session', 'state', 'pool', 'handler_name', 'admitted_at', 'first', 'next', 'waiting_ms', 'queued_ms',
-  'starting_ms', 'running_ms', 'needs_input_ms',
+  'starting_ms', 'running_ms', 'needs_input_ms', 'cost_usd',
 })
 turn.fingerprint = call('HGET', key('turn', args.turn), 'fingerprint') or nil
 if turn.state ~= 'settled' then

@@ -15,6 +15,7 @@ from turnpike_functions.agents.claude.messages import TITLE, control_request, ma
 from turnpike_functions.agents.claude.omissions import Omissions
 from turnpike_functions.agents.claude.progress import Progress, is_for_callers
 from turnpike_functions.agents.claude.setup import Setup
+from turnpike_functions.agents.claude.spending import ASK_SECONDS, Spending
 from turnpike_functions.agents.claude.start import Start
 from turnpike_functions.agents.claude.steering import Steering
 from turnpike_functions.agents.claude.translate import Translator
@@ -74,6 +75,7 @@ class ClaudeProtocol(AgentProtocol):
         self._progress, self._translator = Progress(prompt_id=""), Translator("")
         self._omissions = Omissions(setup.options, warnings, waits=setup.waits)
         self._asking, self._steering = Asking(setup, self._omissions), Steering(setup, self._progress)
+        self._spending = Spending()
         self._as_new = setup.outlives_a_turn
         self._interrupted = self._handing_over = self._left_off = False
 
@@ -109,6 +111,7 @@ class ClaudeProtocol(AgentProtocol):
         # A slash command may change the model, the mode or the conversation.
         self._as_new &= not turn.prompt.lstrip().startswith("/")
         self.images_sent = sum(attached.is_image for attached in turn.attachments)
+        yield from self._spending.begin_turn(resumed=bool(turn.native_id))
         if start.taken_up:
             yield Emit(None, [self._translator.resumed(start.taken_up.tool_use, start.lines[-1][1])])
         else:
@@ -127,6 +130,7 @@ class ClaudeProtocol(AgentProtocol):
                 yield from self._asking.receive(line)
             case {"type": "control_response"}:
                 response = as_object(line.get("response"))
+                yield from self._spending.receive(response)
                 if self._question and response.get("request_id") == self._question.request_id:
                     yield from self._answered(response)
             case _ if self._state == "running":
@@ -159,7 +163,10 @@ class ClaudeProtocol(AgentProtocol):
         return self._asking.answered(asked, verdict)
 
     def timer_expired(self) -> Actions:
-        return self._start.timer_expired() if self._state == "starting" else self._stop_waiting()
+        if self._state == "starting":
+            return self._start.timer_expired()
+        is_at_work = self._state == "running" and not self._progress.resting
+        return self._spending.ask() if is_at_work else self._stop_waiting()
 
     def exited(self, exit: Exit) -> Actions:
         self._exit = exit
@@ -181,14 +188,16 @@ class ClaudeProtocol(AgentProtocol):
             self.native_ids = [*self.native_ids[-100:], str(progress.native_id)]
         if is_for_callers(line):
             yield Emit(line, self._translator.frames(line, at_ms))
+        yield from self._spending.follow(line, at_ms)
         if self._interrupted and line.get("subtype") in ("init", "task_started"):
             yield from self.interrupt()  # This round or task began too late for the first interrupt.
         yield from self._start_round()
         if progress.over:
             yield from self._close_turn()
+        elif progress.resting:
+            yield SetTimer(_REPORT_GRACE_SECONDS if progress.had_subagents else _IDLE_GRACE_SECONDS)
         else:
-            grace = _REPORT_GRACE_SECONDS if progress.had_subagents else _IDLE_GRACE_SECONDS
-            yield SetTimer(grace if progress.resting else None)
+            yield SetTimer(ASK_SECONDS if self._spending.has_question else None)
 
     @property
     def _is_ending(self) -> bool:

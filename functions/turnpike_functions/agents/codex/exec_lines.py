@@ -86,9 +86,13 @@ class ExecLines:
         if self._plan:
             yield Line({"type": "item.completed", "item": self._plan})
         if turn.get("status") == "completed":
-            yield Line({"type": "turn.completed", "usage": {_snake(key): self._usage.get(key, 0) for key in _USAGE}})
+            yield Line({"type": "turn.completed", "usage": exec_usage(self._usage)})
         elif turn.get("status") != "interrupted":
             yield Line({"type": "turn.failed", "error": {"message": _error_text(turn.get("error"))}})
+
+
+def exec_usage(counts: JsonObject) -> JsonObject:
+    return {_snake(key): counts.get(key, 0) for key in _USAGE}
 
 
 def changes_of(item: JsonObject) -> list[JsonObject]:

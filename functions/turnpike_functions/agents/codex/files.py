@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from turnpike_core.agents.codex.contract import prices
+from turnpike_core.contract.spending import summed
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_functions.agents.codex import failures, refusals, rollout, state, warnings
@@ -16,7 +16,7 @@ from turnpike_functions.agents.codex.home import Baseline, Home
 from turnpike_functions.agents.codex.litter import Litter
 from turnpike_functions.agents.codex.protocol import CodexProtocol
 from turnpike_functions.agents.codex.threads import THREAD_ID
-from turnpike_functions.agents.codex.translate import cost_of, tokens_between
+from turnpike_functions.agents.codex.translate import tokens_between
 from turnpike_functions.agents.driver import ProcessFiles
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 
@@ -59,7 +59,7 @@ class CodexFiles(ProcessFiles):
         outcome = self._with_warnings(self._with_spending(ending.outcome, path), path)
         if path and outcome.is_error and outcome.result == self.protocol.seen.failure:
             outcome = self._with_api_error(outcome, path)
-        return replace(ending, outcome=outcome)
+        return replace(ending, outcome=outcome, model=self._model(path))
 
     def clean_up(self, pid: int | None) -> None:
         seen, exit = self.protocol.seen, self.protocol.exit
@@ -75,18 +75,21 @@ class CodexFiles(ProcessFiles):
 
     def _with_spending(self, outcome: Outcome, path: Path | None) -> Outcome:
         turn = self.options.turn
-        usage, model, by_model = self.protocol.seen.usage, turn.model, prices(turn.spec.live)
-        uncounted = None
+        usage, uncounted = self.protocol.seen.usage, None
         with suppress(OSError):
-            if path and usage is None:
+            if path and usage is None:  # Only a completed turn prints its usage.
                 uncounted = rollout.uncounted_usage(path, self.baseline.sizes.get(path, 0))
-            # Only a completed turn prints its usage, and none prints its model.
-            if path and (usage is None or (by_model and not model)):
-                usage, model = usage or rollout.total_usage(path), model or rollout.last_model(path)
+                usage = rollout.total_usage(path)
         counted = tokens_between(self.baseline.usage, usage)
-        tokens = {name: count + (uncounted or {}).get(name, 0) for name, count in counted.items()}
-        cost = cost_of(tokens, by_model.get(model) or by_model.get("*"))
-        return outcome.replace(num_turns=0 if turn.turns_used else 1, usage=usage, tokens=tokens, cost_usd=cost)
+        tokens = summed((counted, uncounted or {}, self.protocol.spending.of_subagents))
+        return outcome.replace(num_turns=0 if turn.turns_used else 1, usage=usage, tokens=tokens)
+
+    def _model(self, path: Path | None) -> str:
+        """`codex exec` does not print its model."""
+        model = self.protocol.spending.model or self.options.turn.model
+        with suppress(OSError):
+            model = model or (rollout.last_model(path) if path else "")
+        return model
 
     def _with_warnings(self, outcome: Outcome, path: Path | None) -> Outcome:
         protocol = self.protocol
@@ -109,7 +112,7 @@ class CodexFiles(ProcessFiles):
             found = denials(rollout.entries(path, start), options.turn.cwd, has_people=options.turn.waits_for_input)
             yield from islice(found, _MAX_DENIALS)
             if path != main:
-                yield from warnings.of_subagents(options)
+                yield from warnings.of_subagents(options, self.protocol.spending.models)
             elif options.images or self.protocol.was_steered:
                 yield from warnings.of_images(rollout.entries(path, start), list(options.images))
 

@@ -6,6 +6,7 @@ from turnpike_core.contract.turns import Outcome
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.codex import failures, rollout
 from turnpike_functions.agents.codex.command import clean
+from turnpike_functions.agents.codex.spending import Spending
 from turnpike_functions.agents.codex.translate import Translator
 from turnpike_functions.agents.codex.warnings import Notices
 from turnpike_functions.agents.protocol import (
@@ -32,7 +33,7 @@ class CodexProtocol(AgentProtocol):
     acts_unseen = True  # Codex prints nothing of a subagent's commands, or of a command that its sandbox cut short.
 
     def __init__(self, turn: ResolvedTurn) -> None:
-        self.seen, self.notices = Translator(turn.model), Notices()
+        self.seen, self.notices, self.spending = Translator(turn.model), Notices(), Spending()
         self.interrupted = self.was_steered = False
         self.exit: Exit | None = None
         self._resumed, self._prompt = turn.native_id, clean(turn.prompt_with_texts)

@@ -57,6 +57,7 @@ class ServerProtocol(CodexProtocol):
 
     def receive(self, line: JsonObject, at_ms: int) -> Actions:
         method, params = as_text(line.get("method")), as_object(line.get("params"))
+        yield from self.spending.follow(method, params, self.native_id)
         if method == "hook/completed" and self._asks.let_through(as_object(params.get("run"))):
             if not self._is_stopping:  # A hook that still waits is ended with its turn.
                 self._failure = AgentCrashed(_LET_THROUGH)
@@ -143,6 +144,7 @@ class ServerProtocol(CodexProtocol):
 
     def _start_turn(self, opened: JsonObject) -> Actions:
         thread_id = self._asks.main_thread = as_text(as_object(opened.get("thread")).get("id"))
+        self.spending.model = as_text(opened.get("model")) or self.seen.model
         yield self._emit({"type": "thread.started", "thread_id": thread_id}, 0)
         if self._strayed or not thread_id:
             yield Signal(signal.SIGKILL)

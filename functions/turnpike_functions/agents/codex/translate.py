@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from turnpike_core.agents.codex.contract import assistant_message
 from turnpike_core.contract.frames import Frame, Text, execution_end, execution_start, message_complete
-from turnpike_core.contract.spending import Price
 from turnpike_core.contract.turns import Usage
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
@@ -124,16 +123,6 @@ def usage_of(reported: object) -> Usage | None:
 def tokens_between(before: Usage | None, after: Usage | None) -> Usage:
     """What was used between two of a thread's totals."""
     return {name: max(0, (after or {}).get(name, 0) - (before or {}).get(name, 0)) for name in _USAGE_NAMES}
-
-
-def cost_of(used: Usage, price: Price | None) -> float:
-    """Input includes cached tokens, and output includes reasoning."""
-    if price is None:
-        return 0
-    cached = min(used["cache_read_tokens"], used["input_tokens"])
-    cached_price = price.input if price.cached_input is None else price.cached_input
-    fresh = used["input_tokens"] - cached
-    return (fresh * price.input + cached * cached_price + used["output_tokens"] * price.output) / 1e6
 
 
 def _call_of(item: JsonObject) -> ToolCall | None:

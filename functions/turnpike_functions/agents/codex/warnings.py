@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from turnpike_core.agents.codex.contract import CONTRACT, has_cost_cap, prices
+from turnpike_core.contract.spending import price_of
 from turnpike_core.contract.turns import TurnWarning, input_not_delivered
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text
@@ -82,12 +83,13 @@ def of_options(options: CodexOptions) -> Iterator[TurnWarning]:
         yield TurnWarning(code="settings_ignored", message=message)
 
 
-def of_subagents(options: CodexOptions) -> Iterator[TurnWarning]:
-    """The warnings for a turn in which subagents ran."""
+def of_subagents(options: CodexOptions, models: set[str]) -> Iterator[TurnWarning]:
+    """The warnings for a turn in which subagents ran. `models` is empty for `codex exec`, which tells of no call."""
     live = options.turn.spec.live
-    if prices(live) and has_cost_cap(options.request, live):
+    are_counted = models and all(price_of(model, prices(live)) for model in models)
+    if prices(live) and has_cost_cap(options.request, live) and not are_counted:
         message = (
-            "max_session_cost_usd does not count what Codex's subagents spent; "
+            "max_session_cost_usd does not count what Codex's subagents spent under `codex exec` or without a price; "
             'to do without them, send codex_config: {"agents.enabled": false}'
         )
         yield TurnWarning(code="cost_not_counted", message=message)

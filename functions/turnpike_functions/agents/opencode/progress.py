@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from turnpike_core.agents.opencode.contract import assistant_message
 from turnpike_core.contract.attachments import Attachment
 from turnpike_core.contract.frames import Frame, Text, message_complete
+from turnpike_core.contract.spending import summed
 from turnpike_core.contract.turns import AgentStopReason, Outcome, TurnWarning, input_not_delivered
 from turnpike_core.errors import AgentCrashed
 from turnpike_core.values import jsonio
@@ -13,8 +14,11 @@ from turnpike_core.values.shapes import as_amount, as_object, as_text
 from turnpike_core.values.text import quoted
 from turnpike_functions.agents.api_errors import ApiError
 from turnpike_functions.agents.opencode import translate
+from turnpike_functions.agents.protocol import Spent
 from turnpike_functions.turn.resolve import ResolvedTurn
 
+_MAX_SESSIONS = 1000
+_NAME_CHARACTERS = 200
 _DENIALS = {
     "The user rejected permission": "it has to be asked for, which ends a turn",
     "The user has specified a rule": "a rule forbids it",
@@ -33,6 +37,8 @@ class Progress:
         """The main session's latest assistant message."""
         self._reported: JsonObject = {}
         """The first error that `run` printed. It counts only if no message tells how the turn went."""
+        self._models: dict[int, str] = {}
+        """The model of each session's latest message, by the hash of the session's id."""
         self._tokens = translate.usage(None)
         self._on_earlier_handlers = (turn.usage or {}) if turn.turns_used else {}
         self._so_far = Outcome(num_turns=0 if turn.turns_used else 1)
@@ -55,6 +61,9 @@ class Progress:
         return self._answer.get("finish") in ("stop", "length") and not self._is_summary
 
     def note_message(self, info: JsonObject) -> None:
+        session = hash(as_text(info.get("sessionID")))
+        if info.get("role") == "assistant" and (session in self._models or len(self._models) < _MAX_SESSIONS):
+            self._models[session] = as_text(info.get("modelID"))[:_NAME_CHARACTERS]
         if info.get("sessionID") != self._native_id:
             return
         message_id = as_text(info.get("id"))
@@ -74,11 +83,17 @@ class Progress:
             input_not_delivered(one.origin, f"the model {model} takes no {one.media_type}") for one in unseen
         )
 
-    def frames(self, part: JsonObject, at_ms: int) -> Iterator[Frame]:
-        """Only the main session has frames, but what subagents spend counts too."""
+    def calls(self, part: JsonObject) -> Iterator[Spent]:
+        """The call to a model that this part ends, in the main session or in a subagent's."""
         if part.get("type") == "step-finish":
-            self._so_far = self._so_far.replace(cost_usd=self.cost_usd + as_amount(part.get("cost")))
-            self._tokens = translate.added(self._tokens, translate.usage(part.get("tokens")))
+            cost, tokens = as_amount(part.get("cost")), translate.usage(part.get("tokens"))
+            self._so_far = self._so_far.replace(cost_usd=self.cost_usd + cost)
+            self._tokens = summed((self._tokens, tokens))
+            # OpenCode gives a cost of zero for a model whose price it lacks.
+            yield Spent(self._models.get(hash(as_text(part.get("sessionID"))), ""), tokens, cost or None)
+
+    def frames(self, part: JsonObject, at_ms: int) -> Iterator[Frame]:
+        """Only the main session has frames."""
         # OpenCode also rewrites earlier messages' parts, as it prunes their output.
         if part.get("sessionID") != self._native_id or part.get("messageID") != self._answer.get("id"):
             return
@@ -98,7 +113,7 @@ class Progress:
 
     def spent(self) -> Outcome:
         """The turn so far, as a success."""
-        return self._so_far.replace(usage=translate.added(self._on_earlier_handlers, self._tokens), tokens=self._tokens)
+        return self._so_far.replace(usage=summed((self._on_earlier_handlers, self._tokens)), tokens=self._tokens)
 
     def outcome(self) -> Outcome:
         """How OpenCode ended the turn. It also prints errors that it recovers from, such as a context that is full."""

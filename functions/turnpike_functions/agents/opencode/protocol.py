@@ -82,7 +82,8 @@ class OpenCodeProtocol(AgentProtocol):
                 self.progress.note_message(as_object(line.get("info")))
                 yield SaveState()
             case {"type": "turnpike.part"}:
-                yield Emit(None, list(self.progress.frames(as_object(line.get("part")), at_ms)))
+                yield from self.progress.calls(part := as_object(line.get("part")))
+                yield Emit(None, list(self.progress.frames(part, at_ms)))
                 yield SaveState()
             case {"type": "turnpike.request"}:
                 if not self._was_asked:

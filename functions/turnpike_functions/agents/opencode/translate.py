@@ -32,10 +32,6 @@ def usage(tokens: object) -> Usage:
     }
 
 
-def added(first: Usage, second: Usage) -> Usage:
-    return {kind: first.get(kind, 0) + count for kind, count in second.items()}
-
-
 def call_start(part: JsonObject) -> ExecutionStart:
     return execution_start(*_ids(part), as_object(part.get("state")).get("input", {}))
 

@@ -2,25 +2,26 @@
 
 from collections.abc import Iterable
 
+from turnpike_core.contract.spending import summed
 from turnpike_core.contract.turns import AgentStopReason, Outcome, TurnWarning, Usage
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_amount, as_object, as_text
 from turnpike_functions.agents.pi import translate
 from turnpike_functions.agents.pi.api_errors import ApiError
-from turnpike_functions.agents.protocol import input_withdrawn
+from turnpike_functions.agents.protocol import Spent, input_withdrawn
 
 _SHOWN_CHARACTERS = 100_000
 
 
 class Progress:
-    def __init__(self, before: Usage, num_turns: int) -> None:
+    def __init__(self, before: Usage, num_turns: int, model: str = "") -> None:
         """`before` is the conversation's usage as the turn begins."""
         self.prompt_mark: bytes | None = None
         self.last_mark: bytes | None = None
         self.shown = ""
         """What extensions have shown to the user. It is the result of a turn in which the model is not asked."""
-        self._was_aborted = False
+        self._model, self._was_aborted = model, False
         self._last: JsonObject = {}
         self._before, self._tokens = before, translate.usage(None)
         self._so_far = Outcome(num_turns=num_turns)
@@ -32,18 +33,19 @@ class Progress:
     @property
     def usage(self) -> Usage:
         """The whole conversation's."""
-        return _sum(self._before, self._tokens)
+        return summed((self._before, self._tokens))
 
-    def note(self, line: JsonObject) -> None:
+    def note(self, line: JsonObject) -> list[Spent]:
+        """Returns the call to a model that the line tells of, if any."""
         match line:
             case {"type": "message_end", "message": dict(message)}:
                 self._note_message(message)
-                self._spend(message.get("usage"))  # A tool that asks a model has a usage too.
+                return self._spend(message.get("usage"))  # A tool that asks a model has a usage too.
             case {"type": "compaction_end", "result": {"usage": usage}} | {
                 "type": "entry_appended",
                 "entry": {"usage": usage},
             }:
-                self._spend(usage)
+                return self._spend(usage)
             case {"type": "compaction_end", "errorMessage": str(said)}:
                 self.warn([TurnWarning(code="agent_warning", message=said)])
             case {"type": "agent_settled"}:
@@ -51,6 +53,7 @@ class Progress:
             case {"type": "extension_error"}:
                 said = f"the extension {as_text(line.get('extensionPath'))} failed: {as_text(line.get('error'))}"
                 self.warn([TurnWarning(code="hook_failed", message=said)])
+        return []
 
     def show(self, text: str) -> None:
         self.shown = "\n".join(filter(None, (self.shown, text)))[:_SHOWN_CHARACTERS]
@@ -89,18 +92,20 @@ class Progress:
                     self._so_far = self._so_far.replace(result=_said(message) or self._so_far.result)
                     self.last_mark = _mark(message)
 
-    def _spend(self, usage: object) -> None:
+    def _spend(self, usage: object) -> list[Spent]:
         cost = as_amount(as_object(as_object(usage).get("cost")).get("total"))
         self._so_far = self._so_far.replace(cost_usd=self.cost_usd + cost)
-        self._tokens = _sum(self._tokens, translate.usage(usage))
+        self._tokens = summed((self._tokens, tokens := translate.usage(usage)))
+        # pi gives a cost of zero for a model whose price it lacks.
+        return (
+            [Spent(as_text(self._last.get("model")) or self._model, tokens, cost or None)]
+            if any(tokens.values())
+            else []
+        )
 
 
 def _said(message: JsonObject) -> str:
     return "".join(block["text"] for block in translate.blocks(message) if block["type"] == "text")
-
-
-def _sum(first: Usage, second: Usage) -> Usage:
-    return {kind: first.get(kind, 0) + count for kind, count in second.items()}
 
 
 def _mark(message: JsonObject) -> bytes | None:

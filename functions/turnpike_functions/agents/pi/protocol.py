@@ -98,7 +98,9 @@ class PiProtocol(AgentProtocol):
         is_first = self._progress is None
         self._turn, self._accepted, self._as_new = turn, False, False
         self._translator, self._steering, self._gate = Translator(), Steering(), Gate()
-        self._progress = Progress(self._usage, num_turns=0 if turn.turns_used else 1)
+        self._progress = Progress(
+            self._usage, num_turns=0 if turn.turns_used else 1, model=as_text(self._model.get("id"))
+        )
         self._progress.warn(self._start_warnings)
         if is_first:
             return self._send_prompt({})
@@ -252,7 +254,7 @@ class PiProtocol(AgentProtocol):
         return self._finish()
 
     def _follow(self, progress: Progress, line: JsonObject, at_ms: int) -> Actions:
-        progress.note(line)
+        yield from progress.note(line)
         if not self._translator.is_surplus(line, at_ms):
             yield Emit(line, self._translator.frames(line, at_ms))
         yield from self._gate.note(line)
