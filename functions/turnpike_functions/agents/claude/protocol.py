@@ -111,7 +111,8 @@ class ClaudeProtocol(AgentProtocol):
         # A slash command may change the model, the mode or the conversation.
         self._as_new &= not turn.prompt.lstrip().startswith("/")
         self.images_sent = sum(attached.is_image for attached in turn.attachments)
-        yield from self._spending.begin_turn(resumed=bool(turn.native_id))
+        self._spending = Spending(self._spending)
+        yield from self._spending.begin(resumed=bool(turn.native_id))
         if start.taken_up:
             yield Emit(None, [self._translator.resumed(start.taken_up.tool_use, start.lines[-1][1])])
         else:

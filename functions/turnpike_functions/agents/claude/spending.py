@@ -1,4 +1,4 @@
-"""What a Claude Code process spends in each turn, by model. Nothing here does I/O.
+"""What Claude Code spends in one turn, by model. Nothing here does I/O.
 
 A message's line has its input tokens, but neither its output tokens nor its cost. The CLI has those in its running
 totals, which come with each result, and which it is asked for shortly after each call.
@@ -30,13 +30,18 @@ _Totals = dict[str, Spent]
 
 
 class Spending:
-    def __init__(self) -> None:
-        self._at_last_result: _Totals | None = None
+    def __init__(self, earlier: "Spending | None" = None) -> None:
+        """`earlier` is that of the process's last turn."""
+        self._at_last_result: _Totals | None = earlier._at_last_result if earlier else None
         """The CLI's running totals. A resumed process may begin with those of an earlier one."""
-        self._begin()
+        self._in_results: _Totals = {}
+        self._in_lines: Usage = {}
+        self._in_totals: Usage = {}
+        self._messages: dict[int, None] = {}
+        self._latest_model = ""
+        self._unasked_since_ms: int | None = None
 
-    def begin_turn(self, *, resumed: bool) -> Actions:
-        self._begin()
+    def begin(self, *, resumed: bool) -> Actions:
         if self._at_last_result is None and resumed:
             return [_question(_AT_START)]
         self._at_last_result = self._at_last_result or {}
@@ -74,14 +79,6 @@ class Spending:
             self._at_last_result = self._at_last_result or _totals(totals)
         elif self._at_last_result is not None:
             yield self._recount(_added(self._in_results, _gained(_totals(totals), self._at_last_result)))
-
-    def _begin(self) -> None:
-        self._in_results: _Totals = {}
-        self._in_lines: Usage = {}
-        self._in_totals: Usage = {}
-        self._messages: dict[int, None] = {}
-        self._latest_model = ""
-        self._unasked_since_ms: int | None = None
 
     def _note_call(self, message: JsonObject, at_ms: int) -> Iterator[Spent]:
         """Each block of a message has a line of its own. The totals may have overtaken even the first."""
