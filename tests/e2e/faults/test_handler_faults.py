@@ -25,7 +25,7 @@ from tests.harness.faults import (
     why_not_ready,
     wrapped_cli,
 )
-from tests.harness.sessions import AGENTS
+from tests.harness.sessions import AGENTS, CLAUDE_REQUEST_USD
 from tests.harness.watched import failure, succeeded
 from turnpike_core.broker.queue import ACK_SECONDS
 from turnpike_core.store.keys import turn_key
@@ -52,6 +52,8 @@ def test_a_killed_handler_takes_its_agents_with_it_and_its_sessions_go_on_elsewh
     command.wait_entered(2)
     setup.wait_entered()
     eventually(lambda: all(session.saved_files() for session in sessions), "the open tool calls to be stored")
+    claude, spent = AGENTS.index("claude"), pytest.approx(2 * CLAUDE_REQUEST_USD)
+    eventually(lambda: sessions[claude].record["total_cost_usd"] == spent, "the running turn's cost to be stored")
     b = site.add_handler(agents=AGENTS)
 
     processes, killed_at = agent_processes(site.fleet, a), time.time()
@@ -64,6 +66,7 @@ def test_a_killed_handler_takes_its_agents_with_it_and_its_sessions_go_on_elsewh
         status = session.status()
         assert (status["live"], status["record"]["status"]) == (False, "error")
         assert status["record"]["updated_at_ms"] / 1000 - killed_at <= LEASE + scaled(2)
+    assert replies[claude].result()["total_cost_usd"] == spent
     # The model refuses a history in which a tool call has no result, as the real ones do.
     for session in sessions:
         assert session.succeed(prompt="hi")["handler"] == b.name
