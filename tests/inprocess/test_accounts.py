@@ -4,6 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import eventually, script
 from tests.harness.sessions import ENDED, Session, ending, failed, listed, refused, unique
+from turnpike_core.store.keys import turn_key
 
 ODD = 'R&D: {équipe} | [red]"1"'
 
@@ -87,3 +88,16 @@ def test_a_lowered_budget_ends_the_turns_of_every_handler_and_keeps_their_work(p
 
     limit(caller, live, account, budget_usd=100)
     assert ending(here.run()) == ENDED
+
+
+def test_a_handler_that_knows_no_accounts_is_left_only_the_turns_that_need_none(pooled, caller, live):
+    def stored(**fields):
+        turn_id = (session := Session(caller, pool="unserved")).start(**fields)
+        preview = pooled.run(pooled.deployment.store.leases.preview, turn_key("claude", turn_id))
+        session.call("stop")
+        return preview.format, "accounts" in preview.spec["live"]
+
+    live(pools={"unserved": {}}, accounts={"research": {"max_running": 9}})
+    assert (stored(), stored(account="any")) == ((1, False), (2, False))
+    live(pools={"unserved": {}}, accounts={"*": {"max_running": 9}})
+    assert stored() == (2, False)

@@ -15,12 +15,12 @@ from turnpike_core.contract.accounts import AccountLimits
 from turnpike_core.contract.inputs import Answer, Input
 from turnpike_core.contract.live import PoolLimits
 from turnpike_core.contract.turns import Outcome
-from turnpike_core.errors import OverBudget, QueueFull
+from turnpike_core.errors import AccountConflict, OverBudget, QueueFull
 from turnpike_core.store import Store
 from turnpike_core.store.claims import Claim
 from turnpike_core.store.fleet import Presence
 from turnpike_core.store.inputs import new_input_id
-from turnpike_core.store.keys import turn_key
+from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.leases import Lease
 from turnpike_core.store.ledger import Amounts, Reading
 from turnpike_core.store.transcripts import TranscriptChange
@@ -124,6 +124,16 @@ async def test_unlisted_accounts_each_have_the_limits_of_the_star_and_no_account
     for account, expected in (("one", 1), ("two", 1), (None, 1), ("free", 2)):
         assert len(await rig.admit(f"{account}-1", f"{account}-2", account=account)) == expected
     assert await rig.limit("", max_running=2) == ["None-2"]
+
+
+async def test_a_session_from_before_accounts_gets_one_from_the_next_turn_that_finds_it_idle(rig):
+    await rig.admit("old", session="s", account=None)
+    rig.redis.hdel(rig.key("session", session_key("claude", "s")), "account")
+    with pytest.raises(AccountConflict):
+        await rig.admit("early", session="s", on_busy="enqueue")
+    await rig.store.turns.stop("claude", "s")
+    await rig.admit("new", session="s")
+    assert (await rig.store.sessions.read(session_key("claude", "s"))).record.account == "batch"
 
 
 async def commands_of(rig, work):

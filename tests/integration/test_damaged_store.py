@@ -217,7 +217,8 @@ async def test_junk_among_the_entries_that_all_sessions_share_costs_only_those_e
         await site.assert_others_are_served()
 
     def strays():
-        left = list(site.redis.sunion(*map(key, ("trash", "trash:blobs", "unheld", "running:default", "accounts"))))
+        left = list(site.redis.sunion(*map(key, ("trash", "trash:blobs", "unheld", "running:default"))))
+        left += site.redis.smembers(key("accounts")) - {b""}  # That one is the bystander's.
         for name in WORK_LISTS:
             left += site.redis.zrange(key(name), 0, -1)
         return set(left) & set(JUNK)

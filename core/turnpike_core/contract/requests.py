@@ -63,7 +63,7 @@ class RunRequest(Payload):
     pool: Name | None = None
     """The pool of handlers to run in. It sticks to the session."""
     account: Account | None = None
-    """Whose money the session spends. Its first turn fixes this, and its forks inherit it."""
+    """A label for whose money the session spends. Its first turn fixes this, and its forks inherit it."""
     workspace: WorkspaceSource | None = None
     """Start the session's workspace from `{repo, ref?, setup?, keep?}`."""
     new_conversation: bool = False

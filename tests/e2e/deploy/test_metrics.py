@@ -20,7 +20,7 @@ def test_load_metrics_and_fleet_follow_turns_through_their_life(fleet):
     for outcome in ("success", "error", "auth_failed", "blobs_unavailable"):  # An alert needs a first sample of 0.
         assert Metrics(relay)("turns_total", agent="codex", pool="default", outcome=outcome) == 0
 
-    set_live(caller, pools={"paused": {"max_running": 0}})
+    set_live(caller, pools={"paused": {"max_running": 0}}, accounts={"research": {"budget_usd": 5}})
     session = Session(caller, on_busy="enqueue")
     first, second = session.start(script({"hold": "go"})), session.start(script({"error": 400}))
     held = Session(caller, "codex", pool="paused")
