@@ -52,7 +52,8 @@ def converse_all(fleet, caller, plan):
 def holdings(fleet):
     """All that the services have, counted by kind."""
     found = Counter(f"process {process.name()}" for process in fleet.local.strays())
-    found.update(f"key {key.decode()}" for key in fleet.redis.scan_iter(count=1000))
+    keys = (key.decode() for key in fleet.redis.scan_iter(count=1000))
+    found.update(f"key {key}" for key in keys if key.split(":")[1] not in ("ledger", "spent"))  # Each day has these.
     found.update(asyncio.run(nats_messages(fleet.nats_server.url)))
     for service in (*fleet.relays, *fleet.handlers.values()):
         process = psutil.Process(service.pid)

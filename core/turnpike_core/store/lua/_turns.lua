@@ -172,7 +172,7 @@ local function leave_pool(turn)
   call('SREM', key('running', turn.pool), turn.key)
 end
 
--- Ends one handler's part of the turn. A handler gives its last `args.reading`, and a lost one's stays as it was stored.
+-- Ends one handler's part of the turn. What it spent is in the totals already, as far as its readings have come.
 local function end_attempt(turn, spent)
   local session, name = key('session', turn.session), key('turn', turn.key)
   increase(session, 'turns', spent.num_turns)
@@ -181,9 +181,6 @@ local function end_attempt(turn, spent)
     call('HSET', session, 'usage', spent.usage)
   end
   call('HSETNX', name, 'cost_usd', 0) -- A turn without this is taken for one of the first release.
-  if args.reading then
-    boundary('storing the spending of turn ' .. turn.key, store_reading, turn, args.reading)
-  end
   boundary('closing the meter of turn ' .. turn.key, close_meter, turn)
 end
 

@@ -36,6 +36,7 @@ if args.overdue then
   count(turn, 1, 'lost')
   boundary('closing the meter of turn ' .. turn.key, close_meter, turn)
 else
+  boundary('storing the spending of turn ' .. turn.key, store_reading, turn, args.reading)
   end_attempt(turn, args.summary)
   for field, value in pairs(args.carried) do
     call('HSET', name, field, value)

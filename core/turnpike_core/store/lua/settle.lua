@@ -21,6 +21,7 @@ if not args.overdue then
   if args.batches > turn.batches then
     rotate_epochs(turn.session)
   end
+  boundary('storing the spending of turn ' .. turn.key, store_reading, turn, args.reading)
 elseif turn.state == 'running' then
   count(turn, 1, 'lost')
 end
