@@ -6,11 +6,11 @@
     │   ├── InvalidRequest
     │   │   └── RequestTooLarge
     │   ├── UnknownPool, UnknownTurn, UnknownSession, UnknownCursor
-    │   ├── TurnConflict, SessionBusy, SessionExpired, SessionExists, NotRestorable, QueueFull
+    │   ├── TurnConflict, AccountConflict, SessionBusy, SessionExpired, SessionExists, NotRestorable, QueueFull
     │   ├── CannotSteer, UnknownInput, InputExpired, WrongAnswer
     │   ├── UnknownPath, OutsideWorkspace, NotAFile, NotADirectory
     │   ├── ArchiveUnavailable, ArchiveLost
-    │   └── RelayDraining, Overloaded
+    │   └── RelayDraining, Overloaded, OverBudget
     ├── StoreUnavailable            Redis does not answer
     ├── LeaseLost                   this handler may no longer write for the turn
     └── TurnFailed                  ends an admitted turn; callers get a reply with `error_code`
@@ -20,7 +20,7 @@
         ├── WorkspaceFailed
         │   └── WorkspaceLost, WorkspaceTooLarge, WorkspaceSetupFailed, BlobsUnavailable
         ├── MemoryLimitExceeded, ProcessLimitExceeded
-        ├── DurationExceeded, CostExceeded, ModelNotPriced, RateLimited, AuthFailed
+        ├── DurationExceeded, CostExceeded, BudgetExceeded, ModelNotPriced, RateLimited, AuthFailed
         └── RequestRefused, ContextTooLong, ModelNotFound, QuotaExceeded, ModelUnavailable
 
 A message says what happened, to which thing, and what to do.
@@ -70,6 +70,10 @@ class TurnConflict(Refused):
     code = "turn_conflict"
 
 
+class AccountConflict(Refused):
+    code = "account_conflict"
+
+
 class SessionBusy(Refused):
     code = "session_busy"
 
@@ -88,6 +92,10 @@ class NotRestorable(Refused):
 
 class QueueFull(Refused):
     code = "queue_full"
+
+
+class OverBudget(Refused):
+    code = "budget_exceeded"
 
 
 class CannotSteer(Refused):
@@ -250,6 +258,10 @@ class DurationExceeded(TurnFailed):
 
 class CostExceeded(TurnFailed):
     code = "max_session_cost_exceeded"
+
+
+class BudgetExceeded(TurnFailed):
+    code = OverBudget.code
 
 
 class RateLimited(TurnFailed):

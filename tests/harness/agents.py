@@ -4,6 +4,7 @@ import os
 import shutil
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,7 @@ from turnpike_functions.agents.protocol import Allow, Deny
 from turnpike_functions.hosts.base import Job
 from turnpike_functions.hosts.local import LocalHost
 from turnpike_functions.running_agent import RunningAgent
+from turnpike_functions.turn.meter import Meter
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 
@@ -56,8 +58,13 @@ class Process(RunningAgent):
         return self.protocol.prompt_mark
 
     async def run(self, turn, listener=None):
+        """The outcome has the meter's cost, as on a handler. `reported` is the reading before the outcome."""
         listener = listener or Listener()
-        return await super().run(turn, listener.emit, listener.gate)
+        self.meter = Meter(self.contract.counting, self.contract.prices(turn.spec.live))
+        ending = await super().run(turn, listener.emit, listener.gate, self.meter.reported)
+        self.reported = self.meter.reading()
+        self.meter.conclude(ending.outcome, ending.model)
+        return replace(ending, outcome=ending.outcome.replace(cost_usd=self.meter.reading().cost_usd))
 
 
 def files_holding(home, text):
@@ -131,6 +138,7 @@ class AgentRig:
     async def start(self, turn):
         self.job = Job(self.host)
         process = await Process.start(self.driver, turn, self.job)
+        process.contract = AGENTS[self.name].contract
         self._stack.push_async_callback(process.end)
         self.latest, self.scratch = process, self.job.scratch
         return process

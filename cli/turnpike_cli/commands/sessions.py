@@ -11,7 +11,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from turnpike_cli.checks.fleet import why_queued
+from turnpike_cli.checks.fleet import HELD_BY_ACCOUNT, why_queued
 from turnpike_cli.frames import what_waits
 from turnpike_cli.options import SERVERS, agent_option, json_option, milliseconds, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
@@ -40,6 +40,7 @@ def _time_ago(context: click.Context, parameter: click.Parameter, text: str | No
 @click.option("--agent", type=click.Choice(list(AGENTS)), help="Only this agent's sessions.")
 @click.option("--status", type=click.Choice(list(STATUS_STYLES)), help="Only sessions with this status.")
 @click.option("--pool", metavar="POOL", help="Only sessions of this pool.")
+@click.option("--account", metavar="NAME", help="Only sessions of this account.")
 @click.option("--starting-with", metavar="TEXT", help="Only sessions whose id starts with this.")
 @click.option("--parent", "parent_session_id", metavar="SESSION", help="Only children of this session.")
 @click.option("--since", "updated_since_ms", metavar="TIME", callback=_time_ago, help="Only those changed within: 2h.")
@@ -115,7 +116,8 @@ def _shown_status(record: JsonObject, *, needs_input: bool) -> Text:
 
 
 def _listing(records: list[JsonObject]) -> Table:
-    columns = "SESSION", "AGENT", "STATUS", "POOL", "TURNS", "COST", "AGO"
+    has_accounts = any("account" in record for record in records)
+    columns = "SESSION", "AGENT", "STATUS", "POOL", *["ACCOUNT"] * has_accounts, "TURNS", "COST", "AGO"
     listing = table(*columns, numbers=("TURNS", "COST", "AGO"), ids=("SESSION", "POOL"))
     listing.padding = (0, 1, 0, 0)  # With this padding, a row with a UUID fits in 80 columns.
     for record in records:
@@ -124,6 +126,7 @@ def _listing(records: list[JsonObject]) -> Table:
             record["agent"],
             _shown_status(record, needs_input="needs_input" in record),
             line(record["pool"]),
+            *[line(record.get("account", "-"))] * has_accounts,
             str(record["turns"]),
             _cost(record),
             _since(record["updated_at_ms"]),
@@ -154,6 +157,7 @@ def status(configuration: Configuration, session: str, agent: str | None, as_jso
         "Last turn": last and last["turn_id"],
         "Failed": last and last.get("error"),
         "Pool": record["pool"],
+        "Account": record.get("account"),
         "Works in": record["cwd"] or "its workspace",
         "Model": record["model"] or "the agent's default",
         "Parent": record.get("parent_session_id"),
@@ -170,7 +174,9 @@ async def _status(settings: Settings, session_id: str, agent: str | None) -> tup
         agent = await agent_of_session(store, session_id, agent)
         found = await queries.status(store, AGENTS[agent].contract, session_id)
         turn, why = found.get("turn"), None
-        if turn and turn["state"] == "queued":
+        if turn and turn.get("held_by") == "account":
+            why = HELD_BY_ACCOUNT
+        elif turn and turn["state"] == "queued":
             why = why_queued(await store.fleet.overview(), turn["pool"], agent)
         elif turn and turn["state"] == "needs_input":
             query = InputsQuery.parse({"session_id": session_id})

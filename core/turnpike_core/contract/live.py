@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, create_model, model_validator
 
 from turnpike_core.agents import AGENTS
+from turnpike_core.contract.accounts import Accounts
 from turnpike_core.contract.base import IfUnreadable, Section
 from turnpike_core.contract.inputs import InputTimeout, OnInput
+from turnpike_core.contract.spending import Price
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.values.text import quoted
 from turnpike_core.values.units import Count, Name, Seconds
@@ -77,12 +79,16 @@ class LiveSettings(_AgentKeys):
     """The longest that a turn may run. A request can only lower it."""
     max_session_cost_usd: PositiveFloat | None = None
     """The most that a session may cost. A request can only lower it."""
+    prices: dict[str, Price] = _newer({})
+    """Prices by model, or `*` for any, for the calls whose cost no CLI gives."""
     gate: Annotated[list[Annotated[str, AfterValidator(_can_be_gated)]], IfUnreadable(_GATEABLE)] = _newer([])
     """The agents whose tool calls go to the policy."""
     on_input: OnInput | None = _newer(None)
     """For a request that does not say: `deny` what needs a person, or `wait` for one. Unset denies."""
     input_timeout_ms: InputTimeout = _newer(86_400_000)
     """For a request that does not say: how long an input waits before it is denied."""
+    accounts: Accounts = _newer({})
+    """Limits by account. `""` is for the sessions that name none, and `*` for each account that is not listed."""
 
     def of(self, keys: type[KeysT]) -> KeysT:
         """These settings, typed as the `live_keys` of an agent's entry."""

@@ -43,6 +43,8 @@ class SessionsQuery(Payload):
     """Only sessions with this status: `working`, `done` or `error`."""
     pool: Word | None = None
     """Only sessions of this pool."""
+    account: Word | None = None
+    """Only sessions of this account, or if it is empty, of none."""
     prefix: str | None = None
     """Only sessions whose id starts with this."""
     parent_session_id: str | None = None
@@ -124,6 +126,20 @@ class RespondRequest(Payload):
     """Why. The model reads the reason for a denial."""
     answers: dict[str, Annotated[str, Field(max_length=_MAX_ANSWER)]] | None = Field(None, max_length=100)
     """To allow a question: the text of each of its `questions`, and the answer to that."""
+
+
+SpendKey = Literal["day", "account", "pool", "agent", "model"]
+
+
+class SpendQuery(Payload):
+    since_ms: NonNegativeInt = Field(0, le=2**53)
+    """From the UTC day that has this time, in milliseconds since 1970."""
+    until_ms: NonNegativeInt | None = Field(None, le=2**53)
+    """Through the last UTC day that begins before this time."""
+    account: Word | None = None
+    """Only this account; empty for the sessions that name none."""
+    group_by: list[SpendKey] = Field([], max_length=100)
+    """Give a row for each combination of these: `day`, `account`, `pool`, `agent`, `model`."""
 
 
 class SteerRequest(SessionQuery):

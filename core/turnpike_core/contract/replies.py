@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from turnpike_core.contract.events import Envelope
 from turnpike_core.contract.inputs import Decision, InputKind
-from turnpike_core.contract.turns import Phases, TurnState, Usage
+from turnpike_core.contract.turns import HeldBy, Phases, TurnState, Usage
 from turnpike_core.values.jsonio import JsonObject
 
 
@@ -26,6 +26,7 @@ class SessionRecord(TypedDict):
     updated_at_ms: int
     pool: str
     parent_session_id: NotRequired[str]
+    account: NotRequired[str]
 
 
 class WarningFields(TypedDict):
@@ -101,6 +102,8 @@ class ResultReply(TypedDict):
     """The session."""
     state: TurnState
     """`waiting`, `queued`, `running`, `needs_input` or `settled`."""
+    held_by: NotRequired[HeldBy]
+    """Present while the limit of its `account` or its `pool` keeps it queued."""
     pool: str
     """Its pool."""
     handler: str | None
@@ -109,6 +112,8 @@ class ResultReply(TypedDict):
     """When it was admitted."""
     phases_ms: Phases
     """The time that it has spent waiting, queued, starting and running, and parked as `needs_input`."""
+    cost_usd: float | None
+    """What this turn alone has spent so far; null if the agent's cost is unknown."""
     frames: FrameRange | None
     """Its `from_seq` and `next_seq` in the agent feed, once it has settled."""
     outcome: RunReply | None
@@ -130,6 +135,7 @@ class TurnStatus(TypedDict):
     pool: str
     handler: str | None
     since_ms: int
+    held_by: NotRequired[HeldBy]
 
 
 class LastTurnStatus(TypedDict):
@@ -312,3 +318,21 @@ class DiffReply(TypedDict):
     """For `git apply`."""
     truncated: bool
     """Whether files were left out of the patch or the list. What is there still applies."""
+
+
+class SpendRow(TypedDict):
+    day: NotRequired[str]
+    account: NotRequired[str]
+    pool: NotRequired[str]
+    agent: NotRequired[str]
+    model: NotRequired[str]
+    cost_usd: float
+    usage: Usage
+    estimated: bool
+
+
+class SpendReply(TypedDict):
+    total_cost_usd: float
+    """The sum of the rows."""
+    rows: list[SpendRow]
+    """Each has the `group_by` keys, `cost_usd`, `usage`, and whether some of its cost is `estimated`."""

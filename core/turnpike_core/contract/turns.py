@@ -9,12 +9,13 @@ from typing_extensions import TypedDict
 from turnpike_core.contract.attachments import Attachment
 from turnpike_core.contract.files import SentFile
 from turnpike_core.contract.live import LiveSettings
+from turnpike_core.contract.spending import Usage as Usage
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.values.jsonio import JsonObject
 
 TurnState = Literal["waiting", "queued", "running", "needs_input", "settled"]
-Usage = dict[str, int]
-"""Counts of tokens, by kind."""
+HeldBy = Literal["account", "pool"]
+"""Whose limit keeps a queued turn from the handlers."""
 AgentStopReason = NewType("AgentStopReason", str)
 """An agent's own name for why it stopped, which reaches callers as it is."""
 StopReason = Literal["end", "aborted", "error"] | AgentStopReason
@@ -106,6 +107,11 @@ class Outcome(BaseModel, frozen=True):
     extra: JsonObject = {}
     """Further fields of the reply, such as `structured_output`."""
 
+    @property
+    def own_tokens(self) -> Usage:
+        """The tokens of this turn alone."""
+        return self.tokens if self.tokens is not None else self.usage or {}
+
     def replace(self, **changes: Unpack[OutcomeChanges]) -> Self:
         """A copy with these fields changed. Unlike `model_copy`, this lets mypy check their names and types."""
         return self.model_copy(update=changes)
@@ -140,6 +146,8 @@ class Record(BaseModel, frozen=True):
     cost_usd: float = 0
     usage: Usage | None = None
     parent_session_id: str | None = None
+    account: str | None = None
+    """Empty for none; None until a turn has fixed it."""
     updated_at_ms: int = 0
 
 

@@ -8,9 +8,19 @@ from typing import Annotated, Literal, TypedDict, cast
 import zstandard
 
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.accounts import SpentBudget, named
 from turnpike_core.contract.requests import RunRequest
-from turnpike_core.contract.turns import Closing, Outcome, Phases, TurnSpec, TurnState
-from turnpike_core.errors import QueueFull, SessionExpired, TurnConflict, UnknownPool, UnknownSession, UnknownTurn
+from turnpike_core.contract.turns import Closing, HeldBy, Outcome, Phases, TurnSpec, TurnState
+from turnpike_core.errors import (
+    AccountConflict,
+    OverBudget,
+    QueueFull,
+    SessionExpired,
+    TurnConflict,
+    UnknownPool,
+    UnknownSession,
+    UnknownTurn,
+)
 from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import (
@@ -69,9 +79,11 @@ class TurnView:
     handler: str | None
     admitted_at_ms: int
     phases_ms: Phases
+    cost_usd: float
     frames: tuple[int, int] | None
     """For a settled turn, the `seq` of its first frame in the agent feed, and the `seq` after its last."""
     closing: Closing | None
+    held_by: HeldBy | None = None
 
 
 class _TurnFields(TypedDict, total=False):
@@ -107,15 +119,20 @@ class _AdmitReply:
         "conflict",
         "expired",
         "unknown_pool",
+        "other_account",
+        "over_budget",
         "session_full",
         "turn_full",
         "pool_full",
+        "account_full",
     ]
     effects: Effects
     session_id: str | None = None
     at_ms: int = 0
     pools: LuaList[str] = field(default_factory=list)
     pool: str = ""
+    account: str = ""
+    budget: SpentBudget | None = None
     limit: int | float = 0
 
 
@@ -134,6 +151,7 @@ def _admit(
     fields: _TurnFields,
     pool: str | None,
     pool_is_configured: bool,
+    account: str | None,
     relay: str | None,
     on_busy: str,
     only_if_live: bool,
@@ -159,6 +177,7 @@ class TurnProgress:
     starting_ms: int = 0
     running_ms: int = 0
     needs_input_ms: int = 0
+    cost_usd: float | None = None
 
     @property
     def phases(self) -> Phases:
@@ -177,6 +196,7 @@ class _StoredTurn(TurnProgress):
     """A settled turn has this in its closing instead."""
     fingerprint: str
     pool: str
+    held_by: HeldBy | None = None
     first: int | None = None
     next: int | None = None
     closing: Annotated[bytes, stored_as("attached")]
@@ -222,6 +242,7 @@ class Turns:
             fields=self._fields(new, len(prompt)),
             pool=request.pool,
             pool_is_configured=request.pool == "default" or request.pool in new.spec.live.pools,
+            account=request.account,
             on_busy=request.on_busy,
             only_if_live=new.only_if_live,
             new_conversation=request.new_conversation,
@@ -271,6 +292,15 @@ class Turns:
                 raise expired(new.session_id, reply.at_ms)
             case "unknown_pool":
                 raise unknown_pool(new.request.pool or "", [*reply.pools, *new.spec.live.pools])
+            case "other_account":
+                has = f"belongs to account {quoted(reply.account)}" if reply.account else "has no account"
+                raise AccountConflict(
+                    f"session {quoted(new.session_id)} {has}, as its first turn fixed; "
+                    f"omit account, or begin a new session for {quoted(new.request.account or '')}"
+                )
+            case "over_budget":
+                assert reply.budget
+                raise OverBudget(reply.budget.message)
             case "session_full":
                 raise QueueFull(
                     f"session {quoted(new.session_id)} has {self._settings.max_waiting} turns waiting, "
@@ -285,6 +315,11 @@ class Turns:
                 raise QueueFull(
                     f"pool {quoted(reply.pool)} has {reply.limit} turns queued, which is its max_queued; "
                     "try again later, or add handlers"
+                )
+            case "account_full":
+                raise QueueFull(
+                    f"{named(reply.account)} has {reply.limit} turns held for pool {quoted(reply.pool)}, which is "
+                    "max_queued; try again later, or raise the account's max_running"
                 )
 
     async def read(self, turn: TurnKey) -> TurnView | None:
@@ -303,8 +338,10 @@ class Turns:
             handler=stored.handler_name,
             admitted_at_ms=stored.admitted_at,
             phases_ms=stored.phases,
+            cost_usd=stored.cost_usd or (closing.outcome.cost_usd if closing else 0),
             frames=None if stored.first is None or stored.next is None else (stored.first, stored.next),
             closing=closing,
+            held_by=stored.held_by,
         )
 
     async def over(self, turns: Sequence[TurnKey]) -> list[TurnKey]:

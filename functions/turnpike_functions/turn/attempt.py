@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import TurnWarning
@@ -16,6 +17,7 @@ from turnpike_core.telemetry.tracing import Span
 from turnpike_functions.hosts.base import Host, Job
 from turnpike_functions.hosts.grant import Grant
 from turnpike_functions.turn.inbox import CutShort, Inbox
+from turnpike_functions.turn.meter import Meter
 from turnpike_functions.turn.report import Report
 
 _WARNINGS_OF_A_KIND = 20
@@ -56,6 +58,8 @@ class Attempt:
         self.held = Stopwatch()
         """Runs while the turn waits here for a person."""
         self.report = Report(settings.process_name, warnings=[*claim.spec.warnings, *claim.warnings])
+        contract = AGENTS[self.agent].contract
+        self.meter = Meter(contract.counting, contract.prices(claim.spec.live))
         self.jobs: set[Job] = set()
         """Their programs run only for as long as the lease is known to hold."""
         self.save_again: Callable[[], Awaitable[None]] | None = None
@@ -75,6 +79,7 @@ class Attempt:
             holds=self._holds_lease,
             is_late=self._is_late,
             on_refusal=self._note_refusal,
+            on_model_call=self.meter.proxied,
         )
         self._was_warm = False
 

@@ -50,7 +50,7 @@ async def converse(
         events.on_first_call = partial(health.login_accepted, attempt.agent)
     try:
         attempt.report.ending = await race(
-            agent.run(turn, events.emit, asker.verdict),
+            agent.run(turn, events.emit, asker.verdict, attempt.meter.reported),
             _follow_cuts(attempt.inbox, agent, asker),
             _follow_mail(attempt, agent, asker, recorder.checkpoints),
             asker.withdraw_abandoned(),
@@ -60,6 +60,7 @@ async def converse(
         raise
     except Exception as error:  # Whatever went wrong, the work so far is still to be saved.
         attempt.report.ending = Ending(Outcome().failed(as_turn_failure(error)))
+    attempt.meter.conclude(attempt.report.ending.outcome, attempt.report.ending.model)
     attempt.report.cut = attempt.inbox.cut
     if not ending_so_far(attempt.report).unfinished:
         asker.give_up_approval()
@@ -83,8 +84,8 @@ async def _follow_mail(attempt: Attempt, agent: RunningAgent, asker: Asker, chec
         await has_mail.wait()
         has_mail.clear()
         mail = await attempt.store.inboxes.read(attempt.lease, sent)
-        if mail.answered:
-            asker.hear(mail.answered)
+        if mail.answer:
+            asker.hear(mail.input_id, mail.answer)
         if message := mail.message:
             sent.add(message.key)
             has_mail.set()

@@ -35,15 +35,23 @@ local GRACE = 7 * DAY
 --   queued:<pool>:<agent>  zset    queued turns, by when they were queued
 --   held:<pool>            zset    those of them that the pool's limit holds back
 --   running:<pool>         set
+--   accounts               set     the names of the accounts that have turns queued or running
+--   account:<a>:running    set     `a` is a digest of the account's name; see _accounts.lua
+--   account:<a>:lanes      hash    "<pool>:<agent>" -> whether it is stalled
+--   account:<a>:<line>:<pool>:<agent>   zset   a lane's `queued` or `held` turns, in their order
+--   account_limits         hash    "=<name>" -> its limits
 --   refused                set     queued turns whose last handler's login the model's API refused
 --   inputs:<agent>         zset    turns with an open input, by when it was asked, in microseconds; see _inputs.lua
 --   input_deadlines        zset    the same turns of all agents, by when their inputs expire
 --   sessions:<agent>       zset    sessions, in the order of their creation
 --   expiry                 zset    sessions, by when they expire
---   lifetimes              zset    turns, feeds and notes of expired sessions, by when they are removed
+--   lifetimes              zset    turns, feeds, the ledger's days and notes of expired sessions, by when they go
 --   undelivered            zset    sessions with events that a sink has not had, by since when
 --   uncompressed           zset    format-2 sessions with settled events that are in no block, by since when
 --   spares                 zset    "<s> <blob>": a session's spare archives, by when they are let go; see _archive.lua
+--   ledger:<day>           hash    what was spent on a day, by account, pool, agent and model; see _ledger.lua
+--   spent:<day>            hash    account -> its cost on that day
+--   unentered              set     turns that an earlier release may settle without the ledger; see _spending.lua
 --   parcel:<name>          string  a spill: a question to the gate that is too large for NATS
 --   adopting, writes       string  see adopt.lua, and database.py
 --   trash, trash:blobs     sets    blob prefixes and single blobs to delete
@@ -151,7 +159,7 @@ end
 local function record(s)
   return fields(key('session', s), {
     'session_id', 'native_id', 'cwd', 'model', 'pool', 'status', 'turns', 'cost_usd', 'usage', 'parent_session_id',
-    'updated_at_ms',
+    'account', 'updated_at_ms',
   })
 end
 

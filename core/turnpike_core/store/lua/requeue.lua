@@ -34,8 +34,10 @@ end
 
 if args.overdue then
   count(turn, 1, 'lost')
+  boundary('closing the meter of turn ' .. turn.key, close_meter, turn)
 else
-  add_spending(turn, args.summary)
+  boundary('storing the spending of turn ' .. turn.key, store_reading, turn, args.reading)
+  end_attempt(turn, args.summary)
   for field, value in pairs(args.carried) do
     call('HSET', name, field, value)
   end
@@ -43,7 +45,7 @@ else
     call('SADD', key('refused'), turn.key)
   end
 end
-leave_pool(turn)
+give_up_places(turn)
 boundary('ending the pins of session ' .. turn.session, unpin_all, turn.session)
 call('HDEL', name, 'token', 'handler', 'handler_name')
 call('HSET', name, 'requeued_by', args.attempt_id, 'released', 1)
