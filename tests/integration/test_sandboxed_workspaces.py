@@ -5,6 +5,7 @@ import os
 import struct
 import subprocess
 from dataclasses import replace
+from unittest.mock import patch
 
 import nats
 import pytest
@@ -141,7 +142,6 @@ async def test_no_name_in_a_repository_makes_the_handler_read_or_run_anything(se
 
 @sandboxed
 async def test_a_pipe_or_a_huge_file_that_git_opens_costs_one_save(session):
-    sandboxed_repo._LOOK_SECONDS = 0.02
     await session.turn("a", "echo 1 > f")
     for junk, words in (
         ("mkfifo .gitignore", "delete any pipe"),
@@ -150,7 +150,8 @@ async def test_a_pipe_or_a_huge_file_that_git_opens_costs_one_save(session):
     ):
         workspace = await session.open("a")
         await session.sh(junk)
-        with pytest.raises(WorkspaceFailed, match=words):
+        patience = patch.object(sandboxed_repo, "_LOOK_SECONDS", 0.02 if "pipe" in words else 60)
+        with patience, pytest.raises(WorkspaceFailed, match=words):
             await workspace._snapshotter.capture(None)
     assert await session.turn("a", "ls -A; git init -q; mkfifo .git/index .git/commondir; chmod 0 .") == "f\n"
     assert await session.turn("a", "cat f") == "1\n"

@@ -83,6 +83,9 @@ class Host(ABC):
         """Why no program can be run here, and how to mend that."""
         return None
 
+    def shield(self) -> None:  # noqa: B027
+        """Keep the handler from following the links that isolated programs make. This blocks, and raises `OSError`."""
+
     def shown(self, path: Path, job: "Job") -> Path:
         """The path by which the handler may use a file that a request names, on behalf of the job.
 

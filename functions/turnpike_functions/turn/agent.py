@@ -31,6 +31,7 @@ async def driver_on_host(attempt: Attempt, driver: Driver) -> Driver:
         return driver
     spec, home = attempt.claim.spec, attempt.settings.homes_dir / attempt.claim.session
     attempt.grant.home = home
+    await in_thread(attempt.host.shield)  # If the cache was deleted, a restore would put links in an unshielded one.
     with boundary(f"deleting the home {home}"):
         await in_thread(homes.delete_if_condemned, home)
     return await driver.granting(attempt.grant, home, driver.entry.contract.config_model.parse(spec.config), spec.live)

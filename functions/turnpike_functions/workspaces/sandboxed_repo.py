@@ -65,15 +65,16 @@ async def _expire_when_idle(started: list[int], patience: asyncio.Timeout) -> No
     before, idle_looks = None, 0
     while idle_looks < _IDLE_LOOKS:
         await asyncio.sleep(_LOOK_SECONDS)
-        now = await in_thread(_cpu_if_asleep, started[0]) if started else None
+        now = await in_thread(_naps_if_asleep, started[0]) if started else None
         before, idle_looks = now, idle_looks + 1 if now is not None and now == before else 0
     patience.reschedule(0)
 
 
-def _cpu_if_asleep(pid: int) -> float | None:
-    """The seconds that git and its workers have used, if all of them sleep. Waiting for a disk is another state."""
+def _naps_if_asleep(pid: int) -> int | None:
+    """How often the threads of git and its workers have gone to sleep, if all of them sleep now."""
     with suppress(psutil.Error):
         processes = [git := psutil.Process(pid), *git.children()]
-        if all(process.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE) for process in processes):
-            return sum(sum(process.cpu_times()[:2]) for process in processes)
+        threads = [psutil.Process(thread.id) for process in processes for thread in process.threads()]
+        if all(thread.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE) for thread in threads):
+            return sum(thread.num_ctx_switches().voluntary for thread in threads)
     return None
