@@ -176,9 +176,9 @@ async def test_a_clone_shares_no_file_and_holds_nothing_of_the_handlers(session)
         assert await session.turn("a", f"git fsck; git status -s; cat f; chmod 600 {pack}; : > {pack}") == "1"
         assert cached.read_bytes().startswith(b"PACK")
 
-        lost = origin.lfs_pointer("gone")
-        remove(origin.root / "lfs")
-        files = {".gitattributes": "*.bin filter=lfs", "a.bin": origin.lfs_pointer("large"), "b.bin": lost}
+        files = {".gitattributes": "a.bin filter=lfs\nb filter=crash", "a.bin": origin.lfs_pointer("large"), "b": "1"}
+        crash = {"GIT_CONFIG_KEY_1": "filter.crash.smudge", "GIT_CONFIG_VALUE_1": "git lfs logs boomtown >&2; cat"}
+        os.environ.update(crash, GIT_CONFIG_COUNT="2")
         session.stored, os.environ["GIT_TEMPLATE_DIR"] = None, str(template)
         path = (await session.open("b", repo=origin.create("large", files))).path
     assert (path / "a.bin").read_text() == "large"

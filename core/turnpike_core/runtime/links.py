@@ -15,7 +15,7 @@ def real_path(path: Path, confined_to: Path | None) -> Path:
     """
     if confined_to is None:
         return Path(os.path.realpath(path))
-    root, real, pending, followed = os.path.realpath(confined_to), "/", [], 0
+    root, real, pending, followed = os.path.realpath(confined_to), "/", list[str](), 0
 
     def push(more: Path) -> None:
         more = root / more.relative_to(confined_to) if more.is_relative_to(confined_to) else more

@@ -151,7 +151,7 @@ def _check_growth(measured: int, now: int) -> None:
 
 
 def _store_scrubbed(repo: SnapshotRepo, source: IO[bytes], size: int) -> str:
-    with tempfile.SpooledTemporaryFile(MiB, dir=repo.path) as scrubbed:
+    with tempfile.SpooledTemporaryFile(MiB, dir=str(repo.path)) as scrubbed:
         while source.tell() < size and (lines := source.read(min(MiB, size)) + source.readline(MiB)):
             scrubbed.write(scrub_credentials(lines))
         length = scrubbed.tell()

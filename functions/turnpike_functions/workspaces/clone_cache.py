@@ -137,7 +137,8 @@ class _BareClone:
         options = _FOR_SANDBOX if self._git.is_for_sandbox else ()
         await self._git.local(directory, "clone", "-q", "--no-checkout", "--origin=origin", *options, self.path, ".")
         if self._git.is_for_sandbox:
-            await in_thread(lambda: [(directory / ".git" / name).mkdir(exist_ok=True) for name in ("hooks", "info")])
+            for name in ("hooks", "info"):
+                await in_thread((directory / ".git" / name).mkdir, exist_ok=True)
         return found
 
     async def is_damaged(self) -> bool:

@@ -111,7 +111,8 @@ class _Cloning:
     async def fetch_lfs(self) -> None:
         for directory in self.repositories:
             self.warnings += await fetch_lfs(self._git, self._settings, self._workspace, directory)
-        await in_thread(delete_logs, self._workspace, self.repositories)
+        if self._git.is_for_sandbox:
+            await in_thread(delete_logs, self._workspace, self.repositories)
 
     async def _fill(self, submodule: Submodule) -> bool:
         """Clone a submodule. Returns False if the repository asks for it to be left empty."""

@@ -49,7 +49,7 @@ async def fetch_lfs(git: HandlerGit, settings: Settings, workspace: Path, direct
 
 
 def delete_logs(workspace: Path, repositories: Iterable[Path]) -> None:
-    """git-lfs logs each failure with git's variables, which may hold the handler's credentials. This blocks."""
+    """git-lfs logs a crash with git's variables, which may hold the handler's credentials. This blocks."""
     for directory in repositories:
         if found := git_directory(workspace, str(directory.relative_to(workspace) / ".git")):
             remove(found / "lfs" / "logs")
