@@ -8,25 +8,15 @@ import os
 import pytest
 
 from tests.harness import script
-from tests.harness.agents import AgentRig
 from tests.harness.tools import PI
+from tests.integration.pi_rig import PIXEL, codes
+from tests.integration.pi_rig import rig as rig  # the fixture
 from turnpike_core.errors import ModelNotFound, ModelNotPriced, TranscriptLost
 from turnpike_dev.environment import SYSTEM_PATH
 
 pytestmark = pytest.mark.tools
 
 REQUEST_USD = 0.0006  # pi's price for one answer of the scripted model
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
-
-
-@pytest.fixture
-async def rig(tmp_path, model):
-    async with AgentRig.open("pi", tmp_path, model) as rig:
-        yield rig
-
-
-def codes(ending):
-    return [warning.code for warning in ending.outcome.warnings]
 
 
 def program(path, text):

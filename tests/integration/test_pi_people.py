@@ -8,9 +8,10 @@ import uuid
 import pytest
 
 from tests.harness import script
-from tests.harness.agents import AgentRig, Listener
+from tests.harness.agents import Listener
 from tests.harness.waiting import until
-from tests.integration.test_pi_driver import PIXEL, codes
+from tests.integration.pi_rig import PIXEL, codes
+from tests.integration.pi_rig import rig as rig  # the fixture
 from turnpike_core.contract.attachments import TEXT, Attachment
 from turnpike_core.contract.inputs import Answer, Answered, Input
 from turnpike_core.contract.turns import TurnSpec
@@ -21,12 +22,6 @@ from turnpike_functions.turn.prompts import NOT_RUN_YET, Steer
 pytestmark = pytest.mark.tools
 
 UNTIL_GO = "touch waiting; timeout 60 sh -c 'until [ -e go ]; do sleep 0.02; done'; echo finished"
-
-
-@pytest.fixture
-async def rig(tmp_path, model):
-    async with AgentRig.open("pi", tmp_path, model) as rig:
-        yield rig
 
 
 class Judge(Listener):
