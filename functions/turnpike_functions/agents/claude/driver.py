@@ -24,7 +24,7 @@ from turnpike_functions.agents.claude.sdk import BUNDLED_CLI, SdkAdapter
 from turnpike_functions.agents.claude.setup import Setup
 from turnpike_functions.agents.claude.start import Start
 from turnpike_functions.agents.driver import Driver, ProcessFiles, Program, not_to_be_shared
-from turnpike_functions.agents.furniture import Furniture, clear, left_out_caveat
+from turnpike_functions.agents.furniture import Furniture, clear, left_out_caveat, vacate
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 from turnpike_functions.hosts.base import Command, Job
 from turnpike_functions.hosts.grant import Needs
@@ -85,6 +85,8 @@ class ClaudeDriver(Driver):
             names = self.transcript_files(turn.native_id)
             moves.lead_to(self.home, turn.native_id, names, is_sandboxed=self.is_sandboxed)
         setup = self._setup(turn)
+        if self.is_sandboxed and setup.gate:
+            vacate(Path(self.environment["HOME"]), sandbox.SHELL_PROFILES)
         options, shown = setup.options, self._as_shown(setup, turn, job)
         native_id = turn.native_id if turn.native_id and not options.fork_session else str(uuid.uuid4())
         cli = self._cli(shown, scratch)

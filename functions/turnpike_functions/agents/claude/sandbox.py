@@ -61,6 +61,8 @@ _LINKED = (
     # The rest of a marketplace is a clone, whose configuration may hold a token.
     *("plugins/cache", "plugins/marketplaces/*/.claude-plugin"),
 )
+SHELL_PROFILES = (".bash_login", ".bash_profile", ".bashrc", ".profile", ".zlogin", ".zprofile", ".zshenv", ".zshrc")
+"""The CLI runs these with no tool call, and they can change what an allowed command does."""
 _COPIED = ("plugins/installed_plugins.json", "plugins/known_marketplaces.json")
 _GIVE_A_KEY = "set ANTHROPIC_API_KEY, ANTHROPIC_AUTH_TOKEN or CLAUDE_CODE_OAUTH_TOKEN, or name a file with its _FILE"
 

@@ -8,13 +8,12 @@ from turnpike_core.agents.pi.contract import PiConfig
 from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import AgentStartFailed
-from turnpike_core.runtime import trees
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared, version_of
-from turnpike_functions.agents.furniture import Furniture, clear
+from turnpike_functions.agents.furniture import Furniture, clear, vacate
 from turnpike_functions.agents.pi import history, install, login, sandbox
 from turnpike_functions.agents.pi.home import Home
 from turnpike_functions.agents.pi.protocol import PiProtocol
@@ -47,7 +46,7 @@ class PiDriver(Driver):
         assert isinstance(self.granted, Furniture)
         user_home = Path(self.environment["HOME"])
         clear(self.home, but_for=["sessions"])
-        trees.remove(user_home / sandbox.SHARED_SKILLS)
+        vacate(user_home, [sandbox.SHARED_SKILLS])
         self.granted.put_in(user_home)
 
     async def problem(self, config: AgentConfig, live: LiveSettings, job: Job) -> str | None:
