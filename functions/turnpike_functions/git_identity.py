@@ -37,11 +37,11 @@ class GitIdentity:
             os.environ["EMAIL"] = settings.git_email
         if await _ask_git("config", "user.name"):
             return cls()
-        text = f"[user]\nname = {_quoted(settings.git_name)}\n"
+        text = f"[user]\nname = {quoted(settings.git_name)}\n"
         if os.environ.get("GIT_CONFIG_NOSYSTEM", "").lower() in ("", "0", "false", "no", "off"):
             if not (system := await _ask_git("config", "--system", "--edit")):  # The "editor" prints the file's path.
                 return cls()
-            text += f"[include]\npath = {_quoted(system)}\n"
+            text += f"[include]\npath = {quoted(system)}\n"
         # The file is not in a temporary directory, where a sandboxed agent could edit it to make git run commands
         # outside the sandbox.
         name = hashlib.sha256(data := os.fsencode(text)).hexdigest()[:16]
@@ -67,7 +67,7 @@ async def as_configuration(settings: Settings) -> bytes:
     """The identity that the handler's git has, for a sandbox, which sees none of that git's files."""
     name = await _ask_git("config", "user.name") or settings.git_name
     email = await _ask_git("config", "user.email") or os.environ.get("EMAIL") or settings.git_email
-    return os.fsencode(f"[user]\nname = {_quoted(name)}\nemail = {_quoted(email)}\n")
+    return os.fsencode(f"[user]\nname = {quoted(name)}\nemail = {quoted(email)}\n")
 
 
 async def _ask_git(*arguments: str) -> str:
@@ -79,7 +79,7 @@ async def _ask_git(*arguments: str) -> str:
     return ""
 
 
-def _quoted(value: str) -> str:
+def quoted(value: str) -> str:
     return '"' + value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 

@@ -3,6 +3,8 @@
 import pytest
 
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.turns import TurnSpec
+from turnpike_functions.turn.bus import as_reachable
 from turnpike_relay.iii_context import own_texts
 
 
@@ -27,3 +29,16 @@ def test_an_ipv6_address_keeps_its_brackets_and_a_missing_port_is_named():
 def test_an_address_that_the_command_cannot_reach_gets_no_flags(url, observes):
     text = told(url, observes=observes)
     assert (url in text, "iii SDK" in text, "--" in text) == (True, True, False)
+
+
+@pytest.mark.parametrize("url", ["ws://engine:49134", "ws://[::1]", "wss://engine.example/iii"])
+def test_a_sandbox_is_told_its_own_way_to_the_engine_or_nothing(url):
+    def context(url):
+        return "\n\n".join(("Skills at ws://kept", *own_texts(Settings(engine_url=url), observes=True)))
+
+    spec, inside = TurnSpec.model_construct(engine_url=url, iii_context=context(url)), "ws://127.0.0.1:24602"
+    allowed = as_reachable(spec, Settings(isolation="sandbox", allow_engine=True))
+    assert allowed.engine_url == inside
+    assert allowed.iii_context == (context(url).replace(url, inside) if "wss" in url else context(inside))
+    assert as_reachable(spec, Settings(isolation="sandbox")).iii_context is None
+    assert as_reachable(spec, Settings()) is spec

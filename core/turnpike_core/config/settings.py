@@ -22,6 +22,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from turnpike_core.agents import AGENTS
+from turnpike_core.net.destinations import Destination
 from turnpike_core.values.units import DAY, GiB, KiB, MiB, Name, Seconds, Size
 
 
@@ -47,6 +48,12 @@ def _mounts(mounts: tuple[str, ...]) -> tuple[str, ...]:
         if not re.fullmatch(r"/[^:\0]*(:ro|:rw)?", mount):
             raise ValueError(f"{mount!r} must be an absolute path, with `:rw` at its end if it is to be writable")
     return mounts
+
+
+def _destinations(entries: tuple[str, ...]) -> tuple[str, ...]:
+    for entry in entries:
+        Destination.parse(entry)
+    return entries
 
 
 WebSocketUrl = Annotated[str, _address("ws", "wss")]
@@ -178,7 +185,7 @@ class Settings(_WithExecutables):
     """Paths that every sandbox sees, separated by commas. One is read-only unless it ends in `:rw`."""
     sandbox_variables: Words = ()
     """The handler's variables that every sandbox gets, by name, separated by commas."""
-    allowed_domains: Words = ()
+    allowed_domains: Annotated[Words, AfterValidator(_destinations)] = ()
     """Where a sandbox may connect to, separated by commas: `example.com`, `*.example.com` or `example.com:8443`."""
     allow_git_push: bool = False
     """Let a sandbox push to its session's repository, with the handler's credentials."""

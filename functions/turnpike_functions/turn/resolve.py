@@ -18,6 +18,7 @@ from turnpike_core.errors import CostExceeded, FilesRefused, InvalidRequest
 from turnpike_core.store.claims import Claim, Preview
 from turnpike_core.values.text import quoted
 from turnpike_functions.turn import notices, prompts
+from turnpike_functions.turn.bus import as_reachable
 
 N = TypeVar("N", int, float)
 
@@ -104,7 +105,7 @@ def resolve(claim: Claim, contract: AnyContract, settings: Settings) -> Resolved
         raise FilesRefused(f"files: the turn would run in {quoted(own_cwd or cwd)}, and {NOT_WITH_CWD}")
     new_conversation = request.new_conversation and not claim.continuing
     return ResolvedTurn(
-        spec=spec,
+        spec=as_reachable(spec, settings),
         model=own_model or model,
         native_id=None if new_conversation else record.native_id,
         continuing=claim.continuing,

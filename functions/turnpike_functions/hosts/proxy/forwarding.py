@@ -38,7 +38,7 @@ async def forward(
     `on_sent` is told whether the server has the request. Raises `Unreachable` if the server gives no answer.
     """
     if call.body is None:
-        async with _connection(outside, call.origin) as server:
+        async with connection(outside, call.origin) as server:
             await _stream_request(visit, call, server)
             await race(_take_answer(call, server, take), visit.left())
     else:
@@ -76,7 +76,7 @@ async def _exchange(visit: Visit, outside: Outside, call: Call, take: Take, on_s
     request = addressed(call.origin, call.method, call.target, call.headers + length)
     while True:
         kept = outside.reuse(call.origin)
-        async with _connection(outside, call.origin, kept) as server:
+        async with connection(outside, call.origin, kept) as server:
             await visit.holding()
             on_sent(True)
             try:
@@ -109,9 +109,11 @@ async def _take_answer(call: Call, server: Peer, take: Take) -> None:
 
 
 @asynccontextmanager
-async def _connection(outside: Outside, origin: Origin, kept: Peer | None = None) -> AsyncIterator[Peer]:
+async def connection(
+    outside: Outside, origin: Origin, kept: Peer | None = None, *, for_http: bool = True
+) -> AsyncIterator[Peer]:
     try:
-        server = kept or await outside.connect(origin, for_http=True)
+        server = kept or await outside.connect(origin, for_http=for_http)
     except OSError as error:
         raise Unreachable(origin, error) from None
     try:

@@ -10,8 +10,10 @@ _SHORTEST = 8  # Masking a stand-in such as "none" would only garble the answer.
 class Mask:
     """Overwrites secrets in a stream, whose length stays the same."""
 
-    def __init__(self, secrets: Iterable[str] = ()) -> None:
-        plain = [secret for secret in secrets if len(secret) >= _SHORTEST]
+    def __init__(self, secrets: Iterable[str] = (), header_values: Iterable[str] = ()) -> None:
+        """A header's value may be quoted without its first word, such as `Bearer`."""
+        parts = [part for value in header_values for part in (value, value.rpartition(" ")[2])]
+        plain = [secret for secret in (*secrets, *parts) if len(secret) >= _SHORTEST]
         forms = {form.encode(errors="surrogateescape") for secret in plain for form in _forms(secret)}
         self._secrets = sorted(forms, key=len, reverse=True)
         self.held = b""

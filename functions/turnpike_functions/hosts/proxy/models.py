@@ -114,13 +114,7 @@ class ModelRoute:
             if succeeded:
                 mask = Mask([key] if len(key) >= _REAL_KEY_LENGTH else [])
             else:
-                mask = Mask(
-                    [
-                        key,
-                        *api.headers.values(),
-                        *(value.split()[-1] for value in api.headers.values() if value.strip()),
-                    ]
-                )
+                mask = Mask([key], api.headers.values())
             headers = [pair for pair in end_to_end(response.headers) if pair[0] not in (b"set-cookie", b"alt-svc")]
             await pass_back(visit, response, server, headers, mask, tally.feed)
 

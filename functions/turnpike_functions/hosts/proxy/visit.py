@@ -19,10 +19,6 @@ _NAMED_CHARACTERS = 200
 class Refused(Exception):
     """The message goes to the sandbox, and to the turn's warnings."""
 
-    def __init__(self, message: str, status: int = HTTPStatus.FORBIDDEN) -> None:
-        super().__init__(message)
-        self.status = status
-
 
 def named(target: bytes) -> str:
     """What a sandbox asked for, without the parts that may be secret."""
@@ -31,9 +27,9 @@ def named(target: bytes) -> str:
 
 
 class Visit:
-    def __init__(self, client: Peer, current: Callable[[], Grant]) -> None:
+    def __init__(self, client: Peer, current: Callable[[], Grant], *, wants_body: bool = True) -> None:
         self.client, self.grant, self._current = client, current(), current
-        self._moved_at = time.monotonic()
+        self._wants_body, self._moved_at = wants_body, time.monotonic()
 
     @property
     def is_over(self) -> bool:
@@ -56,6 +52,7 @@ class Visit:
     async def limited(self, silent_seconds: float) -> AsyncIterator[None]:
         """Raises `TimeoutError` once nothing has moved for so long, or when the grant is taken away."""
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def review() -> None:
             nonlocal timer
@@ -93,7 +90,7 @@ class Visit:
         client, unsent = self.client, self.client.http.they_are_waiting_for_100_continue
         headers = [("content-type", content_type), ("content-length", str(len(body)))]
         head = h11.Response(status_code=status, reason=HTTPStatus(status).phrase, headers=headers)
-        await client.send(head, h11.Data(body), h11.EndOfMessage())
+        await client.send(head, *([h11.Data(body)] if self._wants_body else []), h11.EndOfMessage())
         if client.http.their_state is h11.SEND_BODY and not unsent:
             async for _ in client.body():  # Closing with unread bytes would reset the connection, and lose the answer.
                 pass

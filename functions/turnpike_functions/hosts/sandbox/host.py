@@ -19,7 +19,7 @@ from turnpike_core.values.units import MiB
 from turnpike_functions import git_identity
 from turnpike_functions.guard import Guard
 from turnpike_functions.hosts.base import SEALED, Child, Command, Host, Job, OnStderr
-from turnpike_functions.hosts.grant import ENGINE_PORT, PROXY_PORT, Grant, passed_on
+from turnpike_functions.hosts.grant import Grant, passed_on
 from turnpike_functions.hosts.local import start_child
 from turnpike_functions.hosts.proxy import Proxy
 from turnpike_functions.hosts.sandbox import launcher, mounts, proof
@@ -27,7 +27,6 @@ from turnpike_functions.hosts.sandbox.child import SandboxedChild
 from turnpike_functions.hosts.sandbox.mounts import Mount, View
 from turnpike_functions.hosts.sandbox.shield import Shield
 
-_PORTS = (PROXY_PORT, ENGINE_PORT)
 _USER = "agent"
 _SHARED_MEMORY_BYTES = 256 * MiB  # This is memory that no process is charged for.
 # `--new-session` is left out: the program has no terminal, and the guard knows an agent's helpers by their session.
@@ -87,7 +86,7 @@ class SandboxHost(Host):
 
     async def spawn(self, command: Command, job: Job, on_stderr: OnStderr) -> Child:
         await job.make_scratch()
-        bubblewrap = await in_thread(self._lay_out, job)
+        bubblewrap = await in_thread(self._lay_out, job, git_routes=await self._proxy.git_configuration(job.grant))
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours, theirs, open(os.memfd_create("order"), "wb") as order:  # noqa: PTH123
             order.write(self._order(command, job))
@@ -99,7 +98,7 @@ class SandboxHost(Host):
             child = await start_child(SandboxedChild(on_stderr), outside, job, passed)
             theirs.close()
             try:
-                await child.launched(ours, _PORTS, partial(self._proxy.serve, grant=lambda: job.grant))
+                await child.launched(ours, self._proxy.ports, partial(self._proxy.serve, grant=lambda: job.grant))
             except BaseException:
                 await child.abandon()
                 raise
@@ -109,7 +108,7 @@ class SandboxHost(Host):
         """What the launcher is to do. The guard's tags go along, since a driver may pass them on."""
         grant = job.grant
         inherited = grant.environment or passed_on(os.environ, self.settings) | {"HOME": "/tmp"}
-        changed = {**(inherited if command.inherit else {}), "USER": _USER, **self._proxy.variables(grant)}
+        changed = {**(inherited if command.inherit else {}), "USER": _USER, **self._proxy.variables()}
         merged = guarded(
             {name: value for name, value in (changed | {**command.variables}).items() if value is not None}
         )
@@ -123,9 +122,11 @@ class SandboxHost(Host):
         if any(not name or b"=" in name for name in variables):
             raise OSError("illegal environment variable name")
         # The kernel's refusal would hit the agent too, so it lies beyond the limit at which a command is ended.
-        return marshal.dumps((argv, bytes(command.cwd), variables, _PORTS, 2 * self.settings.max_turn_processes))
+        return marshal.dumps(
+            (argv, bytes(command.cwd), variables, self._proxy.ports, 2 * self.settings.max_turn_processes)
+        )
 
-    def _lay_out(self, job: Job, view: View | None = None) -> list[str | Path]:
+    def _lay_out(self, job: Job, view: View | None = None, git_routes: bytes = b"") -> list[str | Path]:
         """Make a sandbox's own files, and give bubblewrap's command. Nothing is mounted from or on what one has had."""
         assert job.scratch
         self.shield()
@@ -137,7 +138,7 @@ class SandboxHost(Host):
         argv: list[str | Path] = [self.bubblewrap or self.settings.bwrap_executable, *_ISOLATION]
         argv += ["--bind", self._shield.plain(own / "tmp"), "/tmp"]
         argv += ["--bind", self._shield.plain(own / "var-tmp"), "/var/tmp"]
-        for name, text in self._etc(job.grant).items():
+        for name, text in self._etc(job.grant, git_routes).items():
             (own / name).write_bytes(text)
             argv += ["--ro-bind", own / name, f"/etc/{name}"]
         if (sealed := job.scratch / SEALED.name).exists():
@@ -150,13 +151,13 @@ class SandboxHost(Host):
         aside = [grant.set_aside] if grant.set_aside and grant.set_aside.exists() else []
         return View([*map(Mount, (*grant.needs.programs, *aside)), *own], self.common)
 
-    def _etc(self, grant: Grant) -> dict[str, bytes]:
+    def _etc(self, grant: Grant, git_routes: bytes) -> dict[str, bytes]:
         user, group, home = os.geteuid(), os.getegid(), grant.environment.get("HOME", "/tmp")
         return {
             "passwd": os.fsencode(f"{_USER}:x:{user}:{group}::{home}:/bin/bash\n"),
             "group": f"{_USER}:x:{group}:\n".encode(),
             "hosts": b"127.0.0.1 localhost sandbox\n::1 localhost\n",
-            "gitconfig": self._git_config,
+            "gitconfig": self._git_config + git_routes,
         }
 
 
