@@ -38,7 +38,7 @@ async def serve(
     configuration: Configuration,
     shutdown: Shutdown,
     drivers_for: Callable[[Settings], Mapping[str, Driver]] = Drivers,
-    open_host: Callable[[Settings], AbstractAsyncContextManager[Host]] = choice.open_host,
+    open_host: Callable[[Configuration], AbstractAsyncContextManager[Host]] = choice.open_host,
 ) -> None:
     settings = configuration.settings
     logs.name_process("handler", settings.process_name)
@@ -48,7 +48,7 @@ async def serve(
     async with AsyncExitStack() as stack:
         stack.enter_context(tracing.exporting(settings, "handler"))
         remove_own_variables()
-        host = await stack.enter_async_context(open_host(settings))
+        host = await stack.enter_async_context(open_host(configuration))
         host.guard.cover_children()
         identity = await GitIdentity.offer(settings)
         store = await stack.enter_async_context(Store.open(settings))

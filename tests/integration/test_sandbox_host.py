@@ -13,6 +13,7 @@ import pytest
 from tests.harness import own_process
 from tests.harness.sandbox import BWRAP
 from tests.harness.waiting import until
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_functions.hosts import choice
 from turnpike_functions.hosts.base import Command, Job, how_it_ended
@@ -24,10 +25,10 @@ pytestmark = pytest.mark.tools
 
 
 @asynccontextmanager
-async def opened(directory, **settings):
+async def opened(directory, file=None, **settings):
     defaults = {"isolation": "sandbox", "bwrap_executable": str(BWRAP), "data_dir": directory / "data"}
     choice.prepare_process(settings := Settings(**defaults | settings))
-    async with choice.open_host(settings) as host:
+    async with choice.open_host(Configuration(settings, file=file)) as host:
         yield host
 
 
@@ -165,6 +166,7 @@ async def test_a_sandbox_that_does_not_hold_says_how_to_mend_it(directory):
         ({"sandbox_mounts": [str(directory)]}, "would see data_dir"),
         ({"sandbox_mounts": [str(directory / "home")]}, "would see the handler's home"),
         ({"sandbox_mounts": [f"{directory}/rw/inner", f"{directory}/rw:rw"]}, "keep them apart"),
+        ({"sandbox_mounts": [f"{directory}/rw"], "file": directory / "rw" / "config.yaml"}, "see the configuration"),
     ]:
         async with opened(directory, **settings) as host:
             assert words in await host.problem()

@@ -15,6 +15,7 @@ from tests.harness.git_server import CREDENTIALS_ENV, GIT_ENV, PASSWORD, GitServ
 from tests.harness.sandbox import BWRAP
 from tests.harness.workspaces import Session
 from turnpike_core.blobs import open_blobs
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.files import SentFile
 from turnpike_core.contract.workspace import WorkspaceSource
@@ -86,7 +87,7 @@ def sandboxed(scenario):
                 sandbox_mounts=[f"{directory / 'shared'}:rw"],
             )
             choice.prepare_process(settings)
-            async with choice.open_host(settings) as host, await nats.connect(nats_url) as client:
+            async with choice.open_host(Configuration(settings)) as host, await nats.connect(nats_url) as client:
                 assert await host.problem() is None
                 blobs = open_blobs(Settings(prefix=f"t{os.urandom(6).hex()}"), client)
                 await scenario(Sandboxed(directory, blobs, host))

@@ -41,10 +41,9 @@ def as_warnings(findings: list[Finding]) -> list[Finding]:
 
 
 async def _host_and_agents(configuration: Configuration, drivers: list[Driver]) -> list[Finding]:
-    settings = configuration.settings
     async with AsyncExitStack() as stack:
         try:
-            host = await stack.enter_async_context(choice.open_host(settings))
+            host = await stack.enter_async_context(choice.open_host(configuration))
         except OSError as error:
             return [fault("disk", str(error))]
         if problem := await host.problem():

@@ -24,6 +24,8 @@ class Configuration:
     settings: Settings
     live: LiveSettings = field(default_factory=LiveSettings)
     agents: Mapping[str, AgentConfig] = field(default_factory=dict)
+    file: Path | None = field(default=None, compare=False)
+    """The file that it was read from, which may hold passwords."""
 
     def agent(self, name: str) -> AgentConfig:
         return self.agents.get(name) or AGENTS[name].contract.config_model()
@@ -56,7 +58,7 @@ def load(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Co
         agents[name] = file.parse(AGENTS[name].contract.config_model, stock)
     live = file.parse(LiveSettings, {key: file.values[key] for key in LiveSettings.model_fields if key in file.values})
     _check_free_form_keys(file, live)
-    return Configuration(settings, live, agents)
+    return Configuration(settings, live, agents, file.path if file.values else None)
 
 
 def _find(path: Path | None) -> YamlFile:

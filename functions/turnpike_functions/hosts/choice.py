@@ -2,6 +2,7 @@
 
 from contextlib import AbstractAsyncContextManager
 
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_functions.hosts.base import Host
 from turnpike_functions.hosts.local import LocalHost
@@ -15,9 +16,9 @@ def prepare_process(settings: Settings) -> None:
         unfit_process()
 
 
-def open_host(settings: Settings) -> AbstractAsyncContextManager[Host]:
-    if settings.isolation == "none":
+def open_host(configuration: Configuration) -> AbstractAsyncContextManager[Host]:
+    if configuration.settings.isolation == "none":
         return LocalHost.open()
     from turnpike_functions.hosts.sandbox.host import SandboxHost
 
-    return SandboxHost.open(settings)
+    return SandboxHost.open(configuration)

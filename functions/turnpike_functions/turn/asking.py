@@ -29,8 +29,8 @@ class Asker:
     def __init__(self, attempt: Attempt, turn: ResolvedTurn, recorder: Recorder) -> None:
         self._attempt, self._turn, self._recorder = attempt, turn, recorder
         self._report, self._inboxes, self._lease = attempt.report, attempt.store.inboxes, attempt.lease
-        self._approval = turn.answered if turn.answered and turn.answered.answer.decision == "allow" else None
-        """The one that the turn was continued with, until its call is made. A denial is in the prompt instead."""
+        self._approval = turn.approval
+        """Until its call is made."""
         self._open: tuple[str, asyncio.Future[Answer]] | None = None
         self._one_at_a_time, self._is_leaving = asyncio.Lock(), asyncio.Event()
         self._abandoned = asyncio.Queue[str]()

@@ -70,6 +70,11 @@ class ResolvedTurn:
         return prompts.CARRY_ON if self.continuing else prompts.words_of(self.spec)
 
     @property
+    def approval(self) -> Answered | None:
+        """The call that a person has allowed, and that the turn is continued to make. A denial is in `prompt` alone."""
+        return self.answered if self.answered and self.answered.answer.decision == "allow" else None
+
+    @property
     def attachments(self) -> list[Attachment]:
         """What goes with `prompt`, and so only once."""
         return [] if self.continuing else self.spec.attachments

@@ -39,14 +39,14 @@ class _Call:
 
 
 class Asking:
-    def __init__(self, setup: Setup, omissions: Omissions, answered: Answered | None = None) -> None:
+    def __init__(self, setup: Setup, omissions: Omissions, approval: Answered | None = None) -> None:
         self.put_off: set[str] = set()
         """The ids of the calls that must wait for the turn to be continued. After the first, that is every call."""
         self._setup, self._omissions = setup, omissions
         self._open: dict[str, _Call] = {}
         self._approved: dict[str, JsonObject] = {}
         """The arguments that a person allowed at the hook, by call id."""
-        self._awaited = answered.input if answered and answered.answer.decision == "allow" else None
+        self._awaited = approval.input if approval else None
         self._told: set[str] = set()
 
     def receive(self, event: JsonObject) -> Actions:

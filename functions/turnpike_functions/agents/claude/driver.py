@@ -124,9 +124,9 @@ class ClaudeDriver(Driver):
         return setup if planning is None else setup.continued(planning=planning)
 
     def _defer_allowed_call(self, turn: ResolvedTurn, permission_mode: str) -> Deferral | None:
-        if not turn.answered or turn.answered.answer.decision != "allow":
+        if not turn.approval:
             return None
-        call_id, transcript = turn.answered.input.function_call_id, self._home.main_file(turn.native_id)
+        call_id, transcript = turn.approval.input.function_call_id, self._home.main_file(turn.native_id)
         return Deferral.arm(transcript, call_id, permission_mode) if transcript else None
 
     def _cli(self, setup: Setup, scratch: Path) -> Command:

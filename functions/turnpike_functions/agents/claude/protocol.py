@@ -106,7 +106,7 @@ class ClaudeProtocol(AgentProtocol):
         self._state, self._translator = "running", Translator(turn.model)
         prompt_id = start.taken_up.entry_id if start.taken_up else str(uuid.uuid4())
         self._progress = Progress(prompt_id, self._progress.process_cost_usd)
-        self._asking = Asking(self._setup, self._omissions, turn.answered)
+        self._asking = Asking(self._setup, self._omissions, turn.approval)
         self._steering = Steering(self._setup, self._progress)
         # A slash command may change the model, the mode or the conversation.
         self._as_new &= not turn.prompt.lstrip().startswith("/")

@@ -68,9 +68,8 @@ class Asks:
         self._calls: dict[str, _Progress] = {}
         self._open: dict[str, _Ask] = {}
         self._mcp_servers: list[JsonObject] = []
-        self._allowed_earlier: Call | None = None
-        if turn.answered and turn.answered.answer.decision == "allow":
-            self._allowed_earlier = Call(turn.answered.input.function_id, turn.answered.input.args)
+        approval = turn.approval
+        self._allowed_earlier = Call(approval.input.function_id, approval.input.args) if approval else None
 
     @property
     def is_working(self) -> bool:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from turnpike_core.config.settings import Settings
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.runtime.children import guarded
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.units import MiB
@@ -41,9 +41,12 @@ _SEALING = ("--remount-ro", "/dev", "--remount-ro", "/")
 class SandboxHost(Host):
     isolates = True
 
-    def __init__(self, guard: Guard, scratch: Path, settings: Settings, proxy: Proxy, git_config: bytes) -> None:
+    def __init__(
+        self, guard: Guard, scratch: Path, configuration: Configuration, proxy: Proxy, git_config: bytes
+    ) -> None:
         super().__init__(guard, scratch)
-        self.settings, self._proxy, self._git_config = settings, proxy, git_config
+        self.settings = settings = configuration.settings
+        self.config_file, self._proxy, self._git_config = configuration.file, proxy, git_config
         self._own_roots = [path.resolve() for path in (settings.workspaces_dir, settings.homes_dir, scratch.parent)]
         shared = [mount.path.resolve() for mount in mounts.of_operator(settings) if mount.writable]
         self._shield = Shield([*self._own_roots, *shared], settings.homes_dir.resolve().parent / ".views")
@@ -53,10 +56,10 @@ class SandboxHost(Host):
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: Settings) -> AsyncIterator[Self]:
-        scratch = Path(tempfile.mkdtemp(prefix="", dir=_scratch_root()))
+    async def open(cls, configuration: Configuration) -> AsyncIterator[Self]:
+        settings, scratch = configuration.settings, Path(tempfile.mkdtemp(prefix="", dir=_scratch_root()))
         async with Guard.start(remove=scratch) as guard, Proxy.open(settings) as proxy:
-            yield cls(guard, scratch, settings, proxy, await git_identity.as_configuration(settings))
+            yield cls(guard, scratch, configuration, proxy, await git_identity.as_configuration(settings))
 
     async def problem(self) -> str | None:
         if self._is_proven:

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from turnpike_core.config.settings import Settings
 from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.hosts.base import Command, Job, how_it_ended
 from turnpike_functions.hosts.sandbox import mounts
@@ -65,18 +64,23 @@ def _unfit_files(host: "SandboxHost") -> str | None:
         host.common = mounts.View(mounts.for_all(settings))
     except OSError as error:
         return f"sandbox_mounts: {error}"
-    for what, path in _private(settings, host.scratch):
+    for what, path in _private(host):
         if host.common.shows(path.resolve()):
             return f'every sandbox would see {what}, "{path}"; move that, or narrow sandbox_mounts'
     return None
 
 
-def _private(settings: Settings, scratch: Path) -> Iterator[tuple[str, Path]]:
+def _private(host: "SandboxHost") -> Iterator[tuple[str, Path]]:
+    settings, scratch = host.settings, host.scratch
     yield from (("data_dir", settings.data_dir.expanduser()), ("workspace_root", settings.workspaces_dir))
     yield from (("the handler's temporary directory", scratch), ("the machine's processes", Path("/proc")))
     if (home := Path.home()).is_dir():
         yield "the handler's home", home
-    files = {"tls_key": settings.tls_key, "nats_credentials": settings.nats_credentials}
+    files = {
+        "tls_key": settings.tls_key,
+        "nats_credentials": settings.nats_credentials,
+        "the configuration": host.config_file,
+    }
     yield from ((name, path) for name, path in files.items() if path)
 
 
