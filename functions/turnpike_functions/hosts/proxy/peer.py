@@ -11,7 +11,7 @@ Headers = list[tuple[bytes, bytes]]
 
 PIECE_BYTES = 64 * KiB
 _MAX_HEAD_BYTES = 64 * KiB
-_EVENTS_AT_ONCE = 16
+_EVENTS_AT_ONCE, _CHUNKS_AT_ONCE = 4, 8
 _HOP_BY_HOP = (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"expect", b"host")
 _FRAMING = (b"content-length", b"transfer-encoding")
 
@@ -27,11 +27,8 @@ class Peer:
         self._events += 1
         if self._events % _EVENTS_AT_ONCE == 0:
             await asyncio.sleep(0)
-        try:
-            while not isinstance(event := self.http.next_event(), h11.Event):
-                self.http.receive_data(await self.reader.read(PIECE_BYTES))
-        except h11.RemoteProtocolError:  # Its message may quote a header.
-            raise ConnectionError("the connection was closed early, or did not carry HTTP") from None
+        while not (event := self._buffered()):
+            self.http.receive_data(await self.reader.read(PIECE_BYTES))
         return event
 
     async def response(self) -> h11.Response:
@@ -44,8 +41,13 @@ class Peer:
     async def body(self) -> AsyncIterator[bytes]:
         if self.http.they_are_waiting_for_100_continue:
             await self.send(h11.InformationalResponse(status_code=100, headers=[]))
-        while isinstance(event := await self.receive(), h11.Data):
-            yield bytes(event.data)
+        event: h11.Event | None = None
+        while isinstance(event := event or await self.receive(), h11.Data):
+            chunks = []  # Those that came together go on together, which saves writes here and reads there.
+            while isinstance(event, h11.Data):
+                chunks.append(event.data)
+                event = self._buffered() if len(chunks) < _CHUNKS_AT_ONCE else None
+            yield b"".join(chunks)
 
     async def send(self, *events: h11.Event) -> None:
         try:
@@ -69,6 +71,13 @@ class Peer:
     def abort(self) -> None:
         """Unlike a close, this never waits for a peer that does not read."""
         self.writer.transport.abort()
+
+    def _buffered(self) -> h11.Event | None:
+        try:
+            event = self.http.next_event()
+        except h11.RemoteProtocolError:  # Its message may quote a header.
+            raise ConnectionError("the connection was closed early, or did not carry HTTP") from None
+        return event if isinstance(event, h11.Event) else None
 
 
 def header(message: h11.Request | h11.Response, name: bytes) -> bytes:
