@@ -8,7 +8,7 @@ import h11
 import pytest
 
 from tests.harness.proxy import answer_to, certified, http_server, proxied, replying
-from tests.harness.waiting import until
+from tests.harness.waiting import scaled, until
 from turnpike_functions.hosts.grant import ModelApi, Needs
 from turnpike_functions.hosts.keys import Key
 from turnpike_functions.hosts.proxy import clients, models
@@ -161,7 +161,7 @@ async def test_a_client_that_does_not_read_holds_the_api_back(inside, api):
 
 async def test_an_api_that_is_down_or_silent_shows_as_a_lost_connection(api, caplog):
     api.respond = replying(status=None, then_hangs=True)
-    async with proxied(idle_seconds=0.2) as inside:
+    async with proxied(idle_seconds=scaled(1)) as inside:
         with socket.socket() as unheard:
             unheard.bind(("127.0.0.1", 0))
             for port in (unheard.getsockname()[1], api.port):
@@ -215,7 +215,6 @@ async def test_heads_and_bodies_are_bounded(inside, api, monkeypatch):
 
 async def test_connections_past_the_limit_wait_and_silent_ones_make_way(api, monkeypatch):
     monkeypatch.setattr(clients, "_MOST", 8)
-    monkeypatch.setattr(clients, "_IDLE_SECONDS", 0.2)
     api.respond = replying(START, then_hangs=True)
     async with proxied() as inside:
         grant_apis(inside, f"http://127.0.0.1:{api.port}")
