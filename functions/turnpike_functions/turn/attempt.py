@@ -9,6 +9,7 @@ from turnpike_core.agents import AGENTS
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import TurnWarning
+from turnpike_core.errors import BudgetExceeded, CostExceeded
 from turnpike_core.store import Store
 from turnpike_core.store.claims import Claim
 from turnpike_core.store.keys import agent_of
@@ -16,7 +17,7 @@ from turnpike_core.store.leases import Lease
 from turnpike_core.telemetry.tracing import Span
 from turnpike_functions.hosts.base import Host, Job
 from turnpike_functions.hosts.grant import Grant
-from turnpike_functions.turn.inbox import CutShort, Inbox
+from turnpike_functions.turn.inbox import CutShort, Fail, Inbox
 from turnpike_functions.turn.meter import Meter
 from turnpike_functions.turn.report import Report
 
@@ -121,10 +122,16 @@ class Attempt:
             span.note(warm=self._was_warm)
 
     def _holds_lease(self) -> bool:
-        return time.monotonic() < self.lease.deadline and not self.over.is_set()
+        return time.monotonic() < self.lease.deadline and not self._is_shut_in
 
     def _is_late(self) -> bool:
-        return time.monotonic() >= self.lease.deadline and not self.over.is_set()
+        return time.monotonic() >= self.lease.deadline and not self._is_shut_in
+
+    @property
+    def _is_shut_in(self) -> bool:
+        """An agent that is out of money gets a few seconds to end, in which its commands must not go on spending."""
+        cut = self.inbox.cut
+        return self.over.is_set() or (isinstance(cut, Fail) and isinstance(cut.error, BudgetExceeded | CostExceeded))
 
     def _note_refusal(self, message: str) -> None:
         self.warn(TurnWarning(code="proxy_refused", message=message))
