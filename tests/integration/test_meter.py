@@ -11,6 +11,7 @@ from tests.harness.waiting import until
 from tests.integration.test_guard import guard, read_processes, states, watched  # noqa: F401 (a fixture)
 from turnpike_core.values.units import MiB
 from turnpike_functions.guard import table
+from turnpike_functions.guard.pace import Pace
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells shared memory apart")
 
@@ -68,7 +69,7 @@ async def test_shared_pages_count_once_and_files_not_at_all_and_are_not_measured
         meter = tree.meter(70 * MiB, None)
         monkeypatch.setattr("turnpike_functions.guard.meter._CONFIRMING_REST", 10**9)
         assert meter.look() is None
-        assert meter.used_bytes > 40 * MiB
+        assert meter.used["memory"] > 40 * MiB
         monkeypatch.delattr(table, "proportional_bytes")
         assert meter.look() is None
 
@@ -91,3 +92,15 @@ async def test_processes_that_start_after_a_look_count_and_as_many_commands_end_
         assert (overstep.resource, overstep.used, overstep.largest) == ("processes", 9, "sleep 61")
         meter.end(overstep)
         assert sum(states([daemon]) == {"running"} for daemon in daemons) == 3
+
+
+def test_a_tree_is_measured_only_when_the_machines_total_has_moved_or_the_last_look_is_old():
+    assert table.machine_bytes() > 10 * MiB
+    assert table.machine_threads() >= len(table.pids())
+    pace = Pace(100, total=1000, now=0)
+    assert [pace.is_due(total, 1) for total in (1030, 1000, 1030, 970)] == [False, False, False, True]
+    pace.looked(80, 1000, now=2)
+    assert (pace.is_rising, pace.is_due(1000, 3)) == (True, True)
+    pace.looked(80, 1000, now=3)
+    assert [pace.is_due(1000, 4), pace.is_due(1000, 60), pace.is_due(1011, 4)] == [False, True, True]
+    assert [pace.is_due(99, 60), pace.is_due(None, 4)] == [False, True]

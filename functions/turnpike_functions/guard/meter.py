@@ -33,8 +33,8 @@ class Meter:
 
     def __init__(self, members: TreeMembers, max_bytes: int | None, max_threads: int | None) -> None:
         self._members, self._max_bytes, self._max_threads = members, max_bytes, max_threads
-        self.used_bytes = 0
-        """An estimate, as of the last look."""
+        self.used: dict[Resource, int] = {"memory": 0, "processes": 0}
+        """Estimates, as of the last look."""
         self._strangers: set[int] = set()
         self._overcounted: dict[Row, int] = {}
         self._strangers_until = self._overcounted_until = 0.0
@@ -46,7 +46,8 @@ class Meter:
         found = self._members.find(table.rows(pids - self._strangers))
         self._strangers = pids - {process.pid for process in found}
         sizes = {process: table.size(process.pid) for process in found}
-        if self._max_threads and sum(size.threads for size in sizes.values()) > self._max_threads:
+        self.used["processes"] = sum(size.threads for size in sizes.values())
+        if self._max_threads and self.used["processes"] > self._max_threads:
             return blame("processes", {process: size.threads for process, size in sizes.items()}, self._max_threads)
         if self._max_bytes:
             return self._weigh({process: size.resident for process, size in sizes.items()}, self._max_bytes)
@@ -66,18 +67,18 @@ class Meter:
     def _weigh(self, resident: Mapping[Row, int], limit: int) -> Overstep | None:
         """Resident sizes are cheap to read, but count files, and a shared page once for each process that has it."""
         overcounted = self._overcounted if time.monotonic() < self._overcounted_until else {}
-        self.used_bytes = sum(max(0, most - overcounted.get(process, 0)) for process, most in resident.items())
-        if self.used_bytes <= limit:
+        self.used["memory"] = sum(max(0, most - overcounted.get(process, 0)) for process, most in resident.items())
+        if self.used["memory"] <= limit:
             return None
         began = time.thread_time()
         shares = {process: table.proportional_bytes(process.pid, most) for process, most in resident.items()}
         if sum(shares.values()) > limit:  # A child that is just starting shows all of its parent's memory as its own.
             shares = {process: min(n, table.proportional_bytes(process.pid, n)) for process, n in shares.items()}
-        self.used_bytes = sum(shares.values())
+        self.used["memory"] = sum(shares.values())
         self._overcounted = {process: most - shares[process] for process, most in resident.items()}
         rest = min(_LONGEST_REST_SECONDS, _CONFIRMING_REST * (time.thread_time() - began))
         self._overcounted_until = time.monotonic() + rest
-        return blame("memory", shares, limit) if self.used_bytes > limit else None
+        return blame("memory", shares, limit) if self.used["memory"] > limit else None
 
 
 def blame(resource: Resource, shares: Mapping[Row, int], limit: int) -> Overstep:

@@ -1,6 +1,7 @@
 """The machine's process table. Every turn reads it, so Linux gets a path that costs one small read a process."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -54,19 +55,30 @@ def size(pid: int) -> Size:
 def proportional_bytes(pid: int, otherwise: int) -> int:
     """A process's share of the memory that no file backs. Linux walks all of its pages for this."""
     try:
-        lines = _read(f"/proc/{pid}/smaps_rollup").splitlines()
+        share = _bytes_named(rb"Pss_Anon|Pss_Shmem", _read(f"/proc/{pid}/smaps_rollup"))
     except OSError:
         return otherwise if size(pid).resident else 0
-    shares = [int(line.split()[1]) * 1024 for line in lines if line.startswith((b"Pss_Anon:", b"Pss_Shmem:"))]
-    return sum(shares) if shares else otherwise
+    return otherwise if share is None else share
 
 
-def machine_may_have(threads: int) -> bool:
-    """False if the whole machine has fewer threads than this, which one small read shows."""
+def machine_threads() -> int | None:
     try:
-        return not 0 < int(_read("/proc/loadavg").split()[3].partition(b"/")[2]) < threads
+        return int(_read("/proc/loadavg").split()[3].partition(b"/")[2]) or None
     except (OSError, IndexError, ValueError):
-        return True
+        return None
+
+
+def machine_bytes() -> int | None:
+    """All the memory that no file backs."""
+    try:
+        return _bytes_named(rb"AnonPages|Shmem", _read("/proc/meminfo")) or None
+    except OSError:
+        return None
+
+
+def _bytes_named(names: bytes, listing: bytes) -> int | None:
+    found = re.findall(rb"\n(?:%s): +(\d+) kB" % names, listing)
+    return 1024 * sum(map(int, found)) if found else None
 
 
 def _read(path: str) -> bytes:

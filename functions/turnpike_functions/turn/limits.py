@@ -18,11 +18,11 @@ from turnpike_core.runtime.tasks import Background
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
 from turnpike_core.snapshots.scrub import scrub_credentials
-from turnpike_core.values.units import GiB
 from turnpike_functions.cache import Cache
 from turnpike_functions.disk import disk_usage
-from turnpike_functions.guard.meter import Meter, Overstep
-from turnpike_functions.guard.table import machine_may_have
+from turnpike_functions.guard import table
+from turnpike_functions.guard.meter import Meter, Overstep, Resource
+from turnpike_functions.guard.pace import Pace
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.ending import ending_so_far
 from turnpike_functions.turn.inbox import Fail
@@ -32,9 +32,8 @@ from turnpike_functions.workspaces import Workspaces
 _HELD_POLL_SECONDS = 0.1
 _DISK_SECONDS = 1.0
 _DISK_REST = 50  # The pause after a measurement is this multiple of its duration.
-_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.25, 2.0
-_COUNT_SECONDS = 1.0
-_GROWTH_PER_SECOND = GiB  # The next look is due when memory that grew this fast would reach the limit.
+_STEADY_SECONDS, _RISING_SECONDS = 1.0, 0.25
+_TOTALS = {"memory": table.machine_bytes, "processes": table.machine_threads}
 _GRACE_SECONDS = 1.0  # An agent that is itself too large has this long to say what it has spent.
 
 
@@ -107,11 +106,14 @@ async def _disk_used(attempt: Attempt, workspaces: Workspaces) -> int:
 
 async def _limit_programs(attempt: Attempt, max_bytes: int | None, max_threads: int | None) -> NoReturn:
     """A turn's jobs run one after the other, so each has the whole of both limits."""
+    limits: dict[Resource, int | None] = {"memory": max_bytes, "processes": max_threads}
+    paces = {name: Pace(limit, _TOTALS[name](), time.monotonic()) for name, limit in limits.items() if limit}
     meters: dict[int, Meter] = {}
-    used_bytes = 0
     while True:
-        await asyncio.sleep(_seconds_to_next_look(max_bytes, used_bytes, counts=bool(max_threads)))
-        if not max_bytes and max_threads and not machine_may_have(max_threads):
+        is_rising = "memory" in paces and paces["memory"].is_rising
+        await asyncio.sleep(_RISING_SECONDS if is_rising else _STEADY_SECONDS)
+        now, totals = time.monotonic(), {name: _TOTALS[name]() for name in paces}
+        if not [name for name, pace in paces.items() if pace.is_due(totals[name], now)]:
             continue
         trees = {job.tree.leader: job.tree for job in attempt.jobs if job.tree.leader}
         meters = {leader: meters.get(leader) or tree.meter(max_bytes, max_threads) for leader, tree in trees.items()}
@@ -119,12 +121,8 @@ async def _limit_programs(attempt: Attempt, max_bytes: int | None, max_threads: 
             with boundary("measuring a turn's programs"):
                 if overstep := await in_thread(meter.look):
                     await _end_overstep(attempt, meter, overstep)
-        used_bytes = max((meter.used_bytes for meter in meters.values()), default=0)
-
-
-def _seconds_to_next_look(max_bytes: int | None, used_bytes: int, *, counts: bool) -> float:
-    longest = _COUNT_SECONDS if counts else _LONGEST_LOOK_SECONDS
-    return min(longest, max(_LOOK_SECONDS, (max_bytes - used_bytes) / _GROWTH_PER_SECOND)) if max_bytes else longest
+            for name, pace in paces.items():
+                pace.looked(meter.used[name], totals[name], now)
 
 
 async def _end_overstep(attempt: Attempt, meter: Meter, overstep: Overstep) -> None:
