@@ -217,6 +217,20 @@ async def test_a_directory_is_missing_unless_the_sandbox_has_it_and_a_pipe_is_no
     assert f'"{machine.root}"' in warning.message
 
 
+async def test_a_huge_transcript_is_not_read_and_a_pipe_among_the_litter_is_not_opened(machine):
+    await machine.move_in({KEY: SECRET})
+    await machine.start()
+    home, native_id = machine.driver.home, machine.program.protocol.native_id
+    machine.write(home / "plans/p.md", "")
+    os.truncate(machine.write(home / (main := f"projects/-w/{native_id}.jsonl"), ""), 1 << 40)
+    (home / "shell-snapshots").mkdir()
+    os.mkfifo(home / "shell-snapshots/pipe")
+
+    assert machine.driver.transcript_files(native_id) == [main]
+    assert not machine.driver._home.mend(native_id)
+    machine.program.files.clean_up(2)
+
+
 def transcript(home):
     output, plan = f"{home}/projects/-w/{ID}/tool-results/a.txt", f"{home}/plans/p.md"
     entries = [

@@ -36,7 +36,8 @@ _PROMPT_SECONDS = 1  # After a very short turn, the CLI may not have written its
 class ClaudeDriver(Driver):
     @cached_property
     def _home(self) -> Home:
-        return Home(self.home, self.settings.workspaces_dir)
+        max_bytes = self.settings.max_transcript_bytes if self.is_sandboxed else None
+        return Home(self.home, self.settings.workspaces_dir, max_bytes)
 
     def locate(self, named: str) -> Path:
         named = os.path.expanduser(named or BUNDLED_CLI)  # noqa: PTH111 (a `Path` raises for a user that does not exist)

@@ -46,8 +46,9 @@ class _Known:
 class Home:
     """The CLI's home directory. These methods use the disk, so call them in a thread."""
 
-    def __init__(self, path: Path, workspaces: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, workspaces: Path, max_bytes: int | None = None) -> None:
+        """A transcript of more than `max_bytes` is listed but never read. A sparse one of any size costs nothing."""
+        self.path, self._max_bytes = path, max_bytes
         self._projects = path / "projects"
         self._workspace = re.compile(re.escape(project_key_for_directory(workspaces)) + "-.*claude-[0-9a-f]{32}")
         self._known: OrderedDict[str, _Known] = OrderedDict()  # The least recently used conversation comes first.
@@ -70,13 +71,14 @@ class Home:
         return [file.relative_to(self.path).as_posix() for file in (*main, *beside)]
 
     def main_file(self, native_id: str | None) -> Path | None:
-        return next((self.path / name for name in self.transcript_files(native_id or "")), None)
+        main = [self.path / name for name in self.transcript_files(native_id or "")[:1]]
+        return next(iter(self._readable(main)), None)
 
     def mend(self, native_id: str) -> bool:
         """Make a conversation fit to resume, while no CLI has it open. Returns whether refused input was taken out."""
         if not NATIVE_ID.fullmatch(native_id):
             return False
-        main = self._main_files(native_id, self._remember(native_id, self._search(native_id)))
+        main = self._readable(self._main_files(native_id, self._remember(native_id, self._search(native_id))))
         return bool(main) and history.withdraw_refused_input(history.unite(main))
 
     def forget(self, native_id: str) -> None:
@@ -121,6 +123,9 @@ class Home:
     def _main_files(self, native_id: str, folders: list[str]) -> list[Path]:
         return [file for folder in folders if (file := self._projects / folder / f"{native_id}.jsonl").is_file()]
 
+    def _readable(self, files: list[Path]) -> list[Path]:
+        return [file for file in files if self._max_bytes is None or file.stat().st_size <= self._max_bytes]
+
     def _own_folders(self, native_id: str, folders: list[str]) -> Iterator[Path]:
         yield from (self.path / name / native_id for name in _KEPT)
         for folder in folders:
@@ -134,7 +139,7 @@ class Home:
             return []
         with self._lock:
             known = self._known.get(native_id) or _Known()
-        for path in main:
+        for path in self._readable(main):
             with suppress(FileNotFoundError):
                 _find_slugs(path, known)
         found = (
