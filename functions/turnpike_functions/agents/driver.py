@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, Protocol, Self
+from typing import NoReturn, Protocol, Self, cast
 
 from turnpike_core.agents.entry import AgentEntry
 from turnpike_core.config.settings import Settings
@@ -81,7 +81,7 @@ class Driver(ABC):
         """The variables that the agent's programs inherit."""
         self.home = entry.home(environment)
         """The directory that its transcripts lie under."""
-        self.outside = self
+        self.outside: Self = cast(Self, self)
         """The driver that has the operator's environment and home. That is another one only in a sandbox."""
         self.granted = Needs()
         """What `needs` asked for, in a sandbox."""
