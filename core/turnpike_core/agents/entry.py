@@ -46,6 +46,8 @@ class AgentEntry:
     """The environment variable that moves the agent's home, where its history files lie."""
     default_home: str
     """The agent's home when that variable is unset, relative to the user's home."""
+    ca_variables: tuple[str, ...] = ()
+    """The CLI's own variables that name a file of certificate authorities. A sandbox's proxy trusts those too."""
     project_configuration: tuple[str, ...]
     """The names of the files and directories in a project from which the CLI takes settings, code or instructions."""
     scripted_environment: Callable[[ScriptedRun], dict[str, str]]

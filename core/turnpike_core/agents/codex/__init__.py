@@ -45,6 +45,7 @@ ENTRY = AgentEntry(
     live_keys=CodexLiveKeys,
     home_variable="CODEX_HOME",
     default_home=".codex",
+    ca_variables=("CODEX_CA_CERTIFICATE",),
     project_configuration=(".codex", ".codex-plugin", ".agents", "AGENTS.md", "AGENTS.override.md"),
     scripted_environment=_scripted_environment,
     scripted_keys=(

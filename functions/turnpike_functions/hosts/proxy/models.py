@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import h11
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.errors import AgentStartFailed
 from turnpike_core.runtime.threads import detached
 from turnpike_core.values import jsonio
@@ -41,7 +42,7 @@ _FREE = {
 _PASSED = re.compile(
     rb"accept|content-type|user-agent|traceparent|tracestate|http-referer|originator|version|openai-beta"
     rb"|anthropic-(beta|version|dangerous-direct-browser-access)|(x-)?(session|conversation|thread)[-_](id|affinity)"
-    rb"|x-(app|title|client-app|client-request-id|(stainless|claude|codex|openai|opencode)-.*)"
+    rb"|x-(app|title|client-app|client-request-id|(stainless|openai|%s)-.*)" % "|".join(AGENTS).encode()
 )
 
 

@@ -12,6 +12,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import h11
 
+from turnpike_core.agents import AGENTS
 from turnpike_core.runtime.threads import detached
 from turnpike_functions.hosts.proxy.peer import Headers, Peer
 
@@ -20,7 +21,10 @@ _NEXT_ADDRESS_SECONDS = 4
 _IDLE_SECONDS = 60
 _MAX_IDLE = 32
 # OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR. The agents' CLIs and curl would read these.
-_CA_FILES = ("NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_CA_FILES = (
+    *("NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    *(name for entry in AGENTS.values() for name in entry.ca_variables),
+)
 
 
 class Trust(NamedTuple):
