@@ -2,21 +2,24 @@
 
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.harness import Fleet, scaled
+from tests.harness import Fleet, sandbox, scaled
 from tests.harness.fleet import FLEETS
 from tests.harness.inprocess import Deployment
 from tests.harness.redis_cluster import RedisCluster
-from tests.harness.tools import OPENCODE
+from tests.harness.tools import OPENCODE, is_ci
 from turnpike_core.runtime import boundaries
 from turnpike_core.runtime.cancellation import keep_cancellations
+from turnpike_core.runtime.trees import remove
 from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.model import ScriptedModel
 
 _UNMEASURED = ("e2e", "chaos", "releases")  # Their services are subprocesses.
+_OWN_ROOT = pytest.StashKey[Path]()
 _SHARED_FLEETS = {"running_fleet", "running_pooled"}
 
 
@@ -25,6 +28,13 @@ def pytest_configure(config):
     keep_cancellations()
     gc.set_threshold(20_000, 10, 10)  # As in a service.
     config.addinivalue_line("markers", "fleet(bus, redis_config, nats_config, forks): how the `fleet` fixture is built")
+    config.addinivalue_line("markers", "unsandboxed(reason): holds only on plain handlers")
+    if sandbox.ISOLATION not in (None, "none", "sandbox"):
+        raise pytest.UsageError("TEST_ISOLATION must be none or sandbox")
+    if os.geteuid() == 0 and not config.option.basetemp:
+        # Handlers that run as `nobody` could not enter pytest's own root, which every run of pytest closes again.
+        sandbox.let_in(root := Path(tempfile.mkdtemp(prefix="tests-")))
+        config.stash[_OWN_ROOT], config.option.basetemp = root, root / "t"
     config.addinivalue_line("filterwarnings", "ignore:register_trigger is deprecated:DeprecationWarning")
     if config.option.timeout is None:
         config.option.timeout = scaled(float(config.getini("timeout")))
@@ -45,9 +55,17 @@ def _make_no_cover_work(config, plugin):
         plugin.cov_controller.pause()
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session):
+    if (root := session.config.stash.get(_OWN_ROOT, None)) and not session.testsfailed:
+        remove(root)
+
+
 def pytest_runtest_setup(item):
+    if (plain := item.get_closest_marker("unsandboxed")) and sandbox.ISOLATION == "sandbox":
+        pytest.skip(f"only for plain handlers: {plain.args[0]}")
     needs_opencode = item.get_closest_marker("tools") and "opencode" in item.nodeid
-    if needs_opencode and not OPENCODE.exists() and os.environ.get("CI", "false") in ("", "false"):
+    if needs_opencode and not OPENCODE.exists() and not is_ci():
         pytest.skip("OpenCode is not installed; infra/agents.sh installs it on Linux")
 
 
@@ -84,6 +102,9 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_terminal_summary(terminalreporter, config):
+    if sandbox.problem():
+        terminalreporter.section("NO SANDBOX WAS TESTED", "!", red=True)
+        terminalreporter.line(f"Their tests are skipped, and all handlers are plain: {sandbox.problem()}")
     if _measures_coverage(config):
         terminalreporter.section("what the coverage below includes")
         terminalreporter.line("Only code that ran in pytest's own processes, and so no subprocess.")
@@ -101,6 +122,13 @@ def pytest_runtest_makereport(item):
         for fleet, since in item.stash.get(FLEETS, {}).items():
             report.sections.extend(fleet.logs(since).items())
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def open_root(request, tmp_path_factory):
+    sandbox.let_in(root := tmp_path_factory.getbasetemp())
+    if hasattr(request.config, "workerinput"):
+        sandbox.let_in(root.parent)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import uuid
 import psutil
 import pytest
 
-from tests.harness import Fleet, eventually, scaled
+from tests.harness import Fleet, eventually, sandbox, scaled
 from tests.harness.tools import PI
 from tests.harness.watched import WatchedSession
 from turnpike_core.store.keys import session_key
@@ -51,9 +51,16 @@ def agent_processes(fleet, handler):
     found = []
     for process in fleet.local.strays():
         with contextlib.suppress(psutil.Error):
-            if TAG in (variables := process.environ()) and variables["HOME"] == str(handler.home):
+            if TAG in (variables := process.environ()) and variables.get(sandbox.HANDLER_NAME) == handler.name:
                 found.append(process)
     return found
+
+
+def home_of(handler, session):
+    """`HOME` for a session's agent on this handler."""
+    if not handler.is_sandboxed:
+        return handler.home
+    return handler.data_dir / "homes" / session.caller.prefix / session_key(session.agent, session.id)
 
 
 def transcript_files(fleet, handler, session):
@@ -61,7 +68,7 @@ def transcript_files(fleet, handler, session):
     manifest = fleet.redis.hgetall(f"turnpike:manifest:{session_key(session.agent, session.id)}")
     files = []
     for name, entry in manifest.items():
-        data = next(handler.home.glob(f".{session.agent}/{name.decode()}")).read_bytes()
+        data = next(home_of(handler, session).glob(f".{session.agent}/{name.decode()}")).read_bytes()
         size = int(entry.split(b":")[0])
         files.append((data[:size], data[size:]))
     return files
@@ -205,7 +212,7 @@ class Site:
         return WatchedSession(self.caller, agent, session_id, **fields)
 
     def gate(self):
-        return Gate(self.fleet.directory)
+        return Gate(self.fleet.shared)
 
     def add_handler(self, **options):
         handler = self.fleet.add_handler(f"h{next(self._numbers)}", **{"agents": "claude", **options})

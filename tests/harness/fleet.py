@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import subprocess
 
 import psutil
@@ -55,6 +56,11 @@ class Fleet:
     def __exit__(self, error_type, *details):
         self.close(check=error_type is None)
 
+    @functools.cached_property
+    def shared(self):
+        """A directory outside any workspace that the test and every agent can write in."""
+        return sandbox.shared_directory()
+
     def add_relay(self, name=None, *, wait=True, env=None, config=None, **settings):
         """`config` is the configuration file, as a dictionary or as text; `env` is more variables."""
         name = name or f"relay-{len(self.relays) + 1}"
@@ -65,11 +71,16 @@ class Fleet:
         return relay
 
     def add_handler(self, name, *, wait=True, env=None, config=None, **settings):
-        variables = AGENT_VARIABLES | self._variables(name, env, config)
-        if (self.settings | settings).get("isolation") == "sandbox":
-            settings = sandbox.SETTINGS | settings
+        """`sandbox` says which host it has, and `handler.is_sandboxed` tells."""
+        variables = AGENT_VARIABLES | {sandbox.HANDLER_NAME: name} | self._variables(name, env, config)
+        if is_sandboxed := (self.settings | settings).get("isolation", sandbox.ISOLATION) == "sandbox":
+            sandbox.require()
+            settings = sandbox.settings() | self.settings | settings | {"isolation": "sandbox"}
             variables = sandbox.VARIABLES | variables
+        if sandbox.VARIABLES.items() <= variables.items():
+            sandbox.let_in(self.directory)
         handler = self.local.add_scripted_handler(name, self.model.url, settings, variables)
+        handler.is_sandboxed = is_sandboxed
         self.handlers[name] = handler
         if wait:
             handler.wait_ready()

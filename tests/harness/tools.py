@@ -25,6 +25,11 @@ AGENT_VARIABLES = {
 """What a test's agents get besides the scripted environment."""
 
 
+def is_ci():
+    """In CI no test may be left out for lack of something."""
+    return os.environ.get("CI", "false") not in ("", "false")
+
+
 def installed_agents():
     """The agents whose CLI is here. CI fails before any test if it cannot install them all."""
     return [name for name, entry in AGENTS.items() if entry.is_packaged or shutil.which(name, path=_INSTALLED)]

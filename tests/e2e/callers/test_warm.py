@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import eventually, scaled, script
+from tests.harness import eventually, sandbox, scaled, script
 from tests.harness.sessions import CLAUDE_REQUEST_USD, ENDED, Session, ending, unique
 from turnpike_core.broker.queue import ACK_SECONDS
 from turnpike_core.store.keys import session_key
@@ -15,8 +15,8 @@ from turnpike_core.store.keys import session_key
 
 def cli_of(session, **fields):
     """Run a turn, and return the id of the Claude process that ran it."""
-    assert ending(session.run(script({"shell": "echo $PPID"}), **fields)) == ENDED
-    return int(session.last_output())
+    assert ending(session.run(script({"shell": sandbox.OWN_PID}), **fields)) == ENDED
+    return sandbox.outer_pid(session.last_output())
 
 
 def queued_seconds(session, reply):

@@ -39,7 +39,7 @@ class Load:
     """A running turn with a saved file, and a turn that is queued for the handler's one slot."""
 
     def __init__(self, fleet):
-        self.fleet, self.caller, self.command = fleet, fleet.caller(), Gate(fleet.directory)
+        self.fleet, self.caller, self.command = fleet, fleet.caller(), Gate(fleet.shared)
         self.running, self.queued = WatchedSession(self.caller), WatchedSession(self.caller)
         first, last = {"shell": f"touch before; {self.command.command}"}, {"shell": "touch after"}
         self.reply = self.running.play_later(first, last, {"text": "done"}, prompt="PLUM")

@@ -34,7 +34,7 @@ def site(request, running_site):
 
 
 def test_a_turn_moves_to_another_handler_as_one_turn_and_its_deletion_leaves_nothing(site):
-    session, gate = Session(site.caller(), "opencode", pool="moving"), Gate(site.directory)
+    session, gate = Session(site.caller(), "opencode", pool="moving"), Gate(site.shared)
     # The check of the login, which the site's own handler makes, costs a start of OpenCode.
     add_handler = partial(site.add_handler, pool="moving", require_login=False)
     leaving = add_handler("leaving")
@@ -59,7 +59,7 @@ def test_a_turn_moves_to_another_handler_as_one_turn_and_its_deletion_leaves_not
 
     capped = session.run(script(*[{"shell": "true"}] * 5), max_session_cost_usd=3.5 * REQUEST_USD)
     assert (ending(capped), capped["usage"]["input_tokens"]) == (failed("max_session_cost_exceeded"), 100)
-    unprompted = session.run(cwd=str(site.directory / "absent"))
+    unprompted = session.run(cwd=str(site.shared / "absent"))
     assert (ending(unprompted), unprompted["usage"], unprompted["num_turns"]) == (failed("cwd_not_found"), None, 2)
     assert session.events()[-1]["messages"][0]["usage"] is None
 

@@ -39,8 +39,8 @@ def assert_one_turn(site, session, marker):
 
 @pytest.mark.parametrize(("agent", "moves"), [("claude", (2, 5, 8)), ("codex", (4,))])
 def test_ten_steps_run_once_each_while_their_handlers_are_drained_one_after_another(site, agent, moves):
-    session, marker, outside = new_session(site, agent), unique("marker"), site.fleet.directory / unique("steps")
-    gates = {number: Gate(site.fleet.directory) for number in moves}
+    session, marker, outside = new_session(site, agent), unique("marker"), site.fleet.shared / unique("steps")
+    gates = {number: Gate(site.fleet.shared) for number in moves}
     waits = {number: f"{gate.command}; " for number, gate in gates.items()}
     steps = [{"shell": f"{waits.get(n, '')}echo {n} | tee -a steps {outside}"} for n in range(10)]
     # Codex is caught while it waits for the model, so there the model has to take a moment.
@@ -68,7 +68,7 @@ def test_ten_steps_run_once_each_while_their_handlers_are_drained_one_after_anot
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_command_that_outlasts_the_drain_is_cut_short_and_the_turn_goes_on_elsewhere(site, agent):
-    session, marker, gate = new_session(site, agent), unique("marker"), Gate(site.fleet.directory)
+    session, marker, gate = new_session(site, agent), unique("marker"), Gate(site.fleet.shared)
     leaving = site.add_handler(agents=agent)
     steps = {"shell": f"echo begun > note; {gate.command}"}, {"shell": "cat note"}, {"text": "done"}
     reply = session.run_later(f"{marker} {script(*steps)}")
@@ -84,7 +84,7 @@ def test_a_command_that_outlasts_the_drain_is_cut_short_and_the_turn_goes_on_els
 
 
 def test_a_turn_that_is_stopped_between_two_handlers_keeps_its_files_and_its_cost(site):
-    session, gate = new_session(site), Gate(site.fleet.directory)
+    session, gate = new_session(site), Gate(site.fleet.shared)
     leaving = site.add_handler()
     reply = session.run_later(script({"shell": f"touch note; {gate.command}"}))
     gate.wait_entered()

@@ -46,7 +46,7 @@ class Case:
     """A turn that writes a file, and then needs a person. Claude asks by its mode, the others by the gate."""
 
     def __init__(self, site, agent, step=None, **fields):
-        self.site, self.marker, self.log = site, unique("marker"), site.fleet.directory / unique("deploy")
+        self.site, self.marker, self.log = site, unique("marker"), site.fleet.shared / unique("deploy")
         permissions = {"sandbox_mode": "danger-full-access", "allowed_tools": ["Bash(touch *)"]}
         self.session = Session(site.caller, agent, iii_context=False, on_input="wait", **permissions, **fields)
         steps = [step] if step else [{"shell": "touch built"}, {"shell": f"ls built | tee -a {self.log}"}]

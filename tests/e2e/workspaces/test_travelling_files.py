@@ -143,7 +143,7 @@ def test_a_file_that_a_codex_subagent_writes_is_saved_though_no_frame_tells_of_i
 
 
 def test_a_file_is_saved_within_seconds_while_its_command_still_runs(site):
-    session, gate = new_session(site.caller), Gate(site.fleet.directory)
+    session, gate = new_session(site.caller), Gate(site.fleet.shared)
     reply = session.run_later(script({"shell": f"touch early; {gate.command}"}), pool="a")
     gate.wait_entered()
     written = time.monotonic()
