@@ -16,6 +16,7 @@ from tests.chaos.nemesis import KINDS_FOR
 from tests.chaos.plan import draw
 from tests.chaos.run import run
 from tests.chaos.summary import summary, untested
+from tests.harness import sandbox
 from tests.harness.tools import installed_agents
 
 
@@ -33,22 +34,31 @@ from tests.harness.tools import installed_agents
 @click.option("--agent", "agents", multiple=True, type=click.Choice(installed_agents()), help="Use only these agents.")
 @click.option("--callers", type=click.IntRange(1), default=8, help="Sessions under way at once.")
 @click.option("--handlers", type=click.IntRange(2), default=3)
+@click.option(
+    "--isolation",
+    type=click.Choice(["none", "sandbox", "mixed"]),
+    default="none",
+    help="The handlers' host. With mixed, every second handler is sandboxed.",
+)
 @click.option("--keep", is_flag=True, help="Keep the history and the logs of a run that passes, too.")
 @click.option("--check", "saved", type=click.File(), help="Run nothing, and check this history again.")
-def main(seed, turns, faults, only, servers, agents, callers, handlers, keep, saved):
+def main(seed, turns, faults, only, servers, agents, callers, handlers, isolation, keep, saved):
     """Run Turnpike under faults and check its promises. Exits with 1 if one was broken, or 3 if P11 went untested."""
     if saved:
         sys.exit(_report(History.model_validate_json(saved.read())))
     kinds = KINDS_FOR[servers]
     if unknown := set(only) - set(kinds):
         raise click.BadParameter(f"{min(unknown)!r} is not one of {', '.join(kinds)}", param_hint="--only")
+    if isolation != "none" and sandbox.problem():
+        raise click.BadParameter(f"this machine makes no sandboxes: {sandbox.problem()}", param_hint="--isolation")
     logging.getLogger("iii").setLevel(logging.CRITICAL)  # the SDK reports each try to reach a dead engine
     warnings.filterwarnings("ignore", "register_trigger is deprecated")
     seed = random.randrange(1_000_000) if seed is None else seed
     directory = Path(tempfile.mkdtemp(prefix="chaos-"))
     click.echo(f"Seed {seed}, in {directory}", err=True)
     plan = draw(seed, turns, faults, only or kinds, callers, agents or installed_agents())
-    history = run(plan, directory, callers=callers, handlers=handlers, servers=servers, progress=_show_progress)
+    shape = {"callers": callers, "handlers": handlers, "servers": servers, "isolation": isolation}
+    history = run(plan, directory, **shape, progress=_show_progress)
     status = _report(history)
     if status or keep:
         click.echo(f"The history is {directory / 'history.json'}, with each process's log in a folder beside it.")

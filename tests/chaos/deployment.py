@@ -11,7 +11,7 @@ from redis.crc import key_slot
 from tests.chaos import witness
 from tests.chaos.links import BusLink, RedisLink
 from tests.chaos.plan import takes_people
-from tests.harness import Caller, Fleet, eventually, scaled
+from tests.harness import Caller, Fleet, eventually, sandbox, scaled
 from tests.harness.clock import RedisClock
 from tests.harness.faults import packaged_cli
 from tests.harness.git_server import GitServer
@@ -46,7 +46,7 @@ class Deployment:
     def nats(self):
         return self.fleet.nats_server
 
-    def add_services(self, handlers, lease, hold, env):
+    def add_services(self, handlers, isolation, lease, hold, env):
         fleet = self.fleet
         # `idle_seconds` also limits a start, and on two starved cores OpenCode's takes up to three leases.
         idle = (8 if "opencode" in fleet.settings["agents"] else 3) * lease
@@ -61,9 +61,10 @@ class Deployment:
         live = {"gate": [agent for agent in fleet.settings["agents"] if takes_people(agent) and agent != "claude"]}
         for name in ("relay-1", "relay-2"):
             fleet.add_relay(name, wait=False, env=env, config=live, engine_url=self.bus.url, **self._own_link(name))
-        for name in (f"h{n + 1}" for n in range(handlers)):
-            self.install_cli(name)
-            own = {"claude_executable": self.cli(name), **self._own_link(name)}
+        for number in range(handlers):
+            self.install_cli(name := f"h{number + 1}")
+            host = sandbox.alternating(number + 1) if isolation == "mixed" else isolation
+            own = {"claude_executable": self.cli(name), "isolation": host, **self._own_link(name)}
             fleet.add_handler(name, wait=False, env=env | witness.keys_of(name), **own)
         fleet.wait_ready()
 
@@ -208,12 +209,12 @@ SERVERS = {"single": Deployment, "sentinel": WithSentinel, "cluster": WithRedisC
 
 
 @contextlib.contextmanager
-def deployed(directory, *, servers, handlers, agents, lease, hold, env, steps_clock):
+def deployed(directory, *, servers, handlers, isolation, agents, lease, hold, env, steps_clock):
     with contextlib.ExitStack() as stack:
         fleet = stack.enter_context(Fleet(directory, redis_config=_REDIS))
         fleet.settings["agents"] = agents
         deployment = SERVERS[servers](fleet, stack)
         if steps_clock:  # it needs a C compiler, which other runs can do without
             deployment.clock = RedisClock(fleet.redis_server)
-        deployment.add_services(handlers, lease, hold, env)
+        deployment.add_services(handlers, isolation, lease, hold, env)
         yield deployment

@@ -19,7 +19,7 @@ from tests.chaos import junk
 from tests.chaos.deployment import gauge
 from tests.chaos.history import Fault
 from tests.chaos.stock import blobs_in_use
-from tests.harness import eventually, scaled
+from tests.harness import eventually, sandbox, scaled
 from tests.harness.redis_cluster import client
 from turnpike_dev.processes import StartFailed
 from turnpike_functions.guard.members import TAG
@@ -264,7 +264,7 @@ def _agents(handler, *, paused=False):
     """The CLIs that a handler has at work, or those that it keeps warm."""
     found = []
     with contextlib.suppress(psutil.NoSuchProcess):
-        for process in psutil.Process(handler.pid).children():
+        for process in sandbox.started_by(handler):
             with contextlib.suppress(psutil.Error):
                 if TAG in process.environ() and (process.status() == psutil.STATUS_STOPPED) == paused:
                     found.append(process)

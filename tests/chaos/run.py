@@ -12,17 +12,21 @@ from tests.chaos.pace import Pace
 from tests.chaos.stock import take_stock
 from tests.chaos.vitals import Vitals
 from tests.chaos.workload import Workload
-from tests.harness import eventually, scaled
+from tests.harness import eventually, sandbox, scaled
 
 LEASE = 3
 
 
-def run(plan, directory, *, callers, handlers=3, servers="single", env=None, progress=lambda history: None):
-    """The history is also saved in `directory`. `env` is more variables for the relays and handlers."""
+def run(plan, directory, *, callers, handlers=3, servers="single", isolation=None, env=None, progress=lambda _: None):
+    """The history is also saved in `directory`. `env` is more variables for the relays and handlers.
+
+    `isolation` is the handlers' host, or `mixed` to sandbox every second one.
+    """
     history = History(seed=plan.seed, lease=scaled(LEASE), slack=scaled(1), hold=scaled(1), kept_points=KEPT_POINTS)
     pace = Pace(plan.size, len(plan.strikes))
     steps_clock = any(strike.kind == "redis_clock_stepped" for strike in plan.strikes)
     shape = {"servers": servers, "handlers": handlers, "agents": plan.agents, "steps_clock": steps_clock}
+    shape["isolation"] = isolation or sandbox.ISOLATION or "none"
     with deployed(directory, lease=history.lease, hold=history.hold, env=env or {}, **shape) as deployment:
         fleet, began = deployment.fleet, time.monotonic()
         planned = sum(len(session.family) for session in plan.sessions)

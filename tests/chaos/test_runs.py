@@ -39,7 +39,7 @@ def test_the_promises_hold_under_each_fault(tmp_path_factory):
     # The wipe comes early too, so that it excuses few of the blobs that are checked in the end.
     plan.strikes.sort(key=lambda strike: (strike.kind != "neighbour_silent", strike.kind != "nats_wiped"))
     directory = tmp_path_factory.mktemp("chaos")
-    history = run(plan, directory, callers=5)
+    history = run(plan, directory, callers=5, isolation="mixed")
     violations = check(history)
     assert not violations, f"{summary(history, violations)}\nThe history and the logs are in {directory}"
     assert {fault.kind for fault in history.faults} == set(KINDS)

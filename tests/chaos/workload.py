@@ -28,7 +28,7 @@ class Workload:
         self._bindings = fleet.caller()
         self._client, self._consumer = Client(deployment.caller(), history), Client(self._bindings, history)
         self._reader, self._person = Reader(self._client, history), Person(self._client, history)
-        self._notes, self._repo = fleet.directory / "commands.txt", deployment.repo
+        self._notes, self._repo = fleet.shared / "commands.txt", deployment.repo
         self._errands = ThreadPoolExecutor(16)
         self._sessions, self._deleted, self._numbers = [], set(), itertools.count(planned_sessions)
         self._fork_calls, self._frames = {}, Counter()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.harness import Fleet, eventually, script
+from tests.harness import Fleet, eventually, sandbox, script
 from tests.harness.agents import files_holding
 from tests.harness.sessions import CLAUDE_REQUEST_USD, ENDED, MAY_RUN_COMMANDS, SUBAGENTS, Session, ending, unique
 from tests.harness.tools import installed_agents
@@ -26,9 +26,11 @@ def running_three(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("three")) as fleet:
         fleet.settings["agents"] = [name for name in installed_agents() if name != "opencode"]
         fleet.add_relay(wait=False)
-        for name in "abc":
+        for number, name in enumerate("abc"):
             (temporary := fleet.directory / f"t{name}").mkdir()
-            fleet.add_handler(name, wait=False, slots=SLOTS, env={"TMPDIR": temporary})
+            sandbox.give_away(temporary)
+            isolation = sandbox.alternating(number)
+            fleet.add_handler(name, wait=False, slots=SLOTS, env={"TMPDIR": temporary}, isolation=isolation)
         fleet.wait_ready()
         yield fleet
 

@@ -204,9 +204,9 @@ class Site:
 
     _numbers = itertools.count(1)
 
-    def __init__(self, fleet):
+    def __init__(self, fleet, mixed=False):
         self.fleet, self.model, self.redis, self.caller = fleet, fleet.model, fleet.redis, fleet.caller()
-        self.added = []
+        self.added, self._mixed = [], mixed
 
     def session(self, agent="claude", session_id=None, **fields):
         return WatchedSession(self.caller, agent, session_id, **fields)
@@ -215,13 +215,18 @@ class Site:
         return Gate(self.fleet.shared)
 
     def add_handler(self, **options):
+        if self._mixed:
+            options.setdefault("isolation", sandbox.alternating(len(self.added)))
         handler = self.fleet.add_handler(f"h{next(self._numbers)}", **{"agents": "claude", **options})
         self.added.append(handler)
         return handler
 
 
-def site_fixtures(prepare, **fleet_options):
-    """The fixtures `module_fleet` and `site`. `prepare(fleet)` adds what the module's tests share."""
+def site_fixtures(prepare, *, mixed=False, **fleet_options):
+    """The fixtures `module_fleet` and `site`. `prepare(fleet)` adds what the module's tests share.
+
+    With `mixed`, the first handler that a test adds is sandboxed, the second is plain, and so on.
+    """
 
     @pytest.fixture(scope="module")
     def module_fleet(tmp_path_factory):
@@ -232,7 +237,7 @@ def site_fixtures(prepare, **fleet_options):
     @pytest.fixture
     def site(request, module_fleet):
         with module_fleet.lent_to(request):
-            yield (site := Site(module_fleet))
+            yield (site := Site(module_fleet, mixed))
             for handler in site.added:
                 handler.kill()
 

@@ -56,6 +56,11 @@ class Fleet:
     def __exit__(self, error_type, *details):
         self.close(check=error_type is None)
 
+    @property
+    def preferred_isolation(self):
+        """For a handler that is to be sandboxed although its test would hold on a plain one too."""
+        return sandbox.preferred()
+
     @functools.cached_property
     def shared(self):
         """A directory outside any workspace that the test and every agent can write in."""
@@ -75,7 +80,7 @@ class Fleet:
         variables = AGENT_VARIABLES | {sandbox.HANDLER_NAME: name} | self._variables(name, env, config)
         if is_sandboxed := (self.settings | settings).get("isolation", sandbox.ISOLATION) == "sandbox":
             sandbox.require()
-            settings = sandbox.settings() | self.settings | settings | {"isolation": "sandbox"}
+            settings = sandbox.with_settings(self.settings | settings)
             variables = sandbox.VARIABLES | variables
         if sandbox.VARIABLES.items() <= variables.items():
             sandbox.let_in(self.directory)

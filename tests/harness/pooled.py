@@ -10,11 +10,14 @@ __all__ = ["add_handlers", "caller", "claude", "live", "repos", "session", "unse
 
 
 def add_pools(fleet):
-    """Handler "a" in the default pool and "b" in the pool "batch", so that `pool` chooses a turn's machine."""
+    """Handler "a" in the default pool and "b" in the pool "batch", so that `pool` chooses a turn's machine.
+
+    Where handlers are processes, "b" is sandboxed.
+    """
     fleet.settings |= {"repo_paths": [str(fleet.directory / "repos")], "max_waiting": 50, "affinity_seconds": scaled(2)}
     fleet.add_relay(wait=False)
     fleet.add_handler("a", wait=False)
-    fleet.add_handler("b", wait=False, pool="batch")
+    fleet.add_handler("b", wait=False, pool="batch", isolation=fleet.preferred_isolation)
     fleet.wait_ready()
 
 

@@ -63,10 +63,19 @@ def preferred():
     return ISOLATION or ("none" if problem() and not is_ci() else "sandbox")
 
 
-def settings():
-    """What a sandboxed handler has besides its test's settings."""
-    variables = ("LOCAL_FLEET_ID", HANDLER_NAME, *AGENT_VARIABLES)
-    return {"bwrap_executable": BWRAP, "sandbox_variables": variables, "sandbox_mounts": [f"{shared()}:rw"]}
+def alternating(number):
+    """The host of a fleet's handler with this number, from 0, such that sessions move between the two kinds."""
+    return ISOLATION or ("none" if number % 2 else preferred())
+
+
+def with_settings(settings):
+    """A test's settings, with what the harness needs of a sandboxed handler."""
+    lists = {"sandbox_variables": ["LOCAL_FLEET_ID", HANDLER_NAME, *AGENT_VARIABLES]}
+    lists["sandbox_mounts"] = [f"{shared()}:rw"]
+    for name, words in lists.items():
+        given = settings.get(name) or []
+        words += given if isinstance(given, list | tuple) else [given]
+    return {"bwrap_executable": BWRAP} | settings | lists | {"isolation": "sandbox"}
 
 
 @functools.cache

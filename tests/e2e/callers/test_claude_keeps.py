@@ -3,6 +3,7 @@
 import re
 
 from tests.harness import eventually, script
+from tests.harness.faults import home_of
 from tests.harness.parts import transcript_keys
 from tests.harness.sessions import ENDED, ending, failed
 from turnpike_core.store.keys import session_key
@@ -27,7 +28,7 @@ def test_after_a_worktree_later_turns_have_the_whole_history_on_each_handler(poo
 
 def test_a_plan_is_read_on_another_handler_and_goes_with_the_session(pooled, claude):
     def use(tool, handler, pool, **arguments):
-        path = str(pooled.handlers[handler].home / ".claude" / "plans" / name)
+        path = str(home_of(pooled.handlers[handler], claude) / ".claude" / "plans" / name)
         claude.run(script({"tool": tool, "input": {"file_path": path, **arguments}}), permission_mode="plan", pool=pool)
 
     claude.run("Make a plan", permission_mode="plan")
@@ -37,7 +38,7 @@ def test_a_plan_is_read_on_another_handler_and_goes_with_the_session(pooled, cla
     assert "THE PLAN" in claude.last_output()
 
     claude.call("sessions::delete")
-    plans = [pooled.handlers[handler].home / ".claude" / "plans" / name for handler in "ab"]
+    plans = [home_of(pooled.handlers[handler], claude) / ".claude" / "plans" / name for handler in "ab"]
     eventually(lambda: not any(plan.exists() for plan in plans))
 
 

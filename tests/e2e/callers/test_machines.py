@@ -7,14 +7,15 @@ import pytest
 
 from tests.harness import eventually, script
 from tests.harness.disks import paths_in
+from tests.harness.faults import home_of
 from tests.harness.parts import transcript_keys
 from tests.harness.sessions import ABORTED, ENDED, Session, ending, failed, subagent
 from turnpike_core.store.keys import session_key
 
 
-def transcript(handler, native_id):
-    """The conversation's files on a handler, by their names within its project folder."""
-    paths = (path for path in paths_in(handler.home / ".claude" / "projects") if path.is_file())
+def transcript(home, native_id):
+    """The conversation's files in a home, by their names within its project folder."""
+    paths = (path for path in paths_in(home / ".claude" / "projects") if path.is_file())
     return {str(path)[str(path).index(native_id) :]: path.read_bytes() for path in paths if native_id in str(path)}
 
 
@@ -68,13 +69,13 @@ def test_without_a_cwd_each_session_has_a_workspace(pooled, claude):
 def test_the_transcript_travels_with_subagents_files_and_spilled_output(pooled, claude, tmp_path):
     helper = subagent("SUBAGENT " + script({"text": "found it"}), background=False)
     native_id = claude.run(script({"shell": "seq 100000"}, helper, {"text": "ok"}))["claude_session_id"]
-    on_a = transcript(pooled.handlers["a"], native_id)
+    on_a = transcript(home_of(pooled.handlers["a"], claude), native_id)
     assert any("subagents/" in name and b"found it" in data for name, data in on_a.items())
     assert any("tool-results/" in name and b"\n99999\n" in data for name, data in on_a.items())
 
     reply = claude.run(pool="batch", cwd=str(tmp_path))
     assert (ending(reply), reply["handler"], reply["claude_session_id"]) == (ENDED, "b", native_id)
-    on_b = transcript(pooled.handlers["b"], native_id)
+    on_b = transcript(home_of(pooled.handlers["b"], claude), native_id)
     assert on_b.keys() == on_a.keys()
     assert [name for name, data in on_a.items() if not on_b[name].startswith(data)] == []
 

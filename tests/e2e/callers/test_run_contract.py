@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness import eventually, script
 from tests.harness.disks import contents, paths_in
+from tests.harness.faults import home_of
 from tests.harness.sessions import AGENTS, CLAUDE_REQUEST_USD, ENDED, Session, ending, failed, refused, subagent, unique
 
 BUSY = {"busy": True, "reason": "a run is already active for this session"}
@@ -203,7 +204,7 @@ def test_the_agent_never_sees_the_servers_passwords(pooled, session):
     session.run(script({"shell": "env"}))
     assert "PATH=" in session.last_output()
     assert "TURNPIKE_" not in session.last_output()
-    files = (path for path in paths_in(pooled.handlers["a"].home) if path.suffix == ".jsonl")
+    files = (path for path in paths_in(home_of(pooled.handlers["a"], session)) if path.suffix == ".jsonl")
     transcripts = [data.decode() for _, data in contents(files)]
     assert any("PATH=" in text for text in transcripts)
     logs = [service.log for service in (*pooled.relays, *pooled.handlers.values())]

@@ -83,6 +83,7 @@ def test_a_warm_process_answers_to_the_gate_as_it_is_now(claude, tmp_path):
         claude.caller.call("configuration::set", {"id": "claude-code", "value": value})
         claude.caller.call("claude::on-config-change")
 
+    claude.fields["pool"] = "batch"
     verdicts = iter(["allow", "allow", "deny"])
     claude.caller.serve("policy::check_permissions", lambda question: {"decision": next(verdicts)})
     ungated = cli_of(claude, cwd=str(tmp_path))
@@ -108,7 +109,7 @@ def test_a_session_that_comes_back_does_not_meet_its_stale_process(pooled, claud
 
 
 def test_warm_processes_are_bounded_in_number(claude, add_handlers):
-    pool, _ = add_handlers(warm_processes=1)
+    pool, _ = add_handlers(warm_processes=1, isolation=sandbox.preferred())
     oldest, newest = cli_of(claude, pool=pool), cli_of(Session(claude.caller, **claude.fields), pool=pool)
     eventually(lambda: not psutil.pid_exists(oldest))
     assert psutil.pid_exists(newest)

@@ -1,17 +1,15 @@
 """Handlers that are killed, frozen, cut off or drained, and agents that hang or die."""
 
 import asyncio
-import contextlib
 import json
 import sys
 import time
 from pathlib import Path
 
 import nats
-import psutil
 import pytest
 
-from tests.harness import eventually, scaled
+from tests.harness import eventually, sandbox, scaled
 from tests.harness.faults import (
     LEASE,
     Proxy,
@@ -145,7 +143,7 @@ def test_a_handler_whose_guard_is_killed_ends_its_agents_and_exits(site):
     a, session, command = site.add_handler(), site.session(), site.gate()
     session.begin(command.step)
     command.wait_entered()
-    (guard,) = (child for child in psutil.Process(a.pid).children() if child not in agent_processes(site.fleet, a))
+    (guard,) = (child for child in sandbox.started_by(a) if child not in agent_processes(site.fleet, a))
     guard.kill()
     assert (a.wait(), agent_processes(site.fleet, a)) == (1, [])
     assert "the guard process exited" in a.log
@@ -185,12 +183,13 @@ def test_an_agent_that_falls_silent_is_ended_but_one_with_a_long_command_is_not(
         succeeded(session.ended())
 
 
-def test_a_cli_that_never_exits_after_its_result_still_gives_that_result(site, tmp_path):
+def test_a_cli_that_never_exits_after_its_result_still_gives_that_result(site):
     linger = {
         "claude": "| grep --line-buffered -v session_state_changed; sleep 600",
         "codex": '; [ "$1" != app-server ] || sleep 600',
     }
-    clis = {f"{agent}_executable": wrapped_cli(tmp_path / agent, agent, linger[agent]) for agent in AGENTS}
+    folder = site.fleet.directory
+    clis = {f"{agent}_executable": wrapped_cli(folder / agent, agent, linger[agent]) for agent in AGENTS}
     a = site.add_handler(agents=AGENTS, slots=1, **clis)
     sessions = [site.session(agent) for agent in AGENTS]
     for session in sessions:
@@ -207,11 +206,8 @@ def test_one_of_four_agents_being_killed_fails_that_turn_alone(site):
     for session in sessions:
         session.begin({"hold": "all"})
     eventually(lambda: site.model.held("all") == 4)
-    clis = {}
-    for process in agent_processes(site.fleet, a):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.ppid() == a.pid:
-                clis[Path(process.cwd()).name] = process
+    agents = agent_processes(site.fleet, a)
+    clis = {Path(process.cwd()).name: process for process in sandbox.started_by(a) if process in agents}
     if sys.platform == "linux":
         scores = [int(Path(f"/proc/{p.pid}/oom_score_adj").read_text()) for p in (a, *clis.values())]
         assert scores[0] < min(scores[1:]) == 1000

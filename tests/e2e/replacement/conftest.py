@@ -21,6 +21,7 @@ def pytest_collection_modifyitems(items):
 def running_deployment(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("deployed")) as fleet:
         (programs := fleet.directory / "bin").mkdir()
+        fleet.settings["sandbox_mounts"] = [programs]
         fleet.add_relay(wait=False, agent_engine_url="ws://user:secret@127.0.0.1:4000")
         fleet.add_handler("a", wait=False, env={"PATH": f"{programs}:/usr/bin:/bin"})
         fleet.add_handler("b", wait=False, pool="batch")

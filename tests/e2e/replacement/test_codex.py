@@ -15,11 +15,11 @@ IMAGE = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAA
 
 
 @pytest.fixture
-def wrapped(configure, tmp_path):
+def wrapped(deployed, configure, tmp_path):
     """Configures a CLI that notes its arguments and settings, runs `first`, and then is the real one."""
 
     def wrap(first="", **config):
-        (cli := tmp_path / "codex").write_text(
+        (cli := deployed.directory / "bin" / unique("codex")).write_text(
             f"""#!/bin/sh
 if [ "$1" = exec ]; then
     printf '%s\\n' "$@" > {tmp_path}/arguments

@@ -10,7 +10,8 @@ from tests.e2e.callers.test_manual import named, schemas, section
 from tests.e2e.replacement.stock import StockMachine
 from tests.e2e.workspaces.test_hand_over import hurry
 from tests.harness import Fleet, eventually, scaled, script
-from tests.harness.faults import Gate
+from tests.harness.disks import paths_in
+from tests.harness.faults import Gate, home_of
 from tests.harness.sessions import ENDED, Session, ending, failed, refused
 from tests.harness.tools import OPENCODE
 
@@ -45,7 +46,7 @@ def test_a_turn_moves_to_another_handler_as_one_turn_and_its_deletion_leaves_not
     assert events.wait_for("function_execution_start")["function_id"] == "opencode::bash"
     hurry(leaving)
     assert leaving.wait() == 0
-    successor = add_handler("successor")
+    successor = add_handler("successor", isolation=site.preferred_isolation)
 
     reply = running.result()
     assert (ending(reply), reply["result"], reply["handler"], reply["num_turns"]) == (ENDED, "done", "successor", 1)
@@ -63,10 +64,10 @@ def test_a_turn_moves_to_another_handler_as_one_turn_and_its_deletion_leaves_not
     assert (ending(unprompted), unprompted["usage"], unprompted["num_turns"]) == (failed("cwd_not_found"), None, 2)
     assert session.events()[-1]["messages"][0]["usage"] is None
 
-    kept = successor.home / ".local/share/opencode"
+    kept = home_of(successor, session) / ".local/share/opencode"
     assert list(kept.rglob("*.jsonl"))
     session.call("sessions::delete")
-    eventually(lambda: [path.name for path in kept.rglob("*")] == ["turnpike"])
+    eventually(lambda: {path.name for path in paths_in(kept)} <= {"turnpike"})
 
 
 def test_what_cannot_run_is_refused_by_name_and_the_manual_has_every_field(site):

@@ -16,8 +16,8 @@ GIT = {name: value for name, value in GIT_ENV.items() if name != "PATH"} | CREDE
 def prepare(fleet):
     fleet.settings |= {"repo_transports": "http"}
     fleet.add_relay(wait=False)
-    for name in "ab":
-        fleet.add_handler(name, pool=name, agents="codex", env=GIT, wait=False)
+    fleet.add_handler("a", pool="a", agents="codex", env=GIT, wait=False)
+    fleet.add_handler("b", pool="b", agents="codex", env=GIT, wait=False, isolation=fleet.preferred_isolation)
     fleet.wait_ready()
 
 

@@ -14,7 +14,7 @@ def prepare(fleet):
     fleet.add_relay()
 
 
-module_fleet, site = site_fixtures(prepare)
+module_fleet, site = site_fixtures(prepare, mixed=True)
 
 
 def new_session(site, agent="claude"):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.e2e.workspaces.test_hand_over import hurry
-from tests.harness import eventually, scaled, script
+from tests.harness import eventually, sandbox, scaled, script
 from tests.harness.faults import agent_processes, site_fixtures
 from tests.harness.sessions import ABORTED, ENDED, MAY_RUN_COMMANDS, Session, ending, unique
 
@@ -25,7 +25,7 @@ def prepare(fleet):
     fleet.add_relay(config={"gate": ["codex", "pi"]})
 
 
-module_fleet, site = site_fixtures(prepare)
+module_fleet, site = site_fixtures(prepare, mixed=True)
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +79,7 @@ def test_a_turn_waits_through_the_loss_of_every_machine_and_goes_on_with_its_ans
     for case in denied:
         case.session.respond(asked[case], "deny", reason="not on a Friday")
     question.session.respond(asked[question], answers={COLOUR["question"]: "turquoise"})
-    add_handler(site, data_dir=first.data_dir)
+    add_handler(site, data_dir=first.data_dir, isolation=sandbox.preferred())
 
     for case, reply in replies.items():
         assert (ending(reply.result()), reply.result()["result"], reply.result().get("warnings")) == (

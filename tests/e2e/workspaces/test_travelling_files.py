@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.harness import eventually, scaled, script
-from tests.harness.faults import Gate, site_fixtures
+from tests.harness.faults import Gate, home_of, site_fixtures
 from tests.harness.git_server import CREDENTIALS_ENV, GIT_ENV, PASSWORD, git, git_server
 from tests.harness.s3 import s3_server
 from tests.harness.sessions import ABORTED, AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending, failed, refused, unique
@@ -26,8 +26,8 @@ git -C nested commit -qm inner
 def prepare(fleet):
     fleet.settings |= {"repo_transports": "http", "max_workspace_bytes": 1_000_000}
     fleet.add_relay(wait=False)
-    for name in "ab":
-        fleet.add_handler(name, pool=name, env=GIT, wait=False)
+    fleet.add_handler("a", pool="a", env=GIT, wait=False)
+    fleet.add_handler("b", pool="b", env=GIT, wait=False, isolation=fleet.preferred_isolation, allow_git_push=True)
     fleet.wait_ready()
 
 
@@ -78,7 +78,8 @@ def test_a_session_clones_with_a_password_commits_on_one_handler_and_pushes_from
     shell(session, "a", "echo more >> README; git commit -qam 'Say more'; echo loose > loose", workspace=workspace)
     assert saved(session) == {"README": "modified", "loose": "added"}
 
-    assert shell(session, "b", "git push -q origin HEAD:work; cat built") == str(site.fleet.handlers["b"].home)
+    built = shell(session, "b", "git push -q origin HEAD:work; cat built")
+    assert built == str(home_of(site.fleet.handlers["b"], session))
     assert git(origin.root / "app", "log", "-1", "--format=%s", "work") == "Say more"
     assert not [name for name, process in site.fleet.local.processes.items() if PASSWORD in process.log]
 
