@@ -76,6 +76,8 @@ class ServiceTask:
 
 
 class InProcessFleet(Fleet):
+    preferred_isolation = "none"  # A sandboxed handler needs a process of its own.
+
     def __init__(self, directory, redis_url, nats_url, *, bus=None):
         self.directory, self.model = directory, FakeModel()
         self.relays, self.handlers, self._callers = [], {}, []
