@@ -14,7 +14,7 @@ from turnpike_core.errors import TurnpikeError
 
 # This range is below the ephemeral ports of Linux and macOS, so no connection takes a restarting server's port.
 _PORTS = range(20_000, 32_000)
-_POLL_SECONDS = 0.01
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.01, 0.05
 
 Launch = Callable[..., "subprocess.Popen[bytes]"]
 
@@ -155,13 +155,14 @@ class Process:
         return self._ready_text in self._log_of_this_run()
 
     def wait_ready(self) -> None:
-        deadline = time.monotonic() + self.timeout
+        deadline, pause = time.monotonic() + self.timeout, _FIRST_POLL_SECONDS
         while not self.is_ready():
             if not self.running:
                 raise self.failure(f"exited with status {self._started().returncode} before it was ready")
             if time.monotonic() > deadline:
                 raise self.failure(f"was not ready after {self.timeout:g} s")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause)
+            pause = min(pause * 1.3, _LAST_POLL_SECONDS)
 
     def signal(self, number: int) -> None:
         """Signal this process alone, and none of its children."""

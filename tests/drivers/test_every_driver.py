@@ -84,9 +84,20 @@ async def test_a_turn_with_a_command_gives_frames_a_result_its_spending_and_mark
     assert stored.index(process.prompt_mark) < stored.rindex(ending.last_mark)
 
 
-async def test_a_conversation_resumes_on_a_machine_that_has_only_its_transcript_files(rig):
+async def test_a_forgotten_conversation_leaves_nothing_and_its_neighbour_resumes_from_its_transcript_files_alone(rig):
     first, began = await rig.run(rig.resolve("PLUM"))
-    before = rig.transcript(first)
+    forgotten = (await rig.run(rig.resolve("QUINCE " + script({"shell": "echo QUINCE"}))))[0].native_id
+    machine, before = rig.root / "a", rig.transcript(first)
+    assert files_holding(machine, b"QUINCE")
+
+    rig.driver.forget(forgotten)
+
+    assert rig.driver.transcript_files(forgotten) == files_holding(machine, b"QUINCE") == []
+    assert [path for path in machine.rglob("*") if forgotten in path.name] == []
+    rig.model.reset()
+    code, _ = await failure_of(rig.run(rig.resolve(native_id=forgotten)))
+    assert (code, rig.model.requests) == ("transcript_lost", [])
+
     rig.move(first.native_id)
     (elsewhere := rig.root / "elsewhere").mkdir()
 
@@ -99,22 +110,6 @@ async def test_a_conversation_resumes_on_a_machine_that_has_only_its_transcript_
     assert second.reported == first.reported
     gained = rig.transcript(second)[len(before) :]
     assert (second.prompt_mark in gained, ending.last_mark in gained) == (True, True)
-
-
-async def test_a_forgotten_conversation_leaves_nothing_and_is_never_started_afresh(rig):
-    forgotten = (await rig.run(rig.resolve("PLUM " + script({"shell": "echo PLUM"}))))[0].native_id
-    spared, _ = await rig.run(rig.resolve("PEAR"))
-    machine = rig.root / "a"
-    assert files_holding(machine, b"PLUM")
-
-    rig.driver.forget(forgotten)
-
-    assert rig.driver.transcript_files(forgotten) == files_holding(machine, b"PLUM") == []
-    assert [path for path in machine.rglob("*") if forgotten in path.name] == []
-    assert b"PEAR" in rig.transcript(spared)
-    rig.model.reset()
-    code, _ = await failure_of(rig.run(rig.resolve(native_id=forgotten)))
-    assert (code, rig.model.requests) == ("transcript_lost", [])
 
 
 @pytest.mark.parametrize("moment", ["at once", "at the first line", "while streaming", "in a command"])

@@ -10,7 +10,7 @@ from unittest import mock
 
 import psutil
 
-from tests.harness.tools import AGENT_VARIABLES
+from tests.harness.tools import AGENT_VARIABLES, prepare_opencode
 from tests.harness.waiting import until
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings
@@ -96,6 +96,8 @@ class AgentRig:
     def use_machine(self, name, **settings):
         os.environ.clear()
         os.environ.update(agent_environment(self.root / name, self.model.url), **AGENT_VARIABLES)
+        if self.name == "opencode":
+            os.environ.update(prepare_opencode(self.root / name))
         self.configure(**settings)
 
     def configure(self, **settings):

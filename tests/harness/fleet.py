@@ -14,7 +14,7 @@ from tests.harness import forking, sandbox
 from tests.harness.caller import Caller
 from tests.harness.engine import III_BIN, RealEngine, stand_in
 from tests.harness.keys import keys_never_removed
-from tests.harness.tools import AGENT_VARIABLES
+from tests.harness.tools import AGENT_VARIABLES, prepare_opencode
 from tests.harness.waiting import eventually, scaled
 from turnpike_dev.bus import BusOptions
 from turnpike_dev.fleet import LocalFleet
@@ -78,6 +78,8 @@ class Fleet:
     def add_handler(self, name, *, wait=True, env=None, config=None, **settings):
         """`sandbox` says which host it has, and `handler.is_sandboxed` tells."""
         variables = AGENT_VARIABLES | {sandbox.HANDLER_NAME: name} | self._variables(name, env, config)
+        if (self.settings | settings).get("agents") in ("opencode", ["opencode"]):
+            variables |= prepare_opencode(self.directory / name / "home")
         if is_sandboxed := (self.settings | settings).get("isolation", sandbox.ISOLATION) == "sandbox":
             sandbox.require()
             settings = sandbox.with_settings(self.settings | settings)

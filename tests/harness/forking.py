@@ -22,7 +22,8 @@ from tests.harness.waiting import scaled
 from turnpike_cli.main import COMMANDS
 from turnpike_core.agents import AGENTS
 
-_DRIVERS = ("turnpike_functions.agents.claude.driver", "turnpike_functions.agents.codex.driver")
+_DRIVERS = tuple(f"turnpike_functions.agents.{name}.driver" for name in AGENTS)
+_HANDLER = ("turnpike_functions.service", "turnpike_functions.hosts.sandbox.host", *_DRIVERS)
 _CONTRACTS = tuple(f"turnpike_core.agents.{name}.contract" for name in AGENTS)
 _SERVICE = ("turnpike_cli.main", "turnpike_cli.commands.services", *_CONTRACTS)
 # `demo` and `dev` always start as a user starts them.
@@ -34,7 +35,7 @@ _COMMANDS = (
 # For the words that follow `python -m`, what their fork server imports.
 _IMPORTS = {
     ("turnpike_cli", "relay"): (*_SERVICE, "turnpike_relay.service"),
-    ("turnpike_cli", "handler"): (*_SERVICE, "turnpike_functions.service", *_DRIVERS),
+    ("turnpike_cli", "handler"): (*_SERVICE, *_HANDLER),
     ("turnpike_dev.bus",): ("turnpike_dev.bus", "jsonschema"),
     **{("turnpike_cli", name): _COMMANDS for name in _SHORT_LIVED},
 }

@@ -70,7 +70,7 @@ def alternating(number):
 
 def with_settings(settings):
     """A test's settings, with what the harness needs of a sandboxed handler."""
-    lists = {"sandbox_variables": ["LOCAL_FLEET_ID", HANDLER_NAME, *AGENT_VARIABLES]}
+    lists = {"sandbox_variables": ["LOCAL_FLEET_ID", HANDLER_NAME, "BUN_JSC_useGC", *AGENT_VARIABLES]}
     lists["sandbox_mounts"] = [f"{shared()}:rw"]
     for name, words in lists.items():
         given = settings.get(name) or []

@@ -19,10 +19,19 @@ AGENT_VARIABLES = {
     "PATH": AGENT_PATH,
     # A test's CLI ends before optimised code pays for its compilation. This saves OpenCode a third of its time.
     "BUN_JSC_useDFGJIT": "0",
+    "MIMALLOC_PURGE_DELAY": "-1",  # Bun would give memory back that it soon needs again.
     # pi keeps its compiled code under TMPDIR, which is new for each process. `pi --version` fills this one.
     "NODE_COMPILE_CACHE": str(TOOLS.with_name(".pytest_cache") / "node"),
 }
 """What a test's agents get besides the scripted environment."""
+
+
+def prepare_opencode(home):
+    """Make OpenCode's starts in this home a quarter cheaper. Gives the variables, which suit no lasting process."""
+    # Without these it would load npm at every start, and fail to install a package that no test needs.
+    (config := home / ".config" / "opencode").joinpath("node_modules").mkdir(parents=True, exist_ok=True)
+    (config / "package-lock.json").write_text('{"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}')
+    return {"BUN_JSC_useGC": "0"}
 
 
 def is_ci():

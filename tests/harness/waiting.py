@@ -32,9 +32,10 @@ def eventually(condition, what=None, *, timeout=TIMEOUT):
 
 async def until(condition, timeout=TIMEOUT):
     """`eventually` for a test that must keep its event loop running. The condition may be a coroutine function."""
+    began = time.monotonic()
     async with asyncio.timeout(scaled(timeout)):
         while not (value := await found if inspect.isawaitable(found := condition()) else found):
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(min(max(0.01, (time.monotonic() - began) / 20), 0.05))
     return value
 
 

@@ -13,7 +13,7 @@ from tests.harness import Fleet, eventually, scaled, script
 from tests.harness.disks import paths_in
 from tests.harness.faults import Gate, home_of
 from tests.harness.sessions import ENDED, Session, ending, failed, refused
-from tests.harness.tools import OPENCODE
+from tests.harness.tools import AGENT_VARIABLES, OPENCODE, prepare_opencode
 
 pytestmark = [pytest.mark.tools, pytest.mark.xdist_group("opencode")]
 
@@ -89,6 +89,7 @@ def test_what_cannot_run_is_refused_by_name_and_the_manual_has_every_field(site)
 def test_a_conversation_is_imported_continued_and_exported(site, tmp_path):
     session = Session(caller := site.caller(), "opencode")
     stock = StockMachine(tmp_path / "stock", site, caller)
+    stock.environment |= AGENT_VARIABLES | prepare_opencode(stock.home)
 
     def run_stock(prompt, *flags):
         options = {"cwd": stock.cwd, "env": stock.environment, "timeout": scaled(60)}
