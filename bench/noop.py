@@ -96,7 +96,7 @@ class SleepingChild:
     """It prints each line back after the line's `sleep`."""
 
     pid = unread_bytes = unsent_bytes = 0
-    status, stderr = None, b""
+    status, stderr, is_alive = None, b"", True
 
     def __init__(self) -> None:
         self._output = asyncio.Queue[bytes]()

@@ -98,7 +98,7 @@ class RunningAgent:
 
     @property
     def reusable(self) -> bool:
-        is_idle = self._child.status is None and not self._lines.are_waiting
+        is_idle = self._child.is_alive and not self._lines.are_waiting
         return is_idle and not self._disturbed and self.protocol.reusable
 
     def suits(self, turn: ResolvedTurn) -> bool:

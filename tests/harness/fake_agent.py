@@ -28,6 +28,7 @@ class FakeCli:
 
     pid = unread_bytes = unsent_bytes = 0
     status, stderr = None, b""
+    is_alive = property(lambda self: self.status is None)
 
     def __init__(self, driver, turn, job):
         self.turn, self.job, self.scratch, self.contract = turn, job, job.scratch, driver.entry.contract

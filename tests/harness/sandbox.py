@@ -147,6 +147,15 @@ def _inner_pid(outer):
     return Path(f"/proc/{outer}/status").read_text().partition("NSpid:")[2].partition("\n")[0].split()[-1]
 
 
+def has_ended(process):
+    """Whether its parent has collected it, or cannot: a warm agent's bubblewrap is paused too."""
+    try:
+        is_dead = (process.status(), process.num_threads()) == (psutil.STATUS_ZOMBIE, 1)
+        return is_dead and psutil.Process(process.ppid()).status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return True
+
+
 def started_by(handler):
     """The programs that a handler has started. For a sandbox that is the one inside, below bubblewrap's two."""
     found, pending = [], psutil.Process(handler.pid).children()

@@ -49,6 +49,10 @@ class Child(Protocol):
         """None while the program runs, and negative if a signal killed it."""
 
     @property
+    def is_alive(self) -> bool:
+        """False once the program has ended, even if its `status` is not known yet."""
+
+    @property
     def stderr(self) -> bytes:
         """The end of its standard error."""
 

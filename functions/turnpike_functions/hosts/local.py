@@ -75,6 +75,10 @@ class LocalChild(asyncio.SubprocessProtocol):
         return self._transport.get_returncode()
 
     @property
+    def is_alive(self) -> bool:
+        return self.status is None
+
+    @property
     def unsent_bytes(self) -> int:
         return self._stdin.get_write_buffer_size()
 

@@ -123,10 +123,11 @@ def test_a_session_goes_on_without_its_warm_process(claude, add_handlers, settin
     assert claude.run()["result"] == "reply 3"
 
 
-def test_a_warm_process_that_has_died_costs_no_turn(claude):
-    process = psutil.Process(cli_of(claude))
+@pytest.mark.parametrize("pool", ["default", "batch"])
+def test_a_warm_process_that_has_died_costs_no_turn(claude, pool):
+    process = psutil.Process(cli_of(claude, pool=pool))
     process.kill()
-    eventually(lambda: not process.is_running())
+    eventually(lambda: sandbox.has_ended(process))
     assert claude.run()["result"] == "reply 3"
 
 

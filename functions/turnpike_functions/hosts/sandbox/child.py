@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import signal
 import socket
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -51,6 +52,14 @@ class SandboxedChild(LocalChild):
     def status(self) -> int | None:
         status = super().status
         return _SIGNALLED - status if status and _SIGNALLED < status <= _SIGNALLED + signal.SIGRTMAX else status
+
+    @property
+    def is_alive(self) -> bool:
+        """bubblewrap is paused along with a warm program, and cannot report its end until it is resumed."""
+        if self.status is not None or self._pidfd < 0:
+            return False
+        (poller := select.poll()).register(self._pidfd, select.POLLIN)
+        return not poller.poll(0)
 
     def send_signal(self, number: signal.Signals, *, to_group: bool = False) -> None:
         if to_group:
