@@ -91,12 +91,17 @@ def test_fields_reach_the_cli_and_a_thread_resumes_elsewhere_with_an_image(deplo
     schema = {"type": "object", "properties": {}, "additionalProperties": False}
     config = {"developer_instructions": 'line one\n"line two" \\', "mcp_servers": {"github": MCP_SERVER}}
     fields = {"model": "gpt-5.5", "cwd": str(moved), "sandbox_mode": "read-only", "reasoning_effort": "high"}
-    fields |= {"images": [IMAGE], "output_schema": schema, "codex_config": config, "additional_directories": ["/tmp"]}
+    fields |= {
+        "images": [IMAGE],
+        "output_schema": schema,
+        "codex_config": config,
+        "additional_directories": [str(tmp_path)],
+    }
     second = session.run("What is this?", pool="batch", **fields)
     assert (second["result"], second["handler"], second["num_turns"]) == ("reply 2", "b", 2)
     assert second["codex_thread_id"] == first["codex_thread_id"]
     assert wrapped.arguments()[-3:-1] == ["resume", first["codex_thread_id"]]
-    assert {"--sandbox=read-only", f"--cd={moved}", "--add-dir=/tmp"} <= set(wrapped.arguments())
+    assert {"--sandbox=read-only", f"--cd={moved}", f"--add-dir={tmp_path}"} <= set(wrapped.arguments())
     assert config.items() <= wrapped.settings().items()
     asked = deployed.model.requests[-1]
     assert (asked["model"], asked["reasoning"]["effort"], asked["text"]["format"]["schema"]) == (
