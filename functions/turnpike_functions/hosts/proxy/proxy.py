@@ -121,7 +121,8 @@ class _Router:
     async def _attend(
         self, visit: Visit, serve: Callable[[], Awaitable[None]], tell: Callable[[int, str], Awaitable[None]]
     ) -> None:
-        async with visit.limited(self._proxy.settings.idle_seconds):
+        # A turn whose model falls silent is to end as `agent_idle`, and not by a connection that was dropped first.
+        async with visit.limited(2 * self._proxy.settings.idle_seconds):
             try:
                 if visit.is_over:
                     raise Refused("the proxy serves a sandbox only during its turn")
