@@ -26,6 +26,7 @@ class StockMachine:
         self.home, self.cwd = directory / "home", directory / "worker"
         self.cwd.mkdir(parents=True)
         self.environment = agent_environment(self.home, fleet.model.url)
+        (self.home / ".gitconfig").write_text("[safe]\ndirectory = *\n")  # A sandboxed handler may be another user.
         self.settings = settings_environment(fleet.settings)
 
     def record(self, session):
