@@ -14,7 +14,9 @@ def add_pools(fleet):
 
     Where handlers are processes, "b" is sandboxed.
     """
-    fleet.settings |= {"repo_paths": [str(fleet.directory / "repos")], "max_waiting": 50, "affinity_seconds": scaled(2)}
+    (repos := fleet.directory / "repos").mkdir()
+    fleet.settings |= {"repo_paths": [str(repos)], "sandbox_mounts": [str(repos)]}
+    fleet.settings |= {"max_waiting": 50, "affinity_seconds": scaled(2)}
     fleet.add_relay(wait=False)
     fleet.add_handler("a", wait=False)
     fleet.add_handler("b", wait=False, pool="batch", isolation=fleet.preferred_isolation)
