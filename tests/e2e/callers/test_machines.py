@@ -14,9 +14,10 @@ from turnpike_core.store.keys import session_key
 
 
 def transcript(home, native_id):
-    """The conversation's files in a home, by their names within its project folder."""
+    """The conversation's files in a home, by their names within its project folder, with `~` for the home."""
     paths = (path for path in paths_in(home / ".claude" / "projects") if path.is_file())
-    return {str(path)[str(path).index(native_id) :]: path.read_bytes() for path in paths if native_id in str(path)}
+    files = {str(path)[str(path).index(native_id) :]: path.read_bytes() for path in paths if native_id in str(path)}
+    return {name: data.replace(bytes(home), b"~") for name, data in files.items()}
 
 
 def test_a_session_outlives_its_handlers_disk_and_a_lost_transcript_is_named(pooled, claude, add_handlers):
