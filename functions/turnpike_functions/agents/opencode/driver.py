@@ -112,11 +112,12 @@ class OpenCodeDriver(Driver):
         if not (folder := Folder.of(self.home, native_id)):
             raise log.lost(native_id, "that is no id of OpenCode's")
         rows = log.read(folder.log, native_id) if turn.native_id else {}
-        launch = Launch(executable, self.environment, scratch, folder.path, copies and sealed.inside / _STATEMENTS)
+        statements = sealed.inside / _STATEMENTS if copies else None
+        launch = Launch(executable, self.environment, scratch, folder.path, statements)
         command = launch.command(cwd, turn.bus_variables, session=native_id, model=turn.model, agent=agent)
         protocol = OpenCodeProtocol(native_id, turn, agent, launch.undo)
         folder.open()
-        apart = copies and Apart(copies, sealed.outside / _STATEMENTS)
+        apart = Apart(copies, sealed.outside / _STATEMENTS) if copies else None
         return Program(command, protocol, OpenCodeFiles(protocol, folder, launch.database, cwd, rows, apart))
 
 
