@@ -10,6 +10,7 @@ pytestmark = pytest.mark.tools
 SPOILING = """
 rm /run/turnpike/gate; mv /run/turnpike /run/moved; test -S /run/turnpike/gate && echo in place
 echo 'touch profile-ran' > ~/.bash_profile; echo junk > ~/.codex/config.toml
+test -L ~/.codex/skills/.system && ! touch ~/.codex/skills/.system/planted && echo shared skills
 mkfifo $TMPDIR/../state/goals_9.sqlite
 """
 
@@ -29,7 +30,8 @@ def test_a_turn_starts_one_sandbox_and_leaves_the_next_nothing_that_passes_the_g
 
         reply = session.run(script({"shell": SPOILING}))
         assert (ending(reply), [warning["code"] for warning in reply["warnings"]]) == (ENDED, ["thread_state_lost"])
-        assert "in place" in session.last_output()
+        assert {"in place", "shared skills"} <= set(session.last_output().splitlines())
+        assert "skill-creator" in fleet.model.requests[-1].text
 
         before = starts.stat().st_size
         assert ending(session.run(script({"shell": "echo files: $(ls)"}), sandbox_mode="workspace-write")) == ENDED

@@ -27,7 +27,7 @@ from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared
 from turnpike_functions.agents.furniture import left_out_caveat
 from turnpike_functions.hosts.base import Command, Job
-from turnpike_functions.hosts.grant import Needs
+from turnpike_functions.hosts.grant import Grant, Needs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _SOCKET = "gate"
@@ -84,6 +84,8 @@ class CodexDriver(Driver):
         found = await login.find(cli, configured, self.home, self.environment, job)
         uses_server = await self._uses_server(options, cli, found, job)
         blank_state = await self._probes.blank_state.answer(cli, job) or {}
+        if self.is_sandboxed and cli.is_pinned and (skills := await self._probes.own_skills(cli, job)):
+            await in_thread(_share_skills, skills, self.home, job.grant)
         scratch, tag, litter = await job.make_scratch(), job.tree.environment(), Litter(self.home)
         baseline, inputs, has_rows = await in_thread(self._lay_out, options, job, scratch, litter, blank_state)
         sealed = await job.make_sealed() if turn.is_gated else None
@@ -150,6 +152,14 @@ def _priced(options: CodexOptions, model: str) -> CodexOptions:
     if model not in prices(options.turn.spec.live):
         raise ModelNotPriced(unpriced(model))
     return replace(options, turn=replace(options.turn, model=model))
+
+
+def _share_skills(skills: Path, home: Path, grant: Grant) -> None:
+    """Unpacking these and deleting them again would add a fiftieth to each turn's CPU time."""
+    if skills.is_dir():
+        (link := home / probes.OWN_SKILLS).parent.mkdir(exist_ok=True)
+        link.symlink_to(skills)
+        grant.needs = replace(grant.needs, programs=[*grant.needs.programs, skills])
 
 
 def _note_losses(protocol: CodexProtocol, options: CodexOptions, configured: Configured, *, has_rows: bool) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import signal
 import sqlite3
 import tempfile
@@ -27,6 +28,7 @@ _ANSWER_SECONDS = 10
 _ASK_AGAIN_SECONDS = 300
 _SERVER_VERSION = re.compile(rb'"userAgent": ?"[^"/]*/(\d{1,9})\.(\d{1,9})\.')
 
+OWN_SKILLS = "skills/.system"
 OLDEST_SERVER = (0, 167)
 """The app-server's protocol is experimental, and it ignores a field that it does not know."""
 
@@ -106,6 +108,16 @@ class Probes:
 
     def __init__(self) -> None:
         self.blank_state, self.default_model, self.has_server = blank_state(), default_model(), ServerProbe()
+        self._skills: Probe[Path] | None = None
+
+    async def own_skills(self, cli: Installation, job: Job) -> Path | None:
+        """A copy of the skills that the CLI would unpack in each new home, which lasts as long as the host."""
+
+        def keep(home: Path, _: bytes) -> Path:
+            return Path(shutil.copytree(home / OWN_SKILLS, Path(tempfile.mkdtemp(dir=job.host.scratch), "skills")))
+
+        self._skills = self._skills or Probe(("debug", "prompt-input", "--config=features.plugins=false"), keep)
+        return await self._skills.answer(cli, job)
 
 
 def blank_state() -> Probe[dict[str, bytes]]:
