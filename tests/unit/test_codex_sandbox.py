@@ -59,6 +59,10 @@ async def test_a_providers_address_and_headers_stay_outside_and_its_key_never_go
     assert routes(driver) == {
         "gate": ("https://me:SECRET-0@gate.example/v1", "SECRET-2", {"A": "SECRET-1", "B": "SECRET-3"})
     }
+    assert config_of(driver)["model_providers"]["gate"] == {
+        "name": "Gateway",
+        "base_url": driver.granted.apis[0].inside_url,
+    }
     assert "SECRET" not in operator.visible(driver)
 
 
@@ -137,6 +141,7 @@ hooks.state."{operator.home}/.codex/hooks.json:stop:0:0".trusted_hash = "abc"
     assert [word in seen for word in ("FOUR", "KEPT", "SECRET", "PLANTED")] == [True, True, False, False]
     assert not (driver.home / "thread_rows").exists()
     assert config_of(driver)["hooks"]["state"][f"{driver.home}/hooks.json:stop:0:0"] == {"trusted_hash": "abc"}
+    assert config_of(driver)["features"]["plugins"] is False
     assert "mcp_servers.a.env" in await driver.login_caveat(None, None)
     assert driver._probes is driver.outside._probes
 

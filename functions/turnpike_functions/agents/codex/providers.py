@@ -57,10 +57,8 @@ class Providers:
         tables: JsonObject = {}
         for name, table in self._tables.items():
             tables[name] = {key: value for key, value in table.items() if key not in _ROUTE}
-            if api := self.apis.get(name):
-                tables[name] |= {"base_url": api.inside_url, "experimental_bearer_token": PLACEHOLDER_KEY}
-            else:
-                tables[name]["base_url"] = without_credentials(_url_of(table))
+            api = self.apis.get(name)  # A placeholder here would displace a key in a request's own headers.
+            tables[name]["base_url"] = api.inside_url if api else without_credentials(_url_of(table))
         api = self.apis.get(BUILT_IN)
         url = api.inside_url if api else without_credentials(as_text(self._settings.get("openai_base_url")))
         return {"model_providers": tables} | ({"openai_base_url": url} if url else {})

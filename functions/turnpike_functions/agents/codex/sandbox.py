@@ -70,7 +70,7 @@ class CodexNeeds(Furniture):
             variables={"CODEX_API_KEY": PLACEHOLDER_KEY} if BUILT_IN in providers.apis else {},
             operators_home=home,
             providers=providers,
-            settings=merged(settings, providers.for_the_file(), _FORCED),
+            settings=merged(_defaults(merged(files, fleet)), settings, providers.for_the_file(), _FORCED),
             links=links | skills,
             left_out=left_out,
         )
@@ -104,6 +104,11 @@ def _files(home: Path) -> tuple[list[JsonObject], list[Path]]:
             settings = {key: settings[key] for key in _CHOICE_OF_LOGIN if key in settings}
         layers.append(settings)
     return layers, shown
+
+
+def _defaults(settings: JsonObject) -> JsonObject:
+    """Codex would fetch its list of plugins for each new home, and every turn would warn of the proxy's refusals."""
+    return {"analytics": {"enabled": False}, "features": {} if settings.get("plugins") else {"plugins": False}}
 
 
 def _without_secrets(settings: JsonObject) -> tuple[JsonObject, list[str]]:

@@ -42,6 +42,8 @@ def load_rows(file: Path, folder: Path) -> bool:
     """Put the rows saved in `file` into the databases in `folder`. Returns False if some could not be restored."""
     if not file.exists():
         return True
+    if file.stat().st_size > _MAX_ROWS_BYTES:
+        return False
     try:
         if (saved := parse_object(read_regular(file, _MAX_ROWS_BYTES))) is None:
             return False
