@@ -1,5 +1,6 @@
 """An OpenCode conversation's log and folder, without the CLI."""
 
+import os
 import resource
 
 import pytest
@@ -47,6 +48,12 @@ def test_a_write_that_the_disk_cuts_short_can_be_repeated(folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     writer.append([large])
     assert log.read(folder.log, "ses_1")["prt_1"] == large
+
+
+def test_a_pipe_in_the_logs_place_holds_up_no_write(folder):
+    os.mkfifo(folder.log)
+    with pytest.raises(OSError, match="No such device"):
+        Log(folder.log, "ses_1", {}).append([SESSION])
 
 
 @pytest.mark.parametrize("text", ["", '{"type":"session","id":"ses_2"}\n', '{"type":"session","id":"ses_1"}\njunk\n'])

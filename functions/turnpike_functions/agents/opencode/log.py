@@ -5,14 +5,12 @@ is `{"type": "deleted", "id": ...}`. A `next` line gives the id of the conversat
 be compared although their rows were copied at different moments. Subagents' sessions are in the same log.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator
-from io import BufferedWriter
 from pathlib import Path
-from typing import cast
 
 from turnpike_core.errors import TranscriptLost
-from turnpike_core.runtime.files import open_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text, parse_object
@@ -70,8 +68,8 @@ class Log:
         if not changed:
             return
         data = memoryview(b"".join(self.lines(changed)))
-        with open_regular(self._path, "ab") as buffered:
-            size = (file := cast(BufferedWriter, buffered).raw).tell()
+        with open(self._path, "ab", buffering=0, opener=_without_waiting) as file:
+            size = file.tell()
             try:
                 while data:
                     data = data[file.write(data) :]
@@ -86,6 +84,11 @@ class Log:
             yield jsonio.dumps(row) + b"\n"
             if row["type"] == "message" and row.get("session_id") == self._native_id and row["id"] not in self._digests:
                 yield jsonio.dumps({"type": "next", "message": row["id"]}) + b"\n"
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """The agent may have put a pipe in the file's place."""
+    return os.open(path, flags | os.O_NONBLOCK, 0o666)
 
 
 def _settled(row: JsonObject) -> JsonObject:
