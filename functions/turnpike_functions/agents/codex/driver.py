@@ -44,7 +44,6 @@ class CodexDriver(Driver):
 
     @cached_property
     def _probes(self) -> probes.Probes:
-        assert isinstance(self.outside, CodexDriver)
         return self.outside._probes if self.is_sandboxed else probes.Probes()
 
     def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:

@@ -41,7 +41,8 @@ class OpenCodeFiles(ProcessFiles):
         apart: Apart | None = None,
     ) -> None:
         """`rows` are those of the log, and empty for a new conversation."""
-        self._copies, self._statements = (apart.copies, apart.statements) if apart else (None, None)
+        self._copies = apart.copies if apart else None
+        self._statements = apart.statements if apart else None
         self._protocol, self._folder, self._database, self._cwd, self._rows = protocol, folder, database, cwd, rows
         self._native_id = protocol.native_id
         self._log = Log(folder.log, self._native_id, rows)
