@@ -21,12 +21,12 @@ class Operator:
             path.write_text(text)
 
     async def inside(self, variables=None, *, config=None, live=None, **settings):
-        """The session's driver, once its home is furnished."""
+        """The session's driver, once its home is written."""
         settings = Settings(**{self.entry.executable_setting: sys.executable} | settings)
         outside = Drivers(settings, {"HOME": str(self.home), **(variables or {})})[self.entry.name]
         config = self.entry.contract.config_model.parse(config or {})
         driver = await outside.granting(Grant(), self.session, config, LiveSettings.parse(live))
-        driver.move_in()
+        driver.reset_home()
         return driver
 
     def visible(self, driver):

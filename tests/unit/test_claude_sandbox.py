@@ -51,13 +51,13 @@ class Machine:
         path.write_text(content if isinstance(content, str) else json.dumps(content))
         return str(path)
 
-    async def move_in(self, environment, options=None, **settings):
+    async def grant(self, environment, options=None, **settings):
         self.job = Job(Showing(SimpleNamespace(new_tree=lambda: None), self.inside))
         self.live, config = LiveSettings.parse({"options": options or {}}), CONTRACT.config_model.parse({})
         variables = {"HOME": str(self.operators.parent), **environment}
         outside = ClaudeDriver(AGENTS["claude"], Settings(**settings), variables)
         self.driver = await outside.granting(self.job.grant, self.inside / "home", config, self.live)
-        self.driver.move_in()
+        self.driver.reset_home()
         return self.driver.granted
 
     async def start(self, **options):
@@ -94,7 +94,7 @@ async def test_each_key_goes_to_the_proxy_from_wherever_it_is_given(machine, nam
     if place == "state":
         machine.write(machine.operators.with_name(".claude.json"), {"env": login})
 
-    (api,) = (await machine.move_in(environment, options.get(place))).apis
+    (api,) = (await machine.grant(environment, options.get(place))).apis
     variables, _ = await machine.start()
 
     assert (api.key.read(), api.header, api.base_url) == (SECRET, header, f"{GATEWAY}/{SECRET}")
@@ -107,7 +107,7 @@ async def test_each_key_goes_to_the_proxy_from_wherever_it_is_given(machine, nam
 
 
 async def test_a_token_and_a_key_are_both_sent_as_the_cli_would_send_them(machine):
-    (api,) = (await machine.move_in({KEY: "key", TOKEN: "token", OAUTH: "unused"})).apis
+    (api,) = (await machine.grant({KEY: "key", TOKEN: "token", OAUTH: "unused"})).apis
     assert (api.header, api.key.read(), api.headers) == ("authorization", "token", {"x-api-key": "key"})
 
 
@@ -131,11 +131,11 @@ async def test_a_login_that_the_proxy_cannot_hold_is_refused_with_a_remedy(
     for name, content in files.items():
         machine.write(machine.root / name, content)
     with pytest.raises(AgentStartFailed, match=remedy):
-        await machine.move_in(environment, options)
+        await machine.grant(environment, options)
 
 
 async def test_a_handler_that_requires_no_login_has_no_placeholder(machine):
-    needs = await machine.move_in({URL: f"https://me:{SECRET}@gateway.example"}, require_login=False)
+    needs = await machine.grant({URL: f"https://me:{SECRET}@gateway.example"}, require_login=False)
     variables, _ = await machine.start(env={KEY: "own"})
     assert (needs.apis, variables[KEY], variables[URL]) == ([], "own", GATEWAY)
 
@@ -153,13 +153,13 @@ async def test_a_handler_that_requires_no_login_has_no_placeholder(machine):
 )
 async def test_a_request_with_its_own_key_goes_round_the_route_that_adds_the_handlers(machine, options):
     machine.write(machine.inside / "work/.claude/settings.json", {"env": {KEY: "own"}})
-    await machine.move_in({TOKEN: SECRET, URL: GATEWAY})
+    await machine.grant({TOKEN: SECRET, URL: GATEWAY})
     variables, _ = await machine.start(**options)
     assert (variables[URL], variables.get(TOKEN)) == (GATEWAY, None)
 
 
 async def test_a_request_with_its_own_address_sends_only_the_placeholder_there(machine):
-    (api,) = (await machine.move_in({KEY: SECRET})).apis
+    (api,) = (await machine.grant({KEY: SECRET})).apis
     variables, _ = await machine.start(env={URL: GATEWAY})
     assert (variables[URL], variables[KEY], api.base_url) == (GATEWAY, PLACEHOLDER_KEY, "https://api.anthropic.com")
 
@@ -182,7 +182,7 @@ async def test_the_home_has_the_operators_configuration_without_secrets_and_noth
     (home / "plans").symlink_to(own)
 
     environment = {KEY: SECRET, "API_TIMEOUT_MS": "5", "AWS_SECRET_ACCESS_KEY": SECRET}
-    needs = await machine.move_in(environment, sandbox_variables=["NAMED"])
+    needs = await machine.grant(environment, sandbox_variables=["NAMED"])
     variables, settings = await machine.start()
 
     names = {".claude.json", "CLAUDE.md", "plugins", "projects", "settings.json", "skills"}
@@ -203,7 +203,7 @@ async def test_the_home_has_the_operators_configuration_without_secrets_and_noth
 @pytest.mark.parametrize("option", ["settings", "debugFile", "pathToClaudeCodeExecutable"])
 async def test_a_path_that_a_request_names_must_lie_in_the_sandbox(machine, option):
     (machine.inside / "work/link").symlink_to(machine.write(machine.root / "canary.json", {}))
-    await machine.move_in({KEY: SECRET})
+    await machine.grant({KEY: SECRET})
     with pytest.raises(AgentStartFailed, match=rf"options\.{option} .* outside the sandbox"):
         await machine.start(**{option: "link"})
 
@@ -211,14 +211,14 @@ async def test_a_path_that_a_request_names_must_lie_in_the_sandbox(machine, opti
 async def test_a_directory_is_missing_unless_the_sandbox_has_it_and_a_pipe_is_not_waited_for(machine):
     (machine.inside / "work/.claude").mkdir()
     os.mkfifo(machine.inside / "work/.claude/settings.json")
-    await machine.move_in({KEY: SECRET})
+    await machine.grant({KEY: SECRET})
     await machine.start(additionalDirectories=["~/.claude", str(machine.root)], settingSources=["project"])
     (warning,) = machine.program.protocol._omissions._found
     assert f'"{machine.root}"' in warning.message
 
 
 async def test_a_huge_transcript_is_not_read_and_a_pipe_among_the_litter_is_not_opened(machine):
-    await machine.move_in({KEY: SECRET})
+    await machine.grant({KEY: SECRET})
     await machine.start()
     home, native_id = machine.driver.home, machine.program.protocol.native_id
     machine.write(home / "plans/p.md", "")
@@ -253,7 +253,7 @@ NAMES = [f"projects/-w/{ID}.jsonl", "plans/p.md", f"projects/-w/{ID}/tool-result
 def test_a_conversation_that_enters_or_leaves_a_sandbox_finds_its_files(machine, old, is_sandboxed, is_mended):
     before = transcript(old)
     main = Path(machine.write(machine.inside / NAMES[0], "".join(f"{line}\n" for line in before)))
-    moves.lead_to(machine.inside, ID, NAMES, is_sandboxed=is_sandboxed)
+    moves.rewrite_paths(machine.inside, ID, NAMES, is_sandboxed=is_sandboxed)
 
     expected, after = transcript(machine.inside if is_mended else old), main.read_text().splitlines()
     expected[1] = before[1]

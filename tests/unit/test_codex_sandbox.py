@@ -142,7 +142,7 @@ hooks.state."{operator.home}/.codex/hooks.json:stop:0:0".trusted_hash = "abc"
     assert not (driver.home / "thread_rows").exists()
     assert config_of(driver)["hooks"]["state"][f"{driver.home}/hooks.json:stop:0:0"] == {"trusted_hash": "abc"}
     assert config_of(driver)["features"]["plugins"] is False
-    assert "mcp_servers.a.env" in await driver.login_caveat(None, None)
+    assert "mcp_servers.a.env" in await driver.caveat(None, None, None)
     assert driver._probes is driver.outside._probes
 
 

@@ -44,7 +44,7 @@ async def test_each_providers_key_and_address_go_to_the_proxy_alone(operator):
     }
     assert [api.name for api in driver.granted.apis if api.header == "x-api-key"] == ["anthropic"]
     assert "SECRET" not in operator.visible(driver)
-    assert '"amazon-bedrock" cannot be used' in await driver.login_caveat(None, None)
+    assert '"amazon-bedrock" cannot be used' in await driver.caveat(None, None, None)
 
 
 @pytest.mark.parametrize(

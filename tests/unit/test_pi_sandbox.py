@@ -26,19 +26,19 @@ def write(path, content=""):
 
 
 @pytest.fixture
-def move_in(tmp_path):
-    async def move_in(environment, files=(), defaults=(), **settings):
+def inside(tmp_path):
+    async def inside(environment, files=(), defaults=(), **settings):
         for name, content in dict(files).items():
             write(tmp_path / "operator/.pi/agent" / name, content)
         settings = Settings(pi_executable=str(write(tmp_path / "bin/pi")), **settings)
         outside = PiDriver(AGENTS["pi"], settings, {"HOME": str(tmp_path / "operator"), **environment})
         config = AGENTS["pi"].contract.config_model.parse({"defaults": dict(defaults)})
         driver = await outside.granting(Grant(), tmp_path / "home", config, LiveSettings())
-        driver.move_in()
+        driver.reset_home()
         assert SECRET not in repr((driver.environment, driver.granted.files))
         return driver
 
-    return move_in
+    return inside
 
 
 def providers(driver):
@@ -59,19 +59,19 @@ def providers(driver):
         ),
     ],
 )
-async def test_a_built_in_providers_key_goes_to_the_proxy(move_in, environment, files, header, placeholder):
-    driver = await move_in(environment, files)
+async def test_a_built_in_providers_key_goes_to_the_proxy(inside, environment, files, header, placeholder):
+    driver = await inside(environment, files)
     (api,) = driver.granted.apis
     assert (api.base_url, api.header, api.key.read().endswith(SECRET)) == ("https://api.anthropic.com", header, True)
     assert providers(driver) == {"anthropic": {"baseUrl": api.inside_url, "apiKey": placeholder}}
 
 
-async def test_each_address_in_models_json_gets_a_route_with_its_key_and_headers(move_in, tmp_path):
+async def test_each_address_in_models_json_gets_a_route_with_its_key_and_headers(inside, tmp_path):
     other = {"id": "b", "api": "anthropic-messages", "baseUrl": "https://b.example", "headers": {"X-B": SECRET}}
     own = OWN | {"apiKey": "$OWN", "headers": {"X-A": "$$${TEAM}"}, "models": [{"id": "a"}, other]}
     text = f'{{ // a comment\n"providers": {{"My own": {json.dumps(own)}, }} }}'
     environment = {"OWN_FILE": str(key := write(tmp_path / "key", SECRET)), "TEAM": SECRET}
-    driver = await move_in(environment, defaults={"agent_dir": str(write(tmp_path / "dir/models.json", text).parent)})
+    driver = await inside(environment, defaults={"agent_dir": str(write(tmp_path / "dir/models.json", text).parent)})
 
     first, second = driver.granted.apis
     assert [(api.dialect, api.base_url, api.key.file, api.header, api.headers) for api in (first, second)] == [
@@ -93,23 +93,21 @@ async def test_each_address_in_models_json_gets_a_route_with_its_key_and_headers
         ({"models.json": {"providers": {"own": OWN | {"apiKey": SECRET, "api": "other"}}}}, "openai-responses"),
     ],
 )
-async def test_a_provider_that_the_proxy_cannot_serve_is_left_out_and_named_if_it_is_needed(move_in, files, remedy):
-    assert list(providers(driver := await move_in(KEY, files))) == ["anthropic"]
-    assert remedy in driver.granted.caveat
-    assert providers(await move_in({}, require_login=False)) == {}
+async def test_a_provider_that_the_proxy_cannot_serve_is_left_out_and_named_if_it_is_needed(inside, files, remedy):
+    assert list(providers(driver := await inside(KEY, files))) == ["anthropic"]
+    assert remedy in driver.granted.caveat("pi")
+    assert providers(await inside({}, require_login=False)) == {}
     for environment, model in (({}, ""), (KEY, "own/model")):
         with pytest.raises(AgentStartFailed, match=f'"own" .*{remedy}'):
-            await move_in(environment, defaults={"model": model})
+            await inside(environment, defaults={"model": model})
 
 
-async def test_no_key_is_sent_by_a_models_json_that_is_broken_or_that_a_sandbox_can_write(move_in, tmp_path):
-    with pytest.raises(AgentStartFailed, match="sandboxes write under"):
-        await move_in(KEY, sandbox_mounts=[f"{tmp_path}/operator:rw"])
+async def test_no_key_is_sent_by_a_models_json_that_is_broken(inside):
     with pytest.raises(AgentStartFailed, match=r"models\.json does not hold a JSON object"):
-        await move_in(KEY, {"models.json": "{"})
+        await inside(KEY, {"models.json": "{"})
 
 
-async def test_the_home_has_the_operators_configuration_and_nothing_of_an_earlier_turns(move_in, tmp_path):
+async def test_the_home_has_the_operators_configuration_and_nothing_of_an_earlier_turns(inside, tmp_path):
     for name in ("extensions/rogue.js", "trust.json", "SYSTEM.md", "sessions/turnpike/own.jsonl"):
         write(tmp_path / "home/.pi/agent" / name)
     write(tmp_path / "home/.agents/skills/rogue/SKILL.md")
@@ -120,13 +118,13 @@ async def test_the_home_has_the_operators_configuration_and_nothing_of_an_earlie
         "settings.json": {"theme": "dark", "httpProxy": f"http://{SECRET}"},
         "mcp.json": {"mcpServers": {"s": {"url": "https://s.example", "headers": {"Authorization": SECRET}}}},
     }
-    driver = await move_in(KEY, files)
+    driver = await inside(KEY, files)
 
     names = {"AGENTS.md", "extensions", "mcp.json", "models.json", "sessions", "settings.json"}
     assert {path.name for path in driver.home.iterdir()} == names
     kept = [path.name for folder in ("extensions", "sessions") for path in (driver.home / folder).iterdir()]
     assert (kept, (tmp_path / "home/.agents").exists()) == (["ours.js", "turnpike"], False)
-    assert "mcpServers.s.headers.Authorization" in driver.granted.caveat
+    assert "mcpServers.s.headers.Authorization" in driver.granted.caveat("pi")
     assert {path.name for path in driver.granted.programs} == {"pi", "AGENTS.md", "extensions"}
 
 

@@ -23,8 +23,8 @@ class Agent:
 
     def __init__(self, user_home, names=(LOG,)):
         self.environment, self.home, self.names = {"HOME": str(user_home)}, user_home / "a" / "b", list(names)
-        self.move_in = partial(make_directory, user_home, "a/b")
-        self.move_in()
+        self.reset_home = partial(make_directory, user_home, "a/b")
+        self.reset_home()
 
     def transcript_files(self, native_id):
         return self.names
@@ -40,7 +40,7 @@ async def test_a_restore_replaces_junk_and_spares_the_rest_of_the_home(tmp_path,
     with pytest.raises(TranscriptNotSaved, match="plain"):
         Mirror(agent, "talk", {}, 100).growth("talk")
     stored.put(LOG, b"{}\n")
-    await homes.moving_in(agent, partial(stored.restore, agent))
+    await homes.reset_and_restore(agent, partial(stored.restore, agent))
     assert (agent.home / LOG).read_bytes() == b"{}\n"
     assert (tmp_path / "a" / "installed").exists()
 

@@ -19,9 +19,10 @@ from turnpike_core.runtime import trees
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
+from turnpike_functions.agents.needs import CliNeeds
 from turnpike_functions.agents.protocol import AgentProtocol, Ending
 from turnpike_functions.hosts.base import Command, Job, how_it_ended
-from turnpike_functions.hosts.grant import Grant, Needs, passed_on
+from turnpike_functions.hosts.grant import Grant, passed_on
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _VERSION_SECONDS = 20
@@ -73,7 +74,7 @@ class Program:
 
 class Driver(ABC):
     rereads_home = False
-    """Whether a warm process loads its configuration anew for each turn, so that a sandbox's is furnished each time."""
+    """Whether a warm process loads its configuration anew for each turn, so that a sandbox's is reset each time."""
 
     def __init__(self, entry: AgentEntry, settings: Settings, environment: Mapping[str, str]) -> None:
         self.entry, self.settings = entry, settings
@@ -83,22 +84,16 @@ class Driver(ABC):
         """The directory that its transcripts lie under."""
         self.outside: Self = cast(Self, self)
         """The driver that has the operator's environment and home. That is another one only in a sandbox."""
-        self.granted = Needs()
+        self.granted = CliNeeds()
         """What `needs` asked for, in a sandbox."""
 
     @property
     def is_sandboxed(self) -> bool:
         return self.outside is not self
 
-    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+    def needs(self, config: AgentConfig, live: LiveSettings) -> CliNeeds:
         """What the CLI needs in a sandbox. This blocks, and raises `AgentStartFailed` if it could not work in one."""
         raise AgentStartFailed(f"{self.entry.contract.title} cannot run in a sandbox; leave it out of `agents`")
-
-    def furnish(self) -> None:  # noqa: B027 (a CLI may need nothing of the operator's home)
-        """Copy into a sandbox's `home` what holds no secret in the operator's. This blocks, and precedes `prepare`.
-
-        The session's earlier programs have had this home, and may have left anything in it.
-        """
 
     async def granting(self, grant: Grant, home: Path, config: AgentConfig, live: LiveSettings) -> Self:
         """Grant a sandbox what the CLI needs, and give the driver for a CLI whose user has this home."""
@@ -114,25 +109,29 @@ class Driver(ABC):
         if not job.host.isolates:
             return self
         inside = await self.granting(job.grant, await job.make_scratch() / "home", config, live)
-        await in_thread(self._check_hidden, job)
-        await in_thread(inside.move_in)
+        await in_thread(self._check_hidden, inside.granted, job)
+        await in_thread(inside.reset_home)
         return inside
 
-    def _check_hidden(self, job: Job) -> None:
-        for path in (self.home, *(api.key.file for api in job.grant.needs.apis if api.key.file)):
-            with suppress(PermissionError):
-                shown = job.shown(path)
-                raise AgentStartFailed(
-                    f'every sandbox would see the login in "{shown}"; move it, or narrow sandbox_mounts'
-                )
+    def _check_hidden(self, needs: CliNeeds, job: Job) -> None:
+        """A link among the operator's skills, or a variable that names a folder, can mount more than was meant."""
+        logins = (self.home, *needs.login_files, *(api.key.file for api in needs.apis if api.key.file))
+        sessions = (self.settings.homes_dir, self.settings.workspaces_dir, job.host.scratch)
+        for what, paths in (("a login or its address", logins), ("other sessions' files", sessions)):
+            for path in paths:
+                with suppress(PermissionError):
+                    raise AgentStartFailed(
+                        f'every sandbox would see {what}, in "{job.shown(path)}"; move that, or narrow sandbox_mounts '
+                        f"and what {self.entry.contract.title}'s configuration links to"
+                    )
 
-    def move_in(self) -> None:
+    def reset_home(self) -> None:
         """Make a sandbox's home ready for a new process. This blocks."""
         user_home = Path(self.environment["HOME"])
         user_home.mkdir(mode=0o700, parents=True, exist_ok=True)
         user_home.chmod(0o700)
         trees.make_directory(user_home, self.home.relative_to(user_home).as_posix())
-        self.furnish()
+        self.granted.write_home(user_home, self.home)
 
     @abstractmethod
     def locate(self, named: str) -> Path:
@@ -194,6 +193,8 @@ class Driver(ABC):
 
     async def caveat(self, config: AgentConfig, live: LiveSettings, job: Job) -> str | None:
         """A warning for the operator of a machine that has no `problem`."""
+        if self.is_sandboxed:
+            return self.granted.caveat(self.entry.contract.title)
         with suppress(AgentStartFailed, InvalidRequest, OSError):
             return await self.login_caveat(await self._plain_turn(config, live, job), job)
         return None

@@ -15,11 +15,11 @@ def merged(*layers: JsonObject) -> JsonObject:
     return result
 
 
-def places(table: JsonObject, pattern: str, above: str = "") -> Iterator[tuple[JsonObject, str, str]]:
-    """Each table and key that a dotted pattern leads to, with its path. A `*` stands for any key."""
+def places(table: JsonObject, pattern: str) -> Iterator[tuple[JsonObject, str]]:
+    """Each table and key that a dotted pattern leads to. A `*` stands for any key."""
     first, _, rest = pattern.partition(".")
     for key in [key for key in table if first in ("*", key)]:
         if rest:
-            yield from places(as_object(table[key]), rest, f"{above}{key}.")
+            yield from places(as_object(table[key]), rest)
         else:
-            yield table, key, above + key
+            yield table, key

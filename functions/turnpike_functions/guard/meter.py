@@ -12,7 +12,7 @@ from turnpike_functions.guard.table import Row
 
 _CONFIRMING_REST = 200  # An exact measurement stands for this multiple of the CPU time that it took.
 _LONGEST_REST_SECONDS = 10
-_STRANGER_SECONDS = 60  # After this, every process is read anew, since its id may have gone to another.
+_NON_MEMBER_SECONDS = 60  # After this, every process is read anew, since its id may have gone to another.
 
 Resource = Literal["memory", "processes"]
 
@@ -35,16 +35,16 @@ class Meter:
         self._members, self._max_bytes, self._max_threads = members, max_bytes, max_threads
         self.used: dict[Resource, int] = {"memory": 0, "processes": 0}
         """Estimates, as of the last look."""
-        self._strangers: set[int] = set()
+        self._non_members: set[int] = set()
         self._overcounted: dict[Row, int] = {}
-        self._strangers_until = self._overcounted_until = 0.0
+        self._non_members_until = self._overcounted_until = 0.0
 
     def look(self) -> Overstep | None:
-        if (now := time.monotonic()) > self._strangers_until:
-            self._strangers, self._strangers_until = set(), now + _STRANGER_SECONDS
+        if (now := time.monotonic()) > self._non_members_until:
+            self._non_members, self._non_members_until = set(), now + _NON_MEMBER_SECONDS
         pids = table.pids()
-        found = self._members.find(table.rows(pids - self._strangers))
-        self._strangers = pids - {process.pid for process in found}
+        found = self._members.find(table.rows(pids - self._non_members))
+        self._non_members = pids - {process.pid for process in found}
         sizes = {process: table.size(process.pid) for process in found}
         self.used["processes"] = sum(size.threads for size in sizes.values())
         if self._max_threads and self.used["processes"] > self._max_threads:

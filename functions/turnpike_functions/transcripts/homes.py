@@ -17,14 +17,14 @@ from turnpike_functions.transcripts.staging import Obstructed
 T = TypeVar("T")
 
 
-async def moving_in(driver: Driver, restoring: Callable[[], Awaitable[T]]) -> T:
-    """Furnish the home and restore the transcript. If junk is in the way, begin again with the agent's folder empty."""
+async def reset_and_restore(driver: Driver, restoring: Callable[[], Awaitable[T]]) -> T:
+    """Reset the home and restore the transcript. If junk is in the way, begin again with the agent's folder empty."""
     with suppress(OSError, RecursionError, Obstructed):
-        await in_thread(driver.move_in)
+        await in_thread(driver.reset_home)
         return await restoring()
     try:
         await in_thread(_empty, driver)
-        await in_thread(driver.move_in)
+        await in_thread(driver.reset_home)
         return await restoring()
     except OSError as error:
         if error.errno in FULL_DISK:
@@ -34,13 +34,13 @@ async def moving_in(driver: Driver, restoring: Callable[[], Awaitable[T]]) -> T:
         ) from error
 
 
-def condemn(home: Path) -> None:
+def mark_spoilt(home: Path) -> None:
     """Have the session's next turn replace the home. This turn may yet have to read it. This blocks."""
     if home.exists():
         _mark(home).touch()
 
 
-def delete_if_condemned(home: Path) -> None:
+def delete_if_spoilt(home: Path) -> None:
     """This blocks."""
     if _mark(home).exists():
         delete(home)
@@ -53,7 +53,7 @@ def delete(home: Path) -> None:
 
 
 def _mark(home: Path) -> Path:
-    return home.with_name(f"{home.name}.condemned")  # It lies where no sandbox sees it.
+    return home.with_name(f"{home.name}.spoilt")  # It lies where no sandbox sees it.
 
 
 def _empty(driver: Driver) -> None:

@@ -33,17 +33,17 @@ async def driver_on_host(attempt: Attempt, driver: Driver) -> Driver:
     attempt.grant.home = home
     await in_thread(attempt.host.shield)  # If the cache was deleted, a restore would put links in an unshielded one.
     with boundary(f"deleting the home {home}"):
-        await in_thread(homes.delete_if_condemned, home)
+        await in_thread(homes.delete_if_spoilt, home)
     return await driver.granting(attempt.grant, home, driver.entry.contract.config_model.parse(spec.config), spec.live)
 
 
-async def condemn_spoilt_home(attempt: Attempt) -> None:
+async def mark_spoilt_home(attempt: Attempt) -> None:
     """What a sandbox has left in its home must not fail the session's next turn too."""
     code = ending_so_far(attempt.report).outcome.error_code
     failed = isinstance(attempt.report.failure, _MAY_COME_FROM_JUNK)
     if attempt.grant.home and (failed or any(code == kind.code for kind in _MAY_COME_FROM_JUNK)):
         with boundary("marking a home to be replaced"):
-            await in_thread(homes.condemn, attempt.grant.home)
+            await in_thread(homes.mark_spoilt, attempt.grant.home)
 
 
 @asynccontextmanager
@@ -72,7 +72,7 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: Wa
         if is_in_place and conversation.agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
             if driver.is_sandboxed and driver.rereads_home:
                 try:
-                    await in_thread(driver.move_in)
+                    await in_thread(driver.reset_home)
                 except OSError:
                     return None
             attempt.resume(conversation.agent.job)
@@ -83,7 +83,7 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: Wa
 
 async def _start(attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry) -> Conversation:
     restoring = partial(_restore, attempt, turn, driver, cached)
-    turn, mirror = await (homes.moving_in(driver, restoring) if driver.is_sandboxed else restoring())
+    turn, mirror = await (homes.reset_and_restore(driver, restoring) if driver.is_sandboxed else restoring())
     directories = await _directories(attempt)
     agent = await RunningAgent.start(driver, turn, attempt.new_job())
     return Conversation(agent, mirror, attempt.claim.incarnation, directories)

@@ -7,7 +7,7 @@ from turnpike_core.store.effects import Effects
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.cache import Cache
 from turnpike_functions.health import Health
-from turnpike_functions.turn.agent import condemn_spoilt_home, driver_on_host, ready_agent
+from turnpike_functions.turn.agent import driver_on_host, mark_spoilt_home, ready_agent
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.blame import examine_handler
 from turnpike_functions.turn.conversing import converse, mark_prompted
@@ -60,6 +60,6 @@ async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effect
                     await converse(attempt, turn, conversation.agent, recorder, machine.health)
                 # By now the agent is paused or ended, and the turn is saved. The workspace is released next.
         await drop_oversized_workspace(attempt, machine.cache, machine.workspaces)
-        await condemn_spoilt_home(attempt)
+        await mark_spoilt_home(attempt)
         await examine_handler(attempt, machine.health)  # This notes whether another handler could do better.
     return await finish(attempt, decide(report))

@@ -49,8 +49,8 @@ class SandboxedRepo(SnapshotRepo):
 
         watcher = Background()
         try:
-            async with asyncio.timeout(None) as patience:
-                watcher.start("watching git", _expire_when_idle(started, patience))
+            async with asyncio.timeout(None) as timeout:
+                watcher.start("watching git", _expire_when_idle(started, timeout))
                 return await run_git(*arguments, cwd=self.work_tree, env=env, stdin=stdin, stdout=stdout, follow=follow)
         except TimeoutError:
             raise WorkspaceFailed(
@@ -61,16 +61,16 @@ class SandboxedRepo(SnapshotRepo):
             await watcher.cancel()
 
 
-async def _expire_when_idle(started: list[int], patience: asyncio.Timeout) -> None:
+async def _expire_when_idle(started: list[int], timeout: asyncio.Timeout) -> None:
     before, idle_looks = None, 0
     while idle_looks < _IDLE_LOOKS:
         await asyncio.sleep(_LOOK_SECONDS)
-        now = await in_thread(_naps_if_asleep, started[0]) if started else None
+        now = await in_thread(_sleep_count, started[0]) if started else None
         before, idle_looks = now, idle_looks + 1 if now is not None and now == before else 0
-    patience.reschedule(0)
+    timeout.reschedule(0)
 
 
-def _naps_if_asleep(pid: int) -> int | None:
+def _sleep_count(pid: int) -> int | None:
     """How often the threads of git and its workers have gone to sleep, if all of them sleep now."""
     with suppress(psutil.Error):
         processes = [git := psutil.Process(pid), *git.children()]

@@ -14,7 +14,7 @@ from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object
 from turnpike_functions.agents.claude.sdk import SDK_VERSION
 from turnpike_functions.agents.claude.setup import Setup
-from turnpike_functions.agents.furniture import MAX_SETTINGS_BYTES
+from turnpike_functions.agents.settings_files import MAX_SETTINGS_BYTES
 
 # Nothing would honour what these tools schedule, since the process ends with the turn.
 SCHEDULING_TOOLS = ("CronCreate", "CronDelete", "CronList", "Monitor", "ScheduleWakeup")

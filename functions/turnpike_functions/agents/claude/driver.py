@@ -17,17 +17,16 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.claude import command, forks, history, moves, omissions, sandbox
 from turnpike_functions.agents.claude.deferral import Deferral
-from turnpike_functions.agents.claude.home import LASTING, Home
+from turnpike_functions.agents.claude.home import Home
 from turnpike_functions.agents.claude.login import Login
 from turnpike_functions.agents.claude.protocol import ClaudeProtocol
 from turnpike_functions.agents.claude.sdk import BUNDLED_CLI, SdkAdapter
 from turnpike_functions.agents.claude.setup import Setup
 from turnpike_functions.agents.claude.start import Start
 from turnpike_functions.agents.driver import Driver, ProcessFiles, Program, not_to_be_shared
-from turnpike_functions.agents.furniture import Furniture, clear, left_out_caveat, vacate
+from turnpike_functions.agents.needs import CliNeeds, delete_names
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 from turnpike_functions.hosts.base import Command, Job
-from turnpike_functions.hosts.grant import Needs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _PROMPT_SECONDS = 1  # After a very short turn, the CLI may not have written its prompt down yet.
@@ -45,13 +44,8 @@ class ClaudeDriver(Driver):
             return Path(found).absolute()
         raise AgentStartFailed(f'there is no Claude Code CLI at "{named}"; set claude_executable to the path of one')
 
-    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+    def needs(self, config: AgentConfig, live: LiveSettings) -> CliNeeds:
         return sandbox.needs(self, self.executable(config.executable), live)
-
-    def furnish(self) -> None:
-        assert isinstance(self.granted, Furniture)
-        clear(self.home, but_for=LASTING)
-        self.granted.put_in(Path(self.environment["HOME"]))
 
     async def login_problem(self, turn: ResolvedTurn, job: Job) -> str | None:
         if self.is_sandboxed:  # `needs` has found the key.
@@ -61,8 +55,6 @@ class ClaudeDriver(Driver):
         return await login.problem(job)
 
     async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
-        if isinstance(self.granted, Furniture):
-            return left_out_caveat("Claude Code", self.granted.left_out)
         login = await in_thread(self._login, turn, await job.make_scratch())
         if await login.is_subscription(job):
             return not_to_be_shared("Claude Code's claude.ai login", "ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN")
@@ -84,10 +76,10 @@ class ClaudeDriver(Driver):
         withdrew_input = bool(turn.native_id and self._home.mend(turn.native_id))
         if turn.native_id:
             names = self.transcript_files(turn.native_id)
-            moves.lead_to(self.home, turn.native_id, names, is_sandboxed=self.is_sandboxed)
+            moves.rewrite_paths(self.home, turn.native_id, names, is_sandboxed=self.is_sandboxed)
         setup = self._setup(turn)
         if self.is_sandboxed and setup.gate:
-            vacate(Path(self.environment["HOME"]), sandbox.SHELL_PROFILES)
+            delete_names(Path(self.environment["HOME"]), sandbox.SHELL_PROFILES)
         options, shown = setup.options, self._as_shown(setup, turn, job)
         native_id = turn.native_id if turn.native_id and not options.fork_session else str(uuid.uuid4())
         cli = self._cli(shown, scratch)

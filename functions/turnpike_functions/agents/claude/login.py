@@ -13,7 +13,7 @@ from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text, parse_object
 from turnpike_functions.agents.claude import clouds, command
 from turnpike_functions.agents.claude.setup import Setup
-from turnpike_functions.agents.furniture import read_settings
+from turnpike_functions.agents.settings_files import read_settings
 from turnpike_functions.hosts.base import Command, Job, how_it_ended
 
 MANAGED_SETTINGS = Path("/etc/claude-code/managed-settings.json")

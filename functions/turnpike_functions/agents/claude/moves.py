@@ -30,7 +30,7 @@ def folders_named(line: str, native_id: str, names: Collection[str]) -> Iterator
         yield plan[1], "/plans/"
 
 
-def lead_to(home: Path, native_id: str, names: Sequence[str], *, is_sandboxed: bool) -> None:
+def rewrite_paths(home: Path, native_id: str, names: Sequence[str], *, is_sandboxed: bool) -> None:
     """Mend the paths of a conversation that has come into a sandbox, or out of one. This blocks, and no CLI may run."""
     if not any(name.startswith("plans/") or "/tool-results/" in name for name in names):
         return

@@ -14,23 +14,18 @@ from turnpike_core.agents.claude.options import Options, present
 from turnpike_core.agents.claude.resolve import default_options
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import AgentStartFailed, InvalidRequest
+from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text
 from turnpike_functions.agents.claude import clouds, command
+from turnpike_functions.agents.claude.home import LASTING
 from turnpike_functions.agents.claude.login import MANAGED_SETTINGS, state_file
 from turnpike_functions.agents.claude.setup import Setup
 from turnpike_functions.agents.driver import Driver
-from turnpike_functions.agents.furniture import (
-    Furniture,
-    as_file,
-    dropped,
-    links_to,
-    matching,
-    program_files,
-    read_settings,
-    with_linked_entries,
-    without_secrets,
-)
+from turnpike_functions.agents.needs import CliNeeds
+from turnpike_functions.agents.redaction import redacted_paths, without_mcp_secrets, without_url_logins
+from turnpike_functions.agents.settings_files import read_settings
+from turnpike_functions.agents.shown_files import links_to, matching, program_files, with_linked_entries
 from turnpike_functions.hosts.base import Job
 from turnpike_functions.hosts.grant import PLACEHOLDER_KEY, ModelApi, Needs
 from turnpike_functions.hosts.keys import Key
@@ -67,10 +62,11 @@ _COPIED = ("plugins/installed_plugins.json", "plugins/known_marketplaces.json")
 _GIVE_A_KEY = "set ANTHROPIC_API_KEY, ANTHROPIC_AUTH_TOKEN or CLAUDE_CODE_OAUTH_TOKEN, or name a file with its _FILE"
 
 
-def needs(driver: Driver, executable: Path, live: LiveSettings) -> Furniture:
+def needs(driver: Driver, executable: Path, live: LiveSettings) -> CliNeeds:
     """`driver` is the operator's."""
     options, home, inside = _default_options(live), driver.home, driver.entry.default_home
-    state, user = read_settings(state_file(home, driver.environment)), read_settings(home / "settings.json")
+    login_files = [state_file(home, driver.environment), home / "settings.json"]
+    state, user = map(read_settings, login_files)
     _refuse_visible_logins(options)
     loaded = [state, user] if "user" in options.setting_sources else [state]
     given = as_object(options.settings)
@@ -87,23 +83,18 @@ def needs(driver: Driver, executable: Path, live: LiveSettings) -> Furniture:
     elif _URL in operators:
         variables[_URL] = _without_user(operators[_URL])
 
-    files = {name: read_settings(home / name) for name in _COPIED}
-    files["settings.json"] = _without_login(
-        user, (name for name in as_object(user.get("env")) if _passes(name, driver))
-    )
-    files["settings.json"].pop("pluginConfigs", None)
-    files[".claude.json"] = {"mcpServers": servers} if (servers := without_secrets(state.get("mcpServers"))) else {}
-    left_out = [*dropped(user, files["settings.json"], "settings.json's ")]
-    left_out += dropped(as_object(state.get("mcpServers")), servers, "mcpServers.")
+    files, left_out = _copies(driver, state, user)
     links = links_to(home, matching(home, _LINKED), under=inside)
     managed = [MANAGED_SETTINGS.parent] if os.access(MANAGED_SETTINGS.parent, os.R_OK) else []
-    return Furniture(
+    return CliNeeds(
         programs=[*program_files(executable, driver.environment), *managed, *with_linked_entries(links.values())],
         apis=[api] if api else [],
         variables=variables,
-        files={f"{inside}/{name}": as_file(file) for name, file in files.items() if file},
+        files={f"{inside}/{name}": jsonio.dumps(file) for name, file in files.items() if file},
         links=links,
-        left_out=[path for path in left_out if not _LOGIN.fullmatch(path.rpartition(".")[2])],
+        kept=LASTING,
+        login_files=login_files,
+        left_out=left_out,
     )
 
 
@@ -126,6 +117,19 @@ def confined(setup: Setup, request: JsonObject, granted: Needs, job: Job) -> Set
     # WebFetch would first ask Anthropic about each domain, which the proxy refuses.
     changes = {"env": env, "settings": {"skipWebFetchPreflight": True, **settings}}
     return replace(setup, options=options.model_copy(update=changes))
+
+
+def _copies(driver: Driver, state: JsonObject, user: JsonObject) -> tuple[dict[str, JsonObject], list[str]]:
+    """The files of a sandbox's home, and the settings that they lack."""
+    servers = {"mcpServers": state["mcpServers"]} if state.get("mcpServers") else {}
+    settings = _without_login(user, (name for name in as_object(user.get("env")) if _passes(name, driver)))
+    settings.pop("pluginConfigs", None)
+    files = {name: read_settings(driver.home / name) for name in _COPIED}
+    files |= {"settings.json": settings, ".claude.json": without_mcp_secrets(servers)}
+    files = {name: without_url_logins(file) for name, file in files.items()}
+    left_out = [*redacted_paths(user, files["settings.json"], "settings.json's ")]
+    left_out += redacted_paths(servers, files[".claude.json"])
+    return files, [path for path in left_out if not _LOGIN.fullmatch(path.rpartition(".")[2])]
 
 
 def _api(operators: Mapping[str, str]) -> ModelApi | None:

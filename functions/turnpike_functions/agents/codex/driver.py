@@ -25,9 +25,8 @@ from turnpike_functions.agents.codex.sandbox import CodexNeeds
 from turnpike_functions.agents.codex.server import ServerProtocol
 from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared
-from turnpike_functions.agents.furniture import left_out_caveat
 from turnpike_functions.hosts.base import Command, Job
-from turnpike_functions.hosts.grant import Grant, Needs
+from turnpike_functions.hosts.grant import Grant
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _SOCKET = "gate"
@@ -46,13 +45,9 @@ class CodexDriver(Driver):
     def _probes(self) -> probes.Probes:
         return self.outside._probes if self.is_sandboxed else probes.Probes()
 
-    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+    def needs(self, config: AgentConfig, live: LiveSettings) -> CodexNeeds:
         assert isinstance(config, CodexConfig)
         return CodexNeeds.of(self, config, live)
-
-    def furnish(self) -> None:
-        assert isinstance(self.granted, CodexNeeds)
-        self.granted.furnish(Path(self.environment["HOME"]), self.home)
 
     def locate(self, named: str) -> Path:
         return install.locate(named, self.environment)
@@ -62,8 +57,6 @@ class CodexDriver(Driver):
         return (await self._login(turn, job)).problem
 
     async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
-        if isinstance(self.granted, CodexNeeds):
-            return left_out_caveat("Codex", self.granted.left_out)
         is_chatgpt = (await self._login(turn, job)).is_chatgpt
         return not_to_be_shared("Codex's ChatGPT login", "CODEX_API_KEY") if is_chatgpt else None
 

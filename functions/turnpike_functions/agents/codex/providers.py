@@ -8,6 +8,8 @@ from turnpike_core.errors import AgentStartFailed
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_text, parse_object
+from turnpike_functions.agents.needs import route_name
+from turnpike_functions.agents.settings_files import read_if_present
 from turnpike_functions.agents.tables import merged
 from turnpike_functions.hosts.grant import PLACEHOLDER_KEY, ModelApi
 from turnpike_functions.hosts.keys import Key
@@ -87,8 +89,7 @@ class Providers:
             if source := Key.named(as_text(variable), self._variables):
                 headers[header] = source.read()
         key = self._key(name, table) or _bearer(name, headers)
-        word = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else name.encode().hex()
-        return ModelApi(word, "openai", _url_of(table), key, "authorization", headers)
+        return ModelApi(route_name(name), "openai", _url_of(table), key, "authorization", headers)
 
     def _key(self, name: str, table: JsonObject) -> Key | None:
         """This tries the places in Codex's own order. None for a provider that takes no key."""
@@ -126,12 +127,7 @@ class Providers:
 
 
 def _stored_key(file: Path) -> Key | None:
-    try:
-        stored = parse_object(file.read_bytes()) or {}
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise AgentStartFailed(f"Codex's {file} cannot be read: {error.strerror}") from None
+    stored = parse_object(read_if_present(file, "Codex") or b"{}") or {}
     key, mode = as_text(stored.get("OPENAI_API_KEY")), as_text(stored.get("auth_mode")).lower()
     if key and mode in ("", "apikey"):
         return Key(f"OPENAI_API_KEY in {file}", key)

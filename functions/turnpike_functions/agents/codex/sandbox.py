@@ -11,7 +11,6 @@ from turnpike_core.agents.codex.contract import CodexConfig
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object
-from turnpike_functions.agents import furniture
 from turnpike_functions.agents.codex import configured, login
 from turnpike_functions.agents.codex.command import CodexOptions, as_toml, nested
 from turnpike_functions.agents.codex.home import FOLDERS
@@ -19,7 +18,16 @@ from turnpike_functions.agents.codex.install import Installation
 from turnpike_functions.agents.codex.launch import anchored
 from turnpike_functions.agents.codex.providers import BUILT_IN, Providers
 from turnpike_functions.agents.driver import Driver
-from turnpike_functions.agents.furniture import Furniture, links_to, names_in, with_linked_entries
+from turnpike_functions.agents.needs import CliNeeds
+from turnpike_functions.agents.redaction import redacted_paths, without, without_url_logins
+from turnpike_functions.agents.shown_files import (
+    SHARED_FOLDER,
+    links_to,
+    names_in,
+    program_files,
+    shared_skills,
+    with_linked_entries,
+)
 from turnpike_functions.agents.tables import merged, places
 from turnpike_functions.hosts.grant import PLACEHOLDER_KEY
 
@@ -41,7 +49,7 @@ _NO_PROFILE: JsonObject = {"allow_login_shell": False, "features": {"shell_snaps
 
 
 @dataclass(frozen=True, kw_only=True)
-class CodexNeeds(Furniture):
+class CodexNeeds(CliNeeds):
     operators_home: Path
     providers: Providers
     settings: JsonObject = field(repr=False)
@@ -58,9 +66,8 @@ class CodexNeeds(Furniture):
         fleet = nested(live.of(CodexLiveKeys).codex_config, address)
         providers = Providers(merged(files, fleet), home, {**environment, **login.from_dotenv(home)})
         providers.check(require_login=driver.settings.require_login)
-        settings, left_out = _without_secrets(files)
-        inside, user_home = driver.entry.default_home, Path(environment.get("HOME") or Path.home())
-        links = links_to(home, _LINKED, under=inside) | links_to(user_home / ".agents", ["skills"], under=".agents")
+        settings, inside = _without_secrets(files), driver.entry.default_home
+        links = links_to(home, _LINKED, under=inside) | shared_skills(environment)
         # Codex unpacks its own skills beside the operator's, so their folder is no link.
         skills = links_to(home / "skills", names_in(home / "skills"), under=f"{inside}/skills")
         mounted = with_linked_entries([*links.values(), *([home / "skills"] if skills else [])])
@@ -72,14 +79,14 @@ class CodexNeeds(Furniture):
             providers=providers,
             settings=merged(_defaults(merged(files, fleet)), settings, providers.for_the_file(), _FORCED),
             links=links | skills,
-            left_out=left_out,
+            kept=(*FOLDERS, "memories"),
+            deleted=[SHARED_FOLDER],
+            login_files=[home / name for name in ("auth.json", "config.toml", ".env")],
+            left_out=[*redacted_paths(without(files, _OF_THE_MACHINE), settings)],
         )
 
-    def furnish(self, user_home: Path, home: Path) -> None:
-        """Codex reads settings, rules, hooks and logins from many files of its home, so no unknown one may stay."""
-        furniture.clear(home, but_for=(*FOLDERS, "memories"))
-        furniture.vacate(user_home, [".agents"])
-        self.put_in(user_home)
+    def write_home(self, user_home: Path, home: Path) -> None:
+        super().write_home(user_home, home)
         settings = merged(self.settings)
         # A hook is trusted under the path of its file.
         trusted = as_object(as_object(settings.get("hooks")).get("state"))
@@ -99,7 +106,7 @@ def _files(home: Path) -> tuple[list[JsonObject], list[Path]]:
     layers, shown = [], [system / name for name in _POLICY if os.access(system / name, os.R_OK)]
     for path in (configured.SYSTEM_FILE, home / "config.toml", system / "managed_config.toml"):
         settings = configured.read_strictly(path)
-        if settings and path.parent == system and _without_secrets(settings)[0] == settings:
+        if settings and path.parent == system and _without_secrets(settings) == settings:
             shown.append(path)
             settings = {key: settings[key] for key in _CHOICE_OF_LOGIN if key in settings}
         layers.append(settings)
@@ -111,23 +118,19 @@ def _defaults(settings: JsonObject) -> JsonObject:
     return {"analytics": {"enabled": False}, "features": {} if settings.get("plugins") else {"plugins": False}}
 
 
-def _without_secrets(settings: JsonObject) -> tuple[JsonObject, list[str]]:
-    kept, left_out = {key: value for key, value in merged(settings).items() if key not in _OF_THE_MACHINE}, []
-    for pattern in _SECRETS:
-        for table, key, path in places(kept, pattern):
-            left_out += [path] if table.pop(key) else []
-    return kept, left_out
+def _without_secrets(settings: JsonObject) -> JsonObject:
+    return without_url_logins(without(settings, (*_OF_THE_MACHINE, *_SECRETS)))
 
 
 def _named_files(settings: JsonObject) -> Iterator[Path]:
     for pattern in _NAMED_FILES:
-        for table, key, _ in places(settings, pattern):
+        for table, key in places(settings, pattern):
             if isinstance(table[key], str) and os.path.isfile(table[key]):  # noqa: PTH113 (a `Path` may raise)
                 yield Path(table[key])
 
 
 def _programs(cli: Installation, environment: Mapping[str, str]) -> Iterator[Path]:
     """Codex finds its helpers by the file that marks its package."""
-    yield from furniture.program_files(cli.executable, environment)
+    yield from program_files(cli.executable, environment)
     if ((package := cli.executable.resolve().parent.parent) / "codex-package.json").exists():
         yield package

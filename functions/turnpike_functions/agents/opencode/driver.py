@@ -14,19 +14,17 @@ from turnpike_core.values.units import MiB
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import Driver, Program
-from turnpike_functions.agents.furniture import left_out_caveat
-from turnpike_functions.agents.opencode import forks, install, log
+from turnpike_functions.agents.needs import CliNeeds
+from turnpike_functions.agents.opencode import forks, install, log, sandbox
 from turnpike_functions.agents.opencode.bare import BareOpenCode
-from turnpike_functions.agents.opencode.files import Apart, OpenCodeFiles
+from turnpike_functions.agents.opencode.files import OpenCodeFiles, SandboxedDatabase
 from turnpike_functions.agents.opencode.home import Folder, new_id
 from turnpike_functions.agents.opencode.launch import Launch
 from turnpike_functions.agents.opencode.protocol import OpenCodeProtocol
-from turnpike_functions.agents.opencode.sandbox import OpenCodeNeeds
 from turnpike_functions.agents.opencode.survey import Survey
 from turnpike_functions.agents.opencode.translate import exit_failure
 from turnpike_functions.agents.protocol import Exit
 from turnpike_functions.hosts.base import Job, Sealed
-from turnpike_functions.hosts.grant import Needs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _LOGIN_CHECK_SECONDS = 120  # The first start in a home installs a package.
@@ -37,13 +35,9 @@ class OpenCodeDriver(Driver):
     def locate(self, named: str) -> Path:
         return install.locate(named, self.environment)
 
-    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+    def needs(self, config: AgentConfig, live: LiveSettings) -> CliNeeds:
         assert isinstance(config, OpenCodeConfig)
-        return OpenCodeNeeds.of(self, config)
-
-    def furnish(self) -> None:
-        assert isinstance(self.granted, OpenCodeNeeds)
-        self.granted.furnish(Path(self.environment["HOME"]), self.home)
+        return sandbox.needs(self, config)
 
     async def version(self, configured: str, job: Job) -> str:
         return await install.supported_version(await in_thread(self.executable, configured), job)
@@ -66,12 +60,6 @@ class OpenCodeDriver(Driver):
             if line.get("type") == "turnpike.ready":
                 return Survey(line).login_problem(config.defaults.agent, turn.model)
         return str(exit_failure(Exit(status, output)))
-
-    async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
-        if not isinstance(needs := self.granted, OpenCodeNeeds):
-            return None
-        caveats = [*needs.providers.problems.values(), left_out_caveat("OpenCode", needs.left_out)]
-        return ". ".join(filter(None, caveats)) or None
 
     def transcript_files(self, native_id: str) -> list[str]:
         folder = Folder.of(self.home, native_id)
@@ -99,9 +87,8 @@ class OpenCodeDriver(Driver):
         requested = OpenCodeRequest.parse(turn.spec.request).agent
         agent = config.defaults.agent if requested is None else requested
         scratch, sealed = await job.make_scratch(), await job.make_sealed()
-        copies = Copies.for_job(
-            job, 4 * self.settings.max_transcript_bytes
-        )  # The database has each change as an event.
+        # The database also has each change as an event.
+        copies = Copies.for_job(job, 4 * self.settings.max_transcript_bytes)
         return await in_thread(self._prepare, turn, executable, agent, scratch, sealed, copies)
 
     def _prepare(
@@ -117,8 +104,8 @@ class OpenCodeDriver(Driver):
         command = launch.command(cwd, turn.bus_variables, session=native_id, model=turn.model, agent=agent)
         protocol = OpenCodeProtocol(native_id, turn, agent, launch.undo)
         folder.open()
-        apart = Apart(copies, sealed.outside / _STATEMENTS) if copies else None
-        return Program(command, protocol, OpenCodeFiles(protocol, folder, launch.database, cwd, rows, apart))
+        sandboxed = SandboxedDatabase(copies, sealed.outside / _STATEMENTS) if copies else None
+        return Program(command, protocol, OpenCodeFiles(protocol, folder, launch.database, cwd, rows, sandboxed))
 
 
 DRIVER = OpenCodeDriver

@@ -22,7 +22,7 @@ from turnpike_functions.agents.opencode.protocol import OpenCodeProtocol
 from turnpike_functions.agents.protocol import Ending, input_withdrawn
 
 
-class Apart(NamedTuple):
+class SandboxedDatabase(NamedTuple):
     """How the handler uses a database in a sandbox, which it must not open."""
 
     copies: Copies
@@ -38,11 +38,11 @@ class OpenCodeFiles(ProcessFiles):
         database: Path,
         cwd: Path,
         rows: Rows,
-        apart: Apart | None = None,
+        sandboxed: SandboxedDatabase | None = None,
     ) -> None:
         """`rows` are those of the log, and empty for a new conversation."""
-        self._copies = apart.copies if apart else None
-        self._statements = apart.statements if apart else None
+        self._copies = sandboxed.copies if sandboxed else None
+        self._statements = sandboxed.statements if sandboxed else None
         self._protocol, self._folder, self._database, self._cwd, self._rows = protocol, folder, database, cwd, rows
         self._native_id = protocol.native_id
         self._log = Log(folder.log, self._native_id, rows)

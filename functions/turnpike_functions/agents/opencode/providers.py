@@ -10,7 +10,8 @@ from turnpike_core.errors import AgentStartFailed
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_list, as_object, as_text, parse_object
-from turnpike_functions.agents.tables import merged, places
+from turnpike_functions.agents.needs import route_name
+from turnpike_functions.agents.redaction import without
 from turnpike_functions.hosts.grant import PLACEHOLDER_KEY, ModelApi
 from turnpike_functions.hosts.keys import Key
 
@@ -64,13 +65,13 @@ class Providers:
         return {api.inside_url: without_credentials(api.base_url) for api in self.apis.values()}
 
     def without_routes(self, config: JsonObject) -> JsonObject:
-        """Where another library keeps its credentials is not known, so its provider loses all options."""
-        config = merged(config)
-        for name, table in as_object(config.get("provider")).items():
-            for pattern in (*_ROUTE, "options") if name in self.problems else _ROUTE:
-                for holder, key, _ in places(as_object(table), pattern):
-                    del holder[key]
-        return config
+        """A provider that is disabled or cannot be served loses all options, since any may be a credential."""
+        served = self.apis.keys() | self._addresses.keys()
+        tables = {
+            name: without(as_object(table), _ROUTE if name in served else (*_ROUTE, "options"))
+            for name, table in as_object(config.get("provider")).items()
+        }
+        return config | {"provider": tables} if tables else config
 
     def _add(self, name: str, table: JsonObject) -> None:
         options, library = as_object(table.get("options")), as_text(table.get("npm")) or _COMPATIBLE
@@ -92,7 +93,7 @@ class Providers:
         elif key or (library == _COMPATIBLE and not table.get("env")):  # A local server may need no key.
             is_anthropic = _DIALECTS[library] == "anthropic" and not options.get("authToken")
             self.apis[name] = ModelApi(
-                name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else name.encode().hex(),
+                route_name(name),
                 _DIALECTS[library],
                 url,
                 key or Key(name, PLACEHOLDER_KEY),

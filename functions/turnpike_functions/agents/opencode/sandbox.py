@@ -3,34 +3,37 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from turnpike_core.agents.opencode.contract import OpenCodeConfig
 from turnpike_core.errors import AgentStartFailed
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_list, as_text, parse_object
-from turnpike_functions.agents import furniture
 from turnpike_functions.agents.driver import Driver
-from turnpike_functions.agents.furniture import Furniture, links_to, names_in, with_linked_entries
+from turnpike_functions.agents.needs import CliNeeds
 from turnpike_functions.agents.opencode.home import LOGINS
 from turnpike_functions.agents.opencode.providers import REFERENCE, Providers
+from turnpike_functions.agents.redaction import redacted_paths, without, without_url_logins
+from turnpike_functions.agents.settings_files import as_plain_json, read_if_present
+from turnpike_functions.agents.shown_files import links_to, names_in, program_files, user_home, with_linked_entries
 from turnpike_functions.agents.tables import merged, places
 from turnpike_functions.hosts.grant import PLACEHOLDER_KEY
 
 _MANAGED = Path("/etc/opencode")
 _FILES = ("opencode.json", "opencode.jsonc")
+_AUTH = "opencode/auth.json"
 _CONFIG, _CACHE = ".config/opencode", ".cache/opencode"
 _KINDS = [kind + ending for kind in ("agent", "command", "mode", "plugin", "skill", "tool") for ending in ("", "s")]
 _SHARED = (".agents/skills", ".claude/skills", ".claude/CLAUDE.md")
 _SWITCHES = re.compile(r"OPENCODE_((DISABLE|ENABLE)_\w+|EXPERIMENTAL\w*|PERMISSION|PURE)")
-_SECRETS = ("mcp.*.environment.*", "mcp.*.headers.*", "mcp.*.oauth.clientSecret")
+_SECRETS = (
+    *("mcp.*.environment.*", "mcp.*.headers.*", "mcp.*.oauth.clientSecret"),
+    *("lsp.*.env.*", "formatter.*.environment.*"),
+)
 _PROMPTS = ("agent.*.prompt", "mode.*.prompt", "command.*.template")
-_STRING = rb'("(?:[^"\\]|\\.)*")'
-_COMMENT = re.compile(_STRING + rb"|//[^\n]*|/\*.*?\*/", re.DOTALL)
-_LAST_COMMA = re.compile(_STRING + rb"|,(?=\s*[]}])")
+# Such a value is empty unless the operator has passed that variable on.
+_NAMES_A_VARIABLE = re.compile(r"(\w+ )?\{env:\w+\}")
 # With these OpenCode takes its package for installed. The operator's plugins find it beside their own files.
 _INSTALLED = {
     f"{_CONFIG}/node_modules/.package-lock.json": b"{}",
@@ -38,67 +41,60 @@ _INSTALLED = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class OpenCodeNeeds(Furniture):
-    providers: Providers
-
-    @classmethod
-    def of(cls, driver: Driver, config: OpenCodeConfig) -> Self:
-        """`driver` is the operator's. This blocks, and raises `AgentStartFailed`."""
-        environment, own = driver.environment, _Operator(driver.environment)
-        executable = driver.executable(config.executable)
-        below, above = own.configuration()
-        stored = parse_object(environment.get("OPENCODE_AUTH_CONTENT", "").encode())
-        logins = stored or _read(driver.home / "opencode" / "auth.json", own.home)
-        providers = Providers(merged(below, above), own.catalogue, logins, environment)
-        _check(providers, config.defaults.model or as_text(merged(below, above).get("model")), driver)
-        below, above = providers.without_routes(below), providers.without_routes(above)
-        left_out = [*_take_secrets(below), *_take_secrets(above)]
-        variables = {name: value for name, value in environment.items() if _SWITCHES.fullmatch(name)} | {
-            "OPENCODE_CONFIG_CONTENT": jsonio.dumps(above).decode(),
-            "OPENCODE_DISABLE_MODELS_FETCH": "1",
-            "TURNPIKE_PROVIDERS": jsonio.dumps({"key": PLACEHOLDER_KEY, "urls": providers.own_addresses()}).decode(),
-            **({"OPENCODE_MODELS_PATH": str(own.catalogue)} if own.catalogue else {}),
-        }
-        links, mounted = own.folders()
-        file = jsonio.dumps(merged(below, {"provider": providers.routes()}))
-        return cls(
-            programs=[*furniture.program_files(executable, environment), *mounted, *_named_files(below, above)],
-            apis=list(providers.apis.values()),
-            variables=variables,
-            providers=providers,
-            files=_INSTALLED | {f"{_CONFIG}/opencode.json": file},
-            links=links,
-            left_out=left_out,
-        )
-
-    def furnish(self, user_home: Path, home: Path) -> None:
-        logins = [
-            f"{home.relative_to(user_home)}/opencode/{name}" for name in LOGINS
-        ]  # One could name a configuration.
-        furniture.vacate(user_home, (_CONFIG, ".opencode", f"{_CACHE}/models.json", *_SHARED, *logins, *self.links))
-        self.put_in(user_home)
+def needs(driver: Driver, config: OpenCodeConfig) -> CliNeeds:
+    """`driver` is the operator's. This blocks, and raises `AgentStartFailed`."""
+    environment, own = driver.environment, _Operator(driver.environment)
+    executable, layers = driver.executable(config.executable), own.configuration()
+    stored = parse_object(environment.get("OPENCODE_AUTH_CONTENT", "").encode())
+    logins = stored or _read(driver.home / _AUTH, own.home)
+    providers = Providers(whole := merged(*layers), own.catalogue, logins, environment)
+    _check(providers, config.defaults.model or as_text(whole.get("model")), driver)
+    below, above = (_without_secrets(providers.without_routes(layer)) for layer in layers)
+    variables = {name: value for name, value in environment.items() if _SWITCHES.fullmatch(name)} | {
+        "OPENCODE_CONFIG_CONTENT": jsonio.dumps(above).decode(),
+        "OPENCODE_DISABLE_MODELS_FETCH": "1",
+        "TURNPIKE_PROVIDERS": jsonio.dumps({"key": PLACEHOLDER_KEY, "urls": providers.own_addresses()}).decode(),
+        **({"OPENCODE_MODELS_PATH": str(own.catalogue)} if own.catalogue else {}),
+    }
+    links, mounted = own.folders()
+    # A login that a turn has stored could name a configuration.
+    stored_logins = (f"{driver.entry.default_home}/opencode/{name}" for name in LOGINS)
+    return CliNeeds(
+        programs=[*program_files(executable, environment), *mounted, *_named_files(below, above)],
+        apis=list(providers.apis.values()),
+        variables=variables,
+        files=_INSTALLED | {f"{_CONFIG}/opencode.json": jsonio.dumps(merged(below, {"provider": providers.routes()}))},
+        links=links,
+        deleted=(_CONFIG, ".opencode", f"{_CACHE}/models.json", *_SHARED, *stored_logins, *links),
+        login_files=[driver.home / _AUTH, *own.files_below, *own.files_above],
+        left_out=[*redacted_paths(providers.without_routes(whole), merged(below, above))],
+        provider_problems=list(providers.problems.values()),
+    )
 
 
 class _Operator:
     """Where the operator's OpenCode keeps its files. All of this blocks."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment, self.home = environment, Path(environment.get("HOME") or Path.home())
+        self._environment, self.home = environment, user_home(environment)
         self._config = Path(environment.get("XDG_CONFIG_HOME") or self.home / ".config", "opencode").absolute()
         self._cache = Path(environment.get("XDG_CACHE_HOME") or self.home / ".cache", "opencode").absolute()
         self._further = [self.home / ".opencode", *self._named("OPENCODE_CONFIG_DIR")]
+        self.files_below = [
+            *(self._config / name for name in ("config.json", *_FILES)),
+            *self._named("OPENCODE_CONFIG"),
+        ]
+        self.files_above = [folder / name for folder in self._further for name in _FILES]
         catalogues = [*self._named("OPENCODE_MODELS_PATH"), self._cache / "models.json"]
         self.catalogue = next(filter(os.path.isfile, catalogues), None)
 
     def configuration(self) -> tuple[JsonObject, JsonObject]:
         """The settings that a project's outrank, and those that outrank a project's."""
-        below = [*(self._config / name for name in ("config.json", *_FILES)), *self._named("OPENCODE_CONFIG")]
-        above = [_read(folder / name, self.home) for folder in self._further for name in _FILES]
+        above = [_read(path, self.home) for path in self.files_above]
         if content := self._environment.get("OPENCODE_CONFIG_CONTENT"):
             above.append(_parsed(content.encode(), "OPENCODE_CONFIG_CONTENT", Path.cwd(), self.home))
         above += [_read(_MANAGED / name, self.home) for name in _FILES]
-        return _combined([_read(path, self.home) for path in below]), _combined(above)
+        return _combined([_read(path, self.home) for path in self.files_below]), _combined(above)
 
     def folders(self) -> tuple[dict[str, Path], list[Path]]:
         """The links for a sandbox's home, and what they need mounted."""
@@ -126,22 +122,17 @@ def _check(providers: Providers, model: str, driver: Driver) -> None:
         raise AgentStartFailed(problems.get(chosen) or next(iter(problems.values())))
 
 
-def _read(file: Path, user_home: Path) -> JsonObject:
-    try:
-        return _parsed(file.read_bytes(), str(file), file.parent, user_home)
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except OSError as error:
-        raise AgentStartFailed(f"OpenCode's {file} cannot be read: {error.strerror}") from None
+def _read(file: Path, home: Path) -> JsonObject:
+    return _parsed(read_if_present(file, "OpenCode") or b"", str(file), file.parent, home)
 
 
-def _parsed(text: bytes, origin: str, folder: Path, user_home: Path) -> JsonObject:
+def _parsed(text: bytes, origin: str, folder: Path, home: Path) -> JsonObject:
     """JSON that may have comments. The files that it names are given absolute paths, since it is about to move."""
-    plain = _LAST_COMMA.sub(rb"\1", _COMMENT.sub(rb"\1", text.removeprefix(b"\xef\xbb\xbf"))).decode(errors="replace")
+    plain = as_plain_json(text).decode(errors="replace")
 
     def anchor(reference: re.Match[str]) -> str:
         kind, name = reference.groups()
-        path = user_home / name[2:] if name.startswith("~/") else folder / name
+        path = home / name[2:] if name.startswith("~/") else folder / name
         return f"{{file:{path}}}" if kind == "file" else reference[0]
 
     if (config := parse_object(REFERENCE.sub(anchor, plain).strip().encode() or b"{}")) is None:
@@ -156,22 +147,15 @@ def _combined(layers: list[JsonObject]) -> JsonObject:
     return merged(*layers) | {key: items for key, items in lists.items() if items}
 
 
-def _take_secrets(config: JsonObject) -> list[str]:
-    """A value that only names a variable stays, and is empty unless the operator has passed that variable on."""
-    taken = []
-    for pattern in _SECRETS:
-        for table, key, path in places(config, pattern):
-            if not re.fullmatch(r"(\w+ )?\{env:\w+\}", as_text(table[key])):
-                del table[key]
-                taken.append(path)
-    return taken
+def _without_secrets(config: JsonObject) -> JsonObject:
+    return without_url_logins(without(config, _SECRETS, unless=_NAMES_A_VARIABLE))
 
 
 def _named_files(*configs: JsonObject) -> list[Path]:
     """The prompts, instructions and plugins that the configuration names by their paths."""
     named = []
     for config in configs:
-        prompts = (as_text(table[key]) for each in _PROMPTS for table, key, _ in places(config, each))
+        prompts = (as_text(table[key]) for each in _PROMPTS for table, key in places(config, each))
         named += [name for prompt in prompts for kind, name in REFERENCE.findall(prompt) if kind == "file"]
         listed = (*as_list(config.get("instructions")), *as_list(config.get("plugin")))
         named += [as_text(name).removeprefix("file://") for name in listed]

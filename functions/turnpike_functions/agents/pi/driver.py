@@ -13,14 +13,13 @@ from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared, version_of
-from turnpike_functions.agents.furniture import Furniture, clear, vacate
+from turnpike_functions.agents.needs import CliNeeds
 from turnpike_functions.agents.pi import history, install, login, sandbox
 from turnpike_functions.agents.pi.home import Home
 from turnpike_functions.agents.pi.protocol import PiProtocol
 from turnpike_functions.agents.pi.setup import Setup
 from turnpike_functions.agents.protocol import input_withdrawn
 from turnpike_functions.hosts.base import Command, Job
-from turnpike_functions.hosts.grant import Needs
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _EXTENSION = Path(__file__).with_name("extension.js")
@@ -37,17 +36,10 @@ class PiDriver(Driver):
     def locate(self, named: str) -> Path:
         return install.locate(named, self.environment)
 
-    def needs(self, config: AgentConfig, live: LiveSettings) -> Needs:
+    def needs(self, config: AgentConfig, live: LiveSettings) -> CliNeeds:
         assert isinstance(config, PiConfig)
         programs, defaults = install.files_of(self._launcher()), config.defaults
         return sandbox.needs(self, programs, self._agent_dir(defaults.agent_dir), defaults.model)
-
-    def furnish(self) -> None:
-        assert isinstance(self.granted, Furniture)
-        user_home = Path(self.environment["HOME"])
-        clear(self.home, but_for=["sessions"])
-        vacate(user_home, [sandbox.SHARED_SKILLS])
-        self.granted.put_in(user_home)
 
     async def problem(self, config: AgentConfig, live: LiveSettings, job: Job) -> str | None:
         """Under an old Node.js, npm installs an old pi without a word, and that one never says that a turn is over."""
@@ -81,8 +73,6 @@ class PiDriver(Driver):
         return await login.problem(pi, setup.model, await in_thread(self.outside._agent_dir, setup.agent_dir), job)
 
     async def login_caveat(self, turn: ResolvedTurn, job: Job) -> str | None:
-        if isinstance(self.granted, sandbox.PiFurniture):
-            return self.granted.caveat
         has_account = await in_thread(lambda: login.has_account(self._agent_dir(Setup.of(turn).agent_dir)))
         return not_to_be_shared("pi's login to an account", "a provider's key") if has_account else None
 
@@ -131,7 +121,7 @@ class PiDriver(Driver):
 
     def _agent_dir(self, configured: str) -> Path:
         """Where pi reads its login and its settings. Sessions stay under the home, as with the stock worker."""
-        if not configured or self.is_sandboxed:  # A sandbox's home is furnished from that directory.
+        if not configured or self.is_sandboxed:  # A sandbox's home is made from that directory.
             return self.home
         if not os.path.isdir(path := os.path.expanduser(configured)):  # noqa: PTH111, PTH112 (`Path` raises for odd names)
             raise AgentStartFailed(f"pi's defaults.agent_dir, {quoted(configured)}, is not a directory on this handler")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from turnpike_core.errors import AgentStartFailed
-from turnpike_functions.agents.furniture import read_settings
+from turnpike_functions.agents.settings_files import read_settings
 
 PI_VERSION = "1.10.0"
 NODE_VERSION = "22.19"
