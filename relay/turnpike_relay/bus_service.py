@@ -9,7 +9,7 @@ from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.queries import SpendQuery
 from turnpike_core.contract.replies import SpendReply
 from turnpike_core.engine import Call, Function, Link
-from turnpike_core.engine.budget import LIST_BYTES, LISTS
+from turnpike_core.engine.budget import LIST_BYTES, LISTS, SPEND, SPEND_BYTES
 from turnpike_core.errors import StoreUnavailable
 from turnpike_core.queries.spend import read_spend
 from turnpike_core.runtime.tasks import Shutdown, forever, race, restarting, supervise
@@ -26,8 +26,6 @@ from turnpike_relay.schemas import outline, schema
 from turnpike_relay.sinks.drops import DropCounter
 
 log = logging.getLogger(__name__)
-
-_SPEND = schema(SpendQuery), outline(SpendReply)
 
 
 class BusService:
@@ -80,15 +78,10 @@ class BusService:
 
     async def _serve_own_functions(self) -> NoReturn:
         on_change, text = "turnpike::on-config-change", "Pools, handlers and running turns."
+        spent = "What was spent, by day, account, pool, agent or model."
         functions = [
             Function("turnpike::fleet", text, self._fleet, None, schema(Overview), lane=LISTS),
-            Function(
-                "turnpike::spend",
-                "What was spent, by day, account, pool, agent or model.",
-                self._spend,
-                *_SPEND,
-                lane=LISTS,
-            ),
+            Function("turnpike::spend", spent, self._spend, schema(SpendQuery), outline(SpendReply), lane=SPEND),
             Function(on_change, "Read the live settings again.", self._reload, metadata={"internal": True}),
         ]
         await self._ownership.take("turnpike", functions)
@@ -101,7 +94,7 @@ class BusService:
     async def _spend(self, call: Call) -> SpendReply:
         settings = self._resources.settings
         query = parse(SpendQuery, call, settings)
-        await call.ticket.need(LIST_BYTES)
+        await call.ticket.need(SPEND_BYTES)
         return await read_spend(self._resources.store, query, settings.max_bus_bytes)
 
     async def _reload(self, call: Call) -> None:

@@ -1,5 +1,6 @@
 """Spending as callers and operators meet it."""
 
+import asyncio
 import json
 import time
 from datetime import UTC, datetime
@@ -7,14 +8,21 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.harness import eventually
-from tests.harness.sessions import Session, ending, failed, refused, unique
+from tests.harness.sessions import ENDED, Session, ending, failed, refused, unique
+from tests.harness.waiting import until
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.runtime.tasks import forever
+from turnpike_core.store.ledger import Ledger
 from turnpike_functions.agents.protocol import Ending
 
 DAY_MS = 86_400_000
 ODD = "[red]m\x1b[2J"
 PRICES = {"*": {"input": 1e4, "output": 0}}
+
+
+def behave_so(pooled, monkeypatch, behave):
+    for handler in pooled.handlers.values():
+        monkeypatch.setattr(handler._lives[-1].agent, "behave", behave)
 
 
 @pytest.fixture
@@ -28,8 +36,7 @@ def spending(pooled, monkeypatch):
             await forever()
         return Ending(Outcome(result="done", num_turns=1))
 
-    for handler in pooled.handlers.values():
-        monkeypatch.setattr(handler._lives[-1].agent, "behave", behave)
+    behave_so(pooled, monkeypatch, behave)
 
 
 def test_a_running_turn_shows_its_cost_and_keeps_it_when_it_is_stopped(spending, caller, claude, live):
@@ -51,11 +58,55 @@ def test_a_running_turn_shows_its_cost_and_keeps_it_when_it_is_stopped(spending,
     ]
 
 
-def test_an_estimate_that_takes_a_session_past_its_cap_ends_the_turn(spending, claude, live, monkeypatch):
+@pytest.mark.parametrize("cap", [2.5, 1.5])
+def test_estimates_end_a_turn_past_its_sessions_cap_whatever_its_cli_knows(spending, claude, live, monkeypatch, cap):
     monkeypatch.setattr("turnpike_functions.turn.metering._CAP_SECONDS", 0.01)
     live(prices=PRICES)
-    reply = claude.run("wait", max_session_cost_usd=2.5)
+    reply = claude.run("wait", max_session_cost_usd=cap)
     assert (ending(reply), reply["total_cost_usd"]) == (failed("max_session_cost_exceeded"), 3)
+
+
+@pytest.mark.parametrize("code", ["budget_exceeded", "max_session_cost_exceeded"])
+def test_the_proxy_is_shut_as_soon_as_a_turn_is_out_of_money(pooled, caller, claude, live, monkeypatch, code):
+    serving = []
+
+    async def ignore_the_interrupt(cli):
+        cli.heeds_interrupts, grant = False, cli.job.grant
+        serving.append(grant.holds())
+        grant.on_model_call("big", {"input_tokens": 300})
+        await until(cli.interrupted.is_set)
+        serving.append(grant.holds() or grant.is_late())
+        grant.on_refusal("the proxy serves a sandbox only during its turn")
+        return Ending(Outcome().aborted())
+
+    behave_so(pooled, monkeypatch, ignore_the_interrupt)
+    monkeypatch.setattr("turnpike_functions.turn.metering._CAP_SECONDS", 0.01)
+    live(prices=PRICES, accounts={(account := unique()): {"budget_usd": 2 if code == "budget_exceeded" else 9}})
+    eventually(lambda: account in [found["name"] for found in caller.call("turnpike::fleet")["accounts"]])
+    reply = claude.run(account=account, max_session_cost_usd=9 if code == "budget_exceeded" else 2)
+    assert (ending(reply), reply["total_cost_usd"], serving) == (failed(code), 3, [True, False])
+    assert [warning["message"] for warning in reply["warnings"]] == [f"the proxy was shut: {reply['result']}"]
+
+
+def test_slow_reads_of_the_ledger_hold_up_no_list_and_no_large_request(caller, claude, monkeypatch):
+    reading, done = [], []
+
+    async def slow_rows(*_):
+        reading.append(True)
+        while not done:
+            await asyncio.sleep(0.01)
+        for row in ():
+            yield row
+
+    monkeypatch.setattr(Ledger, "rows", slow_rows)
+    reads = [caller.call_later("turnpike::spend", {}) for _ in range(3)]
+    try:
+        eventually(lambda: len(reading) >= 2)
+        assert ending(claude.run("x" * 100_000)) == ENDED
+        assert len(claude.call("turns::list")["turns"]) == 1
+    finally:
+        done.append(True)
+    assert [read.result()["rows"] for read in reads] == [[]] * 3
 
 
 def test_spend_is_read_by_whole_days_and_in_a_bounded_reply(spending, caller, claude, monkeypatch):

@@ -80,6 +80,24 @@ def test_a_proxy_that_sees_only_the_clis_calls_leaves_no_estimate():
     assert shown(meter) == {"big": (1.5, 100, False)}
 
 
+@pytest.mark.parametrize("kind", ["cache_read_tokens", "cache_write_tokens"])
+def test_input_that_the_cli_and_the_proxy_class_differently_counts_once(kind):
+    """pi knows more providers' fields for cached input than the proxy does."""
+    meter = Meter(Counting(), PRICES)
+    meter.reported(Spent("big", {"input_tokens": 20, kind: 80, "output_tokens": 10}, 1.5))
+    meter.proxied("big", CALL)
+    assert shown(meter) == {"big": (1.5, 20, False)}
+    meter.proxied("big", CALL)
+    assert shown(meter) == {"big": (3.5, 120, True)}
+
+
+@pytest.mark.parametrize(("name", "cost"), [("big-2026-04-23", 2), ("big-20260423", 2), ("big-2", 0.2)])
+def test_a_model_that_the_api_answers_for_with_a_date_has_its_price(name, cost):
+    meter = Meter(Counting(), PRICES)
+    meter.proxied(name, CALL)
+    assert meter.reading().cost_usd == cost
+
+
 def test_a_commands_call_to_another_model_is_counted_under_that_model():
     meter = Meter(Counting(), PRICES)
     meter.reported(Spent("big", CALL, 1.5))

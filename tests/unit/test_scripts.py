@@ -1,4 +1,4 @@
-"""Each Lua script reads exactly the arguments that its signatures in Python declare."""
+"""Each Lua script reads exactly the arguments that its signatures declare, and has the functions that it calls."""
 
 import inspect
 import re
@@ -11,7 +11,8 @@ import pytest
 import turnpike_core.store
 from turnpike_core.store.scripts import Script
 
-FILES = sorted(file.name for file in (resources.files(turnpike_core.store) / "lua").iterdir() if file.name[0] != "_")
+LUA = list((resources.files(turnpike_core.store) / "lua").iterdir())
+FILES = sorted(file.name for file in LUA if file.name[0] != "_")
 SCRIPTS = [
     found
     for name, module in list(sys.modules.items())
@@ -47,3 +48,14 @@ def test_a_script_reads_exactly_its_declared_arguments(file):
     code = reachable_code(signatures[0].source)
     assert not re.search(r"\bargs\b(?!\.\w)", code), "with `args` indexed or passed on, its uses cannot be found"
     assert set(re.findall(r"\bargs\.(\w+)", code)) == {name for script in signatures for name in declared(script)}
+
+
+def test_no_script_names_a_shared_function_that_it_was_built_without():
+    """Redis would say so only when the line runs. Functions are cut by their layout, so that is checked too."""
+    shared = "\n".join(file.read_text() for file in LUA if file.name[0] == "_")
+    names = re.findall(r"^local function (\w+)", shared, re.MULTILINE)
+    assert sorted(dict(FUNCTION.findall(shared))) == sorted(names), "each needs its own name, and `end` on its own line"
+    for file, source in {script.file: script.source for script in SCRIPTS}.items():
+        code = re.sub(r"'[^'\n]*'|--.*", "", source)
+        called = set(re.findall(r"(?<![\w.:])(\w+)\(", code)) & set(names)
+        assert called <= set(re.findall(r"local function (\w+)", code)), file

@@ -4,6 +4,7 @@ Agents count tokens in different ways. The *common* way, which the ledger and th
 `input_tokens` leaves out `cache_read_tokens` and `cache_write_tokens`, and `output_tokens` includes `reasoning_tokens`.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -16,6 +17,9 @@ Usage = dict[str, int]
 
 BILLED_KINDS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 KINDS = (*BILLED_KINDS, "reasoning_tokens")
+INPUT_KINDS = ("input_tokens", "cache_read_tokens", "cache_write_tokens")
+
+_DATE = re.compile(r"-20\d\d-?\d\d-?\d\d$")
 
 
 class Price(Section):
@@ -35,7 +39,8 @@ class Price(Section):
 
 
 def price_of(model: str, prices: Mapping[str, Price]) -> Price | None:
-    return prices.get(model) or prices.get("*")
+    """An API that is asked for a model answers with the name of its release, which ends in a date."""
+    return prices.get(model) or prices.get(_DATE.sub("", model)) or prices.get("*")
 
 
 @dataclass(frozen=True)

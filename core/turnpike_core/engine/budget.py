@@ -22,6 +22,7 @@ from turnpike_core.values.units import KiB, MiB
 
 WORK_BYTES = 96 * MiB
 LIST_BYTES = WORK_BYTES // 2  # A list is not measured before it is read.
+SPEND_BYTES = WORK_BYTES // 4  # Summing the ledger can take long, so its whole lane leaves room for a list.
 CALL_BYTES = 6 * KiB  # This covers a waiting call's task, its stack frames and its ids.
 _LIGHT_WORK_BYTES = 256 * KiB  # Only the lanes' widths bound work of this size.
 _HEAVY_WIDTH = 4  # The heavy side is narrow, so that no one kind of call fills the queue for memory.
@@ -49,6 +50,7 @@ HELD = Lane("held calls", 64, patience=None)
 RESULTS = Lane("results", 16)
 EVENTS = Lane("replays of events", 8)
 LISTS = Lane("lists", 2)
+SPEND = Lane("reads of the ledger", 2)
 DIFFS = Lane("diffs", 2)
 FILES = Lane("reads of workspaces", 4)
 DELETIONS = Lane("deletions", 16)

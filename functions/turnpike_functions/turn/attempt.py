@@ -130,10 +130,16 @@ class Attempt:
     @property
     def _is_shut_in(self) -> bool:
         """An agent that is out of money gets a few seconds to end, in which its commands must not go on spending."""
+        return self.over.is_set() or self._out_of_money is not None
+
+    @property
+    def _out_of_money(self) -> BudgetExceeded | CostExceeded | None:
         cut = self.inbox.cut
-        return self.over.is_set() or (isinstance(cut, Fail) and isinstance(cut.error, BudgetExceeded | CostExceeded))
+        return cut.error if isinstance(cut, Fail) and isinstance(cut.error, BudgetExceeded | CostExceeded) else None
 
     def _note_refusal(self, message: str) -> None:
+        if self._out_of_money:
+            message = f"the proxy was shut: {self._out_of_money}"
         self.warn(TurnWarning(code="proxy_refused", message=message))
 
     def _cover(self, job: Job) -> Job:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
 
-from turnpike_core.contract.spending import KINDS, Counting, Price, Usage, beyond, billed, price_of, summed
+from turnpike_core.contract.spending import INPUT_KINDS, KINDS, Counting, Price, Usage, beyond, billed, price_of, summed
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.store.ledger import DOLLAR, Amounts, Reading
 from turnpike_core.values.text import printable
@@ -78,7 +78,7 @@ class Meter:
 
     def _seen_by_proxy_alone(self) -> Iterator[tuple[str, Usage]]:
         """The two may name a model differently, so the totals say how much this is, and the names only whose."""
-        left = beyond(summed(self._proxied.values()), self._reported_tokens())
+        left = _unreported(summed(self._proxied.values()), self._reported_tokens())
         unmatched = {model: beyond(tokens, self._reported_tokens([model])) for model, tokens in self._proxied.items()}
         # A name that the CLI uses too is no alias, so what the proxy has more of under it is surely more.
         for model in sorted(unmatched, key=lambda name: name not in self._priced and name not in self._unpriced):
@@ -108,3 +108,13 @@ class Meter:
             name = _OTHER
         self._models.add(name)
         return name
+
+
+def _unreported(proxied: Usage, reported: Usage) -> Usage:
+    """Providers name cached input in many ways, so the two may count the same input as different kinds."""
+    left = beyond(proxied, reported)
+    classed_otherwise = sum(beyond(reported, proxied).get(kind, 0) for kind in INPUT_KINDS)
+    for kind in INPUT_KINDS:
+        matched = min(left.get(kind, 0), classed_otherwise)
+        left[kind], classed_otherwise = left.get(kind, 0) - matched, classed_otherwise - matched
+    return left

@@ -44,7 +44,8 @@ async def _limit_cost(attempt: Attempt, budget_usd: float) -> None:
     meter, was_over = attempt.meter, False
     while True:
         await asyncio.sleep(_CAP_SECONDS)
-        is_over = meter.cli_cost_usd < budget_usd <= meter.reading().cost_usd
+        cost_usd = meter.reading().cost_usd
+        is_over = cost_usd >= budget_usd and cost_usd > meter.cli_cost_usd
         if was_over and is_over:
             said = "the session has reached max_session_cost_usd by the configured prices, so the turn was ended"
             return attempt.inbox.put(Fail(CostExceeded(said)))
