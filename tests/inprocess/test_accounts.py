@@ -32,7 +32,7 @@ def test_the_first_turn_fixes_the_account_and_forks_and_rewinds_keep_it(caller, 
 
 
 def test_a_name_that_is_no_label_is_refused(claude):
-    for name in ("", "*", "a\x1b[2J", "a\n", " a", "a" * 101, 7):
+    for name in ("", "*", "(other)", "a\x1b[2J", "a\n", " a", "a" * 101, 7):
         with refused("invocation_failed", "account"):
             claude.run(account=name)
     assert claude.record is None

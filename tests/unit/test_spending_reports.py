@@ -64,6 +64,16 @@ def test_claude_asks_though_its_lines_never_pause():
     assert len(questions(actions)) == 2
 
 
+def test_claude_with_a_subscription_is_asked_once_a_minute():
+    protocol, actions = claude()
+    actions += [*protocol.receive(said("first"), 0), *protocol.timer_expired()]
+    (first := answer(actions, big=1))["response"]["response"]["rate_limits_available"] = True
+    actions += protocol.receive(first, 600)
+    for at_ms in range(1000, 100_000, 1000):
+        actions += protocol.receive(said(str(at_ms)), at_ms)
+    assert len(questions(actions)) == 2
+
+
 def test_claudes_totals_may_be_ahead_of_its_lines_or_behind_them():
     protocol, actions = claude()
     actions += [*replay(protocol, [said("a")]), *protocol.timer_expired()]

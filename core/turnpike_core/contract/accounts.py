@@ -11,6 +11,7 @@ from turnpike_core.values.units import Count
 
 NO_ACCOUNT = ""
 UNLISTED = "*"
+_RESERVED = {UNLISTED: "the accounts that are not listed", "(other)": "the accounts that the ledger has no room for"}
 
 Period = Literal["day", "week", "month"]
 
@@ -22,8 +23,8 @@ def _printable(name: str) -> str:
 
 
 def _not_reserved(name: str) -> str:
-    if name == UNLISTED:
-        raise ValueError(f"{quoted(UNLISTED)} stands for the accounts that are not listed; choose another name")
+    if name in _RESERVED:
+        raise ValueError(f"{quoted(name)} stands for {_RESERVED[name]}; choose another name")
     return name
 
 

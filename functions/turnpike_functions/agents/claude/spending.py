@@ -16,6 +16,7 @@ from turnpike_functions.agents.protocol import Actions, Recount, Send, Spent
 ASK_SECONDS = 0.5
 """The totals gain a call a moment after its last line. A turn that is over sooner needs no question."""
 
+_SUBSCRIPTION_PAUSE_MS = 60_000  # For each answer, a CLI with a subscription also reads its limits from claude.ai.
 _AT_START, _SO_FAR = "turnpike-usage-at-start", "turnpike-usage"
 _REMEMBERED_MESSAGES = 1000
 _MAX_MODELS = 100
@@ -40,6 +41,8 @@ class Spending:
         self._messages: dict[int, None] = {}
         self._latest_model = ""
         self._unasked_since_ms: int | None = None
+        self._has_subscription: bool = earlier._has_subscription if earlier else False
+        self._last_asked_about_ms: int | None = earlier._last_asked_about_ms if earlier else None
 
     def begin(self, *, resumed: bool) -> Actions:
         if self._at_last_result is None and resumed:
@@ -53,7 +56,7 @@ class Spending:
         return self._unasked_since_ms is not None
 
     def ask(self) -> Actions:
-        self._unasked_since_ms = None
+        self._last_asked_about_ms, self._unasked_since_ms = self._unasked_since_ms, None
         return [_question(_SO_FAR)]
 
     def follow(self, line: JsonObject, at_ms: int) -> Actions:
@@ -72,9 +75,10 @@ class Spending:
 
     def receive(self, response: JsonObject) -> Actions:
         """Take the answer to any control request. Only those to `get_usage` have totals."""
-        totals = as_object(as_object(response.get("response")).get("session")).get("model_usage")
-        if not isinstance(totals, dict):
+        answer = as_object(response.get("response"))
+        if not isinstance(totals := as_object(answer.get("session")).get("model_usage"), dict):
             return
+        self._has_subscription = answer.get("rate_limits_available") is True
         if response.get("request_id") == _AT_START:
             self._at_last_result = self._at_last_result or _totals(totals)
         elif self._at_last_result is not None:
@@ -85,7 +89,7 @@ class Spending:
         tokens, key = usage(message.get("usage")), hash(as_text(message.get("id")))
         if not (tokens and any(tokens.values())):
             return
-        if self._unasked_since_ms is None:
+        if self._unasked_since_ms is None and self._may_ask(at_ms):
             self._unasked_since_ms = at_ms
         if key in self._messages:
             return
@@ -95,6 +99,10 @@ class Spending:
         before = beyond(self._in_lines, self._in_totals)
         self._in_lines, self._latest_model = summed((self._in_lines, tokens)), as_text(message.get("model"))
         yield Spent(self._latest_model, beyond(beyond(self._in_lines, self._in_totals), before))
+
+    def _may_ask(self, at_ms: int) -> bool:
+        last_ms = self._last_asked_about_ms
+        return not self._has_subscription or last_ms is None or at_ms - last_ms >= _SUBSCRIPTION_PAUSE_MS
 
     def _recount(self, totals: _Totals) -> Recount:
         """The totals lack a call that is under way, or that was cut."""
