@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from urllib.parse import quote
 
 from turnpike_core.agents import AGENTS
 from turnpike_dev.environment import SYSTEM_PATH
@@ -15,11 +16,14 @@ OPENCODE = TOOLS / "opencode" / "bin" / "opencode"
 _INSTALLED = os.pathsep.join((str(PI.parent), str(OPENCODE.parent)))
 AGENT_PATH = os.pathsep.join((_INSTALLED, *SYSTEM_PATH))
 """The `PATH` of a test's handlers."""
+_V8_FLAGS = "--no-opt --no-maglev --liftoff-only --semi-space-growth-factor=32"  # NODE_OPTIONS takes none of these.
+_LEAN_NODE = f"process.getBuiltinModule('v8').setFlagsFromString('{_V8_FLAGS}')"
 AGENT_VARIABLES = {
     "PATH": AGENT_PATH,
-    # A test's CLI ends before optimised code pays for its compilation. This saves OpenCode a third of its time.
+    # A test's CLI ends before optimised code pays for its compilation. This saves OpenCode and pi a third or so.
     "BUN_JSC_useDFGJIT": "0",
     "MIMALLOC_PURGE_DELAY": "-1",  # Bun would give memory back that it soon needs again.
+    "NODE_OPTIONS": f"--max-semi-space-size=64 --import=data:text/javascript,{quote(_LEAN_NODE)}",
     # pi keeps its compiled code under TMPDIR, which is new for each process. `pi --version` fills this one.
     "NODE_COMPILE_CACHE": str(TOOLS.with_name(".pytest_cache") / "node"),
 }
