@@ -25,6 +25,9 @@ from turnpike_functions.running_agent import RunningAgent
 from turnpike_functions.turn.meter import Meter
 from turnpike_functions.turn.resolve import ResolvedTurn
 
+# A handler starts each Codex CLI once to get its empty databases, and here every test and machine has a new driver.
+_BLANK_STATES = {}
+
 
 class Listener:
     """Takes a turn's events, and answers for the gate by `policy`, which gives a denial's reason or None."""
@@ -103,6 +106,8 @@ class AgentRig:
     def configure(self, **settings):
         """As after a handler's restart with these settings."""
         self.driver = Drivers(Settings(**settings))[self.name]
+        if self.name == "codex":
+            self.driver._probes.blank_state._answers = _BLANK_STATES
 
     def move(self, native_id):
         """Carry a conversation's files to a machine that has nothing else."""

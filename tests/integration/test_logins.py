@@ -23,14 +23,12 @@ from turnpike_core.errors import TurnFailed
 from turnpike_core.runtime.tasks import race
 from turnpike_dev.environment import DUMMY_KEY
 from turnpike_dev.processes import reserved_port
-from turnpike_functions.agents.codex import probes
 from turnpike_functions.agents.pi.driver import PiDriver
 from turnpike_functions.agents.pi.install import PI_VERSION
 from turnpike_functions.health import Health
 from turnpike_functions.hosts.base import Job
 
 KEY, OTHER = "the-dummy-key-of-this-case", "a-dummy-key-that-must-not-be-sent"
-BLANK_STATE = probes.blank_state()
 
 
 class Recorder(BaseHTTPRequestHandler):
@@ -77,10 +75,9 @@ def recorder():
 
 
 @pytest.fixture(autouse=True)
-def fewer_probes(monkeypatch):
-    """Codex's empty databases and pi's version have nothing to do with logins, and would cost a third of each case."""
+def no_version_check(monkeypatch):
+    """pi's version has nothing to do with logins, and would cost a third of each case."""
     monkeypatch.setattr(PiDriver, "version", AsyncMock(return_value=PI_VERSION))
-    monkeypatch.setattr(probes, "blank_state", lambda: BLANK_STATE)
 
 
 @dataclass
