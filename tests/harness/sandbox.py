@@ -75,7 +75,9 @@ def with_settings(settings):
     for name, words in lists.items():
         given = settings.get(name) or []
         words += given if isinstance(given, list | tuple) else [given]
-    return {"bwrap_executable": BWRAP} | settings | lists | {"isolation": "sandbox"}
+    # A test that names no host may count on the engine, without which an agent is not told of the bus.
+    defaults = {"bwrap_executable": BWRAP, "allow_engine": "isolation" not in settings}
+    return defaults | settings | lists | {"isolation": "sandbox"}
 
 
 @functools.cache

@@ -22,6 +22,7 @@ def iii_command(deployed):
     return script({"shell": "iii trigger engine::functions::list"})
 
 
+@pytest.mark.unsandboxed("a sandbox is given the proxy's address in place of agent_engine_url")
 def test_claude_is_taught_the_bus_and_may_use_it(deployed, claude, iii_command):
     claude.run(iii_command, append_system_prompt="Speak French.")
     prompt = system_prompt(deployed)
@@ -49,6 +50,7 @@ def test_the_configuration_or_a_request_switches_the_context_off(deployed, confi
     assert HEADING in system_prompt(deployed)
 
 
+@pytest.mark.unsandboxed("a sandbox is given the proxy's address in place of agent_engine_url")
 def test_codex_is_taught_the_bus_unless_the_caller_has_instructions_of_its_own(deployed, caller, codex, iii_command):
     codex.run(iii_command)
     assert (HEADING in deployed.model.requests[-1].text, codex.last_output()) == (True, "engine at ws://127.0.0.1:4000")

@@ -46,7 +46,7 @@ def test_a_turn_moves_to_another_handler_as_one_turn_and_its_deletion_leaves_not
     assert events.wait_for("function_execution_start")["function_id"] == "opencode::bash"
     hurry(leaving)
     assert leaving.wait() == 0
-    successor = add_handler("successor", isolation=site.preferred_isolation)
+    successor = add_handler("successor", isolation=site.preferred_isolation, allow_engine=True)
 
     reply = running.result()
     assert (ending(reply), reply["result"], reply["handler"], reply["num_turns"]) == (ENDED, "done", "successor", 1)
