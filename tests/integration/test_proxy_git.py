@@ -1,5 +1,6 @@
 """A sandbox's git, which has no credentials, and its way to the session's repository."""
 
+import asyncio
 import base64
 import os
 from contextlib import asynccontextmanager
@@ -8,6 +9,7 @@ import pytest
 
 from tests.harness.git_server import CREDENTIALS_ENV, GIT_ENV, PASSWORD, USER, git, git_server
 from tests.harness.proxy import certified, http_server, proxied, replying, run
+from tests.harness.waiting import TIMEOUT, scaled
 from turnpike_functions.hosts.grant import PROXY_PORT
 from turnpike_functions.hosts.proxy import git_config
 
@@ -142,3 +144,25 @@ async def test_a_push_takes_the_handlers_own_way_for_pushes(tmp_path, server):
     text += f"[core]\nsshCommand = touch {tmp_path}/by-ssh && shift && sh -c\n"
     async with session(tmp_path, repo, CREDENTIALS_ENV | configured(tmp_path, text), allow_git_push=True) as inside:
         assert await inside.git(f"git clone -q {repo} w; test ! -e by-ssh; git -C w push -q; rm by-ssh") == (0, "")
+
+
+async def test_a_server_that_does_not_speak_git_hears_nothing_from_the_sandbox(tmp_path):
+    heard = asyncio.Queue()
+
+    async def greet_and_listen(reader, writer):
+        writer.write(b"INFO {}\r\n")
+        try:
+            heard.put_nowait(await reader.read())
+        finally:
+            writer.close()
+
+    async with await asyncio.start_server(greet_and_listen, "127.0.0.1", 0) as other:
+        address = f"127.0.0.1:{other.sockets[0].getsockname()[1]}"
+        for path, words in [("/app", b"does not speak git"), ("/app%0Aown", b"cannot be used")]:
+            async with session(tmp_path, f"git://{address}{path}", {}) as inside:
+                await (client := await inside.connect()).write(b"001egit-upload-pack /git/repo\0\r\nown\r\n")
+                assert words in await asyncio.wait_for(client.reader.read(1000), scaled(TIMEOUT))
+        assert (b"own" in await asyncio.wait_for(heard.get(), scaled(TIMEOUT)), heard.qsize()) == (False, 0)
+    async with http_server() as site, session(tmp_path, f"http://127.0.0.1:{site.port}/app", {}) as inside:
+        site.respond = replying(b"a private page")
+        assert b"smart HTTP" in (await inside.ask(REFS)).body

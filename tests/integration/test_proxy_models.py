@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from dataclasses import replace
 
 import h11
 import pytest
@@ -12,6 +13,7 @@ from tests.harness.waiting import scaled, until
 from turnpike_functions.hosts.grant import ModelApi, Needs
 from turnpike_functions.hosts.keys import Key
 from turnpike_functions.hosts.proxy import clients, models
+from turnpike_functions.hosts.proxy.peer import PIECE_BYTES
 
 KEY = "dummy-key/of-the-handler-0123456789"
 MESSAGES = "POST /model/a/v1/messages"
@@ -164,12 +166,12 @@ async def test_an_api_that_is_down_or_silent_shows_as_a_lost_connection(api, cap
     async with proxied(idle_seconds=scaled(1)) as inside:
         with socket.socket() as unheard:
             unheard.bind(("127.0.0.1", 0))
-            for port in (unheard.getsockname()[1], api.port):
+            for port in (*[unheard.getsockname()[1]] * 2, api.port):
                 grant_apis(inside, f"http://127.0.0.1:{port}")
                 with pytest.raises(ConnectionError):
                     await inside.ask(MESSAGES, b'{"model":"asked"}')
     assert inside.calls == [("asked", {"input_tokens": 4})]  # Only the silent one may be at work.
-    assert ("cannot be reached" in caplog.text, KEY in caplog.text) == (True, False)
+    assert (caplog.text.count("cannot be reached"), KEY in caplog.text) == (1, False)
 
 
 async def test_a_kept_connection_that_the_api_closes_costs_no_call(inside, api):
@@ -226,3 +228,27 @@ async def test_connections_past_the_limit_wait_and_silent_ones_make_way(api, mon
         busy[0].abort()
         await busy[8].response()
         assert len(api.requests) == 9
+
+
+async def test_requests_that_are_sent_ahead_do_not_pile_up_in_the_proxy(inside, api, monkeypatch):
+    held, take_in = [], h11.Connection.receive_data
+
+    def measuring(connection, data):
+        take_in(connection, data)
+        held.append(len(connection.trailing_data[0]))
+
+    monkeypatch.setattr(h11.Connection, "receive_data", measuring)
+    (await inside.connect()).writer.write(b"GET /model/o/models HTTP/1.1\r\nHost: proxy\r\n\r\n" * 50_000)
+    await until(lambda: len(api.requests) > 20)
+    assert max(held) <= 2 * PIECE_BYTES
+
+
+async def test_secrets_in_a_base_url_are_masked_and_a_header_that_cannot_be_sent_is_named(inside, api):
+    async def echo(peer, request):
+        await replying(request.head.target, request.headers["authorization"].encode(), status=404)(peer, request)
+
+    api.respond, url = echo, f"http://me:password@127.0.0.1:{api.port}?token=gateway-secret"
+    inside.grant.needs = Needs(apis=[model := ModelApi("a", "anthropic", url, Key("KEY", KEY), "x-api-key")])
+    assert (await inside.ask(MESSAGES)).body.replace(b"*", b"") == b"/v1/messages?token="
+    inside.grant.needs = Needs(apis=[replace(model, headers={"x-gateway": "two\nlines"})])
+    assert b"that HTTP does not allow" in (await inside.ask(MESSAGES)).body

@@ -1,9 +1,12 @@
 """Real programs under bubblewrap, as a user without privileges."""
 
+import ctypes
 import errno
 import os
 import signal
+import socket
 import subprocess
+import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -111,6 +114,73 @@ async def test_variables_reach_the_program_alone_and_the_handlers_only_by_name(d
 
 
 @in_own_process
+async def test_a_program_has_no_use_of_what_namespaces_leave_shared(directory):
+    add_key, keyctl = {"x86_64": (248, 250), "aarch64": (217, 219)}[os.uname().machine]
+    call = ctypes.CDLL(None).syscall
+    call(keyctl, 1, None)  # This process gets a new, empty session keyring, which its children inherit.
+    key = call(add_key, b"user", b"canary", b"secret", 6, -3)
+    script = f"""
+import ctypes, os
+call, found = ctypes.CDLL(None, use_errno=True).syscall, ctypes.create_string_buffer(120)
+for asked in ({keyctl}, 11, {key}, found, 9), ({add_key}, b"user", b"note", b"x", 1, -3), (425, 1, found):
+    print(call(*asked), ctypes.get_errno())
+print(ctypes.CDLL(None, use_errno=True).socket({socket.AF_VSOCK:d}, 1, 0), ctypes.get_errno())
+print(*sorted(os.listdir("/proc/self/fd")), *[line for line in open("/proc/self/status") if "CapPrm" in line], end="")
+"""
+    async with session(directory) as job:
+        _, output = await job.run(Command([sys.executable, "-ISc", script], Path("/"), merge_stderr=True), 30)
+    assert output.decode().splitlines() == [f"-1 {errno.ENOSYS}"] * 4 + ["0 1 2 3 CapPrm:\t" + "0" * 16]
+
+
+@in_own_process
+async def test_a_writable_mount_may_be_a_file(directory):
+    (file := directory / "log").touch()
+    async with session(directory, sandbox_mounts=[f"{file}:rw"]) as job:
+        await job.run(sh(job, f"echo written >> {file}"), 30)
+    assert file.read_text() == "written\n"
+
+
+@in_own_process
+async def test_a_host_whose_mount_has_gone_has_a_problem_until_it_is_back(directory):
+    (mounted := directory / "mounted").mkdir()
+    async with session(directory, sandbox_mounts=[str(mounted)]) as job:
+        mounted.rmdir()
+        with pytest.raises(OSError, match="did not start"):
+            await job.spawn(sh(job, "true"))
+        assert "mount it, or take it out" in await job.host.problem()
+        mounted.mkdir()
+        assert await job.host.problem() is None
+
+
+@in_own_process
+async def test_no_mount_shows_other_sessions_or_lets_a_sandbox_change_what_the_handler_runs(directory):
+    for folder in ("data/homes", "tools/bin", "modules", "home/.config", "home/.ssh", "run"):
+        (directory / folder).mkdir(parents=True)
+    (directory / "modules" / "bwrap").symlink_to(BWRAP)
+    os.environ["PATH"] += f":{directory}/tools/bin"
+    os.environ["SSH_AUTH_SOCK"] = f"{directory}/run/agent"
+    for mount, words, more in [
+        (f"{directory}/data/homes", "a part of data_dir", {}),
+        ("/proc/self", "a part of the machine's processes", {}),
+        ("/etc", 'would cover its own "/etc/gitconfig"', {}),
+        (f"{directory}/run", "the handler's ssh agent", {}),
+        (f"{directory}/tools", "Redis's socket", {"redis_url": f"unix://{directory}/tools/redis"}),
+        (f"{directory}/tools:rw", "could change a directory on the handler's PATH", {}),
+        (f"{directory}/modules:rw", "could change bubblewrap", {"bwrap_executable": f"{directory}/modules/bwrap"}),
+        (f"{directory}/home/.config:rw", "could change the configuration of the handler's git", {}),
+        (f"{directory}/home/.ssh:rw", "could change the configuration of the handler's ssh", {}),
+    ]:
+        async with opened(directory, sandbox_mounts=[mount], **more) as host:
+            assert words in str(await host.problem()), mount
+    async with session(directory, [directory / "home"]) as job:
+        with pytest.raises(OSError, match="would see the handler's home"):
+            await job.spawn(sh(job, "true"))
+    os.environ["PATH"] += ":"
+    async with opened(directory) as host:
+        assert "relative entry" in await host.problem()
+
+
+@in_own_process
 async def test_signals_reach_the_program_and_its_end_is_put_in_words(directory):
     async with session(directory) as job:
         child = await job.spawn(sh(job, "trap 'echo heard; exit 3' INT; echo ready; while sleep 0.01; do :; done"))
@@ -149,6 +219,9 @@ async def test_a_program_that_cannot_start_raises_as_on_the_plain_host_and_leaks
             with pytest.raises(OSError, match=words):
                 await job.spawn(Command(argv, Path(cwd)))
         await job.run(sh(job, "true"), 30)
+        socket.recv_fds = lambda channel, size, _, receive=socket.recv_fds: receive(channel, size, 2)
+        with pytest.raises(OSError, match="too many open files"):
+            await job.spawn(sh(job, "true"))
         await job.end()
         await until(lambda: psutil.Process().num_fds() == before)
 

@@ -24,8 +24,8 @@ def test_an_entry_that_is_no_host_is_refused_with_the_forms_that_are():
         ("Example.com", ["example.com:443"], ["a.example.com:443", "example.com:80", "example.com.evil.org:443"]),
         ("*.a.com", ["b.a.com:443", "c.b.a.com:443"], ["a.com:443", "ba.com:443", "evil.org\0.a.com:443"]),
         ("a.com:8443", ["a.com:8443"], ["a.com:443"]),
-        ("10.1.0.0/16", ["10.1.2.3:443", "::ffff:10.1.2.3:443"], ["10.2.0.1:443", "a.com:443"]),
-        ("*", ["a.com:443", "1.2.3.4:443"], ["a.com:22", "2130706433:443"]),
+        ("10.1.0.0/16", ["10.1.2.3:443", "::ffff:10.1.2.3:443"], ["10.2.0.1:443", "a.com:443", "10.1.2.3%.a.com:443"]),
+        ("*", ["a.com:443", "1.2.3.4:443"], ["a.com:22", "2130706433:443", "2606:2800::1%eth0:443"]),
     ],
 )
 def test_what_an_entry_admits(entry, admitted, refused):

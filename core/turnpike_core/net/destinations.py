@@ -39,7 +39,8 @@ class Destination(NamedTuple):
 
     def admits(self, host: str, port: int, *, is_plain: bool = False) -> bool:
         """Whether a sandbox may ask for this host. Plain HTTP needs an entry that names its port."""
-        if port != (self.port if is_plain else self.port or HTTPS_PORT):
+        # What follows a "%" is no part of an address, but a resolver would take the whole for a name.
+        if "%" in host or port != (self.port if is_plain else self.port or HTTPS_PORT):
             return False
         if not isinstance(self.hosts, str):
             return (address := as_address(host)) is not None and address in self.hosts

@@ -51,7 +51,7 @@ class DomainRoute:
         async def take(response: h11.Response, server: Peer) -> None:
             await pass_back(visit, response, server, end_to_end(response.headers), Mask())
 
-        headers = [*end_to_end(request.headers), *framing(request), (b"connection", b"close")]
+        headers = end_to_end(request.headers) + framing(request)
         await forward(visit, self._outside, Call(origin, request.method, target, headers), take)
 
     async def _checked(self, visit: Visit, url: bytes, *, is_plain: bool) -> Origin:

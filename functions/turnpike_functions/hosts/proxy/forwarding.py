@@ -10,7 +10,7 @@ from turnpike_core.runtime.tasks import race
 from turnpike_functions.hosts.proxy.masking import Mask
 from turnpike_functions.hosts.proxy.outside import Origin, Outside, addressed
 from turnpike_functions.hosts.proxy.peer import Headers, Peer, framing, header
-from turnpike_functions.hosts.proxy.visit import Visit
+from turnpike_functions.hosts.proxy.visit import Refused, Visit
 
 
 class Unreachable(OSError):
@@ -73,7 +73,7 @@ def is_encoded(message: h11.Request | h11.Response) -> bool:
 async def _exchange(visit: Visit, outside: Outside, call: Call, take: Take, on_sent: Callable[[bool], None]) -> None:
     body = call.body or b""
     length = [(b"content-length", b"%d" % len(body))] if body or call.method == b"POST" else []
-    request = addressed(call.origin, call.method, call.target, call.headers + length)
+    request = _request(call, length)
     while True:
         kept = outside.reuse(call.origin)
         async with connection(outside, call.origin, kept) as server:
@@ -92,12 +92,20 @@ async def _exchange(visit: Visit, outside: Outside, call: Call, take: Take, on_s
 
 async def _stream_request(visit: Visit, call: Call, server: Peer) -> None:
     await visit.holding()
-    await server.send(addressed(call.origin, call.method, call.target, call.headers))
+    # A server that left the body unread would take it for requests, and their answers would go to the next session.
+    await server.send(_request(call, [(b"connection", b"close")]))
     async for piece in visit.body():
         with suppress(OSError):  # A server that refuses a request need not read it all, and its answer says why.
             await server.send(h11.Data(piece))
     with suppress(OSError):
         await server.send(h11.EndOfMessage())
+
+
+def _request(call: Call, more: Headers) -> h11.Request:
+    try:
+        return addressed(call.origin, call.method, call.target, call.headers + more)
+    except OSError as error:
+        raise Refused(f"the call to {call.origin.authority} cannot be made: {error}") from None
 
 
 async def _take_answer(call: Call, server: Peer, take: Take) -> None:

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
-from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
 import h11
 
@@ -25,7 +25,7 @@ from turnpike_core.snapshots.scrub import scrub_credentials
 from turnpike_functions.git_identity import quoted
 from turnpike_functions.hosts.grant import PROXY_PORT, Grant
 from turnpike_functions.hosts.proxy.forwarding import Call, connection, forward, is_encoded, pass_back
-from turnpike_functions.hosts.proxy.git_config import GitConfig, Login, Remote
+from turnpike_functions.hosts.proxy.git_config import GitConfig, Login, Remote, path_in
 from turnpike_functions.hosts.proxy.masking import Mask
 from turnpike_functions.hosts.proxy.outside import Origin, Outside, basic
 from turnpike_functions.hosts.proxy.peer import Headers, Peer, framing, header
@@ -128,10 +128,12 @@ class GitRoute:
             return
         with _asking_the_handler():
             url = urlsplit(remote.url)
-            origin = Origin(url.hostname or "", url.port or _DAEMON_PORT)
-        line = os.fsencode(f"{service} {unquote(url.path)}\0host={url.netloc}\0" + "\0version=2\0" * protocol_2)
+            origin, path = Origin(url.hostname or "", url.port or _DAEMON_PORT), path_in(url)
+        line = os.fsencode(f"{service} {path}\0host={url.netloc}\0" + "\0version=2\0" * protocol_2)
         async with connection(self._outside, origin, for_http=False) as server:
-            await splice(visit, server, unsent=_packet(line))
+            await visit.holding()
+            await server.write(_packet(line))
+            await splice(visit, server, unreceived=await _greeting(server))
 
     async def _remote(self, visit: Visit, service: str, inside: str) -> tuple[GitConfig, Remote, dict[str, _Server]]:
         if not (repo := visit.grant.repo):
@@ -168,6 +170,8 @@ class GitRoute:
                 to.url = _redirected(to.url, os.fsdecode(header(response, b"location")), ending if is_first else None)
             elif is_encoded(response):
                 raise Refused("the repository's server compresses its answers unasked; turn that off there")
+            elif status < 300 and not header(response, b"content-type").startswith(b"application/x-git-"):
+                raise Refused("the repository's server does not speak git's smart HTTP, and no setting allows more")
             else:
                 headers = [(name, value) for name, value in response.headers if name == b"content-type"]
                 # A pack is not masked: that would break it, and it holds only what the repository does.
@@ -222,6 +226,14 @@ def _asking_the_handler() -> Iterator[None]:
         raise Refused(str(error)) from None
     except ValueError:  # Its message may quote a password.
         raise Refused("the repository's address cannot be used; check it, and the handler's `insteadOf`") from None
+
+
+async def _greeting(server: Peer) -> bytes:
+    """A git server speaks first. Until it has, a name that now leads to Redis or NATS must carry nothing more."""
+    with suppress(asyncio.IncompleteReadError):
+        if re.fullmatch(rb"[0-9a-f]{4}", length := await server.reader.readexactly(4)):
+            return length
+    raise Refused("the repository's server does not speak git, or has no such repository; correct workspace.repo")
 
 
 def _packet(line: bytes) -> bytes:

@@ -91,7 +91,7 @@ class GitConfig:
         if "://" in url:
             parts = urlsplit(url)
             user, host, port = parts.username and f"{unquote(parts.username)}@", parts.hostname, parts.port
-            path = unquote(parts.path)
+            path = path_in(parts)
             path = path[1:] if path.startswith("/~") else path
         else:
             found = _SCP_LIKE.fullmatch(url)
@@ -135,6 +135,13 @@ class GitConfig:
             if entry := netrc.netrc(self._home / ".netrc").authenticators(url.hostname or ""):
                 return entry[0], entry[2] or ""
         return None
+
+
+def path_in(url: SplitResult) -> str:
+    """The path to name to a server that does not speak HTTP. Raises `ValueError`."""
+    if re.search(r"[\0-\x1f]", path := unquote(url.path, errors="surrogateescape")):
+        raise ValueError("a control character would end the path early")
+    return path
 
 
 def _public(url: SplitResult) -> str:

@@ -3,7 +3,7 @@
 import logging
 import re
 from http import HTTPStatus
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import h11
 
@@ -12,7 +12,7 @@ from turnpike_core.errors import AgentStartFailed
 from turnpike_core.runtime.threads import detached
 from turnpike_core.values import jsonio
 from turnpike_core.values.units import MiB
-from turnpike_functions.hosts.grant import ModelApi
+from turnpike_functions.hosts.grant import Grant, ModelApi
 from turnpike_functions.hosts.proxy.forwarding import Call, Unreachable, forward, is_encoded, pass_back
 from turnpike_functions.hosts.proxy.masking import Mask
 from turnpike_functions.hosts.proxy.outside import Origin, Outside, login_in
@@ -52,6 +52,7 @@ class ModelRoute:
     def __init__(self, outside: Outside) -> None:
         self._outside = outside
         self._held_bytes = 0
+        self._logged: tuple[Grant, str] | None = None
 
     async def serve(self, visit: Visit, request: h11.Request, target: bytes) -> None:
         if header(request, b"upgrade").lower() == b"websocket":  # Codex takes this status alone as a cue to use HTTP.
@@ -64,16 +65,16 @@ class ModelRoute:
             raise Refused(f"{named(request.method)} {named(path)} is not a model call, and no setting allows it")
         if is_encoded(request):
             raise Refused("a compressed model call cannot be metered; have the client send it uncompressed")
-        pieces, size = [], 0
+        received, size = bytearray(), 0  # A list of tiny chunks would take many times their size.
         try:
             async for piece in visit.body():
-                pieces.append(piece)
+                received += piece
                 size += len(piece)
                 self._held_bytes += len(piece)
                 if self._held_bytes > MAX_BODY_BYTES:
                     raise Refused(f"a sandbox's model calls may hold {MAX_BODY_BYTES // MiB} MiB at once; send less")
-            body = b"".join(pieces)
-            pieces.clear()
+            body = bytes(received)
+            received.clear()
             if is_billed and api.dialect == "openai":
                 small = size < _PARSED_ON_THE_LOOP
                 body = _meterable(body, route) if small else await detached(lambda: _meterable(body, route))
@@ -112,17 +113,16 @@ class ModelRoute:
                 raise Refused(f"the API of {api.name} redirects, and no key follows; correct the handler's base URL")
             if is_encoded(response):
                 raise Refused(f"the API of {api.name} compresses its answers unasked, so they cannot be metered")
-            if succeeded:
-                mask = Mask([key] if len(key) >= _REAL_KEY_LENGTH else [])
-            else:
-                mask = Mask([key], api.headers.values())
+            mask = Mask([key] if len(key) >= _REAL_KEY_LENGTH else []) if succeeded else _mask_for_errors(api, key)
             headers = [pair for pair in end_to_end(response.headers) if pair[0] not in (b"set-cookie", b"alt-svc")]
             await pass_back(visit, response, server, headers, mask, tally.feed)
 
         try:
             await forward(visit, self._outside, call, take, on_sent)
         except Unreachable as error:
-            log.warning("a sandbox's call to the API of %s failed: %s", api.name, error)
+            if self._logged != (failure := (visit.grant, str(error))):  # A sandbox can repeat a call without pause.
+                self._logged = failure
+                log.warning("a sandbox's call to the API of %s failed: %s", api.name, error)
             raise ConnectionResetError from None  # The CLI then retries and reports as it would without a proxy.
         finally:
             if is_billed and may_cost:
@@ -134,6 +134,12 @@ async def answer_error(visit: Visit, status: int, message: str) -> None:
     kind = "authentication_error" if status == HTTPStatus.UNAUTHORIZED else "invalid_request_error"
     body = jsonio.dumps({"type": "error", "error": {"type": kind, "message": message}})
     await visit.answer(status, body, "application/json")
+
+
+def _mask_for_errors(api: ModelApi, key: str) -> Mask:
+    base = urlsplit(api.base_url)
+    in_url = [unquote(base.password or base.username or ""), *(value for _, value in parse_qsl(base.query))]
+    return Mask([key, *in_url], [*api.headers.values(), (login_in(base) or b"").decode()])
 
 
 def _meterable(body: bytes, route: bytes) -> bytes:

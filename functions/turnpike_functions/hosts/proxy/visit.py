@@ -80,9 +80,10 @@ class Visit:
 
     async def left(self) -> None:
         """Raises `OSError` when a client that has sent its whole request goes away."""
-        if not (data := await self.client.reader.read(PIECE_BYTES)):
-            raise ConnectionResetError("the client has left")
-        self.client.http.receive_data(data)
+        if not self.client.http.trailing_data[0]:  # Requests that are sent ahead must not pile up.
+            if not (data := await self.client.reader.read(PIECE_BYTES)):
+                raise ConnectionResetError("the client has left")
+            self.client.http.receive_data(data)
         await forever()
 
     async def answer(self, status: int, body: bytes, content_type: str = "text/plain; charset=utf-8") -> None:

@@ -25,6 +25,10 @@ class SandboxedChild(LocalChild):
     async def launched(self, channel: socket.socket, ports: Sequence[int], serve: Serve) -> None:
         """Wait until the launcher has become the program, and serve its listeners. Raises `OSError`."""
         pid, descriptors = await _receive(channel, 1 + len(ports))
+        if pid and len(descriptors) <= len(ports):  # The kernel drops those that there is no room for.
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise OSError("the sandbox did not start: the handler has too many open files; raise its limit")
         if not descriptors:
             await within(1, self._exited)
             said = self.stderr + b"".join(self._pieces)

@@ -6,11 +6,11 @@ import shutil
 import socket
 import stat
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.runtime.children import guarded
@@ -22,10 +22,11 @@ from turnpike_functions.hosts.base import SEALED, Child, Command, Host, Job, OnS
 from turnpike_functions.hosts.grant import Grant, passed_on
 from turnpike_functions.hosts.local import start_child
 from turnpike_functions.hosts.proxy import Proxy
-from turnpike_functions.hosts.sandbox import launcher, mounts, proof
+from turnpike_functions.hosts.sandbox import launcher, mounts, proof, syscalls
 from turnpike_functions.hosts.sandbox.child import SandboxedChild
 from turnpike_functions.hosts.sandbox.mounts import Mount, View
 from turnpike_functions.hosts.sandbox.shield import Shield
+from turnpike_functions.hosts.sandbox.vetting import Vetting
 
 _USER = "agent"
 _SHARED_MEMORY_BYTES = 256 * MiB  # This is memory that no process is charged for.
@@ -38,6 +39,13 @@ _ISOLATION = (
 _SEALING = ("--remount-ro", "/dev", "--remount-ro", "/")
 
 
+class _Surveyed(NamedTuple):
+    bubblewrap: str
+    vetting: Vetting
+    common: View
+    """What every sandbox sees."""
+
+
 class SandboxHost(Host):
     isolates = True
 
@@ -46,12 +54,11 @@ class SandboxHost(Host):
     ) -> None:
         super().__init__(guard, scratch)
         self.settings = settings = configuration.settings
-        self.config_file, self._proxy, self._git_config = configuration.file, proxy, git_config
+        self._configuration, self._proxy, self._git_config = configuration, proxy, git_config
         self._own_roots = [path.resolve() for path in (settings.workspaces_dir, settings.homes_dir, scratch.parent)]
         shared = [mount.path.resolve() for mount in mounts.of_operator(settings) if mount.writable]
         self._shield = Shield([*self._own_roots, *shared], settings.homes_dir.resolve().parent / ".views")
-        self.common = View([])
-        """What every sandbox sees, once the proof has looked."""
+        self._surveyed: _Surveyed | None = None
         self._is_proven = False
 
     @classmethod
@@ -62,21 +69,26 @@ class SandboxHost(Host):
             yield cls(guard, scratch, configuration, proxy, await git_identity.as_configuration(settings))
 
     async def problem(self) -> str | None:
+        """The proof stands until a sandbox fails to start."""
         if self._is_proven:
             return None
         problem = await proof.problem(self)
         self._is_proven = problem is None
         return problem and f"the sandbox does not work here: {problem}"
 
-    @property
-    def bubblewrap(self) -> str | None:
-        return shutil.which(self.settings.bwrap_executable)
+    def survey(self) -> None:
+        """Find bubblewrap and vet the mounts, which must precede the first start. This blocks, and raises `OSError`."""
+        if not (found := shutil.which(name := self.settings.bwrap_executable)):
+            raise OSError(f'there is no "{name}"; install bubblewrap, or set bwrap_executable')
+        vetting = Vetting(self._configuration, self.scratch.parent, bubblewrap := str(Path(found).absolute()))
+        self._surveyed = _Surveyed(bubblewrap, vetting, vetting.common_view())
 
     def shield(self) -> None:
         """Must precede every start, since a cache may be deleted at any time. This blocks, and raises `OSError`."""
-        for root in self._own_roots:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._shield.uphold()
+        with self._doubting_on_failure():
+            for root in self._own_roots:
+                root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._shield.uphold()
 
     def shown(self, path: Path, job: Job) -> Path:
         if not self._view(job).shows(real := Path(os.path.realpath(path))):
@@ -85,27 +97,41 @@ class SandboxHost(Host):
 
     async def wrapper(self, job: Job) -> Sequence[str]:
         await job.make_scratch()
-        return [*map(str, await in_thread(self._lay_out, job, self.common)), "--"]
+        return [*map(str, await in_thread(self._lay_out, job, self._found.common)), "--"]
 
     async def spawn(self, command: Command, job: Job, on_stderr: OnStderr) -> Child:
         await job.make_scratch()
         bubblewrap = await in_thread(self._lay_out, job, git_routes=await self._proxy.git_configuration(job.grant))
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with ours, theirs, open(os.memfd_create("order"), "wb") as order:  # noqa: PTH123
-            order.write(self._order(command, job))
-            order.flush()
-            passed = (order.fileno(), theirs.fileno())
-            argv = [*bubblewrap, "--", mounts.PYTHON, "-I", "-S", launcher.__file__, *map(str, passed)]
-            # A sandbox dies with the thread that started it, so this must happen on the event loop's.
-            outside = Command(list(map(str, argv)), Path("/"), inherit=False, merge_stderr=command.merge_stderr)
-            child = await start_child(SandboxedChild(on_stderr), outside, job, passed)
-            theirs.close()
-            try:
-                await child.launched(ours, self._proxy.ports, partial(self._proxy.serve, grant=lambda: job.grant))
-            except BaseException:
-                await child.abandon()
-                raise
+        with ours, theirs, _in_memory(self._order(command, job)) as order, _in_memory(syscalls.FILTER) as seccomp:
+            launch = [mounts.PYTHON, "-I", "-S", launcher.__file__, order, theirs.fileno()]
+            argv = list(map(str, (*bubblewrap, "--seccomp", seccomp, "--", *launch)))
+            outside = Command(argv, Path("/"), inherit=False, merge_stderr=command.merge_stderr)
+            with self._doubting_on_failure():
+                # A sandbox dies with the thread that started it, so this must happen on the event loop's.
+                child = await start_child(SandboxedChild(on_stderr), outside, job, (order, theirs.fileno(), seccomp))
+                theirs.close()
+                try:
+                    await child.launched(ours, self._proxy.ports, partial(self._proxy.serve, grant=lambda: job.grant))
+                except BaseException:
+                    await child.abandon()
+                    raise
         return child
+
+    @property
+    def _found(self) -> _Surveyed:
+        if not self._surveyed:
+            raise OSError("the sandbox has not been proven on this handler")
+        return self._surveyed
+
+    @contextmanager
+    def _doubting_on_failure(self) -> Iterator[None]:
+        """The check that follows a failed start then tells the handler's fault from the turn's."""
+        try:
+            yield
+        except OSError:
+            self._is_proven = False
+            raise
 
     def _order(self, command: Command, job: Job) -> bytes:
         """What the launcher is to do. The guard's tags go along, since a driver may pass them on."""
@@ -138,7 +164,7 @@ class SandboxHost(Host):
         own = Path(tempfile.mkdtemp(prefix="", dir=job.scratch))
         for name in ("tmp", "var-tmp"):
             (own / name).mkdir()
-        argv: list[str | Path] = [self.bubblewrap or self.settings.bwrap_executable, *_ISOLATION]
+        argv: list[str | Path] = [self._found.bubblewrap, *_ISOLATION]
         argv += ["--bind", self._shield.plain(own / "tmp"), "/tmp"]
         argv += ["--bind", self._shield.plain(own / "var-tmp"), "/var/tmp"]
         for name, text in self._etc(job.grant, git_routes).items():
@@ -152,7 +178,9 @@ class SandboxHost(Host):
         grant = job.grant
         own = (Mount(path, writable=True) for path in (grant.home, grant.workspace, job.shared_scratch) if path)
         aside = [grant.set_aside] if grant.set_aside and grant.set_aside.exists() else []
-        return View([*map(Mount, (*grant.needs.programs, *aside)), *own], self.common)
+        view = View([*map(Mount, (*grant.needs.programs, *aside)), *own], self._found.common)
+        self._found.vetting.check_hidden(view, "keep the agent's CLI and its extensions in folders of their own")
+        return view
 
     def _etc(self, grant: Grant, git_routes: bytes) -> dict[str, bytes]:
         user, group, home = os.geteuid(), os.getegid(), grant.environment.get("HOME", "/tmp")
@@ -162,6 +190,15 @@ class SandboxHost(Host):
             "hosts": b"127.0.0.1 localhost sandbox\n::1 localhost\n",
             "gitconfig": self._git_config + git_routes,
         }
+
+
+@contextmanager
+def _in_memory(data: bytes) -> Iterator[int]:
+    """A descriptor from which a child can read the data."""
+    with os.fdopen(os.memfd_create("sandbox"), "wb") as file:
+        file.write(data)
+        file.seek(0)
+        yield file.fileno()
 
 
 def _scratch_root() -> Path:

@@ -68,7 +68,7 @@ class View:
         while pending:
             if self._writable.get(step := Path(os.path.normpath(real / pending.pop()))):
                 raise OSError(f'"{path}" lies in "{step}", which every sandbox can write to; keep them apart')
-            if not step.is_symlink():
+            if not os.path.islink(step):  # noqa: PTH114 (a `Path` raises for a directory that cannot be entered)
                 real = step
             elif (followed := followed + 1) > _MAX_LINKS:
                 raise OSError(f'the links in "{path}" lead in a circle')

@@ -4,14 +4,13 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.hosts.base import Command, Job, how_it_ended
-from turnpike_functions.hosts.sandbox import mounts
+from turnpike_functions.hosts.sandbox import mounts, syscalls
 from turnpike_functions.hosts.sandbox.shield import enter_namespaces
 
 if TYPE_CHECKING:
@@ -35,8 +34,12 @@ if len([name for name in os.listdir("/proc") if name.isdigit()]) > 2: print(" ot
 
 async def problem(host: "SandboxHost") -> str | None:
     """What is wrong, and how to mend it."""
-    if found := unfit_process() or await in_thread(_unfit_files, host):
+    if found := unfit_process():
         return found
+    try:
+        await in_thread(host.survey)
+    except OSError as error:
+        return str(error)
     try:
         await in_thread(host.shield)
         return await _try_canary(host)
@@ -46,42 +49,11 @@ async def problem(host: "SandboxHost") -> str | None:
 
 def unfit_process() -> str | None:
     """This moves the process into its namespaces, so it must first be called before any thread is started."""
-    if sys.platform != "linux":
-        return "it needs Linux; run this handler there, or with `isolation: none`"
+    if sys.platform != "linux" or os.uname().machine not in syscalls.MACHINES:
+        return "it needs Linux on x86-64 or ARM64; run this handler there, or with `isolation: none`"
     if os.geteuid() == 0:
         return "the handler runs as root, who would own the system's files inside too; run it as another user"
     return f"{error.strerror}; {_NAMESPACES}" if (error := enter_namespaces()) else None
-
-
-def _unfit_files(host: "SandboxHost") -> str | None:
-    settings = host.settings
-    if not host.bubblewrap:
-        return f'there is no "{settings.bwrap_executable}"; install bubblewrap, or set bwrap_executable'
-    for mount in mounts.of_operator(settings):
-        if not os.path.exists(mount.path):  # noqa: PTH110 (a `Path` raises for a directory that cannot be entered)
-            return f'sandbox_mounts names "{mount.path}", which this user cannot find; mount it, or take it out'
-    try:
-        host.common = mounts.View(mounts.for_all(settings))
-    except OSError as error:
-        return f"sandbox_mounts: {error}"
-    for what, path in _private(host):
-        if host.common.shows(path.resolve()):
-            return f'every sandbox would see {what}, "{path}"; move that, or narrow sandbox_mounts'
-    return None
-
-
-def _private(host: "SandboxHost") -> Iterator[tuple[str, Path]]:
-    settings, scratch = host.settings, host.scratch
-    yield from (("data_dir", settings.data_dir.expanduser()), ("workspace_root", settings.workspaces_dir))
-    yield from (("the handler's temporary directory", scratch), ("the machine's processes", Path("/proc")))
-    if (home := Path.home()).is_dir():
-        yield "the handler's home", home
-    files = {
-        "tls_key": settings.tls_key,
-        "nats_credentials": settings.nats_credentials,
-        "the configuration": host.config_file,
-    }
-    yield from ((name, path) for name, path in files.items() if path)
 
 
 async def _try_canary(host: "SandboxHost") -> str | None:
@@ -98,7 +70,7 @@ async def _try_canary(host: "SandboxHost") -> str | None:
             if status != 0:
                 return f"its test program {how_it_ended(status)}: {said}"
             if said:
-                return f'a program in it can reach {said}; check that "{host.bubblewrap}" is bubblewrap'
+                return f'a program in it can reach {said}; check that "{settings.bwrap_executable}" is bubblewrap'
             if link.exists():
                 return "the handler can follow a link that was made inside; check that TMPDIR is on a local disk"
     return None

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import struct
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -46,21 +47,24 @@ class Shield:
     def __init__(self, roots: Sequence[Path], views: Path) -> None:
         """`roots` have no link in their paths. The plain views are mounted under `views`."""
         self._views = {root: views / str(number) for number, root in enumerate(roots)}
+        self._mounting = threading.Lock()  # A new view is shielded for a moment, and would be mounted again.
 
     def uphold(self) -> None:
         """Make whichever mounts are missing. Deleting a directory from outside takes its mount away."""
-        for root in self._views:
-            if not _is_shielded(root):
-                _mount(root, root, follow_links=False)
-        for root, view in self._views.items():
-            view.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if _is_shielded(view) or not view.samefile(root):
-                _mount(root, view, follow_links=True)
+        views = {root: view for root, view in self._views.items() if root.is_dir()}  # A file can hold no link.
+        with self._mounting:
+            for root in views:
+                if not _is_shielded(root):
+                    _mount(root, root, follow_links=False)
+            for root, view in views.items():
+                view.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if _is_shielded(view) or not view.samefile(root):
+                    _mount(root, view, follow_links=True)
 
     def plain(self, path: Path) -> Path:
         """The same file in its plain view, or the path itself if it lies under no root."""
         root = next((root for root in self._views if path.is_relative_to(root)), None)
-        return self._views[root] / path.relative_to(root) if root else path
+        return self._views[root] / path.relative_to(root) if root and root.is_dir() else path
 
 
 def _is_shielded(directory: Path) -> bool:
