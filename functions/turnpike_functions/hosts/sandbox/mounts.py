@@ -47,13 +47,15 @@ class View:
         """Raises `OSError` if the way to a mount leads through a writable one, where an agent could redirect it."""
         self._writable: dict[Path, bool] = dict(base._writable) if base else {}
         self._links: dict[Path, Path] = dict(base._links) if base else {}
+        self._prefixes: tuple[str, ...] = base._prefixes if base else ()  # Every start asks `shows` many times.
         for path, writable in sorted(mounts, key=lambda mount: (not mount.writable, os.path.realpath(mount.path))):
             real = self._follow(path.absolute())
             if writable or not self.shows(real):
                 self._writable[real] = writable
+                self._prefixes += (f"{real}/".replace("//", "/"),)
 
     def shows(self, real: Path) -> bool:
-        return real in self._writable or any(parent in self._writable for parent in real.parents)
+        return f"{real}/".startswith(self._prefixes)
 
     def arguments(self, source: Callable[[Path], Path]) -> Iterator[str | Path]:
         """bubblewrap's arguments. `source` gives the path that a directory is to be mounted from."""
