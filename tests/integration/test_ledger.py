@@ -1,5 +1,6 @@
 """Spending in the store: once, as it happens, and whatever becomes of its handler and its session."""
 
+import asyncio
 import json
 import time
 
@@ -147,6 +148,18 @@ async def test_a_day_with_too_many_names_loses_new_names_and_no_money(deployment
     [row] = [row async for row in store.ledger.rows() if row.account != "a"]
     assert ((row.account, row.model), row.amounts.cost) == (names, 3e9)
     assert deployment.redis.hget(deployment.key("spent", str(row.day)), "team") == b"3000000000"
+
+
+async def test_a_full_day_is_read_without_holding_the_event_loop_and_without_its_damaged_rows(deployment):
+    today, loop = int(time.time() * 1000) // DAY_MS, asyncio.get_running_loop()
+    rows = {json.dumps(["a", "default", "claude", str(number)]): "1 0 0 0 0 0 0" for number in range(1000)}
+    deployment.redis.hset(deployment.key("ledger", str(today)), mapping=rows | {"junk": "1"})
+    deployment.redis.zadd(deployment.key("lifetimes"), {f"ledger:{today}": "+inf"})
+    read, waited = [], []
+    async for row in deployment.store.ledger.rows(today):
+        read.append(row)
+        loop.call_soon(lambda at: waited.append(len(read) - at), len(read))
+    assert (len(read), max(waited, default=1000) < 100) == (1000, True)
 
 
 async def test_a_damaged_ledger_costs_no_turn(deployment):

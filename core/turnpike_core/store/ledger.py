@@ -1,18 +1,20 @@
 """The ledger, and the readings of a turn's meter that it is written from; see `_ledger.lua` and `_spending.lua`."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 from turnpike_core.contract.spending import KINDS, Usage, billed, summed
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.store.database import Database
-from turnpike_core.store.encoding import skipping_damaged
-from turnpike_core.store.scripts import script
+from turnpike_core.store.encoding import each_readable
+from turnpike_core.store.scripts import LuaList, script
 from turnpike_core.values import jsonio
 
 DOLLAR = 10**9
 _MAX_AMOUNT = 10**14 - 1  # Lua writes a larger number into JSON inexactly.
+_ROWS_AT_A_STRETCH = 100
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _row(stored: tuple[int, str, str]) -> Row:
 
 @dataclass(frozen=True)
 class _Page:
-    rows: Annotated[list[Row], skipping_damaged("a row of the ledger", _row)]
+    rows: LuaList[Any]
     next_day: int | None = None
 
 
@@ -107,10 +109,12 @@ class Ledger:
         self._db = database
 
     async def rows(self, first: int = 0, last: int | None = None, account: str | None = None) -> AsyncIterator[Row]:
-        """The rows of these days, both included. A few thousand are read at a time."""
+        """The rows of these days, both included. A few thousand are read at a time, and other tasks run among them."""
         day: int | None = first
         while day is not None:
             page = await self._db.run(_read_ledger(first=day, last=last, account=account))
-            for row in page.rows:
-                yield row
+            for at in range(0, len(page.rows), _ROWS_AT_A_STRETCH):
+                for row in each_readable("a row of the ledger", page.rows[at : at + _ROWS_AT_A_STRETCH], _row):
+                    yield row
+                await asyncio.sleep(0)
             day = page.next_day

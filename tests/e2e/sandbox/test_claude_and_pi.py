@@ -47,3 +47,6 @@ def test_a_turn_has_the_operators_configuration_whatever_the_last_one_left():
             asked = fleet.model.requests[-1].text
             assert ("THE OPERATOR" in asked, "ROGUE" in asked) == (True, False)
             assert ("warm" in session.last_output()) == (agent == "pi")  # pi loads extensions again in one process.
+
+        [spent] = caller.call("turnpike::spend", {})["rows"]  # The proxy has counted no call a second time.
+        assert (spent["usage"]["input_tokens"], spent["estimated"]) == (100 * len(fleet.model.requests), False)
