@@ -261,6 +261,13 @@ def test_a_conversation_that_enters_or_leaves_a_sandbox_finds_its_files(machine,
     assert all(len(new) >= len(was) for new, was in zip(after, before, strict=True))
 
 
+def test_a_conversation_that_returns_to_a_home_is_mended_though_its_last_thinking_names_that_home(machine):
+    result, thinking = transcript("/elsewhere")[0], transcript(machine.inside)[1]
+    main = Path(machine.write(machine.inside / NAMES[0], f"{result}\n{thinking}\n"))
+    moves.rewrite_paths(machine.inside, ID, NAMES, is_sandboxed=True)
+    assert main.read_text().splitlines() == transcript(machine.inside)[:2]
+
+
 def test_a_fork_leads_to_its_own_home_and_its_replacements_are_bounded(machine):
     tracked = f'{{"trackingPath":"{SANDBOXED}/plans/p.md"}}'
     machine.write(machine.inside / NAMES[0], text := "\n".join((tracked, *transcript(SANDBOXED))))

@@ -168,18 +168,19 @@ def test_under_the_gate_a_project_is_untrusted_though_a_link_hides_its_settings_
 
 
 @pytest.mark.parametrize(
-    ("old", "is_sandboxed", "is_told"),
+    ("old", "is_sandboxed", "owner", "is_told"),
     [
-        ("/data/homes/p/parent/.codex", True, True),
-        ("/data/homes/p/own/.codex", False, True),
-        ("/a/.codex", False, False),
+        ("/data/homes/p/parent/.codex", True, None, True),
+        ("/data/homes/p/parent/.codex", True, "another-thread", False),
+        ("/data/homes/p/own/.codex", False, None, True),
+        ("/a/.codex", False, None, False),
     ],
 )
-def test_the_model_is_told_once_that_its_images_are_in_another_home(tmp_path, old, is_sandboxed, is_told):
+def test_the_model_is_told_once_that_its_images_are_in_another_home(tmp_path, old, is_sandboxed, owner, is_told):
     thread = "01a2ce9b-93ec-7e13-b227-34b000e27cf4"
     lines = [{"type": "session_meta"}, {"type": "response_item", "payload": f"saved to {old}/generated_images/a.png"}]
-    for folder in ("generated_images", "sessions"):
-        (tmp_path / folder).mkdir()
+    for folder in (f"generated_images/{owner or thread}", "sessions"):
+        (tmp_path / folder).mkdir(parents=True)
     (path := tmp_path / f"sessions/rollout-{thread}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
     resuming = options(native_id=thread)
     for _ in range(2):

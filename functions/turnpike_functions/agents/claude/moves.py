@@ -11,6 +11,7 @@ from turnpike_core.values import jsonio
 from turnpike_functions.agents import jsonl
 
 _MAX_PATH = 4096
+_SIGNED = b'"signature":'  # The API has signed the model's thinking, which therefore keeps the home that it had.
 _OUTPUTS_HOME = re.compile(r'"persistedOutputPath":"(/[^"]{0,4096})/projects/-')
 _PLANS_HOME = re.compile(r'"planFilePath":"(/[^"]{0,4096})/(plans/[\w-]+\.md)"')
 _OUTPUT = re.compile(r"/projects/-[\w-]{0,300}/([0-9a-f-]{36})/tool-results/")
@@ -38,14 +39,16 @@ def rewrite_paths(home: Path, native_id: str, names: Sequence[str], *, is_sandbo
 
     def named(line: bytes) -> list[tuple[str, str]]:
         may_name = b"/tool-results/" in line or b'"planFilePath"' in line
-        return list(folders_named(line.decode(errors="replace"), native_id, names)) if may_name else []
+        if not may_name or _SIGNED in line:
+            return []
+        return list(folders_named(line.decode(errors="replace"), native_id, names))
 
     last = next((found[0][0] for _, line in jsonl.backwards(home / names[0]) if (found := named(line))), own)
     if last == own or not (is_sandboxed or _SANDBOXED_HOME.search(f"{last}/")):
         return
 
     def mended(line: bytes) -> bytes:
-        if b'"signature":' in line:  # The API has signed the model's thinking.
+        if _SIGNED in line:
             return line
         new = line
         for other, rest in {(last, "/projects/-"), (last, "/plans/"), *named(line)}:

@@ -84,7 +84,7 @@ class Home:
         rollout.prepare_resume(path, options.instructions, continuing=turn.continuing)
         if turn.answered:
             rollout.add_notice(path, pauses.note(rollout.newest_first(path)))
-        if self._have_images_moved(path):
+        if self._have_images_moved(turn.native_id, path):
             rollout.add_notice(path, f"{_IMAGES_MOVED}{self.path / _IMAGES}/")
         if turn.notice:
             rollout.add_notice(path, turn.notice)
@@ -96,9 +96,9 @@ class Home:
         starts = {path: baseline.sizes.get(path, 0) for path in self._own_rollouts(thread_id)}
         return {path: start for path, start in starts.items() if path.stat().st_size > start}
 
-    def _have_images_moved(self, path: Path) -> bool:
+    def _have_images_moved(self, thread_id: str, path: Path) -> bool:
         """Whether the model was last told of its images in another home, where one of the two is a sandbox's."""
-        if not (self._homes and (self.path / _IMAGES).is_dir()):
+        if not (self._homes and any((self.path / _IMAGES / own).is_dir() for own in self._threads.owned(thread_id))):
             return False
         said = next((line for _, line in jsonl.backwards(path) if f"/{_IMAGES}/".encode() in line), b"")
         is_here = jsonio.dumps(f"{self.path / _IMAGES}/")[1:-1] in said
