@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.harness.transcripts import Stored
+from turnpike_cli.migrate.transcripts import Ahead, compare
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.live import LiveSettings
@@ -266,6 +268,23 @@ def test_a_conversation_that_returns_to_a_home_is_mended_though_its_last_thinkin
     main = Path(machine.write(machine.inside / NAMES[0], f"{result}\n{thinking}\n"))
     moves.rewrite_paths(machine.inside, ID, NAMES, is_sandboxed=True)
     assert main.read_text().splitlines() == transcript(machine.inside)[:2]
+
+
+async def test_an_imported_conversation_that_went_on_in_a_sandbox_can_be_exported(machine):
+    def messages(home, *uuids):
+        said = {"type": "user", "content": f"Output has been saved to {home}/{NAMES[2]}."}
+        return "".join(f"{json.dumps(said | {'uuid': uuid})}\n" for uuid in uuids)
+
+    stock = ClaudeDriver(AGENTS["claude"], Settings(), {"HOME": str(machine.operators.parent)})
+    (stored := Stored()).put(NAMES[0], (theirs := messages(SANDBOXED, "a", "b")).encode())
+    machine.write(stock.home / NAMES[2], "")
+    for uuids, ahead in (("a", Ahead.TURNPIKE), ("ac", Ahead.BOTH), ("ab", Ahead.NEITHER)):
+        machine.write(stock.home / NAMES[0], messages(stock.home, *uuids))
+        assert await compare(stock, stored.transcript(ID)) is ahead
+
+    main = Path(machine.write(stock.home / NAMES[0], theirs))
+    stock.deliver(ID, "")
+    assert main.read_text().split() == messages(stock.home, "a", "b").split()
 
 
 def test_a_fork_leads_to_its_own_home_and_its_replacements_are_bounded(machine):

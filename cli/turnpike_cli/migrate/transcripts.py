@@ -38,7 +38,7 @@ async def compare(agent: Driver, stored: StoredTranscript) -> Ahead:
         else:
             with tempfile.TemporaryDirectory() as folder:
                 copy = await stored.download(name, Path(folder))
-                ahead |= await in_thread(_compare_lines, path, copy, agent.entry.contract.history_message_types)
+                ahead |= await in_thread(_compare_lines, path, copy, agent)
     return ahead
 
 
@@ -65,14 +65,15 @@ def directory_of(agent: Driver, native_id: str) -> str:
     return ""
 
 
-def _compare_lines(stock: Path, turnpike: Path, message_types: tuple[str, ...]) -> Ahead:
+def _compare_lines(stock: Path, turnpike: Path, agent: Driver) -> Ahead:
     """Only messages count, since a CLI adds other lines even after a turn has ended, and a driver may edit them."""
+    message_types = agent.entry.contract.history_message_types
 
     def messages(path: Path) -> Iterator[bytes]:
         return (line for line in _whole_lines(path) if (parse_object(line) or {}).get("type") in message_types)
 
     for theirs, ours in zip_longest(messages(stock), messages(turnpike)):
-        if theirs != ours:
+        if not (theirs and ours and agent.is_same_message(theirs, ours)):
             return Ahead.BOTH if theirs and ours else Ahead.STOCK if theirs else Ahead.TURNPIKE
     return Ahead.NEITHER
 

@@ -171,6 +171,10 @@ class Driver(ABC):
         """The fields by which a stock worker's record leads to the conversation's files here. This blocks."""
         return {}
 
+    def is_same_message(self, one: bytes, other: bytes) -> bool:
+        """Whether two lines, each from a copy of one conversation, stand for the same message."""
+        return one == other
+
     def collect(self, native_id: str) -> None:  # noqa: B027 (most CLIs resume from the files themselves)
         """Update the transcript's files from where the bare CLI keeps conversations, if that differs. This blocks."""
 

@@ -69,14 +69,19 @@ class ClaudeDriver(Driver):
     def renaming(self, borrowed: Borrowed) -> Renaming:
         return forks.renaming(borrowed, self.home)
 
+    def is_same_message(self, one: bytes, other: bytes) -> bool:
+        return one == other or moves.is_rewritten(one, other)
+
+    def deliver(self, native_id: str, cwd: str) -> None:
+        self._rewrite_paths(native_id)
+
     async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
         return await in_thread(self._prepare, turn, job, await job.make_scratch())
 
     def _prepare(self, turn: ResolvedTurn, job: Job, scratch: Path) -> Program:
         withdrew_input = bool(turn.native_id and self._home.mend(turn.native_id))
         if turn.native_id:
-            names = self.transcript_files(turn.native_id)
-            moves.rewrite_paths(self.home, turn.native_id, names, is_sandboxed=self.is_sandboxed)
+            self._rewrite_paths(turn.native_id)
         setup = self._setup(turn)
         if self.is_sandboxed and setup.gate:
             delete_names(Path(self.environment["HOME"]), sandbox.SHELL_PROFILES)
@@ -99,6 +104,9 @@ class ClaudeDriver(Driver):
         adapter = SdkAdapter(command.initialization(options), asks=setup.asks)
         files = _Files(self._home, scratch, protocol, deferral, is_shared=not self.is_sandboxed)
         return Program(replace(cli, argv=argv), protocol, files, adapter)
+
+    def _rewrite_paths(self, native_id: str) -> None:
+        moves.rewrite_paths(self.home, native_id, self.transcript_files(native_id), is_sandboxed=self.is_sandboxed)
 
     def _as_shown(self, setup: Setup, turn: ResolvedTurn, job: Job) -> Setup:
         return sandbox.confined(setup, turn.spec.request, self.granted, job) if self.is_sandboxed else setup

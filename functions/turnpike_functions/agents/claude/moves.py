@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from turnpike_core.values import jsonio
+from turnpike_core.values.shapes import as_object, parse_object
 from turnpike_functions.agents import jsonl
 
 _MAX_PATH = 4096
@@ -58,6 +59,12 @@ def rewrite_paths(home: Path, native_id: str, names: Sequence[str], *, is_sandbo
     # The main file goes last, since it shows whether the work is done.
     for name in reversed([name for name in names if name.startswith("projects/") and name.endswith(".jsonl")]):
         jsonl.replace(home / name, (mended(line) for _, line in jsonl.forwards(home / name)))
+
+
+def is_rewritten(one: bytes, other: bytes) -> bool:
+    """Whether the lines are one entry, which names a home that `rewrite_paths` may have replaced."""
+    first, second = (as_object(parse_object(line)).get("uuid") for line in (one, other))
+    return bool(first) and first == second and (b"/projects/-" in one or b"/plans/" in one)
 
 
 def in_json(path: Path) -> str:
