@@ -15,7 +15,7 @@ from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_core.errors import AgentStartFailed, TranscriptLost
 from turnpike_functions.agents.borrowed import Borrowed
-from turnpike_functions.agents.claude import forks, moves, sandbox
+from turnpike_functions.agents.claude import forks, moves, proxy_login, sandbox
 from turnpike_functions.agents.claude.driver import ClaudeDriver
 from turnpike_functions.hosts.base import Host, Job
 from turnpike_functions.hosts.grant import PLACEHOLDER_KEY
@@ -79,7 +79,8 @@ class Machine:
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(sandbox, "MANAGED_SETTINGS", tmp_path / "managed" / "managed-settings.json")
+    for module in (sandbox, proxy_login):
+        monkeypatch.setattr(module, "MANAGED_SETTINGS", tmp_path / "managed" / "managed-settings.json")
     return Machine(tmp_path)
 
 

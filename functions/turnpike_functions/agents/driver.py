@@ -217,6 +217,14 @@ class Driver(ABC):
         return ResolvedTurn(spec, directory, model=model, named_cwd=cwd, is_gated=contract.is_gated(config, live))
 
 
+def shown_or_refused(field: str, path: Path, job: Job) -> Path:
+    """`Job.shown` for the path in a request's field. This blocks, and raises `AgentStartFailed`."""
+    try:
+        return job.shown(path)
+    except OSError as error:
+        raise AgentStartFailed(f"{field} cannot be used: {error}") from None
+
+
 def not_to_be_shared(login: str, key: str) -> str:
     """The caveat for a stored login whose token the CLI replaces from time to time."""
     return (

@@ -24,7 +24,7 @@ from turnpike_functions.agents.codex.protocol import CodexProtocol, ExecProtocol
 from turnpike_functions.agents.codex.sandbox import CodexNeeds
 from turnpike_functions.agents.codex.server import ServerProtocol
 from turnpike_functions.agents.databases import Copies
-from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared
+from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared, shown_or_refused
 from turnpike_functions.hosts.base import Command, Job
 from turnpike_functions.hosts.grant import Grant
 from turnpike_functions.turn.resolve import ResolvedTurn
@@ -134,7 +134,9 @@ class CodexDriver(Driver):
         turn, baseline = options.turn, self._home.prepare(options)
         inputs = _write_inputs(options, job, scratch, blank_state)
         has_rows = not turn.native_id or state.load_rows(self._home.rows_file(turn.native_id), inputs.state)
-        named = (_shown(path, f"additional_directories.{index}", job) for index, path in enumerate(options.directories))
+        named = (
+            shown_or_refused(f"additional_directories.{n}", path, job) for n, path in enumerate(options.directories)
+        )
         litter.begin([job.shown(turn.cwd), *named])
         return baseline, inputs, has_rows
 
@@ -195,7 +197,7 @@ def _image_file(image: str, index: int, cwd: Path, scratch: Path, job: Job) -> P
         path = scratch / f"image-{index}.{decoded[0]}"
         path.write_bytes(decoded[1])
         return path
-    path = _shown(cwd / image, f"images.{index}", job)
+    path = shown_or_refused(f"images.{index}", cwd / image, job)
     if not path.is_file():  # Codex would run the turn without the image.
         raise AgentStartFailed(f'images.{index}: "{path}" is not a file on this handler; send the image as a data URL')
     if "," not in str(path):
@@ -203,13 +205,6 @@ def _image_file(image: str, index: int, cwd: Path, scratch: Path, job: Job) -> P
     link = scratch / f"image-{index}{path.suffix.replace(',', '')}"  # `--image` splits its value at commas.
     link.symlink_to(path)
     return link
-
-
-def _shown(path: Path, field: str, job: Job) -> Path:
-    try:
-        return job.shown(path)
-    except OSError as error:
-        raise AgentStartFailed(f"{field}: {error}") from None
 
 
 DRIVER = CodexDriver
