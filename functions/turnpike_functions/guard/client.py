@@ -15,8 +15,8 @@ from typing import Self
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.runtime.children import HANDLER_TAG
 from turnpike_core.runtime.threads import in_thread
+from turnpike_functions.guard.gauge import Gauge
 from turnpike_functions.guard.members import TAG, TreeMembers
-from turnpike_functions.guard.meter import Meter
 
 
 class Guard:
@@ -109,9 +109,9 @@ class ProcessTree:
     async def commands(self, *, detaches_helpers: bool = False) -> list[str]:
         return await in_thread(self._members.commands, detaches_helpers) if self._used else []
 
-    def meter(self, max_bytes: int | None, max_threads: int | None) -> Meter:
+    def gauge(self, max_bytes: int | None, max_threads: int | None) -> Gauge:
         """It serves until `leader` changes. It has its own copy of the members, since it is used in a thread."""
-        return Meter(copy.copy(self._members), max_bytes, max_threads)
+        return Gauge(copy.copy(self._members), max_bytes, max_threads)
 
     async def end(self) -> None:
         self.leader = None

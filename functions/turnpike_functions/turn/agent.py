@@ -4,9 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from turnpike_core.errors import AgentCrashed, AgentIdle, AgentStartFailed, TranscriptNotSaved, TranscriptTooLarge
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.transcripts import Manifest
@@ -18,32 +16,9 @@ from turnpike_functions.transcripts.borrowing import take_over
 from turnpike_functions.transcripts.mirror import Mirror
 from turnpike_functions.transcripts.restoring import StoredTranscript, restore
 from turnpike_functions.turn.attempt import Attempt
-from turnpike_functions.turn.ending import ending_so_far
-from turnpike_functions.turn.report import Unforeseen
 from turnpike_functions.turn.resolve import ResolvedTurn
+from turnpike_functions.turn.sandboxing import mounted_directories
 from turnpike_functions.warm import Conversation, WarmPool
-
-_MAY_COME_FROM_JUNK = (AgentStartFailed, AgentCrashed, AgentIdle, TranscriptNotSaved, TranscriptTooLarge, Unforeseen)
-
-
-async def driver_on_host(attempt: Attempt, driver: Driver) -> Driver:
-    if not attempt.host.isolates:
-        return driver
-    spec, home = attempt.claim.spec, attempt.settings.homes_dir / attempt.claim.session
-    attempt.grant.home = home
-    await in_thread(attempt.host.shield)  # If the cache was deleted, a restore would put links in an unshielded one.
-    with boundary(f"deleting the home {home}"):
-        await in_thread(homes.delete_if_spoilt, home)
-    return await driver.granting(attempt.grant, home, driver.entry.contract.config_model.parse(spec.config), spec.live)
-
-
-async def mark_spoilt_home(attempt: Attempt) -> None:
-    """What a sandbox has left in its home must not fail the session's next turn too."""
-    code = ending_so_far(attempt.report).outcome.error_code
-    failed = isinstance(attempt.report.failure, _MAY_COME_FROM_JUNK)
-    if attempt.grant.home and (failed or any(code == kind.code for kind in _MAY_COME_FROM_JUNK)):
-        with boundary("marking a home to be replaced"):
-            await in_thread(homes.mark_spoilt, attempt.grant.home)
 
 
 @asynccontextmanager
@@ -68,7 +43,7 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: Wa
         return None
     async with AsyncExitStack() as unless_suited:
         unless_suited.push_async_callback(conversation.agent.end)
-        is_in_place = conversation.directories == await _directories(attempt)
+        is_in_place = conversation.directories == await mounted_directories(attempt)
         if is_in_place and conversation.agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
             if driver.is_sandboxed and driver.rereads_home:
                 try:
@@ -84,23 +59,9 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: Wa
 async def _start(attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry) -> Conversation:
     restoring = partial(_restore, attempt, turn, driver, cached)
     turn, mirror = await (homes.reset_and_restore(driver, restoring) if driver.is_sandboxed else restoring())
-    directories = await _directories(attempt)
+    directories = await mounted_directories(attempt)
     agent = await RunningAgent.start(driver, turn, attempt.new_job())
     return Conversation(agent, mirror, attempt.claim.incarnation, directories)
-
-
-async def _directories(attempt: Attempt) -> tuple[object, ...]:
-    """A sandbox stays in the directories that it began with, even if a handler has since replaced them.
-
-    Its mounts keep their inodes' numbers from being used again.
-    """
-    grant = attempt.grant
-    paths = (grant.home, grant.workspace, grant.set_aside)
-    return await in_thread(lambda: tuple(map(_identity, paths))) if attempt.host.isolates else ()
-
-
-def _identity(path: Path | None) -> tuple[int, int] | None:
-    return ((status := path.stat()).st_dev, status.st_ino) if path and path.exists() else None
 
 
 async def _restore(

@@ -7,17 +7,19 @@ from turnpike_core.store.effects import Effects
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.cache import Cache
 from turnpike_functions.health import Health
-from turnpike_functions.turn.agent import driver_on_host, mark_spoilt_home, ready_agent
+from turnpike_functions.turn.agent import ready_agent
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.blame import examine_handler
 from turnpike_functions.turn.conversing import converse, mark_prompted
 from turnpike_functions.turn.directory import working_directory
 from turnpike_functions.turn.ending import decide
 from turnpike_functions.turn.finish import finish
-from turnpike_functions.turn.limits import drop_oversized_workspace, limiting_disk, limiting_duration, limiting_programs
+from turnpike_functions.turn.limits import drop_oversized_workspace, limiting_disk, limiting_duration
 from turnpike_functions.turn.metering import metering
+from turnpike_functions.turn.program_limits import limiting_programs
 from turnpike_functions.turn.recording import recording
 from turnpike_functions.turn.resolve import resolve
+from turnpike_functions.turn.sandboxing import driver_on_host, mark_spoilt_home
 from turnpike_functions.warm import WarmPool
 from turnpike_functions.workspaces import Workspaces
 

@@ -28,7 +28,7 @@ class Overstep(NamedTuple):
     """The program that the handler started is past the limit with its helpers alone, so no command is to blame."""
 
 
-class Meter:
+class Gauge:
     """Its methods block. Most looks read only the tree's own processes and those that are new on the machine."""
 
     def __init__(self, members: TreeMembers, max_bytes: int | None, max_threads: int | None) -> None:

@@ -56,41 +56,41 @@ async def agent_running(tree, *command):
 
 async def test_the_whole_of_the_largest_command_is_ended_and_nothing_else(tree, hold):
     async with agent_running(tree, *hold()) as (others, command):
-        meter = tree.meter(30 * MiB, None)
-        overstep = meter.look()
+        gauge = tree.gauge(30 * MiB, None)
+        overstep = gauge.look()
         assert (overstep.resource, overstep.is_own) == ("memory", False)
         assert overstep.largest.startswith(f"{sys.executable} -IS")
-        meter.end(overstep)
-        assert (states(others), states(command), meter.look()) == ({"running"}, {"gone"}, None)
+        gauge.end(overstep)
+        assert (states(others), states(command), gauge.look()) == ({"running"}, {"gone"}, None)
 
 
 async def test_shared_pages_count_once_and_files_not_at_all_and_are_not_measured_at_every_look(tree, hold, monkeypatch):
     async with agent_running(tree, *hold(children=3)):
-        meter = tree.meter(70 * MiB, None)
-        monkeypatch.setattr("turnpike_functions.guard.meter._CONFIRMING_REST", 10**9)
-        assert meter.look() is None
-        assert meter.used["memory"] > 40 * MiB
+        gauge = tree.gauge(70 * MiB, None)
+        monkeypatch.setattr("turnpike_functions.guard.gauge._CONFIRMING_REST", 10**9)
+        assert gauge.look() is None
+        assert gauge.used["memory"] > 40 * MiB
         monkeypatch.delattr(table, "proportional_bytes")
-        assert meter.look() is None
+        assert gauge.look() is None
 
 
 async def test_no_command_is_blamed_for_an_agent_whose_helper_is_too_large(tree, hold):
     async with watched(tree, "sh", "-c", 'setsid sleep 61 & "$@"; wait', "sh", *hold()) as process:
         await process.stdout.readline()
-        assert tree.meter(30 * MiB, None).look().is_own
+        assert tree.gauge(30 * MiB, None).look().is_own
 
 
 async def test_processes_that_start_after_a_look_count_and_as_many_commands_end_as_it_takes(tree, tmp_path):
     later = "until [ -e go ]; do sleep 0.01; done; for n in 1 2 3 4 5 6 7 8; do setsid sleep 61 & echo $!; done; wait"
     async with watched(tree, "sh", "-c", later, cwd=tmp_path) as process:
-        meter = tree.meter(None, 4)
-        assert meter.look() is None
+        gauge = tree.gauge(None, 4)
+        assert gauge.look() is None
         await asyncio.to_thread(Path.touch, tmp_path / "go")
         daemons = await read_processes(process.stdout, 8)
         await until(lambda: all(daemon.name() == "sleep" for daemon in daemons))
-        overstep = meter.look()
+        overstep = gauge.look()
         assert (overstep.resource, overstep.used, overstep.largest) == ("processes", 9, "sleep 61")
-        meter.end(overstep)
+        gauge.end(overstep)
         assert sum(states([daemon]) == {"running"} for daemon in daemons) == 3
 
 
