@@ -13,7 +13,7 @@ def test_status_says_where_a_turn_is_since_when_and_how_many_wait(pooled, sessio
     turn_id = session.start(script({"hold": "never"}), pool="batch")
     queued = {"turn_id": turn_id, "state": "queued", "pool": "batch", "handler": None}
     since = session.result(turn_id)["admitted_at_ms"]
-    assert session.status()["turn"] == queued | {"since_ms": since}
+    assert session.status()["turn"] == queued | {"since_ms": since, "held_by": "pool"}
 
     for _ in range(2):
         session.start(on_busy="enqueue")

@@ -10,6 +10,7 @@ import pytest
 from tests.harness.waiting import until
 from tests.integration.test_guard import guard, read_processes, states, watched  # noqa: F401 (a fixture)
 from turnpike_core.values.units import MiB
+from turnpike_functions.agents.claude.sdk import BUNDLED_CLI
 from turnpike_functions.guard import table
 from turnpike_functions.guard.pace import Pace
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tell
 HOLD = """
 import mmap, os, sys, time
 held, file = b"x" * (40 << 20), open(sys.argv[2], "rb")
-(mapped := mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))[::4096]
+(mapped := mmap.mmap(file.fileno(), 40 << 20, prot=mmap.PROT_READ))[::4096]
 if all(os.fork() for _ in range(int(sys.argv[1]))):
     print(os.getpid(), flush=True)
 time.sleep(60)
@@ -34,10 +35,9 @@ wait
 
 
 @pytest.fixture
-def hold(tmp_path):
-    with (file := tmp_path / "file").open("wb") as sparse:
-        sparse.truncate(40 * MiB)
-    return lambda children=0: (sys.executable, "-IS", "-c", HOLD, str(children), file)
+def hold():
+    """The file is a large one from the disk. One in a temporary directory may lie on a tmpfs, which is memory."""
+    return lambda children=0: (sys.executable, "-IS", "-c", HOLD, str(children), BUNDLED_CLI)
 
 
 @pytest.fixture

@@ -149,7 +149,8 @@ async def test_a_pipe_or_a_huge_file_that_git_opens_costs_one_save(session):
         ("mkdir -p sub/.git; mkfifo sub/.git/HEAD", "delete any pipe"),
         ("truncate -s 1500M .gitignore", "over limit"),
     ):
-        workspace = await session.open("a")
+        with patch.object(sandboxed_repo, "_LOOK_SECONDS", 0.25):  # The restore meets the last round's pipe.
+            workspace = await session.open("a")
         await session.sh(junk)
         patience = patch.object(sandboxed_repo, "_LOOK_SECONDS", 0.02 if "pipe" in words else 60)
         with patience, pytest.raises(WorkspaceFailed, match=words):

@@ -16,7 +16,7 @@ from turnpike_dev.environment import scripted_seeds
 
 ROOT = Path(__file__).parents[2]
 MAY_NAME_AGENTS = {
-    "functions/turnpike_functions/agents/opencode/sandbox.py",  # OpenCode reads Claude's skills.
+    "functions/turnpike_functions/agents/opencode/operator_files.py",  # OpenCode reads Claude's skills.
     "core/turnpike_core/agents/__init__.py",
     "cli/turnpike_cli/commands/demo.py",
 }

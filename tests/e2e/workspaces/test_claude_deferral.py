@@ -1,7 +1,5 @@
 """Taking a parked call up edits Claude Code's transcript, and what is stored must stay whole."""
 
-import shutil
-
 from tests.harness import script
 from tests.harness.sessions import ENDED, Session, ending
 
@@ -16,8 +14,7 @@ def test_a_conversation_in_which_a_call_was_taken_up_resumes_elsewhere_and_keeps
     assert ending(session.outcome(turn_id)) == ENDED
 
     first.kill()
-    shutil.rmtree(first.data_dir)
-    shutil.rmtree(first.home)
+    first.destroy_disk()
     fleet.add_handler("b", agents="claude", data_dir=first.data_dir)
 
     assert ending(session.run(script({"shell": "cat log"}))) == ENDED

@@ -1,7 +1,5 @@
 """Real agents are steered, and wait for a person while no machine is left."""
 
-import shutil
-
 import pytest
 
 from tests.e2e.workspaces.test_hand_over import hurry
@@ -68,8 +66,7 @@ def test_a_turn_waits_through_the_loss_of_every_machine_and_goes_on_with_its_ans
     assert not agent_processes(site.fleet, first)
 
     first.kill()
-    shutil.rmtree(first.data_dir)
-    shutil.rmtree(first.home)
+    first.destroy_disk()
     site.fleet.relays[-1].kill()
     site.fleet.add_relay()
     site.caller.wait_for_function("pi::respond")
