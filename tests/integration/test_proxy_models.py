@@ -119,6 +119,21 @@ async def test_a_cut_stream_is_ended_at_the_api_and_metered(inside, api, cut):
     assert inside.calls == [("m", {"input_tokens": 7, "output_tokens": 1})]
 
 
+async def test_a_client_that_leaves_just_as_its_call_is_cut_is_no_fault_of_the_handlers(inside, api, caplog):
+    async def respond(peer, request):
+        servers.append(peer)
+        await replying(START, then_hangs=True)(peer, request)
+
+    api.respond, servers = respond, []
+    client = await inside.begin(MESSAGES)
+    await client.response()
+    assert await anext(client.body()) == START
+    for peer in (client, *servers):
+        peer.abort()
+    await until(lambda: inside.calls)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
 async def test_nothing_is_served_between_turns_and_a_connection_takes_the_next_turns_grant(inside, api):
     client, grant = await inside.connect(), inside.grant
     inside.end_turn()

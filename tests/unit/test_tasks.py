@@ -35,10 +35,12 @@ async def test_a_race_that_is_cancelled_sees_its_contenders_out():
     assert len(ended) == 2
 
 
-async def test_a_contender_that_fails_as_another_wins_is_logged(caplog):
+async def test_a_contender_that_fails_as_another_wins_is_logged_unless_that_is_expected(caplog):
     async def win():
         return "won"
 
+    assert await race(win(), fail(), expected=(LookupError,)) == "won"
+    assert not caplog.text
     assert await race(win(), fail()) == "won"
     assert "the task fail failed" in caplog.text
     assert "LookupError: the cause" in caplog.text

@@ -16,10 +16,10 @@ T = TypeVar("T")
 _RESTART_SECONDS = 1
 
 
-async def race(*contenders: Awaitable[T]) -> T:
+async def race(*contenders: Awaitable[T], expected: tuple[type[Exception], ...] = ()) -> T:
     """The result, or the exception, of whichever ends first. The others are cancelled, and have ended on return.
 
-    A loser that fails, at the same moment or while it is being cancelled, is logged.
+    A loser that fails, at the same moment or while it is being cancelled, is logged unless its error is `expected`.
     """
     tasks = [asyncio.ensure_future(contender) for contender in contenders]
     winner = None
@@ -33,7 +33,7 @@ async def race(*contenders: Awaitable[T]) -> T:
             winner = None
             raise
         finally:
-            _report_others(tasks, winner)
+            _report_others([task for task in tasks if not isinstance(_failure(task), expected)], winner)
     return winner.result()
 
 

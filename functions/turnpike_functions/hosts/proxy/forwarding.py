@@ -9,7 +9,7 @@ import h11
 from turnpike_core.runtime.tasks import race
 from turnpike_functions.hosts.proxy.masking import Mask
 from turnpike_functions.hosts.proxy.outside import Origin, Outside, addressed
-from turnpike_functions.hosts.proxy.peer import Headers, Peer, framing, header
+from turnpike_functions.hosts.proxy.peer import GONE, Headers, Peer, framing, header
 from turnpike_functions.hosts.proxy.visit import Refused, Visit
 
 
@@ -40,9 +40,9 @@ async def forward(
     if call.body is None:
         async with connection(outside, call.origin) as server:
             await _stream_request(visit, call, server)
-            await race(_take_answer(call, server, take), visit.left())
+            await race(_take_answer(call, server, take), visit.left(), expected=GONE)
     else:
-        await race(_exchange(visit, outside, call, take, on_sent), visit.left())
+        await race(_exchange(visit, outside, call, take, on_sent), visit.left(), expected=GONE)
 
 
 async def pass_back(

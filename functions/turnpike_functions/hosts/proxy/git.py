@@ -28,7 +28,7 @@ from turnpike_functions.hosts.proxy.forwarding import Call, connection, forward,
 from turnpike_functions.hosts.proxy.git_config import GitConfig, Login, Remote, path_in
 from turnpike_functions.hosts.proxy.masking import Mask
 from turnpike_functions.hosts.proxy.outside import Origin, Outside, basic
-from turnpike_functions.hosts.proxy.peer import Headers, Peer, framing, header
+from turnpike_functions.hosts.proxy.peer import GONE, Headers, Peer, framing, header
 from turnpike_functions.hosts.proxy.tunnels import splice
 from turnpike_functions.hosts.proxy.visit import Refused, Visit
 
@@ -208,7 +208,7 @@ class GitRoute:
 
         try:
             await visit.holding()
-            await race(run(), splice(visit, server))
+            await race(run(), splice(visit, server), expected=GONE)
         finally:
             server.abort()
             theirs.close()

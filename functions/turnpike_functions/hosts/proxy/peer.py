@@ -10,6 +10,8 @@ from turnpike_core.values.units import KiB
 Headers = list[tuple[bytes, bytes]]
 
 PIECE_BYTES = 64 * KiB
+GONE = (OSError,)
+"""Both ends of a connection may go away at once, which is no fault of the handler's."""
 _MAX_HEAD_BYTES = 64 * KiB
 _EVENTS_AT_ONCE, _CHUNKS_AT_ONCE = 4, 8
 _HOP_BY_HOP = (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"expect", b"host")

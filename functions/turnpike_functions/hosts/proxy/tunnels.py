@@ -1,7 +1,7 @@
 """Bytes in both directions, unread."""
 
 from turnpike_core.runtime.tasks import forever, race
-from turnpike_functions.hosts.proxy.peer import PIECE_BYTES, Peer
+from turnpike_functions.hosts.proxy.peer import GONE, PIECE_BYTES, Peer
 from turnpike_functions.hosts.proxy.visit import Visit
 
 
@@ -25,4 +25,4 @@ async def splice(visit: Visit, server: Peer, *, unsent: bytes = b"", unreceived:
             await visit.client.write(piece)
             piece = b""
 
-    await race(outwards(), inwards())
+    await race(outwards(), inwards(), expected=GONE)
