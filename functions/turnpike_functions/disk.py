@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-_NO_SYMLINKS_FOLLOWED = 0x2000  # `statvfs` reports this of the mounts that sandboxes write under.
+from turnpike_core.runtime.links import follows_no_links
 
 
 def disk_usage(*paths: Path) -> int:
@@ -32,5 +32,4 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
 def _as_owner(path: Path) -> list[str]:
     """In a user namespace of its own, a program can read all of this user's files, whatever their permissions."""
     unshare = shutil.which("unshare", path=os.defpath)
-    is_shielded = os.statvfs(path.parent).f_flag & _NO_SYMLINKS_FOLLOWED
-    return [unshare, "--map-root-user"] if unshare and is_shielded else []
+    return [unshare, "--map-root-user"] if unshare and follows_no_links(path.parent) else []

@@ -1,7 +1,6 @@
 """Any agent's process: this feeds the CLI's output to its `AgentProtocol`, and carries out the actions."""
 
 import asyncio
-import errno
 import signal
 import threading
 import time
@@ -13,6 +12,7 @@ from typing import NoReturn, assert_never
 from turnpike_core.contract.frames import Frame
 from turnpike_core.errors import AgentCrashed, AgentStartFailed, LineTooLong, TurnFailed
 from turnpike_core.runtime.boundaries import boundary, report
+from turnpike_core.runtime.files import FULL_DISK
 from turnpike_core.runtime.tasks import Background, race, within
 from turnpike_core.runtime.threads import in_thread, to_the_end
 from turnpike_core.values import jsonio
@@ -313,6 +313,6 @@ def _as_start_failure(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if getattr(error, "errno", None) in FULL_DISK:
             raise
         raise AgentStartFailed(f"{what}: {error}") from None

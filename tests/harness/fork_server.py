@@ -66,15 +66,19 @@ def become(request, streams):
         os.close(stream)
         reopen(name, number)
     if user := request["user"]:
-        os.setgroups([])
-        os.setgid(user)
-        os.setuid(user)
-        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)  # As after an exec; /proc/self would otherwise stay root's.
+        drop_privileges(user)
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
     sys.argv = request["argv"]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+def drop_privileges(user):
+    os.setgroups([])
+    os.setgid(user)
+    os.setuid(user)
+    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)  # As after an exec; /proc/self would otherwise stay root's.
 
 
 def reopen(name, number):

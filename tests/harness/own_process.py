@@ -1,7 +1,6 @@
 """A test's body in a forked process without privileges, which can enter the namespaces that a sandbox's host needs."""
 
 import asyncio
-import ctypes
 import os
 import signal
 import sys
@@ -9,7 +8,7 @@ import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.harness.fork_server import PR_SET_DUMPABLE
+from tests.harness.fork_server import drop_privileges
 from tests.harness.sandbox import NOBODY, give_away, open_directory
 from turnpike_core.runtime import threads
 
@@ -41,10 +40,7 @@ def run(scenario):
 
 def _become_a_new_process(directory):
     if os.geteuid() == 0:
-        os.setgroups([])
-        os.setgid(NOBODY)
-        os.setuid(NOBODY)
-        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)
+        drop_privileges(NOBODY)
     os.environ.clear()
     os.environ.update(PATH=os.defpath, HOME=str(directory / "home"))
     tempfile.tempdir = str(directory / "tmp")

@@ -6,6 +6,8 @@ import stat
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+
 
 def open_regular(path: Path | str, mode: Literal["rb", "wb", "ab", "r+b"] = "rb") -> BinaryIO:
     """As `open`, but raises `OSError` for anything but a regular file. A new file is private to this user."""

@@ -1,4 +1,4 @@
-"""Following links by hand, which no mount option prevents."""
+"""Links on `nosymfollow` mounts: telling such a mount, and following its links by hand."""
 
 import errno
 import os
@@ -6,6 +6,12 @@ from pathlib import Path
 
 _MAX_LINKS = 40  # Linux follows no more.
 _MAX_CHARACTERS = 4096
+_ST_NOSYMFOLLOW = 0x2000
+
+
+def follows_no_links(directory: Path) -> bool:
+    """True of the mounts that sandboxes write under."""
+    return bool(os.statvfs(directory).f_flag & _ST_NOSYMFOLLOW)
 
 
 def real_path(path: Path, confined_to: Path | None) -> Path:

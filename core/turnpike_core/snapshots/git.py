@@ -1,6 +1,5 @@
 """Running git, and turning its failures and the disk's into Turnpike's errors."""
 
-import errno
 import os
 import re
 import subprocess
@@ -11,9 +10,9 @@ from typing import IO
 
 from turnpike_core.errors import DiskFull, WorkspaceFailed
 from turnpike_core.runtime.children import BlockingChild, run_child
+from turnpike_core.runtime.files import FULL_DISK
 from turnpike_core.snapshots.scrub import scrub_credentials
 
-FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _PROGRESS = re.compile(rb"^(?:remote: )?[A-Z][\w ]+: +\d.*(?:\r|, done\. *$)\n?", re.M)
 
 

@@ -8,8 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from turnpike_core.errors import TranscriptLost, TranscriptNotSaved
-from turnpike_core.runtime.files import open_regular
-from turnpike_core.snapshots.git import FULL_DISK
+from turnpike_core.runtime.files import FULL_DISK, open_regular
 from turnpike_core.store.transcripts import StoredFile
 from turnpike_core.values.units import KiB, MiB
 

@@ -1,17 +1,16 @@
 """A sandboxed session's home, in which its programs may have left anything. Nothing in it is an only copy."""
 
-import os
-import stat
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from turnpike_core.errors import AgentStartFailed
+from turnpike_core.runtime.files import FULL_DISK
 from turnpike_core.runtime.threads import in_thread
-from turnpike_core.runtime.trees import remove, unlock
-from turnpike_core.snapshots.git import FULL_DISK
+from turnpike_core.runtime.trees import remove
 from turnpike_functions.agents.driver import Driver
+from turnpike_functions.agents.needs import delete_names
 from turnpike_functions.transcripts.staging import Obstructed
 
 T = TypeVar("T")
@@ -58,10 +57,5 @@ def _mark(home: Path) -> Path:
 
 def _empty(driver: Driver) -> None:
     """Delete the agent's folder, or whatever stands in for a directory on the way to it."""
-    place = Path(driver.environment["HOME"])
-    for part in driver.home.relative_to(place).parts:
-        if not (os.path.lexists(place) and stat.S_ISDIR(place.lstat().st_mode)):
-            break
-        unlock(place)
-        place /= part
-    remove(place)
+    homes = Path(driver.environment["HOME"]).parent
+    delete_names(homes, [driver.home.relative_to(homes).as_posix()])

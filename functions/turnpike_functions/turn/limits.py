@@ -9,9 +9,9 @@ from typing import NoReturn
 from turnpike_core.errors import DiskLimitExceeded, DurationExceeded
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.threads import in_thread
-from turnpike_core.runtime.trees import remove
 from turnpike_functions.cache import Cache
 from turnpike_functions.disk import disk_usage
+from turnpike_functions.transcripts import homes
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.ending import ending_so_far
 from turnpike_functions.turn.errands import watching
@@ -40,7 +40,7 @@ async def drop_oversized_workspace(attempt: Attempt, cache: Cache, workspaces: W
                 await workspaces.forget(attempt.claim.session)
                 if attempt.grant.home:
                     attempt.save_again = None  # It would store that there is no transcript.
-                    await in_thread(remove, attempt.grant.home)
+                    await in_thread(homes.delete, attempt.grant.home)
 
 
 async def _limit_duration(attempt: Attempt, limit_ms: int | None) -> None:

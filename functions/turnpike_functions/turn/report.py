@@ -1,6 +1,5 @@
 """What has happened in a turn so far. The steps write it, and `decide` reads it."""
 
-import errno
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Literal
 
 from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AgentStartFailed, DiskFull, InvalidRequest, LeaseLost, TurnFailed
+from turnpike_core.runtime.files import FULL_DISK
 from turnpike_functions.agents.protocol import Ending
 from turnpike_functions.turn.inbox import Cut, CutShort
 
@@ -67,7 +67,7 @@ def as_turn_failure(error: Exception) -> TurnFailed:
         return error
     if isinstance(error, InvalidRequest):
         return AgentStartFailed(f"a relay of an earlier release admitted a request that this one refuses: {error}")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in FULL_DISK:
         return DiskFull(f"the handler's disk is full ({error}); free some space on it")
     log.error("the turn failed unexpectedly", exc_info=error)
     return Unforeseen(f"the handler failed with {type(error).__name__}; its log has the details")

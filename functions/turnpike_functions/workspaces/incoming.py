@@ -13,6 +13,7 @@ from pathlib import Path
 
 from turnpike_core.contract.files import NOT_WITH_GATE, SentFile, is_configuration
 from turnpike_core.errors import FilesRefused
+from turnpike_core.runtime.files import FULL_DISK
 from turnpike_core.runtime.links import real_path
 from turnpike_core.runtime.trees import remove
 from turnpike_core.values.text import quoted
@@ -109,7 +110,7 @@ def _refusing(index: int, file: SentFile) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in FULL_DISK:
             raise
         raise _refusal(index, file, _REASONS.get(error.errno or 0) or str(error.strerror)) from None
 

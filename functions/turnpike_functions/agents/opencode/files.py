@@ -1,6 +1,5 @@
 """The files of one `opencode run`. Its database is filled from the log, and copied back as it changes."""
 
-import errno
 import sqlite3
 import time
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from turnpike_core.contract.turns import TurnWarning
 from turnpike_core.errors import DiskFull, TranscriptNotSaved
+from turnpike_core.runtime.files import FULL_DISK
 from turnpike_core.values import jsonio
 from turnpike_core.values.units import MiB
 from turnpike_functions.agents.databases import Copies
@@ -77,7 +77,7 @@ class OpenCodeFiles(ProcessFiles):
             self._withdraw_refused_input()
         except OSError as error:
             if not outcome.is_error:
-                kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else TranscriptNotSaved
+                kind = DiskFull if error.errno in FULL_DISK else TranscriptNotSaved
                 return Ending(outcome.failed(kind(f"OpenCode's conversation was not saved: {error}")))
         return replace(ending, outcome=outcome.warned(self._warnings))
 

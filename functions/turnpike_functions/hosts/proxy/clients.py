@@ -42,7 +42,7 @@ class Clients:
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # The handler is out of descriptors for now.
+            except OSError:  # The handler has no descriptor to spare until another is closed.
                 await asyncio.sleep(_IDLE_SECONDS)
                 continue
             try:

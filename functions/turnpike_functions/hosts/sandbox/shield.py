@@ -14,10 +14,12 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from turnpike_core.runtime.links import follows_no_links
+
 _NEW_USERS_AND_MOUNTS = 0x10000000 | 0x20000
 _BIND_RECURSIVELY = 0x1000 | 0x4000
 _MOUNT_SETATTR, _AT_CWD, _AT_RECURSIVE = 442, -100, 0x8000
-_ATTRIBUTE, _REPORTED = 0x200000, 0x2000  # `nosymfollow`, as `mount_setattr` takes it and as `statvfs` gives it.
+_ATTRIBUTE = 0x200000  # `nosymfollow`, as `mount_setattr` takes it.
 _CAPABILITIES_V3, _SYS_ADMIN = 0x20080522, 1 << 21
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -54,21 +56,17 @@ class Shield:
         views = {root: view for root, view in self._views.items() if root.is_dir()}  # A file can hold no link.
         with self._mounting:
             for root in views:
-                if not _is_shielded(root):
+                if not follows_no_links(root):
                     _mount(root, root, follow_links=False)
             for root, view in views.items():
                 view.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if _is_shielded(view) or not view.samefile(root):
+                if follows_no_links(view) or not view.samefile(root):
                     _mount(root, view, follow_links=True)
 
     def plain(self, path: Path) -> Path:
         """The same file in its plain view, or the path itself if it lies under no root."""
         root = next((root for root in self._views if path.is_relative_to(root)), None)
         return self._views[root] / path.relative_to(root) if root and root.is_dir() else path
-
-
-def _is_shielded(directory: Path) -> bool:
-    return bool(os.statvfs(directory).f_flag & _REPORTED)
 
 
 def _mount(source: Path, target: Path, *, follow_links: bool) -> None:
