@@ -3,9 +3,9 @@
 import re
 from collections.abc import Awaitable, Callable
 
-from turnpike_cli.frames import tool_name
 from turnpike_cli.terminal import line, out, say
 from turnpike_core.contract.replies import ListedInput
+from turnpike_core.queries.describing import tool_name
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects, as_text
 

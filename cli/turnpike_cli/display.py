@@ -11,8 +11,9 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from turnpike_cli import frames
-from turnpike_cli.terminal import dollars, duration, err, line, out, say
+from turnpike_cli.terminal import err, line, out, say
 from turnpike_core.agents import AGENTS
+from turnpike_core.values.amounts import dollars, duration
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import printable
 

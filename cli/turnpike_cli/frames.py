@@ -9,8 +9,9 @@ from rich.cells import chop_cells
 from rich.console import Console
 from rich.text import Text
 
-from turnpike_cli.terminal import counted, line, say
-from turnpike_core.agents import AGENTS
+from turnpike_cli.terminal import line, say
+from turnpike_core.queries.describing import call_summary, resolution, result_text, tool_name, what_waits
+from turnpike_core.values.amounts import counted
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_list, as_object, as_objects, as_text
 from turnpike_core.values.text import printable
@@ -18,9 +19,6 @@ from turnpike_core.values.text import printable
 _RESULT_LINES = 4
 _ROWS_AROUND_AN_INPUT = 4  # Its heading, and the status line and the prompt below it.
 _MAX_WIDTH = 400  # This is wider than a terminal. A result can be megabytes on one line.
-# A tool call is shown with the first of these arguments that it has.
-_SUMMARY_ARGUMENTS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description", "skill")
-_ASKS = {"approval": "needs approval", "question": "asks", "plan": "has a plan to approve"}
 _GUTTER, _WRAPPED_GUTTER = "  │ ", "  ↪ "
 
 
@@ -78,14 +76,6 @@ def show_how_to_answer(asked: Mapping[str, Any], *, to: Console) -> None:
     say(f"  {command} allow{answers}\n  {command} deny --reason TEXT", "cyan", to=to)
 
 
-def what_waits(asked: Mapping[str, Any]) -> str:
-    return f"{tool_name(as_text(asked.get('function_id')))} {_ASKS.get(as_text(asked.get('kind')), 'needs input')}"
-
-
-def result_text(frame: JsonObject) -> str:
-    return "\n".join(as_text(block.get("text")) for block in as_objects(as_object(frame.get("result")).get("content")))
-
-
 def _prose(text: str, to: Console, margin: str, style: str = "") -> None:
     """Print text, wrapped between words on a terminal and unwrapped in a pipe."""
     text = text.replace("\r\n", "\n")
@@ -99,7 +89,11 @@ def _work(frame: JsonObject) -> list[Text]:
     match frame.get("type"):
         case "function_execution_start":
             tool = tool_name(as_text(frame.get("function_id")))
-            return [Text.assemble(("● ", "cyan"), line(tool, "bold"), " ", line(_summary(frame.get("args"))))]
+            return [
+                Text.assemble(
+                    ("● ", "cyan"), line(tool, "bold"), " ", line(call_summary(frame.get("args"))[:_MAX_WIDTH])
+                )
+            ]
         case "function_execution_end":
             lines = result_text(frame).rstrip().splitlines() or ["(no output)"]
             if len(lines) > _RESULT_LINES + 1:
@@ -107,35 +101,11 @@ def _work(frame: JsonObject) -> list[Text]:
             style = "red" if frame.get("is_error") else "dim"
             return [line(f"  {' ' if at else '└'} {text[:_MAX_WIDTH]}", style) for at, text in enumerate(lines)]
         case "input_resolved":
-            return [line(f"  {_resolution(frame)}"[:_MAX_WIDTH], "yellow")]
+            return [line(f"  {resolution(frame)}"[:_MAX_WIDTH], "yellow")]
     return []
-
-
-def _resolution(frame: JsonObject) -> str:
-    if frame.get("by") == "turn":
-        return "withdrawn"
-    if frame.get("by") == "timeout":
-        return "denied, as nobody answered in time"
-    if answers := as_object(frame.get("answers")):
-        return f"answered: {'; '.join(map(as_text, answers.values()))}"
-    word, reason = "allowed" if frame.get("decision") == "allow" else "denied", as_text(frame.get("reason"))
-    return f"{word}: {reason}" if reason else word
 
 
 def _argument(name: str, value: object) -> list[str]:
     text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
     label, rows = f"{line(name).plain}:", printable(text).split("\n")
     return [f"{label} {rows[0]}"] if len(rows) == 1 else [label, *(f"  {row}" for row in rows)]
-
-
-def tool_name(function_id: str) -> str:
-    """An agent's built-in tools have its worker's name as a prefix, which tells the reader nothing."""
-    worker, _, tool = function_id.partition("::")
-    return tool if any(entry.contract.worker == worker for entry in AGENTS.values()) else function_id
-
-
-def _summary(args: object) -> str:
-    named = as_object(args)
-    paths = ", ".join(as_text(change.get("path")) for change in as_objects(named.get("changes")))
-    summary = next((as_text(named[key]) for key in _SUMMARY_ARGUMENTS if as_text(named.get(key))), paths)
-    return (summary or json.dumps(args, ensure_ascii=False))[:_MAX_WIDTH]

@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, OUTAGES, CallFailed, ask
-from turnpike_cli.checks.fleet import HELD_BY_ACCOUNT, why_queued
 from turnpike_core.contract.events import feed_function, trigger_type
 from turnpike_core.contract.replies import ListedInput
 from turnpike_core.engine import Call, Disconnected, EngineError, Function, Link
 from turnpike_core.errors import InvalidRequest, Overloaded, SessionBusy, UnknownTurn
+from turnpike_core.queries.diagnosis import HELD_BY_ACCOUNT, why_queued
 from turnpike_core.runtime.retries import Backoff
 from turnpike_core.runtime.tasks import race, within
 from turnpike_core.store.fleet import Overview

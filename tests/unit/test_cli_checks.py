@@ -2,13 +2,15 @@
 
 import pytest
 
-from turnpike_cli.checks import engine, fleet, gate, redis
+from turnpike_cli.checks import engine, gate, redis
 from turnpike_cli.checks.nats import judge_replicas
 from turnpike_cli.commands import top
-from turnpike_cli.terminal import dollars, duration, out
+from turnpike_cli.terminal import out
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.gate import CHECK_PERMISSIONS, EVALUATE
+from turnpike_core.queries import diagnosis
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence
+from turnpike_core.values.amounts import dollars, duration
 from turnpike_core.values.units import MiB
 from turnpike_functions.hosts.cautions import cautions
 
@@ -77,7 +79,7 @@ def test_the_defaults_of_a_managed_redis_are_no_trouble(info):
 )
 def test_trouble_in_the_fleet_is_found(state, status, words):
     sound = {"now_ms": 0, "relay": "r", "pools": [], "handlers": [handler()], "turns": [], "delivery_lag_ms": 0}
-    ((found, text),) = troubles(fleet.judge(Overview(**sound | state)))
+    ((found, text),) = troubles(diagnosis.judge(Overview(**sound | state)))
     assert found == status
     assert words in text
 
@@ -93,7 +95,7 @@ def overview(*handlers, **pool):
 def test_doctor_and_top_name_the_one_handler_whose_key_is_refused(agents, status, takes):
     refused = handler("z", agents=agents, problems={"claude": "the API refuses its key; renew it"})
     state = overview(*(handler(f"h{n}") for n in range(40)), refused)
-    assert troubles(fleet.judge(state)) == [(status, "claude on z: the API refuses its key → renew it")]
+    assert troubles(diagnosis.judge(state)) == [(status, "claude on z: the API refuses its key → renew it")]
 
     screen = out.render_lines(top._screen(state, height=24), out.options.update_width(80))
     rows = ["".join(segment.text for segment in row).rstrip() for row in screen]
@@ -104,7 +106,7 @@ def test_doctor_and_top_name_the_one_handler_whose_key_is_refused(agents, status
 
 def test_a_problem_of_both_agents_names_its_handler_once():
     full = handler(agents=[], problems=dict.fromkeys(("claude", "codex"), "full"))
-    assert fleet.problems([full]) == ["claude and codex on h: full"]
+    assert diagnosis.problems([full]) == ["claude and codex on h: full"]
 
 
 @pytest.mark.parametrize(
@@ -120,11 +122,11 @@ def test_a_problem_of_both_agents_names_its_handler_once():
     ],
 )
 def test_a_queued_turn_is_told_what_holds_it_up(state, words):
-    assert words in fleet.why_queued(state, "default", "claude")
+    assert words in diagnosis.why_queued(state, "default", "claude")
 
 
 def test_no_reason_is_made_up_for_a_turn_that_is_about_to_start():
-    assert fleet.why_queued(overview(handler(problems={"codex": "no CLI"})), "default", "claude") is None
+    assert diagnosis.why_queued(overview(handler(problems={"codex": "no CLI"})), "default", "claude") is None
 
 
 @pytest.mark.parametrize(

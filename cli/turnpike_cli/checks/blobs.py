@@ -4,10 +4,10 @@ import asyncio
 
 from nats.aio.client import Client
 
-from turnpike_cli.checks.finding import ANSWER_SECONDS, Finding, fault, ok
 from turnpike_core.blobs import open_blobs
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import TurnpikeError
+from turnpike_core.queries.findings import ANSWER_SECONDS, Finding, fault, ok
 
 
 async def check(settings: Settings) -> list[Finding]:

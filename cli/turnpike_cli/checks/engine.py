@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator
 
 from turnpike_cli.caller import CallFailed, open_bus
-from turnpike_cli.checks.finding import ANSWER_SECONDS, Finding, fault, ok, warning
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.events import feed_function
 from turnpike_core.engine import Disconnected, EngineError
 from turnpike_core.engine.observers import observes
 from turnpike_core.net.urls import without_credentials
+from turnpike_core.queries.findings import ANSWER_SECONDS, Finding, fault, ok, warning
 from turnpike_core.values.jsonio import JsonObject
 
 

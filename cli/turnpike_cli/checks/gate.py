@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from turnpike_cli.caller import NOT_FOUND, open_bus
-from turnpike_cli.checks.finding import ANSWER_SECONDS, Finding, ok, warning
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.gate import CHECK_PERMISSIONS, EVALUATE, has_had_policy
 from turnpike_core.engine import Disconnected, EngineError
+from turnpike_core.queries.findings import ANSWER_SECONDS, Finding, ok, warning
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_list
 

@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
-from turnpike_cli.checks.finding import Finding, fault, ok, warning
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import AgentStartFailed
+from turnpike_core.queries.findings import Finding, fault, ok, warning
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents import Drivers
 from turnpike_functions.agents.driver import Driver

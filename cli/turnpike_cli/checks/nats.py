@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from nats.js.api import AccountInfo
 
-from turnpike_cli.checks.finding import NEARLY_FULL, Finding, fault, ok, version_of, warning
-from turnpike_cli.checks.fleet import named
 from turnpike_cli.servers import BrokerUnavailable, open_broker
 from turnpike_core.broker import Broker, refusals
 from turnpike_core.broker.jetstream import RemoteStream
 from turnpike_core.broker.refusals import NATS_FAILURES, code_of, explained, remedy_for
 from turnpike_core.broker.streams import Stream, blob_stream, queue_stream, tier_of
 from turnpike_core.config.settings import Settings
+from turnpike_core.queries.diagnosis import named
+from turnpike_core.queries.findings import NEARLY_FULL, Finding, fault, ok, version_of, warning
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.units import MiB
 

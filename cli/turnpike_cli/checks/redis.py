@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from redis.exceptions import ResponseError
 
-from turnpike_cli.checks.finding import NEARLY_FULL, Finding, fault, ok, version_of, warning
+from turnpike_core.queries.findings import NEARLY_FULL, Finding, fault, ok, version_of, warning
 from turnpike_core.store import Store
 from turnpike_core.store.condition import eviction_risk
 from turnpike_core.values.jsonio import JsonObject

@@ -7,13 +7,14 @@ import click
 
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, announce, open_store
-from turnpike_cli.terminal import counted, err, print_json, say
+from turnpike_cli.terminal import err, print_json, say
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.store.fleet import PoolLoad
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.turns import unknown_pool
+from turnpike_core.values.amounts import counted
 from turnpike_core.values.text import quoted
 
 _SESSIONS_AT_ONCE = 500  # Batches are small, because a Lua script blocks Redis's other clients while it runs.

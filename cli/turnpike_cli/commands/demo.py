@@ -23,6 +23,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.contract.replies import ListedInput
 from turnpike_core.engine import Link
 from turnpike_core.errors import TurnpikeError
+from turnpike_core.queries.describing import result_text
 from turnpike_core.runtime.tasks import forever, race
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_dev import launch
@@ -256,7 +257,7 @@ class _RecordingDisplay(Display):
     def frame(self, frame: JsonObject) -> None:
         super().frame(frame)
         if frame["type"] == "function_execution_end":
-            self.outputs.append(frames.result_text(frame).strip())
+            self.outputs.append(result_text(frame).strip())
             if len(self.outputs) == 1:
                 self._after_first_tool()
 

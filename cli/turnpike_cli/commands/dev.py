@@ -24,12 +24,13 @@ from turnpike_cli.caller import open_bus
 from turnpike_cli.options import ENGINE, with_settings
 from turnpike_cli.running_dev import RunningDev, dev_directory, lock_dev_directory, publish_addresses
 from turnpike_cli.servers import open_broker, open_store
-from turnpike_cli.terminal import counted, facts, line, out, print_table, say, working
+from turnpike_cli.terminal import facts, line, out, print_table, say, working
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import TurnpikeError
 from turnpike_core.net.urls import without_credentials
+from turnpike_core.values.amounts import counted
 from turnpike_core.values.text import quoted
 from turnpike_dev import launch
 from turnpike_dev.bus import VERSIONS, BusOptions

@@ -8,16 +8,18 @@ from redis.exceptions import ResponseError
 from rich.table import Table
 from rich.text import Text
 
-from turnpike_cli.checks import blobs, engine, fleet, gate, machine, nats, redis
-from turnpike_cli.checks.finding import Finding, fault
+from turnpike_cli.checks import blobs, engine, gate, machine, nats, redis
 from turnpike_cli.options import ENGINE, SERVERS, json_option, with_settings
 from turnpike_cli.running_dev import with_dev_servers
 from turnpike_cli.servers import open_store
-from turnpike_cli.terminal import counted, line, out, print_json, print_table, say, working
+from turnpike_cli.terminal import line, out, print_json, print_table, say, working
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import StoreUnavailable
+from turnpike_core.queries import diagnosis
+from turnpike_core.queries.findings import Finding, fault
 from turnpike_core.store.fleet import Overview
+from turnpike_core.values.amounts import counted
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.hosts import choice
 
@@ -63,7 +65,7 @@ async def _examine(configuration: Configuration) -> tuple[list[Finding], list[Fi
     here = await machine.check(configuration, drivers, configs)
     if overview and any(handler.agents for handler in overview.handlers):
         here = machine.as_warnings(here)  # Other handlers run turns, so the fleet does not need this machine.
-    services = [*fleet.judge(overview), *await gate.check(settings, configs, functions)] if overview else []
+    services = [*diagnosis.judge(overview), *await gate.check(settings, configs, functions)] if overview else []
     return [*of_engine, *of_redis, *of_nats, *of_blobs, *services], here
 
 

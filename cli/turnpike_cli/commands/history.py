@@ -10,7 +10,7 @@ import click
 
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import BrokerUnavailable, agent_of_session, open_broker, open_store
-from turnpike_cli.terminal import dollars, duration, line, note, print_json, print_table, say, table
+from turnpike_cli.terminal import line, note, print_json, print_table, say, table
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
@@ -18,6 +18,7 @@ from turnpike_core.contract.queries import ForkRequest, RewindRequest, TurnsQuer
 from turnpike_core.contract.replies import ListedTurn
 from turnpike_core.queries.turns import list_turns
 from turnpike_core.store.keys import session_key
+from turnpike_core.values.amounts import dollars, duration
 from turnpike_core.values.text import quoted
 
 _PROMPT_CHARACTERS = 60

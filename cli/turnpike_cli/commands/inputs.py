@@ -11,7 +11,7 @@ import click
 from turnpike_cli import frames
 from turnpike_cli.options import SERVERS, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, announce, open_store
-from turnpike_cli.terminal import counted, duration, err, line, note, out, print_json, say
+from turnpike_cli.terminal import err, line, note, out, print_json, say
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
@@ -21,6 +21,7 @@ from turnpike_core.errors import UnknownInput, WrongAnswer
 from turnpike_core.queries import inputs as queries
 from turnpike_core.store import Store
 from turnpike_core.store.inputs import Response
+from turnpike_core.values.amounts import counted, duration
 from turnpike_core.values.text import quoted
 
 _DONE = {"allow": "allowed", "deny": "denied"}

@@ -11,21 +11,22 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from turnpike_cli.checks.fleet import HELD_BY_ACCOUNT, why_queued
-from turnpike_cli.frames import what_waits
 from turnpike_cli.options import SERVERS, agent_option, json_option, milliseconds, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
-from turnpike_cli.terminal import STATUS_STYLES, dollars, duration, facts, line, note, print_json, print_table, table
+from turnpike_cli.terminal import STATUS_STYLES, facts, line, note, print_json, print_table, table
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.queries import MAX_PAGE, InputsQuery, SessionsQuery
 from turnpike_core.errors import UnknownCursor
 from turnpike_core.queries import sessions as queries
+from turnpike_core.queries.describing import what_waits
+from turnpike_core.queries.diagnosis import HELD_BY_ACCOUNT, why_queued
 from turnpike_core.queries.inputs import list_inputs
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.turns import expired, unknown_pool
+from turnpike_core.values.amounts import dollars, duration
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 

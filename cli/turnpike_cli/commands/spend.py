@@ -9,12 +9,13 @@ import click
 
 from turnpike_cli.options import SERVERS, json_option, with_settings
 from turnpike_cli.servers import open_store
-from turnpike_cli.terminal import dollars, line, note, print_json, print_table, say, table
+from turnpike_cli.terminal import line, note, print_json, print_table, say, table
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.queries import SpendKey, SpendQuery
 from turnpike_core.contract.replies import SpendReply
 from turnpike_core.queries.spend import read_spend
+from turnpike_core.values.amounts import dollars
 
 _DAY = click.DateTime(["%Y-%m-%d"])
 _TOKENS = {

@@ -8,7 +8,7 @@ import click
 from turnpike_cli import frames
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, open_store
-from turnpike_cli.terminal import dollars, err, note, out, print_json
+from turnpike_cli.terminal import err, note, out, print_json
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.turns import Closing
 from turnpike_core.errors import UnknownCursor, UnknownSession
@@ -17,6 +17,7 @@ from turnpike_core.store.effects import FeedName
 from turnpike_core.store.feeds import Page
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.turns import expired
+from turnpike_core.values.amounts import dollars
 from turnpike_core.values.text import quoted
 
 _POLL_SECONDS = 0.1

@@ -9,14 +9,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from turnpike_cli.checks.fleet import problems
 from turnpike_cli.options import SERVERS, json_option, with_settings
 from turnpike_cli.servers import open_store
-from turnpike_cli.terminal import counted, duration, line, out, print_json, print_table, table
+from turnpike_cli.terminal import line, out, print_json, print_table, table
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.errors import StoreUnavailable
+from turnpike_core.queries.diagnosis import problems
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import AccountLoad, Overview, PoolLoad, Presence
+from turnpike_core.values.amounts import counted, duration
 
 _ACCOUNTS = 5
 _TURNS = 1000

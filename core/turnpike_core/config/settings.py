@@ -260,6 +260,16 @@ class Settings(_WithExecutables):
     max_continuations: int = Field(3, ge=0)
     """How often a turn with `on_crash: "continue"`, or one that needs input, goes on after losing its handler."""
 
+    # The web page
+    web_port: int = Field(49180, ge=1, le=65535)
+    """The port of `turnpike web`."""
+    web_host: str = "127.0.0.1"
+    """The address that `turnpike web` listens on, or `*` for all of IPv4 and IPv6."""
+    web_names: Words = ()
+    """Host names under which browsers reach the page, besides loopback's, separated by commas."""
+    web_token: Annotated[SecretStr, Field(min_length=16)] | None = None
+    """The token that the page asks for, of 16 characters or more; by default one is made at each start, and printed."""
+
     # Observability
     http_port: int | None = Field(None, ge=1, le=65535)
     """Serve `/healthz`, `/readyz`, `/metrics` and the relay's `/load` on this port."""

@@ -1,12 +1,12 @@
-"""Relays, handlers and pools, as Redis knows them."""
+"""What is wrong with the relays, handlers and pools, as far as Redis knows."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from turnpike_cli.checks.finding import Finding, fault, ok, warning
-from turnpike_cli.terminal import counted, duration
+from turnpike_core.queries.findings import Finding, fault, ok, warning
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence
 from turnpike_core.store.keys import FORMAT
+from turnpike_core.values.amounts import counted, duration
 
 _LATE_MS = 60_000
 _STARTING_MS = 60_000  # An autoscaler needs this long to bring up a pool's first handler.
