@@ -22,10 +22,10 @@ from turnpike_core.contract.replies import (
     StopReply,
 )
 from turnpike_core.contract.requests import RunRequest
-from turnpike_core.contract.turns import Closing
 from turnpike_core.engine import Call
 from turnpike_core.engine.budget import WORK_BYTES, reading_bytes
 from turnpike_core.errors import CannotSteer, InvalidRequest, StoreUnavailable
+from turnpike_core.queries.turns import result_reply, run_reply
 from turnpike_core.store import Store
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import TurnKey, session_key, turn_key
@@ -85,7 +85,7 @@ class TurnFunctions:
                 call.hold()
                 view = await self._waiters.settled(key, turn_id, waiter, call.ticket, catch_up)
             assert view.closing
-            return self._outcome(view, view.closing)
+            return run_reply(self._contract, view, view.closing)
 
     async def start(self, call: Call, task: str | None = None) -> StartReply:
         with Span(f"{self._agent}::{'start' if task is None else 'task'}", call.trace) as span:
@@ -124,21 +124,7 @@ class TurnFunctions:
                 await call.ticket.resume()
         if (view := view or await self._read(key, call)) is None:
             raise unknown_turn(query.turn_id)
-        reply: ResultReply = {
-            "turn_id": view.turn_id,
-            "session_id": view.session_id,
-            "state": view.state,
-            "pool": view.pool,
-            "handler": view.handler,
-            "admitted_at_ms": view.admitted_at_ms,
-            "phases_ms": view.phases_ms,
-            "cost_usd": view.cost_usd if self._contract.reports_cost else view.cost_usd or None,
-            "frames": {"from_seq": view.frames[0], "next_seq": view.frames[1]} if view.frames else None,
-            "outcome": self._outcome(view, view.closing) if view.closing else None,
-        }
-        if view.held_by:
-            reply["held_by"] = view.held_by
-        return reply
+        return result_reply(self._contract, view)
 
     async def stop(self, call: Call) -> StopReply:
         request = admission.parse(StopRequest, call, self._settings)
@@ -177,14 +163,8 @@ class TurnFunctions:
         logs.about(agent=self._agent, session_id=session_id, turn_id=turn_id)
         span.note(agent=self._agent, session_id=session_id, turn_id=turn_id)
         prompt = task or await self._prompt(asked, session_id)
-        request, subdir = admission.routed(asked, config.live)
-        if task:
-            request = request.model_copy(update={"messages": None})  # Their blocks belong to another prompt.
-        context = await self._context.text() if config.wants_context(request) else None
-        spec = config.spec(request, prompt, subdir, context)
-        fingerprint = admission.fingerprint(asked, prompt)
-        needed = 2 if config.format_2_fields(request) or spec.attachments else 1
-        return NewTurn(self._agent, session_id, turn_id, fingerprint, request, spec, task, span.trace, format=needed)
+        context = await self._context.text() if config.wants_context(asked) else None
+        return config.new_turn(asked, session_id, turn_id, prompt, context, task, span.trace)
 
     async def _prompt(self, request: RunRequest, session_id: str) -> str:
         try:
@@ -219,12 +199,6 @@ class TurnFunctions:
             log.debug("admitted a turn")
             self._admitted(turn)
         return admitted
-
-    def _outcome(self, view: TurnView, closing: Closing) -> RunReply:
-        reply = self._contract.reply(view.turn_id, closing.outcome, closing.record)
-        if view.handler:
-            reply["handler"] = view.handler
-        return reply
 
 
 def _busy(session_id: str) -> BusyReply:
