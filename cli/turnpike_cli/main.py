@@ -17,8 +17,10 @@ COMMANDS = {
     "demo": "demo:demo",
     "dev": "dev:dev",
     "run": "run:run",
+    "batch": "batch:batch",
     "relay": "services:relay",
     "handler": "services:handler",
+    "web": "web:web",
     "sessions": "sessions:sessions",
     "status": "sessions:status",
     "tail": "tail:tail",
@@ -47,10 +49,12 @@ SUMMARIES = {
         "demo": "Watch a session move between handlers. Needs no key.",
         "dev": "Run all of Turnpike on this machine.",
         "run": "Run one turn, and show it as it happens.",
+        "batch": "Run a turn for each row of a file, and collect the patches.",
     },
     "Services": {
         "relay": "Join the iii engine and forward its calls to the handlers.",
         "handler": "Run agents' turns on this machine.",
+        "web": "Serve the web page.",
     },
     "Sessions": {
         "sessions": "List sessions.",

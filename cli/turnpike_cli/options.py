@@ -28,6 +28,7 @@ agent_option = click.option(
 )
 
 _STOCK_FLAGS = {"engine_url": ("--url",)}
+_OWN_FLAGS = {("web", "web_port"): ("--port",)}  # By command and setting.
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -58,7 +59,8 @@ def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..
 
         decorated: Callable[..., Any] = configured
         for name in reversed(names):
-            decorated = _option(name, hidden=shown is not None and name not in shown)(decorated)
+            aliases = *_STOCK_FLAGS.get(name, ()), *_OWN_FLAGS.get((command.__name__, name), ())
+            decorated = _option(name, aliases, hidden=shown is not None and name not in shown)(decorated)
         text = "The configuration file. [TURNPIKE_CONFIG; default: ./config.yaml, if present]"
         return click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help=text)(decorated)
 
@@ -78,11 +80,10 @@ def _load(path: Path | None, flags: dict[str, Any], *, client: bool) -> Configur
         raise ConfigError(f"{error} (if the file is not Turnpike's, pass --config {os.devnull})") from None
 
 
-def _option(name: str, *, hidden: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _option(name: str, aliases: tuple[str, ...], *, hidden: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     field, flag = Settings.model_fields[name], name.replace("_", "-")
     text = f"{field.description} [{variable(name)}]"
     if field.annotation is bool:
         return click.option(f"--{flag}/--no-{flag}", name, default=None, help=text, hidden=hidden)
     kind = json.loads if isinstance(field.default, dict) else str
-    flags = f"--{flag}", *_STOCK_FLAGS.get(name, ())
-    return click.option(*flags, name, type=kind, metavar="VALUE", help=text, hidden=hidden)
+    return click.option(f"--{flag}", *aliases, name, type=kind, metavar="VALUE", help=text, hidden=hidden)

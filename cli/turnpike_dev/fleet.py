@@ -24,7 +24,7 @@ from turnpike_dev.bus import BusOptions
 from turnpike_dev.environment import SYSTEM_PATH
 from turnpike_dev.processes import Launch, Process, StartFailed, reserved_port
 from turnpike_dev.servers import BusServer, NatsServer, RedisServer
-from turnpike_dev.services import ScriptedHandler, Service
+from turnpike_dev.services import ScriptedHandler, Service, WebService
 
 # This variable marks every descendant of the fleet. It has no `TURNPIKE_` prefix, which handlers hide from agents.
 _TAG = "LOCAL_FLEET_ID"
@@ -82,8 +82,13 @@ class LocalFleet:
 
     def add_relay(self, name: str = "relay", settings: Values | None = None, env: Variables | None = None) -> Service:
         directory = self.directory / name
-        environment = {"PATH": os.pathsep.join(SYSTEM_PATH), "HOME": str(directory), **(env or {})}
-        return self.add(Service("relay", directory, self.reserve_port(), environment, self._with(settings)))
+        return self.add(Service("relay", directory, self.reserve_port(), _bare(directory, env), self._with(settings)))
+
+    def add_web(self, name: str = "web", settings: Values | None = None, env: Variables | None = None) -> WebService:
+        """The web page, on a free port and with a new token unless the settings give them."""
+        directory, given = self.directory / name, self._with(settings)
+        given = {**given, "web_port": given.get("web_port") or self.reserve_port()}
+        return self.add(WebService(directory, self.reserve_port(), _bare(directory, env), given))
 
     def add_handler(self, name: str, environment: Variables, settings: Values | None = None) -> Service:
         """A handler whose agents live in the environment given, with whatever login that holds."""
@@ -114,9 +119,9 @@ class LocalFleet:
         return found
 
     def close(self, grace: float = 10) -> None:
-        """Stop handlers, then relays, then servers, giving each group `grace` seconds; then kill whatever is left."""
+        """Stop pages, handlers, relays and servers in turn, giving each group `grace` seconds; then kill the rest."""
         try:
-            for role in ("handler", "relay", None):
+            for role in ("web", "handler", "relay", None):
                 group = [process for process in self.processes.values() if getattr(process, "role", None) == role]
                 _stop_together(group, grace)
         finally:
@@ -129,6 +134,11 @@ class LocalFleet:
 
     def _with(self, settings: Values | None) -> Values:
         return {**self.settings, **(settings or {})}
+
+
+def _bare(home: Path, env: Variables | None) -> Variables:
+    """The environment of a service that runs no agent."""
+    return {"PATH": os.pathsep.join(SYSTEM_PATH), "HOME": str(home), **(env or {})}
 
 
 def _stop_together(processes: list[Process], grace: float) -> None:

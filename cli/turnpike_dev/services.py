@@ -1,20 +1,22 @@
-"""A relay or a handler as a child process, configured through its environment."""
+"""A relay, a handler or the web page as a child process, configured through its environment."""
 
 import http.client
 import json
+import secrets
 import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlencode
 
 from turnpike_core.config.settings import Settings, variable
 from turnpike_core.errors import ConfigError
 from turnpike_dev.environment import agent_environment
 from turnpike_dev.processes import Process
 
-Role = Literal["relay", "handler"]
+Role = Literal["relay", "handler", "web"]
 
 
 def settings_environment(settings: Mapping[str, object]) -> dict[str, str]:
@@ -54,6 +56,19 @@ class Service(Process):
             return self.get("/readyz")[0] == http.client.OK
         except (OSError, http.client.HTTPException):
             return False
+
+
+class WebService(Service):
+    """The web page. Its token is chosen here, so a browser stays signed in when the process is started again."""
+
+    def __init__(
+        self, directory: Path, port: int, environment: Mapping[str, str], settings: Mapping[str, object]
+    ) -> None:
+        self.token = str(settings.get("web_token") or secrets.token_urlsafe())
+        self.page_url = f"http://127.0.0.1:{settings['web_port']}"
+        self.link = f"{self.page_url}/?{urlencode({'token': self.token})}"
+        """The address that signs a browser in."""
+        super().__init__("web", directory, port, environment, {**settings, "web_token": self.token})
 
 
 class ScriptedHandler(Service):

@@ -62,6 +62,10 @@ class Fleet:
         return sandbox.preferred()
 
     @functools.cached_property
+    def webs(self):
+        return []
+
+    @functools.cached_property
     def shared(self):
         """A directory outside any workspace that the test and every agent can write in."""
         return sandbox.shared_directory()
@@ -74,6 +78,15 @@ class Fleet:
         if wait:
             relay.wait_ready()
         return relay
+
+    def add_web(self, name=None, *, wait=True, env=None, config=None, **settings):
+        """The web page, with its `token`, its `page_url` and the `link` that signs a browser in."""
+        name = name or f"web-{len(self.webs) + 1}"
+        web = self.local.add_web(name, settings, self._variables(name, env, config))
+        self.webs.append(web)
+        if wait:
+            web.wait_ready()
+        return web
 
     def add_handler(self, name, *, wait=True, env=None, config=None, **settings):
         """`sandbox` says which host it has, and `handler.is_sandboxed` tells."""
@@ -164,7 +177,7 @@ class Fleet:
         return True
 
     def _services(self):
-        return [*self.handlers.values(), *self.relays]
+        return [*self.handlers.values(), *self.relays, *self.webs]
 
     def _add_engine(self, options):
         if not wants_real_engine(options):
