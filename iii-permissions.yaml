@@ -1,5 +1,5 @@
 # What an agent on the bus may call. The first match wins, `!` denies, and whatever matches nothing needs approval:
-# starting, stopping and deleting, reading a session's events, inputs or files, and reading the ledger.
+# starting, stopping, deleting and draining, reading a session's events, inputs or files, and reading the ledger.
 version: 1
 rules:
   - "!claude::on-config-change"

@@ -8,6 +8,7 @@
     │   ├── UnknownPool, UnknownTurn, UnknownSession, UnknownCursor
     │   ├── TurnConflict, AccountConflict, SessionBusy, SessionExpired, SessionExists, NotRestorable, QueueFull
     │   ├── CannotSteer, UnknownInput, InputExpired, WrongAnswer
+    │   ├── UnknownHandler, AmbiguousHandler, CannotDrain
     │   ├── UnknownPath, OutsideWorkspace, NotAFile, NotADirectory
     │   ├── ArchiveUnavailable, ArchiveLost
     │   └── RelayDraining, Overloaded, OverBudget
@@ -112,6 +113,18 @@ class InputExpired(Refused):
 
 class WrongAnswer(Refused):
     code = "wrong_answer"
+
+
+class UnknownHandler(Refused):
+    code = "unknown_handler"
+
+
+class AmbiguousHandler(Refused):
+    code = "ambiguous_handler"
+
+
+class CannotDrain(Refused):
+    code = "cannot_drain"
 
 
 class UnknownPath(Refused):

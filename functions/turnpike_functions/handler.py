@@ -72,7 +72,7 @@ class Handler:
 
     async def run(self) -> None:
         await self._broker.hear_stops(self.id, self._stop)
-        await self._broker.hear_nudges(self.id, self._beat_now.set)  # The heartbeat finds the turns that have mail.
+        await self._broker.hear_nudges(self.id, self._beat_now.set)  # The heartbeat finds what a nudge is about.
         await self._broker.answer_offers(self.id, self._offered)
         try:
             await supervise(serving=self._serve(), heartbeat=restarting(self._keep_leases))
@@ -92,6 +92,7 @@ class Handler:
             running=len(self._attempts),
             warm=len(self._machine.warm),
             draining=self._shutdown.asked.is_set(),
+            can_drain=True,
             agents=[agent for agent in self._settings.agents if agent not in obstacles],
             problems=self._health.doubts | unsaved | obstacles,
         )
@@ -102,12 +103,15 @@ class Handler:
     async def _serve(self) -> None:
         pulls = {f"{agent} queue": restarting(partial(self._pull, agent)) for agent in self._settings.agents}
         await supervise(**pulls, shutdown=self._shutdown.asked.wait(), share=self._until_used_up())
-        if not self._shutdown.asked.is_set():
-            self._shutdown.ask()
+        self._begin_drain()
         log.info("draining, with %d turns running", len(self._attempts))
         self._changed_for_all()
         await self._machine.warm.close()
         await race(self._work.finished(), self._hand_over_in_time())
+
+    def _begin_drain(self) -> None:
+        if not self._shutdown.asked.is_set():  # Asking twice would hurry the drain, as a second signal does.
+            self._shutdown.ask()
 
     async def _hand_over_in_time(self) -> NoReturn:
         """Turns get half of the drain to finish, then leave off between tool calls, and at last are interrupted."""
@@ -266,14 +270,16 @@ class Handler:
             self._beat_now.clear()
             attempts = list(self._attempts)
             try:
-                answers = await self._store.leases.renew([attempt.lease for attempt in attempts], self.presence())
+                heartbeat = await self._store.leases.renew([attempt.lease for attempt in attempts], self.presence())
             except StoreUnavailable as error:
                 self._note_store(self._store.database.problem(error))
                 await backoff.pause()
                 continue
             self._note_store(None)
+            if heartbeat.must_drain:
+                self._begin_drain()
             for attempt in attempts:
-                answer = answers[attempt.lease.token]
+                answer = heartbeat.answers[attempt.lease.token]
                 if answer == "lost":
                     attempt.inbox.put(LeaseRevoked())
                     continue

@@ -6,16 +6,17 @@ from contextlib import suppress
 from typing import NoReturn
 
 from turnpike_core.contract.live import LiveSettings
-from turnpike_core.contract.queries import SpendQuery
-from turnpike_core.contract.replies import SpendReply
+from turnpike_core.contract.queries import DrainRequest, SpendQuery
+from turnpike_core.contract.replies import DrainReply, SpendReply
 from turnpike_core.engine import Call, Function, Link
-from turnpike_core.engine.budget import LIST_BYTES, LISTS, SPEND, SPEND_BYTES
+from turnpike_core.engine.budget import LIST_BYTES, LISTS, SPEND, SPEND_BYTES, URGENT
 from turnpike_core.errors import StoreUnavailable
+from turnpike_core.queries import handlers
 from turnpike_core.queries.spend import read_spend
 from turnpike_core.runtime.tasks import Shutdown, forever, race, restarting, supervise
 from turnpike_core.store.fleet import Overview
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_relay.admission import parse
+from turnpike_relay.admission import AdmissionConfig, parse
 from turnpike_relay.agent_service import AgentService, ServedAgent
 from turnpike_relay.gate import Policy, serve_gate
 from turnpike_relay.iii_context import IiiContext
@@ -24,6 +25,7 @@ from turnpike_relay.ownership import Ownership
 from turnpike_relay.resources import Resources
 from turnpike_relay.schemas import outline, schema
 from turnpike_relay.sinks.drops import DropCounter
+from turnpike_relay.terms import publish_terms
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +54,17 @@ class BusService:
             **{name: agent.run(self._ownership) for name, agent in self.agents.items()},
             own_functions=self._serve_own_functions(),
             gate=serve_gate(self._link, resources.store, resources.broker, self._policy),
+            terms=restarting(lambda: publish_terms(resources.store, self._in_force)),
             deposed=resources.leadership.lost.wait(),
         )
         # The successor delivers events from here on. The connection stays, so that a drain can answer its calls.
         await self._save_cursors()
         await self._ownership.withdraw()
         await forever()
+
+    def _in_force(self) -> tuple[list[AdmissionConfig], str]:
+        served = (agent for agent in self.agents.values() if agent.serving.is_set())
+        return [agent.admission_config() for agent in served], self._context.last_text
 
     async def _drain(self, shutdown: Shutdown) -> None:
         await shutdown.asked.wait()
@@ -79,9 +86,12 @@ class BusService:
     async def _serve_own_functions(self) -> NoReturn:
         on_change, text = "turnpike::on-config-change", "Pools, handlers and running turns."
         spent = "What was spent, by day, account, pool, agent or model."
+        draining = "Have a handler take no more turns, finish or hand over those that it has, and exit."
+        drain_formats = schema(DrainRequest), outline(DrainReply)
         functions = [
             Function("turnpike::fleet", text, self._fleet, None, schema(Overview), lane=LISTS),
             Function("turnpike::spend", spent, self._spend, schema(SpendQuery), outline(SpendReply), lane=SPEND),
+            Function("turnpike::handlers::drain", draining, self._drain_handler, *drain_formats, lane=URGENT),
             Function(on_change, "Read the live settings again.", self._reload, metadata={"internal": True}),
         ]
         await self._ownership.take("turnpike", functions)
@@ -96,6 +106,12 @@ class BusService:
         query = parse(SpendQuery, call, settings)
         await call.ticket.need(SPEND_BYTES)
         return await read_spend(self._resources.store, query, settings.max_bus_bytes)
+
+    async def _drain_handler(self, call: Call) -> DrainReply:
+        request = parse(DrainRequest, call, self._resources.settings)
+        drained = await handlers.drain(self._resources.store, request.handler)
+        await self._resources.broker.announce(drained.effects)
+        return drained.reply
 
     async def _reload(self, call: Call) -> None:
         call.hold()

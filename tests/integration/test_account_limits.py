@@ -299,7 +299,7 @@ async def test_past_the_budget_no_queued_held_waiting_or_parked_turn_starts(rig)
     budget, effects = await rig.spend("spender", 1)
     assert (budget.spent_usd, effects.nudges) == (1, ["handler"])
     handler = Presence(id="handler", name="handler", pool="default", slots=1)
-    assert list((await rig.store.leases.renew([rig.leases["spender"]], handler)).values()) == [budget]
+    assert list((await rig.store.leases.renew([rig.leases["spender"]], handler)).answers.values()) == [budget]
 
     assert not await rig.start("queued")
     assert await rig.finish("spender", 1) + await rig.answer() + await rig.sweep() == []

@@ -22,7 +22,7 @@ JUNK = [
 ]
 ROUNDS = 24
 TURNS = ("settled", "running", "waiting", "message")
-SHARED_HASHES = ("handlers", "limits", "config", "stats", "archive", "account_limits")
+SHARED_HASHES = ("handlers", "drains", "limits", "config", "stats", "archive", "account_limits")
 SHARED_SETS = ("pools", "agents", "paused", "trash", "trash:blobs", "unheld", "refused", "running:default", "accounts")
 WORK_LISTS = (
     "deadlines",

@@ -142,6 +142,11 @@ class SpendQuery(Payload):
     """Give a row for each combination of these: `day`, `account`, `pool`, `agent`, `model`."""
 
 
+class DrainRequest(Payload):
+    handler: Word
+    """The handler's `id` or `name`, from `turnpike::fleet`."""
+
+
 class SteerRequest(SessionQuery):
     prompt: str
     """What to tell the agent."""

@@ -320,6 +320,21 @@ class DiffReply(TypedDict):
     """Whether files were left out of the patch or the list. What is there still applies."""
 
 
+class DrainReply(TypedDict):
+    id: str
+    """The handler's id, which is new at each start."""
+    name: str
+    """Its name."""
+    pool: str
+    """Its pool."""
+    draining: bool
+    """Always true: it takes no more turns."""
+    running: int
+    """The turns that it has yet to finish or hand over, as of its last heartbeat."""
+    left: bool
+    """Whether it has left the fleet since an earlier call."""
+
+
 class SpendRow(TypedDict):
     day: NotRequired[str]
     account: NotRequired[str]

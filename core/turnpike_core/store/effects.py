@@ -50,7 +50,7 @@ class Effects:
     invocations: LuaList[Invocation] = field(default_factory=list)
     stops: LuaList[StopNotice] = field(default_factory=list)
     nudges: LuaList[str] = field(default_factory=list)
-    """The handlers that have a turn with mail, or one whose account has spent its budget."""
+    """The handlers that are to drain, or have a turn with mail or one whose account has spent its budget."""
     settled: LuaList[TurnKey] = field(default_factory=list)
     feeds: LuaList[Growth] = field(default_factory=list)
 

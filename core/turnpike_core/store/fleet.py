@@ -5,16 +5,17 @@ import time
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, Json, SecretStr
 from redis.asyncio import Redis
 
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.accounts import Period
 from turnpike_core.store.clock import Clock, ExpectedTime
 from turnpike_core.store.database import Database
+from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import each_readable, milliseconds, skipping_damaged
 from turnpike_core.store.keys import FORMAT
-from turnpike_core.store.scripts import script
+from turnpike_core.store.scripts import LuaList, script
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.version import VERSION
@@ -36,6 +37,8 @@ class Presence(BaseModel):
     running: int = 0
     warm: int = 0
     draining: bool = False
+    can_drain: bool = False
+    """Whether it obeys `turnpike::handlers::drain`. A handler of an earlier release does not."""
     agents: list[str] = []
     """The agents that the handler takes turns for."""
     problems: dict[str, str] = {}
@@ -117,6 +120,13 @@ class Total:
     value: float
 
 
+@dataclass(frozen=True)
+class AskedToDrain:
+    effects: Effects
+    handler: Json[Presence] | None = None
+    has_left: bool = False
+
+
 def _running_turn(found: JsonObject) -> RunningTurn:
     return RunningTurn(handler=found["handler_name"], since_ms=found["since"], **found)
 
@@ -127,10 +137,15 @@ class _OverviewReply(Overview):
     handlers: Annotated[list[Presence], skipping_damaged("a handler's presence", Presence.model_validate_json)]
     turns: Annotated[list[RunningTurn], skipping_damaged("a running turn", _running_turn)]
     accounts: Annotated[list[AccountLoad], skipping_damaged("an account", AccountLoad.model_validate)]
+    asked_to_drain: LuaList[str] = Field([], exclude=True)
 
 
 @script("overview.lua")
 def _overview(*, turns: int, accounts: bool) -> _OverviewReply: ...
+
+
+@script("drain.lua", reads="a handler's presence")
+def _drain(*, handler: str) -> AskedToDrain: ...
 
 
 @script("lead.lua")
@@ -173,6 +188,8 @@ class Fleet:
 
     async def overview(self, turns: int = 0, patience: float | None = None, *, accounts: bool = False) -> Overview:
         overview = await self._db.run(_overview(turns=turns, accounts=accounts), patience=patience)
+        for handler in overview.handlers:
+            handler.draining |= handler.id in overview.asked_to_drain  # It may not have heard yet.
         overview.pools.sort(key=lambda pool: pool.name)
         overview.accounts.sort(key=lambda account: account.name)
         overview.handlers.sort(key=lambda handler: handler.name)
@@ -183,6 +200,10 @@ class Fleet:
         """Totals that the scripts keep, so that they are exact and outlive handlers."""
         found = await self._db.command(lambda redis: redis.hgetall(self._db.key("stats")), patience=0)
         return each_readable("a counter", found.items(), _count)
+
+    async def drain(self, handler: str) -> AskedToDrain:
+        """`handler` is an id. One that was drained a short while ago, and has left, is also found by its name."""
+        return await self._db.run(_drain(handler=handler))
 
     async def leave(self, handler: str) -> None:
         await self._db.command(lambda redis: redis.hdel(self._db.key("handlers"), handler), patience=0)

@@ -61,8 +61,10 @@ class RolledBack(Exception):
 
 
 @dataclass(frozen=True)
-class _RenewReply:
+class Heartbeat:
     answers: dict[str, Renewal]
+    """These are by fencing token."""
+    must_drain: bool
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def _claim(
 
 
 @script("renew.lua")
-def _renew(*, leases: dict[str, TurnKey], lease_ms: int, handler: str, pool: str, presence: str) -> _RenewReply: ...
+def _renew(*, leases: dict[str, TurnKey], lease_ms: int, handler: str, pool: str, presence: str) -> Heartbeat: ...
 
 
 @script("prompted.lua")
@@ -190,8 +192,8 @@ class Leases:
             report(f"claiming turn {lease.turn}", error)
             return "gone", await self.settle(lease, Outcome().failed(error))
 
-    async def renew(self, leases: Iterable[Lease], handler: Presence) -> dict[str, Renewal]:
-        """Extend the leases, and record the handler's presence. The answers are by fencing token."""
+    async def renew(self, leases: Iterable[Lease], handler: Presence) -> Heartbeat:
+        """Extend the leases, and record the handler's presence."""
         leases = list(leases)
         call = _renew(
             leases={lease.token: lease.turn for lease in leases},
@@ -205,7 +207,7 @@ class Leases:
         for lease in leases:
             if reply.answers[lease.token] != "lost":
                 lease.deadline = deadline
-        return reply.answers
+        return reply
 
     async def prompted(self, lease: Lease, *, model: str, cwd: str, subdir: str, new_conversation: bool) -> bool:
         """Record that the agent is about to get the prompt. False if the turn was stopped, and must not get it."""

@@ -70,6 +70,7 @@ def test_the_skill_teaches_every_function_and_its_examples_work(caller):
     assert taught == {function_id.replace("codex::", "claude::") for function_id in public} - {
         "run::start_and_wait",
         "claude::respond",
+        "turnpike::handlers::drain",
     }
 
     for _, _, function_id, *_, payload in examples:

@@ -67,6 +67,7 @@ local leader = fields(key('leader'), { 'name', 'deadline' })
 return reply({
   now_ms = now, pools = pools, accounts = accounts, turns = turns, handlers = handlers,
   relay = leader.name and (whole(leader.deadline) or 0) >= now and leader.name or nil,
+  asked_to_drain = boundary('finding the drains', call, 'HKEYS', key('drains')),
   needing_input = boundary('counting the inputs', call, 'ZCARD', key('input_deadlines')),
   delivery_lag_ms = age(key('undelivered')),
 })

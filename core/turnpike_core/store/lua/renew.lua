@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
 -- A handler's heartbeat: extends each lease that it still holds, and says which are lost, are to stop, have spent
 -- their account's budget or have mail. A lease past its deadline is still good, until the sweeper has revoked it.
---use accounts
+-- It also says whether the handler is asked to drain.
+--use accounts drains
 
 local answers = {}
 for token, t in pairs(args.leases) do
@@ -15,4 +16,8 @@ for token, t in pairs(args.leases) do
 end
 call('HSET', key('handlers'), args.handler, (now + args.lease_ms) .. ' ' .. args.presence)
 call('SADD', key('pools'), args.pool)
-return reply({ answers = answers })
+local must_drain = fields(key('drains'), { args.handler })[args.handler] ~= nil
+if must_drain then
+  note_drain(args.handler, args.presence)
+end
+return reply({ answers = answers, must_drain = must_drain })

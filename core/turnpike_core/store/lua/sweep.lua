@@ -2,7 +2,7 @@
 -- One pass of the sweeper. It brings the limits of pools and accounts up to date, releases turns that now have room,
 -- denies inputs that have expired, enters in the ledger what earlier releases have settled, removes stray members from
 -- the indexes, and reports what is overdue. Settling and requeueing have their own scripts.
---use clock turns
+--use clock drains turns
 
 local function update_limits()
   if call('HGET', key('limits'), '*') ~= args.limits then
@@ -177,6 +177,7 @@ end
 boundary('updating the limits', update_limits)
 boundary('updating the limits of accounts', update_account_limits)
 boundary('looking at the handlers', look_at_handlers)
+boundary('forgetting old drains', forget_old_drains)
 for _, name in ipairs(boundary('finding the accounts', call, 'SRANDMEMBER', key('accounts'), 100) or {}) do
   local account = load_account(name)
   boundary('sweeping account ' .. account.id, look_at_account, account)
