@@ -125,10 +125,14 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
 
     def check(self, request: RequestT, config: ConfigT, live: LiveSettings) -> None:
         """Raise `InvalidRequest`, naming the field, for anything that a handler could not honour."""
+        if not self.is_gated(config, live):
+            return
+        refused = "is refused: it runs a command without the approval gate"
         setup = request.workspace.setup if request.workspace else None
-        if setup and self.is_gated(config, live) and all(route.workspace != request.workspace for route in live.routes):
-            reason = "it runs a command without the approval gate; a route can set it"
-            raise InvalidRequest(f"invalid request: workspace.setup is refused: {reason}")
+        if setup and all(route.workspace != request.workspace for route in live.routes):
+            raise InvalidRequest(f"invalid request: workspace.setup {refused}; a route can set it")
+        if request.check:
+            raise InvalidRequest(f"invalid request: check {refused}; ask the agent to run it")
 
     def is_gated(self, config: ConfigT, live: LiveSettings) -> bool:
         """Whether the agent's tool calls go to the approval gate, which nothing in a request may then get round."""

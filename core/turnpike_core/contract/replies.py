@@ -34,6 +34,13 @@ class WarningFields(TypedDict):
     message: str
 
 
+class CheckResult(TypedDict):
+    exit_code: int
+    """As a shell gives it, so 128 and the number of a signal that killed the command."""
+    output: str
+    """The end of its standard output and error."""
+
+
 class RunReply(TypedDict):
     """`Contract.reply` adds the conversation's id, under the agent's own name for it, and the outcome's `extra`."""
 
@@ -59,6 +66,8 @@ class RunReply(TypedDict):
     """The handler that finished the turn."""
     ended_commands: NotRequired[list[str]]
     """Commands that were still running, and were ended with the turn."""
+    check: NotRequired[CheckResult]
+    """The `exit_code` and the end of the `output` of the request's `check`, if the agent succeeded."""
     warnings: NotRequired[list[WarningFields]]
     """Present if the turn ran without something: each has a `code` and a `message`."""
 

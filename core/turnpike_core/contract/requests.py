@@ -66,6 +66,8 @@ class RunRequest(Payload):
     """A label for whose money the session spends. Its first turn fixes this, and its forks inherit it."""
     workspace: WorkspaceSource | None = None
     """Start the session's workspace from `{repo, ref?, setup?, keep?}`."""
+    check: Argument | None = None
+    """A shell command to run in the turn's directory after a success. The reply's `check` tells of it."""
     new_conversation: bool = False
     """Forget the session's conversation and begin another. Its workspace, totals and feeds stay."""
     max_duration_ms: PositiveInt | None = Field(None, le=2**40)
@@ -86,6 +88,7 @@ class RunRequest(Payload):
         """The fields in use that a handler of format 1 would get wrong. With any, the turn is admitted in format 2."""
         in_use: dict[str, object] = {
             "account": self.account,
+            "check": self.check,
             "files": self.files,
             "on_busy": self.on_busy == "steer",
             "images": self.image_urls,
