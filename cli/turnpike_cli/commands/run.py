@@ -2,10 +2,8 @@
 
 import asyncio
 import base64
-import json
 import os
 import shlex
-import signal
 import sys
 import uuid
 from contextlib import ExitStack
@@ -19,10 +17,19 @@ from turnpike_cli.caller import open_bus
 from turnpike_cli.conversation import Conversation
 from turnpike_cli.display import Display
 from turnpike_cli.main import INTERRUPTED
-from turnpike_cli.options import ENGINE, json_option, milliseconds, with_settings
+from turnpike_cli.options import ENGINE, json_option, with_settings
 from turnpike_cli.running_dev import RunningDev, with_dev_engine
 from turnpike_cli.terminal import err, note, print_json
 from turnpike_cli.turn_call import TurnCall, Withdrawn
+from turnpike_cli.turn_options import (
+    PERMISSION_CAVEATS,
+    check_flags,
+    input_timeout_option,
+    on_signals,
+    permission_mode_option,
+    read_prompt,
+    set_option,
+)
 from turnpike_core.agents import AGENTS, DEFAULT_AGENT
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
@@ -31,25 +38,11 @@ from turnpike_core.contract.inputs import OnInput
 from turnpike_core.contract.names import meant, spelled
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.engine import EngineError, Link
-from turnpike_core.runtime.tasks import Shutdown
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object
 from turnpike_core.values.text import quoted
 
 _CONFIGURATION_SECONDS = 5
-
-
-def _fields(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> JsonObject:
-    fields: JsonObject = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not (name and equals):
-            raise click.BadParameter(f"{quoted(pair)} is not FIELD=VALUE")
-        try:
-            fields[name] = json.loads(text, parse_constant=str)  # NaN stays text, since JSON would send it as null.
-        except ValueError:
-            fields[name] = text
-    return fields
 
 
 def _files(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> list[JsonObject] | None:
@@ -82,14 +75,7 @@ def _read(name: str) -> bytes:
         raise click.BadParameter(f"{quoted(name)}: {error.strerror}") from None
 
 
-def _permission_modes() -> list[str]:
-    """The values of `permission_mode`, an optional `Literal`, in the agents' requests that have the field."""
-    fields = (entry.contract.request_model.model_fields.get("permission_mode") for entry in AGENTS.values())
-    literals = (get_args(field.annotation)[0] for field in fields if field)
-    return list(dict.fromkeys(mode for literal in literals for mode in get_args(literal)))
-
-
-@click.command(epilog=" ".join(filter(None, (entry.contract.permission_caveat for entry in AGENTS.values()))))
+@click.command(epilog=PERMISSION_CAVEATS)
 @with_settings(ENGINE)
 @click.argument("prompt")
 @click.option("-s", "--session", metavar="ID", help="Continue this session, or begin it under this id.")
@@ -105,7 +91,7 @@ def _permission_modes() -> list[str]:
 @click.option("--image", "images", metavar="FILE", multiple=True, callback=_images, help="Attach an image.")
 @click.option("--pool", metavar="POOL", help="The pool of handlers to run in.")
 @click.option("--account", metavar="NAME", help="Whose money the session spends. Its first turn fixes this.")
-@click.option("--permission-mode", type=click.Choice(_permission_modes()), help="What the agent may do unasked.")
+@permission_mode_option
 @click.option(
     "--on-busy",
     type=click.Choice(get_args(RunRequest.model_fields["on_busy"].annotation)),
@@ -116,16 +102,8 @@ def _permission_modes() -> list[str]:
     type=click.Choice(get_args(OnInput)),
     help="What to do with a call that needs a person. [default: as configured, or else wait on a terminal]",
 )
-@click.option(
-    "--input-timeout",
-    "input_timeout_ms",
-    metavar="TIME",
-    callback=milliseconds,
-    help="Deny what nobody has answered after this long: 15m. [default: as configured]",
-)
-@click.option(
-    "--set", "more", metavar="FIELD=VALUE", multiple=True, callback=_fields, help="Any other field, as JSON or text."
-)
+@input_timeout_option
+@set_option
 @json_option
 def run(
     configuration: Configuration,
@@ -153,18 +131,8 @@ def run(
         raise click.UsageError("--ref needs --repo")
     if fields["cwd"] and (workspace or repo):
         raise click.UsageError("give --cwd or a workspace, not both")
-    contract = AGENTS[agent].contract
-    # The relay ignores fields that it does not know, and a typing error would go unnoticed.
-    if unknown := more.keys() - (contract.request_model.model_fields.keys() - {"session_id", "turn_id"}):
-        raise click.UsageError(f"--set cannot give {agent}::run a field {quoted(min(unknown))}")
-    if fields["permission_mode"] and contract.permission_field != "permission_mode":
-        note(f"--permission-mode does not limit {contract.title}; use --set {contract.permission_field}=...")
-        if contract.permission_caveat:
-            note(contract.permission_caveat)
-    if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
-    if not prompt.strip():
-        raise click.UsageError("the prompt is empty")
+    check_flags(agent, fields["permission_mode"], more)
+    prompt = read_prompt(prompt)
 
     settings, dev = with_dev_engine(configuration.settings)
     if dev and fields["cwd"]:  # Dev's handlers are on this machine, but have other working directories.
@@ -192,7 +160,7 @@ async def _run(
             request["cwd"] = str(Path.cwd())
         if dev and dev.scripted:
             note("The model is scripted, as `turnpike dev --scripted` asked.")
-        contract, shutdown = AGENTS[agent].contract, _on_signals()
+        contract, shutdown = AGENTS[agent].contract, on_signals()
         try:
             with Display(agent, silent=as_json) as display, ExitStack() as stack:
                 if display.animated:
@@ -221,14 +189,6 @@ async def _run(
     if reply["stop_reason"] == "aborted":
         return INTERRUPTED if shutdown.asked.is_set() else 1
     return 1 if reply["is_error"] else 0
-
-
-def _on_signals() -> Shutdown:
-    shutdown = Shutdown()
-    shutdown.on_signals()
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, shutdown.ask)
-    return shutdown
 
 
 async def _may_offer_to_wait(link: Link, agent: str, request: JsonObject, config_id: str) -> bool:
