@@ -17,6 +17,8 @@ from turnpike_core.contract.workspace import check_source
 from turnpike_core.engine import Call
 from turnpike_core.errors import CannotSteer, InvalidRequest, RequestTooLarge
 from turnpike_core.store.sessions import SessionView
+from turnpike_core.store.turns import NewTurn
+from turnpike_core.telemetry.tracing import NO_TRACE, Trace
 from turnpike_core.values import jsonio
 from turnpike_core.values.text import printable, quoted
 from turnpike_relay.iii_context import agents_engine_url
@@ -98,7 +100,7 @@ class AdmissionConfig:
     def _check_message(self, request: RunRequest) -> None:
         if not self.contract.can_steer:
             raise CannotSteer(f'{self.contract.title} cannot be steered; send on_busy: "enqueue" or "interrupt"')
-        for field in ("files", "new_conversation"):
+        for field in ("files", "new_conversation", "check"):
             if getattr(request, field):
                 raise CannotSteer(f'a message cannot bring {field} to a live turn; send on_busy: "enqueue"')
 
@@ -122,6 +124,25 @@ class AdmissionConfig:
 
     def wants_context(self, request: RunRequest) -> bool:
         return self.config.iii_context if request.iii_context is None else request.iii_context
+
+    def new_turn(
+        self,
+        asked: RunRequest,
+        session_id: str,
+        turn_id: str,
+        prompt: str,
+        iii_context: str | None,
+        task: str | None = None,
+        trace: Trace = NO_TRACE,
+    ) -> NewTurn:
+        request, subdir = routed(asked, self.live)
+        if task:
+            request = request.model_copy(update={"messages": None})  # Their blocks belong to another prompt.
+        spec = self.spec(request, prompt, subdir, iii_context)
+        needed = 2 if self.format_2_fields(request) or spec.attachments else 1
+        return NewTurn(
+            self.contract.name, session_id, turn_id, fingerprint(asked, prompt), request, spec, task, trace, needed
+        )
 
     def spec(self, request: RunRequest, prompt: str, subdir: str, iii_context: str | None) -> TurnSpec:
         obstacle = _ONLY_FORMAT_1 if self.settings.max_format < 2 else ""

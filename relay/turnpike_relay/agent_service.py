@@ -9,7 +9,7 @@ from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.engine import Call, Function, Link
-from turnpike_core.runtime.tasks import forever, supervise
+from turnpike_core.runtime.tasks import forever, restarting, supervise
 from turnpike_core.store import Store
 from turnpike_core.store.effects import FEEDS
 from turnpike_core.store.keys import SessionKey
@@ -79,11 +79,14 @@ class AgentService:
             store,
             self._broker,
             resources.waiters,
-            lambda: AdmissionConfig(settings, contract, config.value, live.value),
+            self.admission_config,
             context,
             self.delivery,
             self._console.admitted,
         )
+
+    def admission_config(self) -> AdmissionConfig:
+        return AdmissionConfig(self._settings, self._contract, self._config.value, self._live.value)
 
     async def run(self, ownership: Ownership) -> None:
         functions = self._functions()
@@ -102,6 +105,7 @@ class AgentService:
             await supervise(
                 delivery=self.delivery.run(),
                 configuration=self._config.follow(self._link, self._on_change),
+                console=restarting(self._console.catch_up),
                 alias=self._take_alias(ownership, functions[0]),
             )
         finally:

@@ -82,6 +82,10 @@ class IiiContext:
     def size(self) -> int:
         return len(self._text)
 
+    @property
+    def last_text(self) -> str:
+        return self._text
+
     async def text(self) -> str:
         now = time.monotonic()
         if now - self._fetched_at >= _FRESH_SECONDS and self._directory.expected:

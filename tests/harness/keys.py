@@ -3,8 +3,8 @@
 # One script sees all keys at one moment, while the services go on writing.
 _FORGOTTEN = """
 local SHARED = ' deadlines queued held running refused sessions expiry lifetimes undelivered trash pools agents paused '
-  .. 'handlers leader limits config stats adopting writes uncompressed spares archive frozen unheld '
-  .. 'inputs input_deadlines unentered accounts account account_limits '
+  .. 'handlers drains leader limits config stats adopting writes uncompressed spares archive frozen unheld '
+  .. 'inputs input_deadlines unentered accounts account account_limits recent unmirrored '
 local OF_A_SESSION = ' session manifest transcript waiting owed history skipped points pinned '
 local found = {}
 for _, name in ipairs(redis.call('KEYS', ARGV[1])) do

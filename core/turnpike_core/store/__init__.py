@@ -7,6 +7,7 @@ from typing import Self
 from turnpike_core.config.settings import Settings
 from turnpike_core.store.archives import Archives
 from turnpike_core.store.bases import Bases
+from turnpike_core.store.catalog import Catalog
 from turnpike_core.store.clock import Clock
 from turnpike_core.store.compression import Compression
 from turnpike_core.store.condition import Condition
@@ -26,6 +27,7 @@ from turnpike_core.store.spills import Spills
 from turnpike_core.store.sweeps import Sweeps
 from turnpike_core.store.transcripts import Transcripts
 from turnpike_core.store.turns import Turns
+from turnpike_core.store.unmirrored import Unmirrored
 
 
 class Store:
@@ -41,6 +43,8 @@ class Store:
         self.inputs = Inputs(database)
         self.sweeps = Sweeps(database, clock, settings.affinity_seconds)
         self.sessions = Sessions(database, settings)
+        self.catalog = Catalog(database)
+        self.unmirrored = Unmirrored(database)
         self.transcripts = Transcripts(database)
         self.history = History(database, settings)
         self.bases = Bases(database)

@@ -158,27 +158,38 @@ class Feeds:
         self._earlier = WeakValueDictionary[tuple[SessionKey, str, int, int], _EarlierFrames]()
 
     async def read(
-        self, session: SessionKey, starts: Mapping[FeedName, int], *, sink: str | None = None, count: int = PAGE_EVENTS
+        self,
+        session: SessionKey,
+        starts: Mapping[FeedName, int],
+        *,
+        sink: str | None = None,
+        count: int = PAGE_EVENTS,
+        bare_closings: bool = False,
     ) -> Reading:
-        """A page of each feed in `starts`, from there or from the sink's cursor, whichever is further."""
+        """A page of each feed in `starts`, from there or from the sink's cursor, whichever is further.
+
+        With `bare_closings` the closing frames have only their `type`, which saves reading their whole turn again.
+        """
         call = _read_feeds(session=session, feeds=starts, sink=sink, count=count, max_bytes=_PAGE_BYTES)
         reply = await self._db.run(call)
         pages, attached = [], iter(reply.attached)
         for head in reply.pages:
             pages.append(page := Page(head.feed, head.epoch, head.first, [], head.length))
-            await self._expand(session, page, head.read(attached, count))
+            await self._expand(session, page, head.read(attached, count), bare_closings)
         source = None
         if reply.session_id is not None:
             source = Source(session, reply.session_id, reply.parent_session_id, reply.trace)
         return Reading(source, reply.expired_at, pages)
 
-    async def _expand(self, session: SessionKey, page: Page, entries: list[Entry]) -> None:
+    async def _expand(self, session: SessionKey, page: Page, entries: list[Entry], bare_closings: bool) -> None:
         """Fill the page. A turn's closing frames are stored as its outcome, and are made here."""
         agent_end = None
         for seq, (kind, stamp, data) in enumerate(entries, page.first):
             if stamp:
                 page.stamps[seq] = stamp
-            if isinstance(kind, int):
+            if bare_closings and (isinstance(kind, int) or kind == "agent_end"):
+                page.events.append({"type": "turn_end" if isinstance(kind, int) else kind})
+            elif isinstance(kind, int):
                 turn_end, agent_end = await self._closing_frames(session, page, kind, data)
                 page.events.append(turn_end)
             elif kind != "agent_end":

@@ -34,6 +34,10 @@ class PastTurn:
     usage: Usage | None
     restorable: bool
     rewound: bool
+    first_seq: int | None
+    """Where its frames begin in the agent feed of the session that ran it. None if it never had the session's lock."""
+    next_seq: int | None
+    """Where they end, once it has settled."""
 
 
 class TurnsPage(NamedTuple):
@@ -240,6 +244,8 @@ def _past_turn(fields: JsonObject, prompt: bytes, stored_closing: bytes) -> Past
         usage=usage,
         restorable=row.restorable,
         rewound=row.rewound,
+        first_seq=row.first,
+        next_seq=row.next,
     )
 
 

@@ -87,6 +87,10 @@ class Inputs:
         page = await self._db.run(_list(agent=agent, session=session, after=after, count=count, max_bytes=max_bytes))
         return each_readable("an input", zip(page.rows, page.calls, strict=True), _open_input), page.next_after
 
+    async def count(self) -> int:
+        """The open inputs of all agents."""
+        return await self._db.command(lambda redis: redis.zcard(self._db.key("input_deadlines")))
+
     async def respond(self, agent: str, input_id: str, answer: Answer) -> Response:
         unknown = UnknownInput(f"there is no input {quoted(input_id)}; {agent}::inputs::list has those that wait")
         if not (match := _INPUT_ID.fullmatch(input_id)):

@@ -39,6 +39,7 @@ from turnpike_core.values import jsonio
 from turnpike_core.values.text import quoted
 from turnpike_core.version import VERSION
 
+_EXCERPT = 200  # So many characters of a session's last prompt are kept uncompressed, to be listed and searched.
 _STOPPED, _STOPPED_SUMMARY = outcome_bytes(Outcome().aborted()), summary(Outcome().aborted())
 
 
@@ -149,6 +150,7 @@ def _admit(
     agent: str,
     fingerprint: str,
     fields: _TurnFields,
+    excerpt: str,
     pool: str | None,
     pool_is_configured: bool,
     account: str | None,
@@ -178,6 +180,8 @@ class TurnProgress:
     running_ms: int = 0
     needs_input_ms: int = 0
     cost_usd: float | None = None
+    first: int | None = None
+    next: int | None = None
 
     @property
     def phases(self) -> Phases:
@@ -197,8 +201,6 @@ class _StoredTurn(TurnProgress):
     fingerprint: str
     pool: str
     held_by: HeldBy | None = None
-    first: int | None = None
-    next: int | None = None
     closing: Annotated[bytes, stored_as("attached")]
 
 
@@ -240,6 +242,7 @@ class Turns:
             agent=new.agent,
             fingerprint=new.fingerprint,
             fields=self._fields(new, len(prompt)),
+            excerpt=" ".join(new.spec.prompt[:1000].split())[:_EXCERPT].encode(errors="replace").decode(),
             pool=request.pool,
             pool_is_configured=request.pool == "default" or request.pool in new.spec.live.pools,
             account=request.account,

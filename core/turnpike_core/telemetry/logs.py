@@ -33,7 +33,7 @@ def configure(settings: Settings) -> None:
     handler.setFormatter(_Text() if as_text else _Json())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     # Libraries stay quiet at every level: their debug output quotes payloads.
-    for package in ("turnpike_core", "turnpike_relay", "turnpike_functions", "turnpike_cli"):
+    for package in ("turnpike_core", "turnpike_relay", "turnpike_functions", "turnpike_cli", "turnpike_web"):
         logging.getLogger(package).setLevel(settings.log_level.upper())
 
 

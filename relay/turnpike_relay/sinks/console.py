@@ -6,7 +6,7 @@ import sys
 import time
 import weakref
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from turnpike_core.contract.agent import AnyContract
 from turnpike_core.contract.events import event_id
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _TASKS_SCOPE = "agent_tasks"
 _SHOWING = "showing a turn in the console"
 _SHOWN_AT_ONCE = 16
+_CATCH_UP_SECONDS = 2
 _BACKLOG_BYTES = 32 * MiB
 _ERRAND_BYTES = 3 * KiB
 
@@ -70,6 +71,18 @@ class ConsoleSink:
             self._errands.start(_SHOWING, show).add_done_callback(lambda _: share.release())
         else:
             report(_SHOWING, Overloaded("the state and session workers are too far behind, so some are left out"))
+
+    async def catch_up(self) -> NoReturn:
+        """Follow the changes that the web page has made, perhaps while the engine was down."""
+        while True:
+            await asyncio.sleep(_CATCH_UP_SECONDS)
+            with suppress(StoreUnavailable):
+                for session_id, was_child in await self._store.unmirrored.take(self._contract.name):
+                    session = session_key(self._contract.name, session_id)
+                    if (await self._store.sessions.read(session)).record:
+                        self.changed(session)
+                    else:
+                        await self.removed(session, session_id, was_child=was_child)
 
     async def close(self) -> None:
         await self._errands.cancel()

@@ -16,7 +16,7 @@ local LONG_CLOSING = 32768
 -- What the list of turns shows of a turn's hash, besides its prompt and its closing.
 local ABOUT = {
   'turn_id', 'state', 'handler_name', 'admitted_at', 'waiting_ms', 'queued_ms', 'starting_ms', 'running_ms', 'cost_usd',
-  'needs_input_ms', 'tokens', 'prompt_bytes',
+  'needs_input_ms', 'tokens', 'prompt_bytes', 'first', 'next',
 }
 
 -- The id of an entry or of a point is "<kind>:<turn key>:<random>".

@@ -44,6 +44,8 @@ local GRACE = 7 * DAY
 --   inputs:<agent>         zset    turns with an open input, by when it was asked, in microseconds; see _inputs.lua
 --   input_deadlines        zset    the same turns of all agents, by when their inputs expire
 --   sessions:<agent>       zset    sessions, in the order of their creation
+--   recent                 zset    sessions of all agents, by when they were last used; see index_sessions.lua
+--   unmirrored:<agent>     set     sessions that the web page has changed, until a relay has told the console
 --   expiry                 zset    sessions, by when they expire
 --   lifetimes              zset    turns, feeds, the ledger's days and notes of expired sessions, by when they go
 --   undelivered            zset    sessions with events that a sink has not had, by since when
@@ -52,6 +54,7 @@ local GRACE = 7 * DAY
 --   ledger:<day>           hash    what was spent on a day, by account, pool, agent and model; see _ledger.lua
 --   spent:<day>            hash    account -> its cost on that day
 --   unentered              set     turns that an earlier release may settle without the ledger; see _spending.lua
+--   drains                 hash    the handlers that were asked to drain; see _drains.lua
 --   parcel:<name>          string  a spill: a question to the gate that is too large for NATS
 --   adopting, writes       string  see adopt.lua, and database.py
 --   trash, trash:blobs     sets    blob prefixes and single blobs to delete

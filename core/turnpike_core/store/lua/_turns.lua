@@ -39,6 +39,7 @@ local function keep_session(turn)
   end
   call('ZREM', key('lifetimes'), member(key('session', s))) -- The hash may have been the note of an expired session.
   call('ZADD', key('expiry'), now + turn.keep_session, s)
+  boundary('listing session ' .. s, call, 'ZADD', key('recent'), now, s)
 end
 
 local function pool_limits(pool)
@@ -330,9 +331,6 @@ local function settle(turn, summary, outcome)
     end
     return
   end
-  if has_history(s) and not must_wake(s) then
-    boundary('adding to the history of session ' .. s, add_to_history, turn, summary)
-  end
   boundary('closing a turn in the feed of session ' .. s, function()
     call('HSET', name, 'next', append_closing(turn, closing, about.turn_id, turn.first))
     for _, deferred in ipairs(call('LRANGE', deferred_closings, 0, -1)) do
@@ -343,6 +341,9 @@ local function settle(turn, summary, outcome)
     end
   end)
   call('DEL', deferred_closings)
+  if has_history(s) and not must_wake(s) then
+    boundary('adding to the history of session ' .. s, add_to_history, turn, summary)
+  end
   keep_session(turn)
   make_way(turn)
   boundary('promoting a waiting turn of session ' .. s, promote, s)

@@ -48,6 +48,7 @@ if serial then
   call('ZREM', index, s)
 end
 call('ZREM', key('expiry'), s)
+boundary('unlisting session ' .. s, call, 'ZREM', key('recent'), s)
 call('ZREM', key('undelivered'), s)
 call('ZREM', key('uncompressed'), s)
 if args.expire then
