@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from turnpike_cli.terminal import line, out, say
 from turnpike_core.contract.replies import ListedInput
-from turnpike_core.queries.describing import tool_name
+from turnpike_core.queries.describing import Question, questions, tool_name
 from turnpike_core.values.jsonio import JsonObject
-from turnpike_core.values.shapes import as_object, as_objects, as_text
 
 Ask = Callable[[str], Awaitable[str]]
 
@@ -20,14 +19,14 @@ async def answer_to(asked: ListedInput, ask: Ask) -> JsonObject:
     if asked["kind"] != "question":
         what = "this plan" if asked["kind"] == "plan" else tool_name(asked["function_id"])
         return await _decision(f"Allow {what}? [y, n or n REASON]", ask)
-    described = {as_text(found.get("question")): found for found in as_objects(asked["args"].get("questions"))}
     answers = {}
-    for question in asked["questions"]:
-        labels = _show_question(question, as_object(described.get(question)))
+    for question in questions(asked):
+        _show_question(question)
+        labels = [label for label, _ in question.options]
         text = await ask(f"Answer [{'NUMBER, ' if labels else ''}TEXT or /no REASON]:")
         if text.startswith("/") and (denial := _denial(text[1:])):
             return denial
-        answers[question] = _chosen(text, labels)
+        answers[question.text] = _chosen(text, labels)
     return {"decision": "allow", "answers": answers}
 
 
@@ -45,14 +44,10 @@ def _denial(text: str) -> JsonObject | None:
     return found and {"decision": "deny", "reason": found[1] or None}
 
 
-def _show_question(question: str, described: JsonObject) -> list[str]:
-    """Returns the labels of the question's options."""
-    options = as_objects(described.get("options"))
-    out.print(line(question, "bold"), soft_wrap=True)
-    for number, option in enumerate(options, 1):
-        about = line(f"  {as_text(option.get('description'))}".rstrip(), "dim")
-        out.print(line(f"  {number}. {as_text(option.get('label'))}") + about, soft_wrap=True)
-    return [as_text(option.get("label")) for option in options]
+def _show_question(question: Question) -> None:
+    out.print(line(question.text, "bold"), soft_wrap=True)
+    for number, (label, description) in enumerate(question.options, 1):
+        out.print(line(f"  {number}. {label}") + line(f"  {description}".rstrip(), "dim"), soft_wrap=True)
 
 
 def _chosen(text: str, labels: list[str]) -> str:

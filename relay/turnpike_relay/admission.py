@@ -20,6 +20,7 @@ from turnpike_core.store.sessions import SessionView
 from turnpike_core.store.turns import NewTurn
 from turnpike_core.telemetry.tracing import NO_TRACE, Trace
 from turnpike_core.values import jsonio
+from turnpike_core.values.shapes import as_object, as_text
 from turnpike_core.values.text import printable, quoted
 from turnpike_relay.iii_context import agents_engine_url
 
@@ -32,17 +33,21 @@ _ONLY_FORMAT_1 = "that needs storage format 2, and this relay has max_format=1"
 
 def parse(model: type[P], call: Call, settings: Settings) -> P:
     """Parse a call's request, and refuse it if it breaks a limit that holds for every function."""
+    check_size(model, call.data, settings)
+    return model.parse(call.data)
+
+
+def check_size(model: type[Payload], data: object, settings: Settings) -> None:
     # An event names its session twice, and a session id is never cut down to fit on the bus.
-    for field in _SESSION_FIELDS & model.model_fields.keys() if isinstance(call.data, dict) else ():
-        if isinstance(text := call.data.get(field), str) and len(jsonio.dumps(text)) > settings.max_bus_bytes // 4:
+    for field in _SESSION_FIELDS & model.model_fields.keys():
+        if len(jsonio.dumps(as_text(as_object(data).get(field)))) > settings.max_bus_bytes // 4:
             raise RequestTooLarge(
                 f"{field} is longer than a quarter of max_bus_bytes ({settings.max_bus_bytes}), "
                 "so such a session's events would not fit on the bus; choose a shorter one"
             )
-    if jsonio.nests_deeper_than(call.data, settings.max_nesting):
-        field = next(iter(_too_deep(call.data, settings.max_nesting)), "the request")
+    if jsonio.nests_deeper_than(data, settings.max_nesting):
+        field = next(iter(_too_deep(data, settings.max_nesting)), "the request")
         raise InvalidRequest(f"{printable(field[:100])} nests deeper than max_nesting ({settings.max_nesting} levels)")
-    return model.parse(call.data)
 
 
 def _too_deep(data: object, limit: int) -> list[str]:

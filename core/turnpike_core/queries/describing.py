@@ -1,16 +1,34 @@
 """The words in which the terminal and the web page tell people of tool calls and inputs."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from turnpike_core.agents import AGENTS
+from turnpike_core.contract.replies import ListedInput
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects, as_text
 
 # A tool call is shown with the first of these arguments that it has.
 _SUMMARY_ARGUMENTS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description", "skill")
 _ASKS = {"approval": "needs approval", "question": "asks", "plan": "has a plan to approve"}
+
+
+class Question(NamedTuple):
+    text: str
+    options: list[tuple[str, str]]
+    """Each one's label and description."""
+    takes_several: bool
+
+
+def questions(asked: ListedInput) -> Iterator[Question]:
+    described = {as_text(found.get("question")): found for found in as_objects(asked["args"].get("questions"))}
+    for text in asked["questions"]:
+        about = described.get(text, {})
+        options = [
+            (as_text(each.get("label")), as_text(each.get("description"))) for each in as_objects(about.get("options"))
+        ]
+        yield Question(text, options, about.get("multiSelect") is True)
 
 
 def tool_name(function_id: str) -> str:

@@ -22,6 +22,8 @@ from turnpike_core.values.units import GiB
 
 @dataclass(frozen=True)
 class PastTurn:
+    position: int
+    """Its place in the session's list, from 1."""
     turn_id: str
     state: TurnState
     prompt: str | None
@@ -143,7 +145,8 @@ class History:
         call = _list_turns(session=session_key(agent, session_id), after=after, count=count, max_bytes=max_bytes)
         reply = await self._db.run(call)
         _check(reply, session_id, None)
-        stored = zip(reply.rows, reply.texts[::2], reply.texts[1::2], strict=True)
+        positions = range(after + 1, after + 1 + len(reply.rows))
+        stored = zip(positions, reply.rows, reply.texts[::2], reply.texts[1::2], strict=True)
         turns = each_readable("a listed turn", stored, lambda parts: _past_turn(*parts))
         return TurnsPage(turns, after + len(reply.rows), reply.total)
 
@@ -225,7 +228,7 @@ def _check(reply: _Answer, session_id: str, turn_id: str | None) -> None:
             raise SessionBusy(f"{session} has a live turn; stop it, or wait until it has settled")
 
 
-def _past_turn(fields: JsonObject, prompt: bytes, stored_closing: bytes) -> PastTurn:
+def _past_turn(position: int, fields: JsonObject, prompt: bytes, stored_closing: bytes) -> PastTurn:
     row = _ROW.validate_python(fields)
     closing = parse_closing(stored_closing) if row.state == "settled" else None
     cost_usd, usage = row.cost_usd, row.tokens
@@ -233,6 +236,7 @@ def _past_turn(fields: JsonObject, prompt: bytes, stored_closing: bytes) -> Past
         outcome = closing.outcome
         cost_usd, usage = outcome.cost_usd, outcome.own_tokens or None
     return PastTurn(
+        position=position,
         turn_id=row.turn_id,
         state=row.state,
         prompt=_prompt(prompt) if prompt else None,

@@ -1,0 +1,179 @@
+"""A bounded part of a session's turns and their steps: its end, what lies before a place, or what is new.
+
+A live page sends back the `Mark` of its last answer, and takes a new one only with the steps that led to it. So a lost
+answer is asked for again, and nothing is missed or shown twice.
+"""
+
+from dataclasses import astuple, dataclass, field
+from typing import Self
+
+from turnpike_core.store import Store
+from turnpike_core.store.feeds import PAGE_EVENTS, Page
+from turnpike_core.store.history import PastTurn, TurnsPage
+from turnpike_core.store.keys import SessionKey, agent_of, digest
+from turnpike_core.values.units import MiB
+from turnpike_web.steps import Step, steps_of
+
+TURNS = 10
+_EVENTS_OF_A_TURN = 200
+_NEW_EVENTS = 1000
+_PAGE_BYTES = 4 * MiB
+_END = 2**40
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The last turn that a page has, and the first of that turn's events which it lacks."""
+
+    version: str
+    """Changes with a rewind, and when the feed begins anew. The page is then drawn again."""
+    position: int
+    turn: str
+    seq: int
+
+    def __str__(self) -> str:
+        return ".".join(map(str, astuple(self)))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        version, position, turn, seq = text.split(".")
+        return cls(version, int(position), turn, int(seq))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A step, and its place in the feed."""
+
+    seq: int
+    index: int
+    at_ms: int | None
+    step: Step
+
+
+@dataclass
+class Shown:
+    turn: PastTurn
+    entries: list[Entry] = field(default_factory=list)
+    from_seq: int = 0
+    next_seq: int = 0
+    has_earlier: bool = False
+    has_later: bool = False
+    has_feed: bool = True
+    """False for a turn that was inherited, or whose events have expired."""
+
+    @property
+    def id(self) -> str:
+        return digest(self.turn.turn_id)[:12]
+
+
+@dataclass(frozen=True)
+class Part:
+    turns: list[Shown]
+    waiting: list[PastTurn]
+    mark: Mark | None
+    adds: bool = False
+    """Whether this continues a page, rather than replace it."""
+    has_more: bool = False
+
+
+class Timeline:
+    def __init__(self, store: Store, session: SessionKey, session_id: str) -> None:
+        self._store, self._session, self._session_id = store, session, session_id
+
+    async def latest(self, since: Mark | None = None) -> Part:
+        # The feed is measured first, so that its end cannot lie beyond the end of a turn that is then listed as live.
+        end = await self._read(_END, 1)
+        view = await self._store.sessions.read(self._session)
+        version = digest(view.incarnation + end.epoch)[:12]
+        if since and since.version == version and (part := await self._since(since)):
+            return part
+        total = (await self._turns(0, 0)).total
+        shown = await self.turns(max(0, total - view.waiting - TURNS), TURNS + view.waiting)
+        begun, waiting = _apart(shown)
+        for each in begun:
+            await self._fill_back(each, end.length)
+        return Part(begun, waiting, _mark(version, begun))
+
+    async def up_to(self, position: int, before: int | None) -> Part:
+        """The turns that end with this one, or with `before` only that turn, up to that event."""
+        first = max(0, position - (TURNS if before is None else 1))
+        length = (await self._read(_END, 1)).length
+        begun, _ = _apart(await self.turns(first, position - first))
+        for each in begun:
+            await self._fill_back(each, length if before is None else min(before, length))
+        return Part(begun, [], None)
+
+    async def turns(self, after: int, count: int) -> list[Shown]:
+        shown, last = list[Shown](), after + count
+        while after < last:
+            page = await self._turns(after, last - after)
+            shown += (Shown(turn) for turn in page.turns)
+            after, last = page.last, min(last, page.total)
+        return shown
+
+    async def _since(self, mark: Mark) -> Part | None:
+        """None if the turns have moved, as those of a session in format 1 do when one expires."""
+        page = await self._turns(mark.position - 1, TURNS)
+        begun, waiting = _apart([Shown(turn) for turn in page.turns])
+        if not begun or begun[0].id != mark.turn:
+            return None
+        room = _NEW_EVENTS
+        for count, each in enumerate(begun, 1):
+            start = max(each.turn.first_seq or 0, mark.seq if count == 1 else 0)
+            await self._fill(each, start, start + room)
+            room -= each.next_seq - start
+            if room <= 0:
+                each.has_later = True
+                return Part(begun[:count], [], _mark(mark.version, begun[:count]), adds=True, has_more=True)
+        if waiting:
+            waiting += (each.turn for each in await self.turns(page.last, page.total - page.last))
+        has_more = not waiting and page.last < page.total
+        return Part(begun, waiting, _mark(mark.version, begun), adds=True, has_more=has_more)
+
+    async def _fill_back(self, shown: Shown, before: int) -> None:
+        turn = shown.turn
+        first = turn.first_seq or 0
+        end = max(first, min(before, turn.next_seq or before))
+        await self._fill(shown, max(first, end - _EVENTS_OF_A_TURN), end)
+        shown.has_earlier = shown.has_feed and shown.from_seq > first
+        if turn.closing and shown.next_seq == shown.from_seq:
+            shown.has_feed = shown.has_earlier = False
+
+    async def _fill(self, shown: Shown, start: int, end: int) -> None:
+        """Read the turn's steps from `start`, as far as `end` or its closing frames."""
+        turn, shown.from_seq, shown.next_seq = shown.turn, start, start
+        if turn.first_seq is None or (turn.closing and turn.closing.record.session_id != self._session_id):
+            shown.has_feed = False
+            return
+        while shown.next_seq < end:
+            page = await self._read(shown.next_seq, min(end - shown.next_seq, PAGE_EVENTS))
+            for seq, frame in enumerate(page.events, page.first):
+                stamp = page.stamps.get(seq)
+                if stamp and stamp.turn_id != turn.turn_id:  # The feed has begun anew, and used these numbers again.
+                    return
+                at_ms = stamp.at_ms if stamp else None
+                shown.entries += (Entry(seq, index, at_ms, step) for index, step in enumerate(steps_of(frame)))
+                shown.next_seq = seq + 1
+                if frame.get("type") == "agent_end":
+                    return
+            if page.next >= page.length:
+                return
+
+    async def _turns(self, after: int, count: int) -> TurnsPage:
+        agent = agent_of(self._session)
+        return await self._store.history.turns(agent, self._session_id, after=after, count=count, max_bytes=_PAGE_BYTES)
+
+    async def _read(self, start: int, count: int) -> Page:
+        return (await self._store.feeds.read(self._session, {"agent": start}, count=count, bare_closings=True)).pages[0]
+
+
+def _apart(shown: list[Shown]) -> tuple[list[Shown], list[PastTurn]]:
+    """The turns up to the live one, whose places are final, and those that wait behind it."""
+    for count, each in enumerate(shown, 1):
+        if each.turn.state != "settled":
+            return shown[:count], [later.turn for later in shown[count:] if later.turn.state == "waiting"]
+    return shown, []
+
+
+def _mark(version: str, begun: list[Shown]) -> Mark | None:
+    return Mark(version, begun[-1].turn.position, begun[-1].id, begun[-1].next_seq) if begun else None
