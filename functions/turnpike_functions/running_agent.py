@@ -101,6 +101,10 @@ class RunningAgent:
         is_idle = self._child.is_alive and not self._lines.are_waiting
         return is_idle and not self._disturbed and self.protocol.reusable
 
+    @property
+    def is_in_turn(self) -> bool:
+        return self._turn is not None and not self._done.done()
+
     def suits(self, turn: ResolvedTurn) -> bool:
         return self.reusable and self.protocol.suits(turn)
 
@@ -123,7 +127,7 @@ class RunningAgent:
         return await self.job.tree.commands(detaches_helpers=self.protocol.detaches_helpers)
 
     def steer(self, message: Steer) -> None:
-        if self._turn and not self._done.done():
+        if self.is_in_turn:
             self._step(partial(self.protocol.steer, message))
 
     def interrupt(self) -> None:

@@ -88,7 +88,8 @@ def event(feed, payload, time=0):
         event_id=payload["event_id"],
         type=frame["type"],
         digest=digest(text),
-        turns=sorted(set(_MENTION.findall(text))),
+        # A message's words name its own turn, which it may yet become.
+        turns=[] if frame["type"] == "steering_sent" else sorted(set(_MENTION.findall(text))),
         stop_reason=frame["message"]["stop_reason"] if (feed, frame["type"]) == ("agent", "turn_end") else None,
         input=_input_frame(frame) if feed == "agent" and "input_id" in frame else None,
         time=time,

@@ -13,6 +13,10 @@ def heard(request):
     return re.findall(r"ASIDE (\w+)", request.text)
 
 
+def sent(session):
+    return [(frame["message_id"], frame["text"]) for frame in session.events() if frame["type"] == "steering_sent"]
+
+
 def busy(fleet, session, *then, **fields):
     """Start a turn whose model holds its first request. Returns the turn's id, and what releases the model."""
     turn_id = session.start(script({"hold": (hold := unique()), "shell": "true"}, *then), **fields)
@@ -46,6 +50,8 @@ def test_a_message_joins_the_live_turn_once_however_often_it_is_sent(pooled, ses
     assert held_call.result() == session.outcome(second) == session.run(**message) == outcome
     assert (outcome["result"], ending(session.outcome(later))) == ("done", ENDED)
     assert heard(pooled.model.requests[-1]) == ["first", "second"]
+    assert sent(session) == [(message["turn_id"], "ASIDE first"), (second, "ASIDE second")]
+    assert session.frame_types()[:3] == ["steering_sent", "steering_sent", "function_execution_start"]
     assert [turn["turn_id"] for turn in session.call("turns::list")["turns"]] == [turn_id, later]
     assert len(session.fork(after_turn_id=second).call("turns::list")["turns"]) == 1
     with refused("turn_conflict"):
@@ -95,6 +101,8 @@ def test_a_lost_handler_neither_loses_nor_repeats_a_message(
     claude.outcome(messages[1])
     claude.run("ASIDE three")
     assert heard(pooled.model.requests[-1]) == ["one", "two", "three"]
+    if on_crash == "continue":  # The first handler may have been lost before it stored its frames.
+        assert sent(claude)[-2:] == list(zip(messages, ("ASIDE one", "ASIDE two"), strict=True))
 
 
 @pytest.mark.parametrize("how", ["session", "turn", "message", "interrupt"])

@@ -31,6 +31,7 @@ NOT_STARTED = {"failure": AgentStartFailed("no CLI")}
 NOT_SAVED = {"failure": TranscriptNotSaved("full"), "saved": False}
 STOP, MOVE, TOO_LONG = {"cut": Stop()}, {"cut": HandOver(at_once=True)}, {"cut": Fail(DurationExceeded("slow"))}
 PEER = {"has_sound_peer": True}
+CHECKING = {"ending": Ending(SPENT), "check_is_due": True}
 
 TABLE = {
     # The agent ends the turn.
@@ -53,6 +54,13 @@ TABLE = {
     "the agent fails during a drain": (CRASHED | MOVE, "agent_crashed"),
     "a stop overtakes the hand-over": (LEFT_OFF | {"requeue_refused": "stopped"}, "aborted"),
     "the prompt was never stored": (INTERRUPTED | MOVE | {"requeue_refused": "not_resumable"}, "handler_lost"),
+    # The agent has succeeded, and the turn's check is due.
+    "the check fails": (CHECKING | {"check_status": 1}, "end"),
+    "a limit ends the check": (CHECKING | TOO_LONG, "end"),
+    "a stop ends the check": (CHECKING | STOP, "aborted"),
+    "a drain ends the check": (CHECKING | MOVE, "requeue"),
+    "a stop overtakes the check's hand-over": (CHECKING | MOVE | {"requeue_refused": "stopped"}, "aborted"),
+    "the check's next handler lacks the cwd": (CHECKING | {"failure": CwdNotFound("absent")}, "cwd_not_found"),
     # A step fails.
     "the request is at fault": ({"failure": CwdNotFound("absent")}, "cwd_not_found"),
     "the agent does not start on a sound handler": (NOT_STARTED, "agent_start_failed"),
@@ -87,7 +95,8 @@ def test_no_ending_loses_the_cost_the_warnings_or_the_ended_commands(facts):
     decision = decide(report)
     outcome = decision.spent if isinstance(decision, Requeue) else decision.outcome
     assert outcome.cost_usd == report.ending.outcome.cost_usd
-    assert (outcome.warnings, outcome.ended_commands) == ([warning], ["sleep 9"])
+    kept = [found for found in outcome.warnings if found.code != "check_cut_short"]
+    assert (kept, outcome.ended_commands) == ([warning], ["sleep 9"])
 
 
 def test_what_the_store_refuses_is_not_decided_again():

@@ -29,6 +29,7 @@ def test_every_field_of_every_reply_has_a_type_and_a_description(published):
 
 def test_the_schema_of_run_has_every_field_of_the_fullest_reply(contract, published):
     outcome = Outcome(error_code="code", ended_commands=["sleep"], warnings=[TurnWarning(code="code", message="text")])
+    outcome = outcome.replace(extra={"check": {"exit_code": 0, "output": ""}})
     reply = contract.reply("turn", outcome, Record(session_id="session", native_id="own", cost_usd=0.5))
     jsonschema.validate(reply, published["run"])
     assert reply.keys() == published["run"]["properties"].keys() - {"handler", "busy", "reason"}

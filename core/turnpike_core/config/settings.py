@@ -204,7 +204,7 @@ class Settings(_WithExecutables):
     hold_seconds: float = Field(30, ge=0, le=1800)
     """How long a handler keeps a turn that waits for a person, before it saves the turn and gives up its slot."""
     setup_seconds: Seconds = 6 * 3600
-    """How long a workspace's `setup` command may run."""
+    """How long a workspace's `setup` command may run, and a request's `check`."""
     affinity_seconds: float = Field(0.1, ge=0)
     """How long a session's last handler has to take its next turn; 0 switches affinity off."""
     session_retention_seconds: Seconds = 30 * DAY

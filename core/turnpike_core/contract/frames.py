@@ -72,6 +72,12 @@ class ExecutionEnd(TypedDict):
     duration_ms: int
 
 
+class SteeringSent(TypedDict):
+    type: Literal["steering_sent"]
+    message_id: str
+    text: str
+
+
 class TurnEnd(TypedDict):
     type: Literal["turn_end"]
     message: AssistantMessage
@@ -83,7 +89,7 @@ class AgentEnd(TypedDict):
     messages: list[Message]
 
 
-Frame = MessageComplete | ExecutionStart | ExecutionEnd | TurnEnd | AgentEnd
+Frame = MessageComplete | ExecutionStart | ExecutionEnd | SteeringSent | TurnEnd | AgentEnd
 
 
 def function_id(provider: str, tool: str) -> str:
@@ -108,6 +114,10 @@ def execution_end(call_id: str, function: str, texts: list[str], *, is_error: bo
         is_error=is_error,
         duration_ms=duration_ms,
     )
+
+
+def steering_sent(message_id: str, text: str) -> SteeringSent:
+    return SteeringSent(type="steering_sent", message_id=message_id, text=text)
 
 
 def as_last(message: AssistantMessage, closing: Closing) -> AssistantMessage:

@@ -108,6 +108,10 @@ class Outcome(BaseModel, frozen=True):
     """Further fields of the reply, such as `structured_output`."""
 
     @property
+    def is_success(self) -> bool:
+        return not self.is_error and self.stop_reason != "aborted"
+
+    @property
     def own_tokens(self) -> Usage:
         """The tokens of this turn alone."""
         return self.tokens if self.tokens is not None else self.usage or {}

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from turnpike_core.contract.inputs import Answered
-from turnpike_core.contract.turns import Record, TurnSpec, TurnWarning
+from turnpike_core.contract.turns import Outcome, Record, TurnSpec, TurnWarning
 from turnpike_core.contract.workspace import WorkspaceSource
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import (
@@ -78,6 +78,8 @@ class Claim:
     """The workspace that the session's turns last asked for."""
     subdir: str
     continuing: bool
+    success: Outcome | None
+    """The agent's outcome, if it has succeeded on another handler, so that only the turn's check is left."""
     answered: Answered | None
     has_mail: bool
     turns_used: int
@@ -96,6 +98,7 @@ class _ClaimedTurn(Traced):
     turn_id: str
     session: SessionKey
     prompted: str | None = None
+    success: Annotated[Outcome | None, BeforeValidator(jsonio.loads)] = None
     turns_used: int = 0
     running_ms: int = 0
     held_ms: int = 0
@@ -149,6 +152,7 @@ def claimed(preview: Preview, reply: ClaimReply) -> Claim:
         workspace=WorkspaceSource.model_validate_json(preview.workspace) if preview.workspace else None,
         subdir=session.subdir,
         continuing=turn.prompted is not None,
+        success=turn.success,
         answered=Answered.model_validate(jsonio.loads(reply.answered)) if reply.answered else None,
         has_mail=reply.has_mail,
         turns_used=turn.turns_used,

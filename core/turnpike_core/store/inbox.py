@@ -25,6 +25,7 @@ M = TypeVar("M", bound=BaseModel)
 @dataclass(frozen=True)
 class Message:
     key: TurnKey
+    turn_id: str
     id: str
     """A UUID that is this message's on every handler, and no other's."""
     spec: TurnSpec | None
@@ -43,6 +44,7 @@ class Mail:
 @dataclass(frozen=True, kw_only=True)
 class _InboxReply:
     message: TurnKey | None = None
+    turn_id: str = ""
     at_end: str | None = None
     admitted_at: str = ""
     input_id: str = ""
@@ -84,7 +86,8 @@ class Inboxes:
         if reply.message:
             # A turn id may be used again once its retention has ended, in a transcript that still has the first use.
             message_id = str(uuid.UUID(digest(reply.message + reply.admitted_at), version=4))
-            message = Message(reply.message, message_id, _parsed("a message", TurnSpec, spec), reply.at_end is not None)
+            parsed = _parsed("a message", TurnSpec, spec)
+            message = Message(reply.message, reply.turn_id, message_id, parsed, reply.at_end is not None)
         return Mail(message, reply.input_id, _parsed("an answer", Answer, answer))
 
     async def ask(self, lease: Lease, asked: Input, timeout_ms: int, at_rest_after: int | None) -> Effects:

@@ -137,6 +137,20 @@ def _pin(*, turn: TurnKey, token: str, blob: str) -> WriteReply: ...
 def _spend(*, turn: TurnKey, token: str, reading: ReadingArgs) -> WriteReply: ...
 
 
+@script("succeeded.lua")
+def _succeeded(
+    outcome: bytes,
+    /,
+    *,
+    turn: TurnKey,
+    token: str,
+    summary: Summary,
+    reading: ReadingArgs,
+    checkpoints: int,
+    attempt_id: str,
+) -> WriteReply: ...
+
+
 @script("settle.lua")
 def _settle(
     outcome: bytes,
@@ -271,6 +285,21 @@ class Leases:
         """Returns the budget of the turn's account, if that is now spent."""
         reply = await self.write(lease, _spend(turn=lease.turn, token=lease.token, reading=lease.numbered(reading)))
         return reply.budget, reply.effects
+
+    async def succeeded(self, lease: Lease, outcome: Outcome, reading: Reading) -> Outcome:
+        """Store the agent's outcome ahead of the turn's check. Returns it without the turns that are now counted."""
+        rest = outcome.replace(num_turns=0)
+        call = _succeeded(
+            outcome_bytes(rest),
+            turn=lease.turn,
+            token=lease.token,
+            summary=summary(outcome),
+            reading=lease.numbered(reading),
+            checkpoints=lease.checkpoints,
+            attempt_id=new_attempt_id(),
+        )
+        await self.write(lease, call, replicated=True)
+        return rest
 
     async def settle(self, lease: Lease, outcome: Outcome, reading: Reading | None = None) -> Effects:
         """A turn whose stop has dropped a steering message is aborted, even if its agent finished first."""

@@ -1,1 +1,1 @@
-"""Where programs run. Agents, their probes and `workspace.setup` are all started through a `Host`."""
+"""Where programs run. Agents, their probes, `workspace.setup` and `check` are all started through a `Host`."""

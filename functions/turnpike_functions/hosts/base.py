@@ -168,9 +168,14 @@ class Job:
 
         return await uninterrupted(start())
 
-    async def run(self, command: Command, seconds: float, *, kept_bytes: int = 64 * KiB) -> Completed:
-        """Run a program without input, and keep the end of its output. Raises `OSError`, and so `TimeoutError`."""
-        child, output = await self.spawn(command), bytearray()
+    async def run(
+        self, command: Command, seconds: float, *, kept_bytes: int = 64 * KiB, into: bytearray | None = None
+    ) -> Completed:
+        """Run a program without input, and keep the end of its output. Raises `OSError`, and so `TimeoutError`.
+
+        The output is kept in `into`, if the caller wants it even when the program is cut short.
+        """
+        child, output = await self.spawn(command), bytearray() if into is None else into
         child.close_input()
         try:
             async with asyncio.timeout(seconds):

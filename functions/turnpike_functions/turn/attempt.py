@@ -59,6 +59,8 @@ class Attempt:
         self.held = Stopwatch()
         """Runs while the turn waits here for a person."""
         self.report = Report(settings.process_name, warnings=[*claim.spec.warnings, *claim.warnings])
+        if claim.success:
+            self.report.note_success(claim.success)
         contract = AGENTS[self.agent].contract
         self.meter = Meter(contract.counting, contract.prices(claim.spec.live))
         self.jobs: set[Job] = set()

@@ -5,6 +5,7 @@ import time
 from functools import partial
 from typing import NoReturn
 
+from turnpike_core.contract.frames import steering_sent
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import AgentIdle, LeaseLost
 from turnpike_core.runtime.tasks import race
@@ -14,7 +15,6 @@ from turnpike_functions.health import Health
 from turnpike_functions.running_agent import RunningAgent
 from turnpike_functions.turn.asking import Asker
 from turnpike_functions.turn.attempt import Attempt
-from turnpike_functions.turn.checkpoints import Checkpoints
 from turnpike_functions.turn.ending import ending_so_far
 from turnpike_functions.turn.events import EventWriter
 from turnpike_functions.turn.inbox import CutShort, Fail, Inbox, Stop, interrupts
@@ -52,7 +52,7 @@ async def converse(
         attempt.report.ending = await race(
             agent.run(turn, events.emit, asker.verdict, attempt.meter.reported),
             _follow_cuts(attempt.inbox, agent, asker),
-            _follow_mail(attempt, agent, asker, recorder.checkpoints),
+            _follow_mail(attempt, agent, asker, recorder),
             asker.withdraw_abandoned(),
             _limit_silence(attempt, agent, events),
         )
@@ -77,7 +77,7 @@ async def _follow_cuts(inbox: Inbox, agent: RunningAgent, asker: Asker) -> Endin
     return Ending(Outcome().aborted())
 
 
-async def _follow_mail(attempt: Attempt, agent: RunningAgent, asker: Asker, checkpoints: Checkpoints) -> NoReturn:
+async def _follow_mail(attempt: Attempt, agent: RunningAgent, asker: Asker, recorder: Recorder) -> NoReturn:
     """Pass on each steering message once. Redis keeps it until a checkpoint shows that the agent has it."""
     has_mail, sent = attempt.inbox.has_mail, set[TurnKey]()
     while True:
@@ -89,10 +89,11 @@ async def _follow_mail(attempt: Attempt, agent: RunningAgent, asker: Asker, chec
         if message := mail.message:
             sent.add(message.key)
             has_mail.set()
-            if message.spec:
+            if message.spec and agent.is_in_turn:
                 attempt.report.warnings += message.spec.warnings
                 steer = Steer(message.id, message.spec, message.at_end)
-                checkpoints.look_for(message.key, agent.protocol.steer_marks(steer))
+                recorder.checkpoints.look_for(message.key, agent.protocol.steer_marks(steer))
+                recorder.events.emit(None, [steering_sent(message.turn_id, message.spec.prompt)])
                 agent.steer(steer)
 
 

@@ -108,7 +108,8 @@ async def _release(attempt: Attempt, workspace: Workspace) -> None:
         if workspace.not_saved:
             moved = await in_thread(workspace.set_aside_if_over, settings.max_session_disk_bytes)
             workspace.warnings.append(_not_saved(settings.process_name, workspace.not_saved, moved))
-        await in_thread(workspace.release, attempt.report.saved)
+        # What a check has written is in no snapshot, so the session's next turn here begins with a restore.
+        await in_thread(workspace.release, attempt.report.saved and not attempt.report.check_is_due)
 
 
 def _not_saved(handler: str, why: str, moved: Path | None) -> TurnWarning:

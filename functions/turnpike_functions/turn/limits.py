@@ -34,7 +34,9 @@ def limiting_disk(attempt: Attempt, workspaces: Workspaces) -> AbstractAsyncCont
 
 async def drop_oversized_workspace(attempt: Attempt, cache: Cache, workspaces: Workspaces) -> None:
     """The ignored files that failed this turn must not fail the session's next turn too."""
-    if ending_so_far(attempt.report).outcome.error_code == DiskLimitExceeded.code:
+    report, cut = attempt.report, attempt.report.cut
+    ended_check = report.check_is_due and isinstance(cut, Fail) and isinstance(cut.error, DiskLimitExceeded)
+    if ended_check or ending_so_far(report).outcome.error_code == DiskLimitExceeded.code:
         with boundary("deleting a workspace that is past max_session_disk_bytes"):
             async with cache.using(attempt.claim.session, attempt.claim.incarnation):
                 await workspaces.forget(attempt.claim.session)

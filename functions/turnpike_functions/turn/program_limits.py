@@ -63,8 +63,8 @@ async def _end_overstep(attempt: Attempt, gauge: Gauge, overstep: Overstep) -> N
     if overstep.is_own:
         program = PurePath(overstep.largest.partition(" ")[0]).name  # An agent's arguments may hold secrets.
         message = (
-            f"the turn had {past}. The agent itself or workspace.setup is too large, with the most in `{program}`; "
-            "raise the limit, or use fewer MCP servers or a lighter setup"
+            f"the turn had {past}. The agent itself, workspace.setup or check is too large, with the most in "
+            f"`{program}`; raise the limit, or use fewer MCP servers or a lighter command"
         )
         attempt.inbox.put(Fail((MemoryLimitExceeded if is_memory else ProcessLimitExceeded)(message)))
         await asyncio.sleep(_GRACE_SECONDS)

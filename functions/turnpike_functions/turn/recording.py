@@ -12,6 +12,7 @@ from turnpike_functions.turn.checkpoints import Checkpoints, despite_blob_outage
 from turnpike_functions.turn.ending import ending_so_far
 from turnpike_functions.turn.errands import or_cut
 from turnpike_functions.turn.events import EventWriter
+from turnpike_functions.turn.resolve import ResolvedTurn
 from turnpike_functions.warm import Conversation, WarmPool
 from turnpike_functions.workspaces import Workspace
 
@@ -23,7 +24,7 @@ class Recorder(NamedTuple):
 
 @asynccontextmanager
 async def recording(
-    attempt: Attempt, conversation: Conversation, workspace: Workspace | None, warm: WarmPool
+    attempt: Attempt, turn: ResolvedTurn, conversation: Conversation, workspace: Workspace | None, warm: WarmPool
 ) -> AsyncIterator[Recorder]:
     """On exit the agent is paused or ended, the turn is saved, and a paused agent is put in the warm pool.
 
@@ -48,7 +49,8 @@ async def recording(
         events.close()
         try:
             report.ended_commands = await agent.commands() if may_have_acted() else []
-            keep = await _save_the_end(attempt, agent, checkpoints, saving, may_keep=warm.capacity > 0)
+            may_keep = warm.capacity > 0 and not turn.check  # A check is undone by a restore of the agent's directory.
+            keep = await _save_the_end(attempt, agent, checkpoints, saving, may_keep=may_keep)
         except LeaseLost:
             raise
         except Exception:
@@ -67,7 +69,7 @@ async def _save_the_end(
 ) -> bool:
     """The agent is brought to rest before its files are read. Returns whether it was only paused, to be kept warm."""
     report, ending, keep = attempt.report, ending_so_far(attempt.report), False
-    if ending.outcome.is_error or ending.outcome.stop_reason == "aborted":
+    if not ending.outcome.is_success:
         await agent.end()
         await saving
         growth = await checkpoints.growth()

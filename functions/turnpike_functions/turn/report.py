@@ -36,6 +36,11 @@ class Report:
     warnings: list[TurnWarning] = field(default_factory=list)
     """Those that the agent does not know of: the relay's, earlier handlers' and the workspace's."""
 
+    check_is_due: bool = False
+    """The store has the agent's success, so the rest of the turn is its check, and `cut` is what cut that short."""
+    check_status: int | None = None
+    check_output: str = ""
+
     handler_is_broken: bool = False
     """The turn could not start, and this handler fails its own health check, or a cut left no time for one."""
     refused_by: tuple[str, ...] = ()
@@ -44,6 +49,9 @@ class Report:
     """Another handler has a login that is not in doubt."""
     requeue_refused: Literal["stopped", "not_resumable"] | None = None
     """Why the store would not take the turn back."""
+
+    def note_success(self, stored: Outcome) -> None:
+        self.ending, self.cut, self.check_is_due = Ending(stored), None, True
 
     @contextmanager
     def catching(self) -> Iterator[None]:

@@ -57,6 +57,7 @@ class ResolvedTurn:
     sticky_cwd: str = ""
     """With `sticky_model`, what the session keeps for its later turns."""
     new_conversation: bool = False
+    check: str | None = None
     max_duration_ms: int | None = None
     input_timeout_ms: int = 0
     uses_handlers_login: bool = False
@@ -109,6 +110,7 @@ def resolve(claim: Claim, contract: AnyContract, settings: Settings) -> Resolved
     if spec.files and (own_cwd or cwd):
         raise FilesRefused(f"files: the turn would run in {quoted(own_cwd or cwd)}, and {NOT_WITH_CWD}")
     new_conversation = request.new_conversation and not claim.continuing
+    caps = (None, None) if claim.success else (request.max_session_cost_usd, spec.live.max_session_cost_usd)
     return ResolvedTurn(
         spec=as_reachable(spec, settings),
         model=own_model or model,
@@ -118,7 +120,7 @@ def resolve(claim: Claim, contract: AnyContract, settings: Settings) -> Resolved
         input_timeout_ms=request.input_timeout_ms or spec.live.input_timeout_ms,
         waits_for_input=contract.waits_for_input(request, spec.live),
         turns_used=claim.turns_used,
-        budget_usd=_budget(request.max_session_cost_usd, spec.live.max_session_cost_usd, record.cost_usd),
+        budget_usd=_budget(*caps, record.cost_usd),
         usage=None if new_conversation else record.usage,
         moved=claim.moved and not new_conversation,
         named_cwd=own_cwd or cwd,
@@ -127,6 +129,7 @@ def resolve(claim: Claim, contract: AnyContract, settings: Settings) -> Resolved
         sticky_model=model,
         sticky_cwd=cwd,
         new_conversation=new_conversation,
+        check=request.check,
         max_duration_ms=_lowest(request.max_duration_ms, spec.live.max_duration_ms),
         uses_handlers_login=settings.require_login and not contract.may_bring_login(request),
         is_gated=contract.is_gated(contract.config_model.parse(spec.config), spec.live),

@@ -10,6 +10,7 @@ from turnpike_functions.health import Health
 from turnpike_functions.turn.agent import ready_agent
 from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.blame import examine_handler
+from turnpike_functions.turn.checking import check
 from turnpike_functions.turn.conversing import converse, mark_prompted
 from turnpike_functions.turn.directory import working_directory
 from turnpike_functions.turn.ending import decide
@@ -56,11 +57,13 @@ async def run_turn(attempt: Attempt, driver: Driver, machine: Machine) -> Effect
                     driver = await driver_on_host(attempt, driver)  # In a sandbox, the session has a home of its own.
                     directory = await hold(working_directory(attempt, turn, machine.workspaces, machine.warm))
                     turn = turn.working_in(directory.path, directory.workspace.path if directory.workspace else None)
-                    conversation = await hold(ready_agent(attempt, turn, driver, cached, machine.warm))
-                await mark_prompted(attempt, turn)  # From here on, the turn may be continued but never begun again.
-                async with recording(attempt, conversation, directory.workspace, machine.warm) as recorder:
-                    await converse(attempt, turn, conversation.agent, recorder, machine.health)
-                # By now the agent is paused or ended, and the turn is saved. The workspace is released next.
+                    if not claim.success:
+                        conversation = await hold(ready_agent(attempt, turn, driver, cached, machine.warm))
+                if not claim.success:  # If the agent has succeeded on another handler, only the check is left.
+                    await mark_prompted(attempt, turn)  # From here on, the turn may be continued but never begun again.
+                    async with recording(attempt, turn, conversation, directory.workspace, machine.warm) as recorder:
+                        await converse(attempt, turn, conversation.agent, recorder, machine.health)
+                await check(attempt, turn)  # By now the agent is paused or ended, and the turn is saved.
         await drop_oversized_workspace(attempt, machine.cache, machine.workspaces)
         await mark_spoilt_home(attempt)
         await examine_handler(attempt, machine.health)  # This notes whether another handler could do better.

@@ -28,7 +28,9 @@ def test_the_command_that_oversteps_is_killed_and_its_turn_and_its_neighbour_go_
         (here,) = eventually(lambda: list(handler.data_dir.glob("workspaces/*/here")))
 
         commands = (f"{HOLD}; touch survived", f"{THREADS}; touch survived", "ls; ulimit -u")
-        reply = greedy.run(script(*({"shell": command} for command in commands)))
+        check = f"test -e {here} || echo apart; {THREADS}"
+        reply = greedy.run(script(*({"shell": command} for command in commands)), check=check)
+        assert reply["check"] == {"exit_code": 137, "output": "apart\n"}
         assert (ending(reply), greedy.last_output()) == (ENDED, "512")
         memory, processes = (found["message"] for found in reply["warnings"] if found["code"] == "command_over_limit")
         assert all(words in memory for words in ("400 << 20", "max_turn_memory_bytes is 419430400"))

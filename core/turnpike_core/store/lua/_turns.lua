@@ -239,15 +239,19 @@ local function give_up_places(turn)
   leave_account(turn)
 end
 
--- Ends one handler's part of the turn. What it spent is in the totals already, as far as its readings have come.
-local function end_attempt(turn, spent)
-  local session, name = key('session', turn.session), key('turn', turn.key)
+local function count_work(turn, spent)
+  local session = key('session', turn.session)
   increase(session, 'turns', spent.num_turns)
-  increase(name, 'turns_used', spent.num_turns)
+  increase(key('turn', turn.key), 'turns_used', spent.num_turns)
   if spent.usage then
     call('HSET', session, 'usage', spent.usage)
   end
-  call('HSETNX', name, 'cost_usd', 0) -- A turn without this is taken for one of the first release.
+end
+
+-- Ends one handler's part of the turn. What it spent is in the totals already, as far as its readings have come.
+local function end_attempt(turn, spent)
+  count_work(turn, spent)
+  call('HSETNX', key('turn', turn.key), 'cost_usd', 0) -- A turn without this is taken for one of the first release.
   boundary('closing the meter of turn ' .. turn.key, close_meter, turn)
 end
 
@@ -313,7 +317,7 @@ local function settle(turn, summary, outcome)
   about.record, about.at_ms = record(s), now
   local closing = cjson.encode(about):sub(1, -2) .. ',"outcome":' .. outcome .. '}'
   call('HSET', name, 'closing', closing)
-  call('HDEL', name, 'spec', 'task', 'set_workspace', 'found')
+  call('HDEL', name, 'spec', 'task', 'set_workspace', 'found', 'success')
   retain(turn, turn.key)
   for t in (call('HGET', name, 'messages') or ''):gmatch('%w+%-%x+') do
     retain(turn, t)

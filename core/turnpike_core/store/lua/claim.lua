@@ -56,7 +56,7 @@ return reply({
   answer = 'claimed',
   turn = fields(name, {
     'turn_id', 'session', 'prompted', 'turns_used', 'running_ms', 'held_ms', 'feed_bytes', 'warnings', 'traceparent',
-    'baggage',
+    'baggage', 'success',
   }),
   session = fields(session, { 'life', 'version', 'scoped', 'subdir', 'format', 'borrowed_id', 'moved' }),
   record = record(turn.session),

@@ -17,9 +17,11 @@ for _, t in ipairs(args.sent) do
 end
 for _, t in ipairs((messages_for(turn.session))) do
   if not sent[t] then
-    local message = fields(key('turn', t), { 'spec', 'at_end', 'admitted_at' })
-    return reply({ message = t, at_end = message.at_end, admitted_at = message.admitted_at, input_id = input.input },
-      { message.spec or '', answer })
+    local message = fields(key('turn', t), { 'spec', 'at_end', 'admitted_at', 'turn_id' })
+    return reply({
+      message = t, turn_id = message.turn_id, at_end = message.at_end, admitted_at = message.admitted_at,
+      input_id = input.input,
+    }, { message.spec or '', answer })
   end
 end
 return reply({ input_id = input.input }, { '', answer })
