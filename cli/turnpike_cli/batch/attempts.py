@@ -10,7 +10,7 @@ from turnpike_core.contract.replies import DiffReply, WarningFields
 from turnpike_core.values.jsonio import JsonObject
 
 Verdict = Literal["running", "succeeded", "failed", "stopped", "unchecked", "lost"]
-Outcome = Verdict | Literal["incomplete", "refused", "unknown", "pending"]
+Outcome = Verdict | Literal["incomplete", "not_admitted", "unknown", "pending"]
 
 
 class Attempt(BaseModel):
@@ -63,14 +63,17 @@ class Attempt(BaseModel):
 
     def take_diff(self, diff: DiffReply, permission_field: str) -> None:
         self.files_changed, self.truncated = len(diff["files"]), diff["truncated"]
-        denied = any(warning["code"] == "tool_denied" for warning in self.warnings)
         # An agent that may not edit says so politely, and its turn ends well. Only a check can vouch for such a turn.
-        if self.verdict == "succeeded" and self.check_exit_code is None and denied and not self.has_patch:
+        if self.verdict == "succeeded" and self.check_exit_code is None and self.was_denied and not self.has_patch:
             self.verdict = "failed"
             self.cause = f"a tool was denied, and no file changed; allow more with --set {permission_field}=..."
 
     def lose(self, cause: str) -> None:
         self.verdict, self.cause = "lost", cause
+
+    @property
+    def was_denied(self) -> bool:
+        return any(warning["code"] == "tool_denied" for warning in self.warnings)
 
     @property
     def has_patch(self) -> bool:
@@ -83,7 +86,7 @@ class Standing:
 
     job: Job
     attempts: dict[int, Attempt] = field(default_factory=dict)
-    obstacle: tuple[Literal["refused", "unknown"], str, str] | None = None
+    obstacle: tuple[Literal["not_admitted", "unknown"], str, str] | None = None
     """The outcome, code and message of a call that failed in this run."""
     activity: str = ""
     """What its turn is doing, while this run follows it."""
@@ -119,7 +122,9 @@ class Standing:
             return last.cause if last else ""
         if last.truncated:
             return f"the patch leaves files out; `turnpike workspace export {last.id} DIR` gives them all"
-        return {None: "the next run fetches its patch", 0: "no file changed"}.get(last.files_changed, "")
+        if last.files_changed == 0:
+            return "a tool was denied, and no file changed" if last.was_denied else "no file changed"
+        return "" if last.files_changed else "the next run fetches its patch"
 
 
 def total(costs: list[float | None]) -> float | None:

@@ -56,9 +56,13 @@ def plan(path: Path, sheet: Sheet, order: Order) -> list[Job]:
     """Raises `ConfigError`, which names each bad row."""
     jobs: dict[str, Job] = {}
     faults = []
+    has_repos = any("repo" in row.cells for row in sheet.rows)
     for row in sheet.rows:
+        cells = sheet.defaults | order.cells | row.cells
         try:
-            job = _job(row, sheet.defaults | order.cells | row.cells, order)
+            if has_repos and "repo" not in cells:
+                raise BadLine(row.line, "it has no repo, though other rows have one")
+            job = _job(row, cells, order)
             if (first := jobs.setdefault(job.key, job)) is not job:
                 raise BadLine(row.line, f"it has the same repo, ref, prompt and check as line {first.line}; keep one")
         except BadLine as fault:

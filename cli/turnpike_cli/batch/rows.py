@@ -4,6 +4,7 @@ import csv
 import difflib
 import io
 import json
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ _SYNONYMS = {"repository": "repo", "branch": "ref"}
 _DELIMITERS = ",;\t|"
 _LISTS = ("rows", "repos")
 _INVISIBLE = "\ufeff\u200b"
+_FENCED = re.compile(r"(\s*)```\w*([\r\n].*[\r\n])```\s*", re.DOTALL)
 
 Cells = dict[str, str]
 """By column. An empty cell is left out."""
@@ -52,6 +54,8 @@ def read_sheet(path: Path, encoding: str | None = None) -> Sheet:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     try:
         text = _text(data, encoding or json.detect_encoding(data))
+        if fenced := _FENCED.fullmatch(text):  # It was copied from a chat, and its last line is no prompt.
+            text = fenced[1] + fenced[2]
         sheet = _from_yaml(text) if path.suffix.lower() in (".yaml", ".yml", ".json") else _from_csv(text)
     except BadLine as error:
         raise ConfigError(f"{path}, {error}") from None
@@ -102,8 +106,8 @@ def _from_csv(text: str) -> Sheet:
     for line, cells in records:
         if line < header_line:
             sheet.remarks.append(f"Line {line} is above the header, and is not used.")
-        elif any(cell and not name for cell, name in zip(cells, [*header, *[""] * len(cells)], strict=False)):
-            raise BadLine(line, "a cell has no heading; put quotes round a cell that holds the delimiter")
+        elif len(cells) > len(header):
+            raise BadLine(line, "it has more cells than the header; put quotes round a cell that holds the delimiter")
         elif cells != header:  # Files that were joined repeat their header.
             sheet.rows.append(
                 Row(line, {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell})
@@ -177,7 +181,9 @@ def _from_yaml(text: str) -> Sheet:
         raise BadLine(text.count("\n", 0, error.position) + 1, "it has a control character; remove that") from None
     except yaml.MarkedYAMLError as error:  # PyYAML's whole message would quote the line.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise BadLine(line, f"not valid YAML: {error.problem}") from None
+        pasted = next((number for number, row in enumerate(text.split("\n")[:line], 1) if "\xa0" in row), None)
+        hint = f"; line {pasted} has a no-break space, which is no space to YAML" if pasted else ""
+        raise BadLine(line, f"not valid YAML: {error.problem}{hint}") from None
     except RecursionError:
         raise BadLine(1, "not valid YAML: it is nested too deeply") from None
     return sheet
@@ -203,6 +209,9 @@ def _cells(entries: dict[str, yaml.Node]) -> Cells:
     for name, node in entries.items():
         if not isinstance(node, yaml.ScalarNode):
             raise BadLine(_line(node), f"{name} must be text; put quotes round it")
+        mark = node.start_mark
+        if mark.buffer and mark.buffer[mark.pointer] == "!":  # `check: ! grep -q TODO` would check the opposite.
+            raise BadLine(_line(node), f"{name} begins with `!`, which YAML would drop; put quotes round it")
     cells = {name: tidy(node.value) for name, node in entries.items() if node.tag != "tag:yaml.org,2002:null"}
     return {name: cell for name, cell in cells.items() if cell}
 

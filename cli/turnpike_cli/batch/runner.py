@@ -119,7 +119,7 @@ class Batch:
                     while index >= at_once and len(active) >= limit:
                         _, active = await asyncio.wait(active, return_when=asyncio.FIRST_COMPLETED)
                     active.add(group.create_task(self._for_one_row(step, standing)))
-        except* TurnpikeError as failures:
+        except ExceptionGroup as failures:  # An outage or a full disk fails every row in the same words.
             raise failures.exceptions[0] from None
 
     async def _for_one_row(self, step: Step, standing: Standing) -> None:
@@ -193,7 +193,7 @@ class Batch:
                     if await backoff.pause():
                         continue
                     self._halt("No more rows are started, since the queue stays full.")
-                standing.obstacle = "refused", error.code, error.message
+                standing.obstacle = "not_admitted", error.code, error.message
                 return
 
     async def _look(self, standing: Standing, attempt: Attempt, wait_ms: int) -> None:
