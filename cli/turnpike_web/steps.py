@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from turnpike_core.contract.inputs import NOT_RUN_YET
 from turnpike_core.queries.describing import call_summary, resolution, result_text, tool_name, what_waits
 from turnpike_core.values.amounts import duration
 from turnpike_core.values.jsonio import JsonObject
@@ -34,6 +35,8 @@ def steps_of(frame: JsonObject) -> Iterator[Step]:
                     yield Step("thinking" if block.get("type") == "thinking" else "words", _plain(text))
         case "function_execution_start":
             yield Step("call", _arguments(frame.get("args")), tool, call_summary(frame.get("args")))
+        case "function_execution_end" if frame.get("is_error") and result_text(frame).endswith(NOT_RUN_YET):
+            yield Step("answered", "not run yet: the turn has left its handler until somebody answers")
         case "function_execution_end":
             took = duration(ms) if isinstance(ms := frame.get("duration_ms"), int) and ms >= 100 else ""
             yield Step("failure" if frame.get("is_error") else "output", _plain(result_text(frame)), tool, took)

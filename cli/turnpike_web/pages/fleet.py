@@ -21,7 +21,11 @@ class _Handler(Fields, frozen=True):
 
 async def show(site: Site, request: Request) -> Response:
     overview = await site.store.fleet.overview(turns=_TURNS)
-    findings = [finding for finding in judge(overview) if finding.status != "ok"]
+    # A handler's own problems stand in its row.
+    others = overview.model_copy(
+        update={"handlers": [h.model_copy(update={"problems": {}}) for h in overview.handlers]}
+    )
+    findings = [finding for finding in judge(others) if finding.status != "ok"]
     if problem := site.broker.problem:
         findings.append(warning("nats", f"this page is {problem}", "check NATS; turns start late without it"))
     return render(request, "fleet.html", overview=overview, findings=findings)

@@ -11,6 +11,9 @@ InputTimeout = Annotated[int, Field(gt=0, le=90 * 86_400_000)]
 InputKind = Literal["approval", "question", "plan"]
 Decision = Literal["allow", "deny"]
 
+NOT_RUN_YET = "This call has not run: the work is paused until a person answers. You will be told when it goes on."
+"""The result that a call gets, for the model to read, when its turn is parked."""
+
 
 class Answer(BaseModel, frozen=True):
     decision: Decision

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from turnpike_core.agents.claude.frames import PROVIDER
-from turnpike_core.contract.inputs import Answered, InputKind
+from turnpike_core.contract.inputs import NOT_RUN_YET, Answered, InputKind
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects, as_text
 from turnpike_functions.agents.claude.messages import to_sdk
 from turnpike_functions.agents.claude.omissions import Omissions
 from turnpike_functions.agents.claude.setup import Setup
 from turnpike_functions.agents.protocol import Actions, Allow, AskGate, Deny, Later, Send, Verdict, WithdrawAsk
-from turnpike_functions.turn.prompts import NOT_RUN_YET
 
 _KINDS: dict[str, InputKind] = {"AskUserQuestion": "question", "ExitPlanMode": "plan"}
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from turnpike_core.contract.inputs import NOT_RUN_YET
 from turnpike_core.runtime.files import open_regular
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects
 from turnpike_functions.agents import jsonl
 from turnpike_functions.agents.claude import history
-from turnpike_functions.turn.prompts import NOT_RUN_YET
 
 _PASSED_OVER = "This call has not run, since another had to wait for a person. Make it again if it is still needed."
 

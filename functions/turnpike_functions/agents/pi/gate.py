@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from turnpike_core.contract.inputs import NOT_RUN_YET
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_text, parse_object
 from turnpike_functions.agents.pi import translate
 from turnpike_functions.agents.protocol import Action, Allow, AskGate, Deny, Later, Send, Verdict, WithdrawAsk
-from turnpike_functions.turn.prompts import NOT_RUN_YET
 
 KEY = "turnpike-gate"
 """The title of its dialogs, and the key of the status by which it says that it is loaded."""
