@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.commands.terminal import HOSTILE
+from tests.e2e.commands.test_demo import installed  # noqa: F401 (a fixture)
 from tests.harness import eventually, scaled, script
 from tests.harness.git_server import git
 from tests.harness.sessions import CLAUDE_REQUEST_USD, Session, unique
@@ -259,6 +260,13 @@ def test_hostile_words_stay_text(batch):
     for name in ("results.csv", batch.files[0]):
         assert r"\x1b[2J" in (text := (batch.out / name).read_text())
         assert "\x1b" not in text
+
+
+def test_it_runs_from_a_wheel(pooled, new_shell, installed):  # noqa: F811
+    batch = Batch(pooled, new_shell(pooled.settings, program=installed))
+    batch.write(("name", "prompt"), ("row", WRITE))
+    assert "1 row: 1 succeeded" in batch.start("--set", "check=true").finish().out
+    assert (batch.files, batch.table[0]["check_exit_code"]) == (["patches/row.patch"], "0")
 
 
 def test_bad_input_starts_nothing(batch):

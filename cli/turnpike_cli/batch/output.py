@@ -4,6 +4,7 @@
 """
 
 import fcntl
+import glob
 import json
 import os
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from turnpike_core.values.text import printable
 
 TABLE = "results.csv"
 _STATE, _SUCCEEDED, _OTHERS = ".state", "patches", "failed"
+_OURS = (f"{_SUCCEEDED}/*.patch", f"{_OTHERS}/*.patch", f"{_OTHERS}/*.check.txt", f"{_STATE}/draft-*")
 
 
 class CannotWrite(TurnpikeError):
@@ -91,10 +93,10 @@ class Output:
             if last and last.verdict == "failed" and last.check_output:
                 wanted[f"{_OTHERS}/{standing.job.name}.check.txt"] = last
         with self._writing():
-            for pattern in (f"{_SUCCEEDED}/*.patch", f"{_OTHERS}/*.patch", f"{_OTHERS}/*.check.txt"):
-                for path in self.directory.glob(pattern):
-                    if (name := f"{path.parent.name}/{path.name}") not in wanted:
-                        path.unlink(missing_ok=True)
+            for pattern in _OURS:
+                # `Path.glob` would raise for a folder that is deleted meanwhile.
+                for name in set(glob.glob(pattern, root_dir=self.directory)) - wanted.keys():  # noqa: PTH207
+                    (self.directory / name).unlink(missing_ok=True)
             for name, attempt in wanted.items():
                 if self._shown.get(name) != attempt.id or not (self.directory / name).exists():
                     with suppress(FileNotFoundError):  # `verify` finds a patch that was deleted meanwhile.
@@ -117,11 +119,12 @@ class Output:
         with self._writing():
             for folder in (draft.parent, path.parent):
                 folder.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
+            # If somebody deletes the directory just now, this file has gone with the rest.
+            with suppress(FileNotFoundError), draft.open("wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+                draft.replace(path)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from turnpike_cli.batch.attempts import Attempt, Outcome, Standing, total
 from turnpike_cli.batch.output import TABLE, Output
-from turnpike_cli.terminal import line, print_table, say, table
+from turnpike_cli.terminal import line, out, print_table, say, table
 from turnpike_core.contract.replies import WarningFields
 from turnpike_core.values.amounts import counted, dollars, duration
 from turnpike_core.values.jsonio import JsonObject
@@ -16,6 +16,7 @@ from turnpike_core.values.text import printable
 
 _CELL_CHARACTERS = 30_000  # Excel holds 32,767 in a cell.
 _BRIEF_CHARACTERS = 240
+_COLUMN_CHARACTERS = 72
 _STYLES = {"succeeded": "green", "running": "yellow", "incomplete": "yellow", "pending": "dim"}
 
 
@@ -90,7 +91,13 @@ def show(standings: list[Standing], former: list[Attempt], output: Output) -> No
         files = "" if row.files_changed is None else row.files_changed
         time = "" if row.seconds is None else duration(row.seconds * 1000)
         cost = "" if row.cost_usd is None else dollars(row.cost_usd)
-        cells = files, row.attempts, time, cost, brief(row.detail)
+        cells = (
+            files,
+            row.attempts,
+            time,
+            cost,
+            brief(row.detail, _COLUMN_CHARACTERS if out.is_terminal else _BRIEF_CHARACTERS),
+        )
         made.add_row(line(row.line, "dim"), line(row.name), styled(row.outcome), *map(line, cells))
     print_table(made)
     summary = tally(standings)
@@ -112,8 +119,8 @@ def styled(outcome: Outcome) -> Text:
     return line(outcome, _STYLES.get(outcome, "red"))
 
 
-def brief(text: str) -> str:
-    return _shortened(" ".join(text.split()), _BRIEF_CHARACTERS)
+def brief(text: str, limit: int = _BRIEF_CHARACTERS) -> str:
+    return _shortened(" ".join(text.split()), limit)
 
 
 def _shortened(text: str, limit: int) -> str:

@@ -1,6 +1,7 @@
 """`turnpike batch`."""
 
 import asyncio
+import json
 import sys
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -58,7 +59,7 @@ def _encoding(context: click.Context, parameter: click.Parameter, name: str | No
 @click.option(
     "-j", "--jobs", "limit", type=click.IntRange(1), metavar="N", default=4, help="Rows at once. [default: 4]"
 )
-@click.option("-o", "--out", type=click.Path(path_type=Path), metavar="DIR", help="[default: ./FILE.out]")
+@click.option("-o", "--out", type=click.Path(path_type=Path), metavar="DIR", help="Write here. [default: ./FILE.out]")
 @click.option("--round", "round_", metavar="NAME", default="", help="Do every row anew, once for each new name.")
 @click.option("--dry-run", is_flag=True, help="Show where each row stands. Start nothing, and write nothing.")
 @click.option("--stop", is_flag=True, help="Stop the rows that still run, and start none.")
@@ -108,7 +109,8 @@ def batch(
     if flags["prompt"] is not None:
         flags["prompt"] = read_prompt(flags["prompt"])
     fields = {name: value for name, value in flags.items() if value is not None} | more
-    cells = {name: tidy(str(fields.pop(name))) for name in COLUMNS if name in fields}
+    given = {name: fields.pop(name) for name in COLUMNS if name in fields}  # `--set check=true` was read as JSON.
+    cells = {name: tidy(value if isinstance(value, str) else json.dumps(value)) for name, value in given.items()}
     if empty := [name for name, cell in cells.items() if not cell]:  # An unset variable must not switch the check off.
         raise click.UsageError(f"--{empty[0]} is empty")
 
