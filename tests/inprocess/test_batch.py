@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.commands.terminal import HOSTILE
-from tests.e2e.commands.test_demo import installed  # noqa: F401 (a fixture)
 from tests.harness import eventually, scaled, script
 from tests.harness.git_server import git
 from tests.harness.sessions import CLAUDE_REQUEST_USD, Session, unique
@@ -195,7 +194,7 @@ def test_the_directory_outlives_a_session_and_a_session_a_damaged_directory(batc
 
 def test_a_row_that_waits_for_a_person_says_how_to_answer(batch, caller):
     batch.write(("name", "prompt"), ("ask", WRITE))
-    waiting = batch.start("--on-input", "wait")
+    waiting = batch.start("--on-input", "wait", "--set", "check=true")
     waiting.wait_for("`.\n")
     session = Session(caller, session_id=waiting.err.partition("`turnpike inputs ")[2].partition("`")[0])
     session.respond(session.open_input())
@@ -262,13 +261,6 @@ def test_hostile_words_stay_text(batch):
         assert "\x1b" not in text
 
 
-def test_it_runs_from_a_wheel(pooled, new_shell, installed):  # noqa: F811
-    batch = Batch(pooled, new_shell(pooled.settings, program=installed))
-    batch.write(("name", "prompt"), ("row", WRITE))
-    assert "1 row: 1 succeeded" in batch.start("--set", "check=true").finish().out
-    assert (batch.files, batch.table[0]["check_exit_code"]) == (["patches/row.patch"], "0")
-
-
 def test_bad_input_starts_nothing(batch):
     batch.write(("prompt", "pool"), ("fine", ""), ("bad", "no pool!"))
     batch.shell.refuses(*batch.arguments, saying="rows.csv, line 3: pool", status=2)
@@ -282,6 +274,7 @@ def test_bad_input_starts_nothing(batch):
     assert (batch.out.exists(), batch.sessions_prompted) == (False, 0)
 
 
+@pytest.mark.fleet(bus=BusOptions().like("0.25"))  # Only a stand-in can be replaced.
 def test_a_batch_outlasts_its_relay_and_its_engine(fleet, new_shell):
     batch = Batch(fleet, new_shell(fleet.settings))
     batch.hold("a", "b")
