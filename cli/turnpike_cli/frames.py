@@ -1,7 +1,6 @@
 """AgentEvent frames as people read them: what the agent says, the tools that it calls, and the start of each result."""
 
 import json
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,31 +25,55 @@ def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") 
     """Print the agent's messages whole to `words`, and its tool calls and results to `work`, cut to the screen."""
     for block in as_objects(as_object(frame.get("message")).get("content")):
         if frame.get("type") == "message_complete" and block.get("type") == "text":
-            _prose(as_text(block.get("text")), words, margin)
+            show_words(as_text(block.get("text")), to=words, margin=margin)
+    if frame.get("type") == "steering_sent":
+        show_prompt(as_text(frame.get("text")), to=work, margin=margin)
     if frame.get("type") == "input_requested":
         show_input(frame, to=work, margin=margin)
     for row in _work(frame):
-        work.print(Text(margin) + row, no_wrap=True, overflow="ellipsis", soft_wrap=not work.is_terminal)
+        work.print(_behind(margin, row), no_wrap=True, overflow="ellipsis", soft_wrap=not work.is_terminal)
 
 
-def show_end(outcome: JsonObject, facts: list[str], *, to: Console, margin: str = "") -> None:
+def show_words(text: str, *, to: Console, margin: str = "", style: str = "") -> None:
+    """Print text, wrapped between words on a terminal and unwrapped in a pipe."""
+    rows = printable(text.replace("\r\n", "\n")).split("\n")
+    if to.is_terminal:
+        rows = [row.plain.rstrip() for row in Text("\n".join(rows)).wrap(to, max(1, to.width - len(margin)))]
+    _print([Text(row, style) for row in rows], to, margin)
+
+
+def show_prompt(text: str, *, to: Console, margin: str = "") -> None:
+    show_words(text.strip("\r\n"), to=to, margin=f"{margin}> ", style="bold")
+
+
+def has_succeeded(outcome: Mapping[str, Any]) -> bool:
+    return not (outcome["is_error"] or outcome["stop_reason"] == "aborted" or _check_status(outcome))
+
+
+def show_end(outcome: Mapping[str, Any], facts: list[str], *, to: Console, margin: str = "") -> None:
     """How a turn ended, from its reply or its stored outcome."""
     if outcome["is_error"]:
         word, style = f"✗ failed ({outcome.get('error_code') or outcome['stop_reason']})", "red"
+    elif outcome["stop_reason"] == "aborted":
+        word, style = "■ stopped", "yellow"
+    elif status := _check_status(outcome):
+        word, style = f"✗ check failed (exit {status})", "red"
     else:
-        word, style = ("■ stopped", "yellow") if outcome["stop_reason"] == "aborted" else ("✓ done", "green")
-    to.print(Text(margin) + line(word, style) + line("".join(f" · {fact}" for fact in facts), "dim"), soft_wrap=True)
+        word, style = "✓ done, check passed" if outcome.get("check") else "✓ done", "green"
+    _print([Text.assemble(line(word, style), line("".join(f" · {fact}" for fact in facts), "dim"))], to, margin)
     if outcome["is_error"] and outcome["result"]:
-        _prose(outcome["result"], to, margin + "  ", "red")
+        show_words(outcome["result"], to=to, margin=margin + "  ", style="red")
+    if _check_status(outcome) and (output := outcome["check"]["output"].rstrip()):
+        show_words(output, to=to, margin=margin + _GUTTER)
     for command in outcome.get("ended_commands", ()):
-        to.print(line(f"{margin}  ended with the turn: {command[:_MAX_WIDTH]}", "yellow"), soft_wrap=True)
+        _print([line(f"  ended with the turn: {command[:_MAX_WIDTH]}", "yellow")], to, margin)
     show_warnings(outcome, to=to, margin=margin + "  ")
 
 
-def show_warnings(outcome: JsonObject, *, to: Console, margin: str = "") -> None:
+def show_warnings(outcome: Mapping[str, Any], *, to: Console, margin: str = "") -> None:
     """What the turn ran without, one line for each. A message may quote an agent or a server."""
     for found in outcome.get("warnings", ()):
-        to.print(line(f"{margin}warning ({found['code']}): {found['message']}", "yellow"), soft_wrap=True)
+        _print([line(f"warning ({found['code']}): {found['message']}", "yellow")], to, margin)
 
 
 def show_input(asked: Mapping[str, Any], *, to: Console, margin: str = "") -> None:
@@ -58,14 +81,14 @@ def show_input(asked: Mapping[str, Any], *, to: Console, margin: str = "") -> No
 
     Each of their rows is behind a gutter, so that no argument can pass for our own words, nor for another argument.
     """
-    to.print(Text(margin) + line(f"? {what_waits(asked)}", "bold yellow"), soft_wrap=True)
+    _print([line(f"? {what_waits(asked)}", "bold yellow")], to, margin)
     rows = [row for name, value in as_object(asked.get("args")).items() for row in _argument(name, value)]
     width, shown = max(2, to.width - len(margin + _GUTTER)), []
     for row in rows:
         first, *others = chop_cells(row.expandtabs(4), width) if to.is_terminal else [row]
-        shown += [margin + _GUTTER + first, *(margin + _WRAPPED_GUTTER + piece for piece in others)]
+        shown += [_GUTTER + first, *(_WRAPPED_GUTTER + piece for piece in others)]
     if shown:
-        say("\n".join(shown), to=to)
+        _print([Text(row) for row in shown], to, margin)
     if to.is_terminal and len(shown) > to.height - _ROWS_AROUND_AN_INPUT:
         say(f"{margin}That is {counted(len(shown), 'row')}: scroll up to see all of it.", "bold yellow", to=to)
 
@@ -76,13 +99,17 @@ def show_how_to_answer(asked: Mapping[str, Any], *, to: Console) -> None:
     say(f"  {command} allow{answers}\n  {command} deny --reason TEXT", "cyan", to=to)
 
 
-def _prose(text: str, to: Console, margin: str, style: str = "") -> None:
-    """Print text, wrapped between words on a terminal and unwrapped in a pipe."""
-    text = text.replace("\r\n", "\n")
-    if to.is_terminal:
-        rows = Text(printable(text)).wrap(to, max(1, to.width - len(margin)))
-        text = "\n".join(row.plain.rstrip() for row in rows)
-    say(textwrap.indent(text, margin), style, to=to)
+def _check_status(outcome: Mapping[str, Any]) -> int:
+    """0 also for a turn that had no check."""
+    return outcome["check"]["exit_code"] if outcome.get("check") else 0
+
+
+def _print(rows: list[Text], to: Console, margin: str) -> None:
+    to.print(Text("\n").join(_behind(margin, row) for row in rows), soft_wrap=True)
+
+
+def _behind(margin: str, row: Text) -> Text:
+    return Text.assemble((margin if row else margin.rstrip(), "dim"), row)
 
 
 def _work(frame: JsonObject) -> list[Text]:

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from turnpike_core.errors import ConfigError, TurnpikeError
 from turnpike_core.runtime.cancellation import keep_cancellations
@@ -24,23 +25,28 @@ COMMANDS = {
     "sessions": "sessions:sessions",
     "status": "sessions:status",
     "tail": "tail:tail",
+    "result": "result:result",
     "stop": "control:stop",
     "inputs": "inputs:inputs",
     "respond": "inputs:respond",
     "turns": "history:turns",
     "fork": "history:fork",
     "rewind": "history:rewind",
+    "diff": "workspace:diff",
     "workspace": "workspace:workspace",
+    "delete": "delete:delete",
     "top": "top:top",
     "spend": "spend:spend",
     "doctor": "doctor:doctor",
     "pause": "control:pause",
     "resume": "control:resume",
+    "drain": "drain:drain",
     "freeze": "control:freeze",
     "thaw": "control:thaw",
     "rotate-epochs": "control:rotate_epochs",
     "import": "migrate:import_",
     "export": "migrate:export",
+    "completion": "completion:completion",
 }
 
 # The summaries are written out here, so that `--help` imports no command.
@@ -60,13 +66,16 @@ SUMMARIES = {
         "sessions": "List sessions.",
         "status": "Show a session and its live turn.",
         "tail": "Print a session's events, or follow them.",
+        "result": "Print a turn's answer, or wait for it.",
         "stop": "Stop a session's turns, or one of them.",
         "inputs": "Show the approvals and questions that wait for a person.",
         "respond": "Answer one of them.",
         "turns": "List a session's turns.",
         "fork": "Start a new session from one of a session's turns.",
         "rewind": "Take a session back to one of its turns.",
+        "diff": "Print what has changed in a session's files, as a patch.",
         "workspace": "Get a session's files out.",
+        "delete": "Delete a session.",
         "import": "Bring in the sessions of a stock worker.",
         "export": "Hand sessions back to a stock worker.",
     },
@@ -76,9 +85,13 @@ SUMMARIES = {
         "doctor": "Check the deployment, and say how to mend each fault.",
         "pause": "Let a pool start no more turns.",
         "resume": "Let a paused pool start turns again.",
+        "drain": "Have a handler finish or hand over its turns, and exit.",
         "freeze": "Keep every blob in place, for a backup.",
         "thaw": "Let unused blobs be deleted again.",
         "rotate-epochs": "Mark every feed as rolled back, after restoring Redis.",
+    },
+    "Your shell": {
+        "completion": "Print the script that completes commands and ids.",
     },
 }
 
@@ -101,6 +114,12 @@ class _Commands(click.Group):
         for title, summaries in SUMMARIES.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """Click's own would import every command for its summary."""
+        summaries = (item for section in SUMMARIES.values() for item in section.items())
+        commands = [CompletionItem(name, help=summary) for name, summary in summaries if name.startswith(incomplete)]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
         # With the default thresholds, collecting garbage takes a tenth of the imports' time, and of a busy service's.

@@ -55,7 +55,7 @@ def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..
         @functools.wraps(command)
         def configured(config: Path | None, **arguments: Any) -> Any:
             flags = {name: value for name in names if (value := arguments.pop(name)) is not None}
-            return command(_load(config, flags, client=shown is not None), **arguments)
+            return command(load_configuration(config, flags, client=shown is not None), **arguments)
 
         decorated: Callable[..., Any] = configured
         for name in reversed(names):
@@ -67,7 +67,7 @@ def with_settings(shown: Collection[str] | None = None) -> Callable[[Callable[..
     return decorate
 
 
-def _load(path: Path | None, flags: dict[str, Any], *, client: bool) -> Configuration:
+def load_configuration(path: Path | None, flags: dict[str, Any], *, client: bool) -> Configuration:
     """People run clients in their own projects, where `./config.yaml` may well be some other program's."""
     try:
         return config_file.load(path, flags)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -15,13 +16,17 @@ from turnpike_core.archive import Waker
 from turnpike_core.blobs import Blobs, open_blobs
 from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
+from turnpike_core.contract.queries import InputsQuery
+from turnpike_core.contract.replies import ListedInput
 from turnpike_core.errors import ArchiveUnavailable, InvalidRequest, StoreUnavailable, TurnpikeError, UnknownSession
+from turnpike_core.queries.inputs import list_inputs
 from turnpike_core.store import Store
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.values.text import quoted
 
 _REDIS_SECONDS = 0.5
+_FAILOVER_SECONDS = 10
 
 
 class BrokerUnavailable(TurnpikeError):
@@ -39,6 +44,11 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
         except StoreUnavailable as error:
             advice = "check TURNPIKE_REDIS_URL, or start `turnpike dev`"
             raise StoreUnavailable(f"{str(error).rstrip('.')}; {advice}") from None
+
+
+def outlast_failover(store: Store) -> None:
+    """From now on wait longer for Redis, as a command should that has reached it and goes on watching."""
+    store.database.patience = _FAILOVER_SECONDS
 
 
 @asynccontextmanager
@@ -88,8 +98,26 @@ async def agent_of_session(store: Store, session_id: str, agent: str | None) -> 
         if session.record or session.expired_at_ms:
             found.append(name)
     if not found:
-        kind = f"{agent} session" if agent else "session"
-        raise UnknownSession(f"there is no {kind} {quoted(session_id)}; `turnpike sessions` lists them")
+        raise unknown_session(session_id, agent)
+    return only_agent(found, f"a session {quoted(session_id)}")
+
+
+def unknown_session(session_id: str, agent: str | None) -> UnknownSession:
+    kind = f"{agent} session" if agent else "session"
+    return UnknownSession(f"there is no {kind} {quoted(session_id)}; `turnpike sessions` lists them")
+
+
+def only_agent(found: list[str], thing: str) -> str:
     if len(found) > 1:
-        raise InvalidRequest(f"{' and '.join(found)} each have a session {quoted(session_id)}; choose with --agent")
+        raise InvalidRequest(f"{' and '.join(found)} each have {thing}; choose with --agent")
     return found[0]
+
+
+async def open_inputs(store: Store, agent: str, session_id: str | None = None) -> AsyncIterator[ListedInput]:
+    cursor: str | None = "0"
+    while cursor:
+        query = InputsQuery.parse({"session_id": session_id, "cursor": cursor})
+        page = await list_inputs(store, agent, query, sys.maxsize)
+        for found in page["inputs"]:
+            yield found
+        cursor = page["next_cursor"]

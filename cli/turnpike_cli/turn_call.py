@@ -115,6 +115,19 @@ class TurnCall:
             await self._show_frames(await self._result(), watcher)
         return reply
 
+    async def start(self, request: JsonObject) -> JsonObject:
+        """Have the turn admitted, and leave it to run. Returns the reply of `<agent>::start`."""
+        payload = request | {"session_id": self.session_id, "turn_id": self.turn_id}
+        try:
+            reply: JsonObject = await ask(self._link, f"{self.agent}::start", payload, repeat_on=OUTAGES)
+        except EngineError as error:
+            raise CallFailed(self._unsure(error.message) if error.code in OUTAGES else error.message) from None
+        except (CallFailed, Disconnected) as error:
+            raise CallFailed(self._unsure(str(error))) from None
+        if reply.get("busy"):
+            raise self._busy()
+        return reply
+
     async def takes_messages(self) -> bool:
         """Waits while a steering message could reach an earlier turn, or begin one ahead of this.
 
@@ -300,6 +313,9 @@ class TurnCall:
             f"session {quoted(self.session_id)} has a live turn; "
             "give --on-busy steer, enqueue or interrupt, or `turnpike stop` it"
         )
+
+    def _unsure(self, why: str) -> str:
+        return f"{why.rstrip('.')}. `turnpike result {self.turn_id}` says if the turn was admitted all the same"
 
     def _may_go_on(self) -> str:
         return f"The turn may go on; `turnpike tail` and `turnpike stop` reach its session, {quoted(self.session_id)}"

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import http.client
 import subprocess
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -195,6 +197,16 @@ class Fleet:
             path.write_text(config if isinstance(config, str) else yaml.safe_dump(config))
             variables["TURNPIKE_CONFIG"] = str(path)
         return variables
+
+
+def fetch(url, token, **headers):
+    """The status and the text with which a web page answers a script that has this token."""
+    address = urlsplit(url)
+    with contextlib.closing(http.client.HTTPConnection(address.netloc, timeout=scaled(30))) as connection:
+        path = address._replace(scheme="", netloc="").geturl() or "/"
+        connection.request("GET", path, headers={"Authorization": f"Bearer {token}", **headers})
+        response = connection.getresponse()
+        return response.status, response.read().decode()
 
 
 def wants_real_engine(options):

@@ -1,4 +1,4 @@
-"""Starting relays, handlers, buses and commands as forks of a process that has imported their code already.
+"""Starting services, buses and commands as forks of a process that has imported their code already.
 
 The imports take more CPU time than most tests ask of a service. A fork is a process like any other, with a session,
 an environment and an exit status of its own. Only `ps` and /proc show the fork server's command and environment.
@@ -27,9 +27,7 @@ _HANDLER = ("turnpike_functions.service", "turnpike_functions.hosts.sandbox.host
 _CONTRACTS = tuple(f"turnpike_core.agents.{name}.contract" for name in AGENTS)
 _SERVICE = ("turnpike_cli.main", "turnpike_cli.commands.services", *_CONTRACTS)
 # `demo` and `dev` always start as a user starts them.
-_SHORT_LIVED = {
-    name: at for name, at in COMMANDS.items() if name not in ("relay", "handler", "web", "batch", "demo", "dev")
-}
+_SHORT_LIVED = {name: at for name, at in COMMANDS.items() if name not in ("relay", "handler", "web", "demo", "dev")}
 _COMMANDS = (
     *dict.fromkeys(f"turnpike_cli.commands.{at.partition(':')[0]}" for at in _SHORT_LIVED.values()),
     *_CONTRACTS,
@@ -38,7 +36,7 @@ _COMMANDS = (
 _IMPORTS = {
     ("turnpike_cli", "relay"): (*_SERVICE, "turnpike_relay.service"),
     ("turnpike_cli", "handler"): (*_SERVICE, *_HANDLER),
-    ("turnpike_cli", "web"): (*_SERVICE, "turnpike_cli.commands.web"),
+    ("turnpike_cli", "web"): (*_SERVICE, "turnpike_web.service"),
     ("turnpike_dev.bus",): ("turnpike_dev.bus", "jsonschema"),
     **{("turnpike_cli", name): _COMMANDS for name in _SHORT_LIVED},
 }

@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from turnpike_cli import completing
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import agent_of_session, announce, open_store
 from turnpike_cli.terminal import err, print_json, say
@@ -22,8 +23,13 @@ _SESSIONS_AT_ONCE = 500  # Batches are small, because a Lua script blocks Redis'
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("session")
-@click.option("--turn", metavar="ID", help="Stop only this turn; those that wait behind it still run.")
+@completing.session_argument
+@click.option(
+    "--turn",
+    metavar="ID",
+    shell_complete=completing.turns,
+    help="Stop only this turn; those that wait behind it still run.",
+)
 @agent_option
 @json_option
 def stop(configuration: Configuration, session: str, turn: str | None, agent: str | None, as_json: bool) -> None:
@@ -53,7 +59,7 @@ async def _stop(settings: Settings, session_id: str, turn_id: str | None, agent:
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("pool", default="default")
+@click.argument("pool", default="default", shell_complete=completing.pools)
 @json_option
 def pause(configuration: Configuration, pool: str, as_json: bool) -> None:
     """Let a pool start no more turns. Running ones finish, and new ones queue."""
@@ -66,7 +72,7 @@ def pause(configuration: Configuration, pool: str, as_json: bool) -> None:
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("pool", default="default")
+@click.argument("pool", default="default", shell_complete=completing.pools)
 @json_option
 def resume(configuration: Configuration, pool: str, as_json: bool) -> None:
     """Let a paused pool start turns again.

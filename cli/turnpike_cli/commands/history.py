@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import click
 
+from turnpike_cli import completing
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.servers import BrokerUnavailable, agent_of_session, open_broker, open_store
 from turnpike_cli.terminal import line, note, print_json, print_table, say, table
@@ -18,6 +19,7 @@ from turnpike_core.contract.queries import ForkRequest, RewindRequest, TurnsQuer
 from turnpike_core.contract.replies import ListedTurn
 from turnpike_core.queries.turns import list_turns
 from turnpike_core.store.keys import session_key
+from turnpike_core.store.unmirrored import Change
 from turnpike_core.values.amounts import dollars, duration
 from turnpike_core.values.text import quoted
 
@@ -26,7 +28,7 @@ _PROMPT_CHARACTERS = 60
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("session")
+@completing.session_argument
 @agent_option
 @json_option
 def turns(configuration: Configuration, session: str, agent: str | None, as_json: bool) -> None:
@@ -72,9 +74,14 @@ def _row(turn: ListedTurn) -> tuple[str, ...]:
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("session")
+@completing.session_argument
 @click.argument("new_session", required=False)
-@click.option("--after", metavar="TURN", help="The last turn that the fork has; by default the last not undone.")
+@click.option(
+    "--after",
+    metavar="TURN",
+    shell_complete=completing.turns,
+    help="The last turn that the fork has; by default the last not undone.",
+)
 @agent_option
 @json_option
 def fork(
@@ -92,15 +99,23 @@ def fork(
     async def run() -> bool:
         async with open_store(configuration.settings) as store:
             found = await agent_of_session(store, session, agent)
-            return await store.history.fork(found, session, fork_id, request.after_turn_id)
+            files = await store.history.fork(found, session, fork_id, request.after_turn_id)
+            await store.unmirrored.add(found, Change(fork_id))
+            return files
 
     _report(f"Forked session {quoted(session)} as {quoted(fork_id)}.", fork_id, asyncio.run(run()), as_json)
 
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("session")
-@click.option("--after", metavar="TURN", required=True, help="The last turn that the session keeps.")
+@completing.session_argument
+@click.option(
+    "--after",
+    metavar="TURN",
+    shell_complete=completing.turns,
+    required=True,
+    help="The last turn that the session keeps.",
+)
 @agent_option
 @json_option
 def rewind(configuration: Configuration, session: str, after: str, agent: str | None, as_json: bool) -> None:
@@ -111,6 +126,7 @@ def rewind(configuration: Configuration, session: str, after: str, agent: str | 
         async with open_store(configuration.settings) as store:
             found = await agent_of_session(store, session, agent)
             files = await store.history.rewind(found, session, request.after_turn_id)
+            await store.unmirrored.add(found, Change(session))
         with suppress(BrokerUnavailable):  # Without the news, handlers drop their copies when they next look.
             async with open_broker(configuration.settings, seconds=1) as broker:
                 await broker.announce_removal(session_key(found, session))

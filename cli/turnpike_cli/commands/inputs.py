@@ -3,19 +3,18 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import click
 
-from turnpike_cli import frames
+from turnpike_cli import completing, frames
 from turnpike_cli.options import SERVERS, json_option, with_settings
-from turnpike_cli.servers import agent_of_session, announce, open_store
+from turnpike_cli.servers import agent_of_session, announce, open_inputs, open_store
 from turnpike_cli.terminal import err, line, note, out, print_json, say
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
-from turnpike_core.contract.queries import InputsQuery, RespondRequest
+from turnpike_core.contract.queries import RespondRequest
 from turnpike_core.contract.replies import ListedInput
 from turnpike_core.errors import UnknownInput, WrongAnswer
 from turnpike_core.queries import inputs as queries
@@ -29,7 +28,7 @@ _DONE = {"allow": "allowed", "deny": "denied"}
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("session", required=False)
+@click.argument("session", required=False, shell_complete=completing.sessions)
 @click.option("--agent", type=click.Choice(list(AGENTS)), help="Only this agent's inputs.")
 @json_option
 def inputs(configuration: Configuration, session: str | None, agent: str | None, as_json: bool) -> None:
@@ -43,7 +42,7 @@ def inputs(configuration: Configuration, session: str | None, agent: str | None,
         async with open_store(configuration.settings) as store:
             chosen = agent if session is None else await agent_of_session(store, session, agent)
             for name in [chosen] if chosen else AGENTS:
-                async for found in _open_inputs(store, name, session):
+                async for found in open_inputs(store, name, session):
                     if as_json:
                         print_json({"agent": name, **found})
                     else:
@@ -53,16 +52,6 @@ def inputs(configuration: Configuration, session: str | None, agent: str | None,
 
     if not asyncio.run(show()) and not as_json:
         note("Nothing waits for an answer.")
-
-
-async def _open_inputs(store: Store, agent: str, session_id: str | None = None) -> AsyncIterator[ListedInput]:
-    cursor: str | None = "0"
-    while cursor:
-        query = InputsQuery.parse({"session_id": session_id, "cursor": cursor})
-        page = await queries.list_inputs(store, agent, query, sys.maxsize)
-        for found in page["inputs"]:
-            yield found
-        cursor = page["next_cursor"]
 
 
 def _show(agent: str, found: ListedInput, *, is_first: bool) -> None:
@@ -77,7 +66,7 @@ def _show(agent: str, found: ListedInput, *, is_first: bool) -> None:
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("input_id", metavar="INPUT")
+@click.argument("input_id", metavar="INPUT", shell_complete=completing.inputs)
 @click.argument("decision", type=click.Choice(list(_DONE)))
 @click.option("--reason", metavar="TEXT", help="Why. The agent is told the reason for a denial.")
 @click.option("--answer", "answers", metavar="TEXT", multiple=True, help="One for each question, in their order.")
@@ -122,7 +111,7 @@ async def _respond(settings: Settings, request: RespondRequest, answers: tuple[s
 
 async def _find(store: Store, input_id: str) -> ListedInput | None:
     for agent in AGENTS:
-        async for found in _open_inputs(store, agent):
+        async for found in open_inputs(store, agent):
             if found["input_id"] == input_id:
                 return found
     return None

@@ -12,14 +12,14 @@ from typing import Any, get_args
 
 import click
 
-from turnpike_cli import frames, keyboard
+from turnpike_cli import completing, frames, keyboard
 from turnpike_cli.caller import open_bus
 from turnpike_cli.conversation import Conversation
 from turnpike_cli.display import Display
 from turnpike_cli.main import INTERRUPTED
 from turnpike_cli.options import ENGINE, json_option, with_settings
 from turnpike_cli.running_dev import RunningDev, with_dev_engine
-from turnpike_cli.terminal import err, note, print_json
+from turnpike_cli.terminal import err, note, print_json, say
 from turnpike_cli.turn_call import TurnCall, Withdrawn
 from turnpike_cli.turn_options import (
     PERMISSION_CAVEATS,
@@ -78,7 +78,13 @@ def _read(name: str) -> bytes:
 @click.command(epilog=PERMISSION_CAVEATS)
 @with_settings(ENGINE)
 @click.argument("prompt")
-@click.option("-s", "--session", metavar="ID", help="Continue this session, or begin it under this id.")
+@click.option(
+    "-s",
+    "--session",
+    metavar="ID",
+    shell_complete=completing.sessions,
+    help="Continue this session, or begin it under this id.",
+)
 @click.option("--agent", type=click.Choice(list(AGENTS)), default=DEFAULT_AGENT, show_default=True)
 @click.option("--model", metavar="MODEL", help="The model to use.")
 @click.option("--cwd", metavar="DIR", help="Work in this directory of the handler's.")
@@ -89,7 +95,7 @@ def _read(name: str) -> bytes:
     "--file", "files", metavar="[PATH=]FILE", multiple=True, callback=_files, help="Copy a file into the workspace."
 )
 @click.option("--image", "images", metavar="FILE", multiple=True, callback=_images, help="Attach an image.")
-@click.option("--pool", metavar="POOL", help="The pool of handlers to run in.")
+@click.option("--pool", metavar="POOL", shell_complete=completing.pools, help="The pool of handlers to run in.")
 @click.option("--account", metavar="NAME", help="Whose money the session spends. Its first turn fixes this.")
 @permission_mode_option
 @click.option(
@@ -103,7 +109,9 @@ def _read(name: str) -> bytes:
     help="What to do with a call that needs a person. [default: as configured, or else wait on a terminal]",
 )
 @input_timeout_option
+@click.option("--check", metavar="CMD", help="A command to run after the turn, which fails unless that exits with 0.")
 @set_option
+@click.option("-d", "--detach", is_flag=True, help="Print the turn's id once it is admitted, and leave it to run.")
 @json_option
 def run(
     configuration: Configuration,
@@ -114,6 +122,7 @@ def run(
     repo: str | None,
     ref: str | None,
     more: JsonObject,
+    detach: bool,
     as_json: bool,
     **fields: Any,
 ) -> None:
@@ -125,7 +134,7 @@ def run(
     On a terminal it asks you about each call that needs a person, and a line that you type steers the turn.
 
     The agent's words go to stdout and all else to stderr; with --json, stdout has only the reply. Exits with 1 if the
-    turn fails.
+    turn or its --check fails.
     """
     if ref and not repo:
         raise click.UsageError("--ref needs --repo")
@@ -140,7 +149,7 @@ def run(
     fields |= {"prompt": prompt, "workspace": repo and {"repo": repo, "ref": ref}}
     request = {name: value for name, value in fields.items() if value is not None} | more
     here = dev is not None and not (dev.sandboxed or workspace or request.keys() & {"cwd", "workspace", "files"})
-    sys.exit(asyncio.run(_run(settings, dev, agent, session, request, here=here, as_json=as_json)))
+    sys.exit(asyncio.run(_run(settings, dev, agent, session, request, here=here, detach=detach, as_json=as_json)))
 
 
 async def _run(
@@ -151,6 +160,7 @@ async def _run(
     request: JsonObject,
     *,
     here: bool,
+    detach: bool,
     as_json: bool,
 ) -> int:
     async with open_bus(settings, "start `turnpike dev`, or set III_URL") as link:
@@ -160,6 +170,9 @@ async def _run(
             request["cwd"] = str(Path.cwd())
         if dev and dev.scripted:
             note("The model is scripted, as `turnpike dev --scripted` asked.")
+        if detach:
+            _report_start(await turn.start(request), agent, as_json=as_json)
+            return 0
         contract, shutdown = AGENTS[agent].contract, on_signals()
         try:
             with Display(agent, silent=as_json) as display, ExitStack() as stack:
@@ -186,9 +199,24 @@ async def _run(
         if not session:
             which = "" if agent == DEFAULT_AGENT else f" --agent {agent}"
             note(f'Continue with: turnpike run{which} -s {turn.session_id} "..."')
-    if reply["stop_reason"] == "aborted":
-        return INTERRUPTED if shutdown.asked.is_set() else 1
-    return 1 if reply["is_error"] else 0
+    if reply["stop_reason"] == "aborted" and shutdown.asked.is_set():
+        return INTERRUPTED
+    if not frames.has_succeeded(reply):
+        return 1
+    if request.get("check") and "check" not in reply:
+        say("The check did not run after this turn, which began as a message or came to an earlier release.", to=err)
+        return 1
+    return 0
+
+
+def _report_start(reply: JsonObject, agent: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json(reply)
+        return
+    say(reply["turn_id"])
+    which = "" if agent == DEFAULT_AGENT else f" --agent {agent}"
+    note(f"Follow it with: turnpike tail -f{which} {shlex.quote(reply['session_id'])}")
+    note(f"Wait for it with: turnpike result --wait {reply['turn_id']}")
 
 
 async def _may_offer_to_wait(link: Link, agent: str, request: JsonObject, config_id: str) -> bool:

@@ -11,18 +11,19 @@ import click
 from rich.table import Table
 from rich.text import Text
 
+from turnpike_cli import completing
 from turnpike_cli.options import SERVERS, agent_option, json_option, milliseconds, with_settings
-from turnpike_cli.servers import agent_of_session, open_store
+from turnpike_cli.servers import agent_of_session, open_inputs, open_store
 from turnpike_cli.terminal import STATUS_STYLES, facts, line, note, print_json, print_table, table
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
-from turnpike_core.contract.queries import MAX_PAGE, InputsQuery, SessionsQuery
+from turnpike_core.contract.queries import MAX_PAGE, SessionsQuery
+from turnpike_core.contract.replies import ResultReply, TurnStatus
 from turnpike_core.errors import UnknownCursor
 from turnpike_core.queries import sessions as queries
 from turnpike_core.queries.describing import what_waits
 from turnpike_core.queries.diagnosis import HELD_BY_ACCOUNT, why_queued
-from turnpike_core.queries.inputs import list_inputs
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.turns import expired, unknown_pool
@@ -40,10 +41,16 @@ def _time_ago(context: click.Context, parameter: click.Parameter, text: str | No
 @with_settings(SERVERS)
 @click.option("--agent", type=click.Choice(list(AGENTS)), help="Only this agent's sessions.")
 @click.option("--status", type=click.Choice(list(STATUS_STYLES)), help="Only sessions with this status.")
-@click.option("--pool", metavar="POOL", help="Only sessions of this pool.")
+@click.option("--pool", metavar="POOL", shell_complete=completing.pools, help="Only sessions of this pool.")
 @click.option("--account", metavar="NAME", help="Only sessions of this account.")
 @click.option("--starting-with", metavar="TEXT", help="Only sessions whose id starts with this.")
-@click.option("--parent", "parent_session_id", metavar="SESSION", help="Only children of this session.")
+@click.option(
+    "--parent",
+    "parent_session_id",
+    metavar="SESSION",
+    shell_complete=completing.sessions,
+    help="Only children of this session.",
+)
 @click.option("--since", "updated_since_ms", metavar="TIME", callback=_time_ago, help="Only those changed within: 2h.")
 @click.option("--limit", type=click.IntRange(min=1), default=100, metavar="N", help="The page's size. [default: 100]")
 @click.option("--all", "everything", is_flag=True, help="Every page.")
@@ -137,7 +144,7 @@ def _listing(records: list[JsonObject]) -> Table:
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("session")
+@completing.session_argument
 @agent_option
 @json_option
 def status(configuration: Configuration, session: str, agent: str | None, as_json: bool) -> None:
@@ -174,18 +181,21 @@ async def _status(settings: Settings, session_id: str, agent: str | None) -> tup
     async with open_store(settings) as store:
         agent = await agent_of_session(store, session_id, agent)
         found = await queries.status(store, AGENTS[agent].contract, session_id)
-        turn, why = found.get("turn"), None
-        if turn and turn.get("held_by") == "account":
-            why = HELD_BY_ACCOUNT
-        elif turn and turn["state"] == "queued":
-            why = why_queued(await store.fleet.overview(), turn["pool"], agent)
-        elif turn and turn["state"] == "needs_input":
-            query = InputsQuery.parse({"session_id": session_id})
-            for asked in (await list_inputs(store, agent, query, sys.maxsize))["inputs"]:
-                why = f"{what_waits(asked)}; `turnpike inputs {shlex.quote(session_id)}` shows how to answer"
+        why = await why_held_up(store, agent, session_id, found["turn"]) if "turn" in found else None
     if not found["record"]:
         raise expired(session_id, found.get("expired_at_ms") or int(time.time() * 1000))
     return {"agent": agent, **found}, why
+
+
+async def why_held_up(store: Store, agent: str, session_id: str, turn: TurnStatus | ResultReply) -> str | None:
+    if turn.get("held_by") == "account":
+        return HELD_BY_ACCOUNT
+    if turn["state"] == "queued":
+        return why_queued(await store.fleet.overview(), turn["pool"], agent)
+    if turn["state"] == "needs_input":
+        async for asked in open_inputs(store, agent, session_id):
+            return f"{what_waits(asked)}; `turnpike inputs {shlex.quote(session_id)}` shows how to answer"
+    return None
 
 
 def _turn_state(turn: JsonObject) -> str:

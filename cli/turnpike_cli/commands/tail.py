@@ -5,28 +5,26 @@ from collections.abc import AsyncIterator
 
 import click
 
-from turnpike_cli import frames
+from turnpike_cli import completing, frames
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
-from turnpike_cli.servers import agent_of_session, open_store
-from turnpike_cli.terminal import err, note, out, print_json
+from turnpike_cli.servers import agent_of_session, open_store, outlast_failover
+from turnpike_cli.story import Story
+from turnpike_cli.terminal import err, note, print_json
 from turnpike_core.config.config_file import Configuration
-from turnpike_core.contract.turns import Closing
 from turnpike_core.errors import UnknownCursor, UnknownSession
 from turnpike_core.store import Store
 from turnpike_core.store.effects import FeedName
 from turnpike_core.store.feeds import Page
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.turns import expired
-from turnpike_core.values.amounts import dollars
 from turnpike_core.values.text import quoted
 
 _POLL_SECONDS = 0.1
-_FAILOVER_SECONDS = 10  # With --follow, a read waits this long for Redis.
 
 
 @click.command()
 @with_settings(SERVERS)
-@click.argument("session")
+@completing.session_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing events as they come, until Ctrl-C.")
 @click.option("-n", "--last", type=click.IntRange(0, 2**40), metavar="N", help="Begin with the last N events.")
 @click.option("--from-seq", type=click.IntRange(0, 2**40), metavar="SEQ", help="Begin with this event.")
@@ -43,7 +41,7 @@ def tail(
     agent: str | None,
     as_json: bool,
 ) -> None:
-    """Print a session's events: all that are stored, unless told where to begin.
+    """Print a session's prompts and events with their times: all that are stored, unless told where to begin.
 
     With --json each line is one whole event, in the envelope that a bound function receives.
     """
@@ -58,36 +56,34 @@ def tail(
             start = from_seq or 0 if last is None else max(0, length - last)
             if start > length:
                 raise UnknownCursor(f"--from-seq {start} is past the end of the {feed} feed, which is {length}")
-            async for page in _pages(store, owner, session, feed, start, follow=follow):
-                for seq, event in enumerate(page.events, page.first):
-                    if as_json or raw:
-                        print_json(page.envelope(owner, session, seq) if as_json else event)
-                        if seq in page.closings:  # The closing frames do not carry the turn's warnings.
-                            frames.show_warnings(page.closings[seq].outcome.model_dump(), to=err)
-                    elif seq in page.closings:
-                        _show_end(page.closings[seq])
-                    else:
-                        frames.show(event, words=out, work=out)
+            story = Story(store, owner, session)
+            async for page, live_turn_id in _pages(store, owner, session, feed, start, follow=follow):
+                if as_json or raw:
+                    _print_whole(page, owner, session, in_envelopes=as_json)
+                else:
+                    await story.show(page, live_turn_id)
 
     asyncio.run(read())
 
 
 async def _pages(
     store: Store, agent: str, session_id: str, feed: FeedName, start: int, *, follow: bool
-) -> AsyncIterator[Page]:
+) -> AsyncIterator[tuple[Page, str | None]]:
+    """Each page comes with the turn that was live just before it was read."""
     epoch = ""
     while True:
+        live = (await store.sessions.read(session_key(agent, session_id))).live
         page = await _read(store, agent, session_id, feed, start)
         if (epoch and page.epoch != epoch) or page.length < start:
             note("The feed has expired or was rolled back; reading it again from its start.")
             epoch, start = "", 0
             continue
-        yield page
+        yield page, live.turn_id if live else None
         epoch, start = page.epoch, page.next
         if start >= page.length:
             if not follow:
                 return
-            store.database.patience = _FAILOVER_SECONDS
+            outlast_failover(store)
             await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -100,7 +96,8 @@ async def _read(store: Store, agent: str, session_id: str, feed: FeedName, start
     return reading.pages[0]
 
 
-def _show_end(closing: Closing) -> None:
-    outcome = closing.outcome
-    frames.show_end(outcome.model_dump(), [dollars(outcome.cost_usd)] if outcome.cost_usd else [], to=out)
-    out.print()
+def _print_whole(page: Page, agent: str, session_id: str, *, in_envelopes: bool) -> None:
+    for seq, event in enumerate(page.events, page.first):
+        print_json(page.envelope(agent, session_id, seq) if in_envelopes else event)
+        if seq in page.closings:  # The closing frames do not carry the turn's warnings.
+            frames.show_warnings(page.closings[seq].outcome.model_dump(), to=err)

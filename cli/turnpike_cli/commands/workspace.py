@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import click
 
+from turnpike_cli import completing
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.running_dev import with_dev_servers
 from turnpike_cli.servers import agent_of_session, open_blob_store, open_store
@@ -31,7 +32,12 @@ from turnpike_core.values.units import MiB
 _MAX_BYTES = 256 * MiB
 
 _with_servers = with_settings((*SERVERS, "blob_url"))
-_turn_option = click.option("--turn", metavar="ID", help="The files as this turn left them, and not as last saved.")
+_turn_option = click.option(
+    "--turn",
+    metavar="ID",
+    shell_complete=completing.turns,
+    help="The files as this turn left them, and not as last saved.",
+)
 
 
 @click.group()
@@ -44,7 +50,7 @@ def workspace() -> None:
 
 @workspace.command()
 @_with_servers
-@click.argument("session")
+@completing.session_argument
 @click.argument("path", default="")
 @_turn_option
 @agent_option
@@ -77,7 +83,7 @@ def ls(
 
 @workspace.command()
 @_with_servers
-@click.argument("session")
+@completing.session_argument
 @click.argument("path")
 @_turn_option
 @agent_option
@@ -101,8 +107,8 @@ def cat(configuration: Configuration, session: str, path: str, turn: str | None,
 
 @workspace.command()
 @_with_servers
-@click.argument("session")
-@click.option("--turn", metavar="ID", help="Only this turn's changes.")
+@completing.session_argument
+@click.option("--turn", metavar="ID", shell_complete=completing.turns, help="Only this turn's changes.")
 @agent_option
 @json_option
 def diff(configuration: Configuration, session: str, turn: str | None, agent: str | None, as_json: bool) -> None:
@@ -127,7 +133,7 @@ def diff(configuration: Configuration, session: str, turn: str | None, agent: st
 
 @workspace.command()
 @_with_servers
-@click.argument("session")
+@completing.session_argument
 @click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
 @_turn_option
 @agent_option

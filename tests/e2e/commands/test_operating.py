@@ -1,6 +1,7 @@
 """The commands that read and steer sessions and pools. All of them run here while the engine is down."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -57,7 +58,7 @@ def test_sessions_are_listed_filtered_and_paged(shell):
 
 
 def test_tail_prints_a_feed_for_people_or_whole(shell):
-    text = shell.run("tail", ODD).out
+    text = re.sub(r"(?m)^\d\d:\d\d:\d\d ", "", shell.run("tail", ODD).out)
     assert f"  └ \\x1b[2Jwritten\n{SHOWN}\n✓ done · $0.0012\n" in text
 
     events = [json.loads(line) for line in shell.run("tail", ODD, "--json", "--last", 3).out.splitlines()]
