@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.harness import eventually, script
+from tests.harness import eventually, scaled, script
 from tests.harness.fake_agent import answer
 from tests.harness.sessions import ABORTED, CLAUDE_REQUEST_USD, ENDED, Session, ending, failed, refused
 from tests.harness.waiting import until
@@ -176,7 +176,7 @@ HOLDING = f"{sys.executable} -ISc 'import time; held = b\"x\" * (40 << 20); time
 @pytest.mark.parametrize(
     ("limit", "value", "command"),
     [
-        ("setup_seconds", 1, "sleep 60"),
+        ("setup_seconds", scaled(1), "sleep 60"),
         ("max_turn_memory_bytes", 20 << 20, HOLDING),
         ("max_session_disk_bytes", 1_000_000, "head -c 2000000 /dev/urandom > large; sleep 60"),
     ],
