@@ -8,6 +8,7 @@ redis_url: redis://127.0.0.1:6379
 pool: default
 slots: 4
 agents: [claude, codex] # add pi or opencode once its CLI is installed; see docs/pi.md and docs/opencode.md
+web_port: 49180 # of `turnpike web`; keep web_token out of any file that a handler's agents can read
 
 # All that follows only seeds the engine's configuration worker, once. Later, change it there.
 

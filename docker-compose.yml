@@ -2,6 +2,7 @@
 #
 #   printf 'REDIS_PASSWORD=%s\nNATS_PASSWORD=%s\n' $(openssl rand -hex 24) $(openssl rand -hex 24) >> .env
 #   docker compose up --build --detach --scale handler=3
+#   docker compose up --build --detach web && docker compose logs web    # the web page, and its link
 name: turnpike
 
 x-environment: &environment
@@ -58,6 +59,23 @@ services:
       ANTHROPIC_API_KEY:
       CLAUDE_CODE_OAUTH_TOKEN:
       CODEX_API_KEY:
+
+  web:
+    <<: *turnpike
+    profiles: [web]
+    command: [web]
+    environment:
+      <<: *environment
+      TURNPIKE_WEB_HOST: 0.0.0.0
+      TURNPIKE_WEB_PORT: 49180
+      TURNPIKE_WEB_NAMES:
+      TURNPIKE_WEB_TOKEN: # without it, each start makes one and logs its link
+    ports: # the page has no TLS, and whoever has its token can run any command on the handlers
+      - 127.0.0.1:49180:49180
+    stop_grace_period: 10s
+    depends_on: # it works without the engine
+      nats: { condition: service_healthy }
+      redis: { condition: service_healthy }
 
   engine:
     image: iiidev/iii:${III_VERSION:-0.25.0} # from 0.26 on, callers must observe events, and cannot bind to them

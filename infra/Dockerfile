@@ -1,4 +1,4 @@
-# One image for relays and handlers. From the repository's root: docker build -f infra/Dockerfile -t turnpike .
+# One image for all services. From the repository's root: docker build -f infra/Dockerfile -t turnpike .
 # With --build-arg WITH_PI=true, it also has pi and Node.js, and with WITH_OPENCODE=true, OpenCode.
 ARG WITH_PI=false
 ARG WITH_OPENCODE=false

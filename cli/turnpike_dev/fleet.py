@@ -52,8 +52,8 @@ class LocalFleet:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def reserve_port(self) -> int:
-        return self._ports.enter_context(reserved_port())
+    def reserve_port(self, preferred: int | None = None) -> int:
+        return self._ports.enter_context(reserved_port(preferred))
 
     def add(self, process: P) -> P:
         if process.name in self.processes:

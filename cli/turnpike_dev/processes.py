@@ -24,16 +24,18 @@ class StartFailed(TurnpikeError):
 
 
 @contextlib.contextmanager
-def reserved_port() -> Iterator[int]:
-    """A free TCP port that no other process gets from this function until the block ends.
+def reserved_port(preferred: int | None = None) -> Iterator[int]:
+    """A free TCP port, the `preferred` one if it can be, that no other process gets from here until the block ends.
 
     The reservation is the UDP port of the same number: it stays out of the server's way, and ends with this process.
     """
-    for port in random.SystemRandom().sample(_PORTS, 200):
+    for port in filter(None, (preferred, *random.SystemRandom().sample(_PORTS, 200))):
         with socket.socket(type=socket.SOCK_DGRAM) as reservation:
             try:
                 reservation.bind(("127.0.0.1", port))
                 with socket.socket() as probe:
+                    # The connections of an earlier run, which may still be closing, do not keep a server from its port.
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, port == preferred)
                     probe.bind(("127.0.0.1", port))
             except OSError:
                 continue

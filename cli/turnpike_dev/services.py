@@ -64,8 +64,9 @@ class WebService(Service):
     def __init__(
         self, directory: Path, port: int, environment: Mapping[str, str], settings: Mapping[str, object]
     ) -> None:
-        self.token = str(settings.get("web_token") or secrets.token_urlsafe())
-        self.page_url = f"http://127.0.0.1:{settings['web_port']}"
+        self.token = str(settings.get("web_token") or secrets.token_urlsafe(24))
+        self.page_port = int(str(settings["web_port"]))
+        self.page_url = f"http://127.0.0.1:{self.page_port}"
         self.link = f"{self.page_url}/?{urlencode({'token': self.token})}"
         """The address that signs a browser in."""
         super().__init__("web", directory, port, environment, {**settings, "web_token": self.token})

@@ -13,11 +13,11 @@ engine:
 # A Secret of yours with the keys redis-url and nats-url, and if needed iii-token, s3-access-key and s3-secret-key.
 existingSecret: turnpike
 
-# Turnpike's configuration file, for relays and handlers alike. The chart adds the pools' names to it.
+# Turnpike's configuration file, for all pods alike. The chart adds the pools' names to it.
 # For pi or OpenCode, build the image with WITH_PI=true or WITH_OPENCODE=true, and name it in `agents` here.
 config: {}
 
-# `relay`, `handler` and each pool also take these keys of a container or a pod, as Kubernetes defines them:
+# `relay`, `web`, `handler` and each pool also take these keys of a container or a pod, as Kubernetes defines them:
 #   env (as a map, each value a string or a `valueFrom`), envFrom, volumeMounts, volumes, nodeSelector, tolerations,
 #   affinity, topologySpreadConstraints, priorityClassName, runtimeClassName, serviceAccountName, podLabels,
 #   podAnnotations; and `image`, with any of the keys above.
@@ -32,6 +32,21 @@ relay:
   # Requested unless `resources` names ephemeral-storage. The cache of workspaces (max_relay_cache_bytes) is in /tmp,
   # which is an emptyDir unless you mount another volume there.
   ephemeralStorage: 5Gi
+
+# The web page. Whoever has its token can run commands on the handlers.
+web:
+  enabled: false
+  # A Secret of yours with the key `token`, of 16 characters or more. Give it to no handler.
+  existingSecret: turnpike-web
+  names: []          # the host names of your Ingress or Gateway; `kubectl port-forward` needs none
+  replicas: 1
+  drainSeconds: 10
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  securityContext:
+    readOnlyRootFilesystem: true
+  ephemeralStorage: 5Gi  # for the same cache as a relay's
 
 # What each pool has unless it says otherwise. Maps are merged, and lists replaced.
 handler:
@@ -85,6 +100,8 @@ networkPolicy:
   # Who may reach the HTTP port: KEDA the relays', and Prometheus all.
   kedaNamespace: keda
   monitoringNamespace: monitoring
+  # Who may reach the web page, as a policy's `from`: your ingress controller. `kubectl port-forward` needs no entry.
+  webFrom: []
   # Where handlers, and so agents, may connect. By default anywhere but the addresses where clouds hand out
   # credentials. A narrower list must allow DNS, Redis, NATS and the model's API.
   handlerEgress:

@@ -1,4 +1,4 @@
-# The relays' and handlers' configuration file; see docs/configuration.md.
+# The services' configuration file; see docs/configuration.md. Agents can read it, so web_token belongs in .env.
 # The agents' sections seed the engine's configuration once. Change them there afterwards.
 
 codex:

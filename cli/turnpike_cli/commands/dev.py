@@ -28,7 +28,7 @@ from turnpike_cli.terminal import facts, line, out, print_table, say, working
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
-from turnpike_core.errors import TurnpikeError
+from turnpike_core.errors import ConfigError, TurnpikeError
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.values.amounts import counted
 from turnpike_core.values.text import quoted
@@ -38,31 +38,33 @@ from turnpike_dev.environment import scripted_seeds
 from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.model import ScriptedModel
 from turnpike_dev.processes import Process
-from turnpike_dev.services import Service
+from turnpike_dev.services import Service, WebService
 from turnpike_functions.health import NOT_CHECKED
+from turnpike_web.access import link
 
 _HANDLERS = ("a", "b")
+_CONFIG = "config.yaml"
 _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 5
 _CRASH_LOOP_SECONDS = 5
 _DEFAULTS = {"lease_seconds": 5, "drain_seconds": 8}
 # These settings describe another deployment's servers or a single process, so dev's services do not get them.
 _NOT_PASSED_ON = re.compile(
-    r"(redis|nats|tls|blob|s3|http|exit)_.*|(agent_)?engine_url|name|pool|data_dir|workspace_root|log_format"
+    r"(redis|nats|tls|blob|s3|http|web|exit)_.*|(agent_)?engine_url|name|pool|data_dir|workspace_root|log_format"
 )
 _EXECUTABLES = {entry.executable_setting for entry in AGENTS.values()}
 _LEVEL_STYLES = {"warning": "yellow", "error": "red", "critical": "red"}
 
 
 @click.command()
-@with_settings((*ENGINE, "take_over", "agents", "slots", "isolation", "data_dir", "log_level"))
+@with_settings((*ENGINE, "take_over", "agents", "slots", "isolation", "web_port", "data_dir", "log_level"))
 @click.option("--scripted", is_flag=True, help="Use a scripted model and a clean home: no key, and nothing is spent.")
 @click.option("--join", is_flag=True, help="With --scripted: join the engine at III_URL all the same.")
 @click.option(
     "--stand-in", type=click.Choice(list(VERSIONS)), default="0.23", help="The engine that a stand-in bus imitates."
 )
 def dev(configuration: Configuration, scripted: bool, join: bool, stand_in: str) -> None:
-    """Run Redis, NATS, a relay and two handlers on loopback, with your own logins to the agents.
+    """Run Redis, NATS, a relay, two handlers and the web page on loopback, with your own logins to the agents.
 
     It joins the engine at III_URL if one answers, and else starts a stand-in bus there. The other commands find it by
     themselves. Sessions are kept for its next run. Ctrl-C stops all of it.
@@ -79,16 +81,18 @@ def dev(configuration: Configuration, scripted: bool, join: bool, stand_in: str)
         model = stack.enter_context(ScriptedModel(record=False)) if scripted else None
         fleet = LocalFleet(dev_directory(settings) / ("scripted" if scripted else "live"))
         stack.callback(fleet.close, grace=settings.drain_seconds + 1)
-        with working("Starting Redis, NATS, a relay and two handlers"):
+        web_port = _web_port(fleet, settings)
+        with working("Starting Redis, NATS, a relay, two handlers and the web page"):
             ours = _start_servers(fleet, settings, None if joined else BusOptions().like(stand_in))
             services = _start_services(fleet, configuration, model)
+            services.append(web := _start_web(fleet, settings, web_port))
             stack.callback(_stop_turns, ours)
             logs = _MergedLog(services)
             _wait_until_serving(services, ours, logs)
             if sandboxed:
                 problems = asyncio.run(_handlers_problems(ours))
         stack.enter_context(publish_addresses(settings, _describe(settings, ours, scripted=scripted)))
-        _welcome(fleet, ours, problems, scripted=scripted, stand_in=None if joined else stand_in)
+        _welcome(fleet, web, ours, problems, scripted=scripted, stand_in=None if joined else stand_in)
         try:
             _keep_running(fleet, logs)
         except KeyboardInterrupt:
@@ -159,7 +163,7 @@ def _start_services(fleet: LocalFleet, configuration: Configuration, model: Scri
     seeds = configuration.live.model_dump(mode="json", exclude_unset=True)
     for name, section in configuration.agents.items():
         seeds[name] = section.model_dump(mode="json", exclude_unset=True)
-    path = fleet.directory / "config.yaml"
+    path = fleet.directory / _CONFIG
     path.write_text(yaml.safe_dump(scripted_seeds(seeds) if model else seeds))
     variables = {"TURNPIKE_CONFIG": str(path)}
 
@@ -170,6 +174,24 @@ def _start_services(fleet: LocalFleet, configuration: Configuration, model: Scri
         else:
             services.append(fleet.add_handler(name, launch.own_environment() | variables))
     return services
+
+
+def _web_port(fleet: LocalFleet, settings: Settings) -> int:
+    if "web_port" not in settings.model_fields_set:
+        return fleet.reserve_port(preferred=settings.web_port)
+    try:
+        with socket.create_server(("127.0.0.1", port := settings.web_port)):
+            return port
+    except OSError as error:
+        why = os.strerror(error.errno or 0)
+        raise ConfigError(f"the web page cannot have port {port} ({why}); choose another --web-port") from None
+
+
+def _start_web(fleet: LocalFleet, settings: Settings, port: int) -> WebService:
+    """Only this process gets the page's settings, since whoever has the token can run commands."""
+    token = settings.web_token and settings.web_token.get_secret_value()
+    own = {"web_port": port, "web_names": settings.web_names, "web_token": token}
+    return fleet.add_web(settings=own, env={"TURNPIKE_CONFIG": str(fleet.directory / _CONFIG)})
 
 
 def _for_child(name: str, value: Any) -> object:
@@ -183,16 +205,16 @@ def _for_child(name: str, value: Any) -> object:
 
 def _wait_until_serving(services: list[Service], settings: Settings, logs: "_MergedLog") -> None:
     """The relay has no time limit, since it may be waiting for a stock worker to leave. Its log then says so."""
-    relay, *handlers = services
+    relay, *others = services
     began = time.monotonic()
-    while not (all(handler.is_ready() for handler in handlers) and asyncio.run(launch.is_serving(relay, settings))):
+    while not (all(other.is_ready() for other in others) and asyncio.run(launch.is_serving(relay, settings))):
         for service in services:
             if not service.running:
                 raise service.failure("exited before it was ready")
             if service is not relay and time.monotonic() - began > service.timeout and not service.is_ready():
                 raise service.failure(f"was not ready after {service.timeout:g} s")
         if settings.isolation == "sandbox":
-            launch.require_an_agent(handlers[0], settings)
+            launch.require_an_agent(others[0], settings)
         logs.print_new_lines(only_problems=True)
         time.sleep(_POLL_SECONDS)
     logs.print_new_lines(only_problems=True)
@@ -213,7 +235,13 @@ def _describe(asked: Settings, ours: Settings, *, scripted: bool) -> RunningDev:
 
 
 def _welcome(
-    fleet: LocalFleet, settings: Settings, problems: dict[str, str], *, scripted: bool, stand_in: str | None
+    fleet: LocalFleet,
+    web: WebService,
+    settings: Settings,
+    problems: dict[str, str],
+    *,
+    scripted: bool,
+    stand_in: str | None,
 ) -> None:
     bus = f"a stand-in for iii {stand_in}" if stand_in else "your iii engine"
     agents = " and ".join(AGENTS[name].contract.title for name in settings.agents if name not in problems)
@@ -231,7 +259,9 @@ def _welcome(
         "Data": str(fleet.directory),
     }
     print_table(facts(rows))
-    out.print(Text.assemble("\nIn another terminal, try ", ('turnpike run "..."', "cyan")))
+    # The link is no row of the table, which would fold it.
+    out.print(Text.assemble("\nOpen ", (link("127.0.0.1", web.page_port, web.token), "cyan")), soft_wrap=True)
+    out.print(Text.assemble("In another terminal, try ", ('turnpike run "..."', "cyan")))
     say("Ctrl-C stops all of it.\n", "dim")
 
 

@@ -1,4 +1,4 @@
-{{/* The pod template of a relay or a handler. Takes the root, the component, its values and, for a handler, its pool. */}}
+{{/* The pod template of any service. Takes the root, the component, its values and, for a handler, its pool. */}}
 {{- define "turnpike.pod" -}}
 {{- $all := .root.Values }}
 {{- $own := .values }}
@@ -51,6 +51,9 @@ spec:
         {{- mustMergeOverwrite (deepCopy $all.securityContext) ($sandbox.securityContext | default dict) ($own.securityContext | default dict) | toYaml | nindent 8 }}
       ports:
         - {name: http, containerPort: 8080}
+        {{- if eq .component "web" }}
+        - {name: page, containerPort: 49180}
+        {{- end }}
       startupProbe:
         httpGet: {path: /healthz, port: http}
         periodSeconds: 1
@@ -83,7 +86,7 @@ spec:
 {{- $mounts = concat $mounts ($sandbox.mounts | default list) (.values.volumeMounts | default list) }}
 {{- $volumes = concat $volumes ($sandbox.volumes | default list) (.values.volumes | default list) }}
 {{- if not .pool }}
-{{- /* The relay's root is read-only, and it caches the workspaces that callers read in /tmp. */}}
+{{- /* The root of a relay or a web page is read-only, and each caches the workspaces that it reads in /tmp. */}}
 {{- $paths := list }}{{ range $mounts }}{{ $paths = append $paths (clean .mountPath) }}{{ end }}
 {{- if not (has "/tmp" $paths) }}{{ $mounts = append $mounts (dict "name" "tmp" "mountPath" "/tmp") }}{{ end }}
 {{- $wanted := list }}{{ range $mounts }}{{ $wanted = append $wanted .name }}{{ end }}
@@ -122,6 +125,12 @@ spec:
 {{- range $setting, $bytes := $shares }}
 {{- if not (hasKey $all.config $setting) }}{{ $_ := set $env (printf "TURNPIKE_%s" (upper $setting)) $bytes }}{{ end }}
 {{- end }}
+{{- else if eq .component "web" }}
+{{- $_ := set $env "TURNPIKE_WEB_HOST" "*" }}
+{{- $_ := set $env "TURNPIKE_WEB_PORT" "49180" }}
+{{- with .values.names }}{{ $_ := set $env "TURNPIKE_WEB_NAMES" (join "," .) }}{{ end }}
+{{- $reference := dict "name" .values.existingSecret "key" "token" "optional" false }}
+{{- $_ := set $env "TURNPIKE_WEB_TOKEN" (dict "valueFrom" (dict "secretKeyRef" $reference)) }}
 {{- else }}
 {{- $_ := set $secrets "III_TOKEN" "iii-token" }}
 {{- end }}

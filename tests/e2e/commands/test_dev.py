@@ -1,24 +1,33 @@
 """`turnpike dev --scripted`, and the commands that find it by themselves."""
 
 import os
+import re
 import shutil
 import signal
 import sysconfig
 import venv
 from pathlib import Path
 from unittest import mock
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from tests.harness import eventually, scaled, script
+from tests.harness.fleet import fetch
 from turnpike_cli.commands.dev import free_local_port
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_dev import launch
 from turnpike_dev.environment import SYSTEM_PATH, agent_environment
-from turnpike_dev.processes import StartFailed
+from turnpike_dev.processes import StartFailed, reserved_port
 
 READY = "Ctrl-C stops all of it."
+
+
+def page_of(dev):
+    """The web page's address and token, from the banner's link."""
+    return re.search(r"^Open (\S+)/\?token=(\S+)$", dev.out, re.MULTILINE).groups()
 
 
 def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
@@ -43,6 +52,13 @@ def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
     assert "The model is scripted" in run.err
     config.unlink()
 
+    # The link's token outlives the page's process.
+    (web,) = (process for process in shell.leftovers() if Path(process.cwd()).name == "web")
+    web.kill()
+    dev.wait_for("starting it again")
+    eventually(lambda: dev.out.count("serving the page") == 1, timeout=60)
+    assert "touch first" in fetch(*page_of(dev))[1]
+
     dev.process.send_signal(signal.SIGINT)
     assert "Stopped 1 live turn" in dev.finish().out
     assert "■ stopped" in run.finish(1).err
@@ -50,13 +66,20 @@ def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
 
     # Asked to, it joins the engine, and waits for the worker that is there to leave.
     stock = caller.serve("claude::run", lambda payload: {})
-    dev = shell.start("dev", "--scripted", "--join")
+    port, token = fleet.local.reserve_port(), "a-token-of-the-users-own"
+    own = {"TURNPIKE_WEB_TOKEN": token, "TURNPIKE_WEB_NAMES": "turnpike.test"}
+    dev = shell.start("dev", "--scripted", "--join", "--web-port", port, env=own)
     dev.wait_for(f"waiting for claude::run: owned by {caller.name}")
     assert READY not in dev.out
     stock.unregister()
     dev.wait_for(READY)
     assert f"{fleet.engine.url} (your iii engine)" in dev.out
     assert shell.json("status", "s")["record"]["status"] == "done"
+
+    assert page_of(dev) == (f"http://127.0.0.1:{port}", token)
+    assert fetch(*page_of(dev), Host="turnpike.test")[0] == 200
+    given = {Path(child.cwd()).name: str(child.environ()) for child in psutil.Process(dev.process.pid).children()}
+    assert [name for name, variables in given.items() if "TURNPIKE_WEB" in variables or token in variables] == ["web"]
 
     (nats,) = (process for process in shell.leftovers() if Path(process.cwd()).name == "nats")
     nats.kill()
@@ -104,13 +127,27 @@ def test_the_stand_in_listens_where_callers_look_if_it_can(nowhere, model):
     assert free_local_port(f"wss://{nowhere}") is None
 
 
+def test_the_page_has_its_usual_port_if_it_can_and_a_port_that_the_user_chose_must_be_free(new_shell, nowhere, model):
+    taken = urlsplit(model.url).port
+    with reserved_port() as free:
+        pass
+    with reserved_port(free) as first, reserved_port(free) as second, reserved_port(taken) as third:
+        assert (first, second != free, third != taken) == (free, True, True)
+    dev = new_shell({"engine_url": f"ws://{nowhere}", "agents": ["claude"], "web_port": taken})
+    assert f"cannot have port {taken}" in dev.run("dev", "--scripted", status=2).err
+
+
 def test_real_handlers_get_the_users_login_and_none_of_another_deployment(new_shell, nowhere):
-    shell = new_shell({"redis_url": f"redis://{nowhere}", "token": "secret"})
+    shell = new_shell({"redis_url": f"redis://{nowhere}", "token": "secret", "web_token": "a-token-of-the-page"})
     environment = shell.environment | agent_environment(shell.home, f"http://{nowhere}")
     configuration = Configuration(Settings())
     with mock.patch.dict(os.environ, environment | {"OPENAI_API_KEY": ""}, clear=True):
         assert set(launch.agent_problems(configuration)) == {"codex"}
-        assert environment.keys() - launch.own_environment().keys() == {"TURNPIKE_REDIS_URL", "III_TOKEN"}
+        assert environment.keys() - launch.own_environment().keys() == {
+            "TURNPIKE_REDIS_URL",
+            "III_TOKEN",
+            "TURNPIKE_WEB_TOKEN",
+        }
 
         del os.environ["ANTHROPIC_API_KEY"]
         with pytest.raises(StartFailed, match=r"(?s)not logged in.*--scripted` needs no key"):

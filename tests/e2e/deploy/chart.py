@@ -5,7 +5,7 @@ import yaml
 from tests.e2e.deploy.support import ROOT, examples, page, run, tool
 
 CHART = ROOT / "infra" / "chart"
-RELAY, DEFAULT, RUST = "turnpike-relay", "turnpike-pool-default", "turnpike-pool-rust"
+RELAY, WEB, DEFAULT, RUST = "turnpike-relay", "turnpike-web", "turnpike-pool-default", "turnpike-pool-rust"
 
 
 def helm(*arguments, values=None, fails=False):

@@ -1,6 +1,6 @@
 """A rendered pod under bubblewrap, with its volumes, root, user and variables, and the image's own ENTRYPOINT.
 
-This machine's programs stand in for the image's. Its network is the pod's too, so the HTTP port moves to loopback.
+This machine's programs stand in for the image's. Its network is the pod's too, so its ports move to loopback.
 A masked /proc is as a runtime makes it. Of a seccomp profile, only the ban on user namespaces is imitated.
 """
 
@@ -48,6 +48,12 @@ class Pod(Service):
         self.environment |= self._image.environment | self._variables(secrets)
         self._declared_port = int(self.environment["TURNPIKE_HTTP_PORT"])
         self.environment |= {"TURNPIKE_HTTP_HOST": "127.0.0.1", "TURNPIKE_HTTP_PORT": str(self.port)}
+        if self.role == "web":
+            (published,) = objects["Service", deployment]["spec"]["ports"]
+            page = {"name": published["targetPort"], "containerPort": int(self.environment["TURNPIKE_WEB_PORT"])}
+            assert (page in self.container["ports"], self.environment["TURNPIKE_WEB_HOST"]) == (True, "*")
+            self.page_url = f"http://127.0.0.1:{(port := local.reserve_port())}"
+            self.environment |= {"TURNPIKE_WEB_HOST": "127.0.0.1", "TURNPIKE_WEB_PORT": str(port)}
         if self.spec.get("hostUsers") is False:
             self.environment |= sandbox.VARIABLES
 

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import yaml
 
-from tests.e2e.deploy.chart import CHART, DEFAULT, RELAY, RUST, helm, pod, render, variables
+from tests.e2e.deploy.chart import CHART, DEFAULT, RELAY, RUST, WEB, helm, pod, render, variables
 from tests.e2e.deploy.containers import Image
 from tests.e2e.deploy.support import run, tool
 from turnpike_core.config import config_file
@@ -157,7 +157,7 @@ def test_disk_limits_that_the_operator_has_set_stand():
 
 
 def test_no_pod_keeps_the_autoscaler_from_removing_its_node(objects):
-    for name, local in ((RELAY, "tmp"), (RUST, "data")):
+    for name, local in ((RELAY, "tmp"), (WEB, "tmp"), (RUST, "data")):
         annotations = objects["Deployment", name]["spec"]["template"]["metadata"]["annotations"]
         assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"] == local
         assert [volume["name"] for volume in pod(objects, name)["volumes"] if "emptyDir" in volume] == [local]
@@ -187,7 +187,7 @@ def test_every_pod_has_time_to_drain_a_budget_and_a_network_policy(objects):
         return sum(one["matchLabels"].items() <= labels.items() for one in found)
 
     assert objects["Deployment", RELAY]["spec"]["replicas"] == 2
-    for name, drain in ((RELAY, 300), (DEFAULT, 300), (RUST, 1800)):
+    for name, drain in ((RELAY, 300), (WEB, 10), (DEFAULT, 300), (RUST, 1800)):
         spec, labels = pod(objects, name), objects["Deployment", name]["spec"]["template"]["metadata"]["labels"]
         assert int(variables(spec)["TURNPIKE_DRAIN_SECONDS"]) == drain < spec["terminationGracePeriodSeconds"]
         assert spec["securityContext"]["fsGroup"] == int(Image().user.partition(":")[2])
@@ -195,7 +195,8 @@ def test_every_pod_has_time_to_drain_a_budget_and_a_network_policy(objects):
         assert selecting("PodDisruptionBudget", "selector", labels) == 1
         assert selecting("NetworkPolicy", "podSelector", labels) == 1
         assert selecting("PodMonitor", "selector", labels) == 1
-        assert (objects["Service", RELAY]["spec"]["selector"].items() <= labels.items()) == (name == RELAY)
+        for service in (RELAY, WEB):
+            assert (objects["Service", service]["spec"]["selector"].items() <= labels.items()) == (name == service)
 
 
 def test_the_autoscaler_reaches_relays_that_are_not_ready(objects):
@@ -208,9 +209,27 @@ def test_agents_get_no_token_for_the_cluster_or_the_engine(objects):
     assert "agent-keys" not in json.dumps(pod(objects, RELAY))
 
 
+def test_the_web_page_is_off_by_default_and_no_other_pod_has_its_token(objects):
+    for values in ({}, {"web": None}):  # An upgrade with --reuse-values has no `web`.
+        assert WEB not in {name for _, name in render(values=values)}
+    referring = [name for (_, name), found in objects.items() if "TURNPIKE_WEB_" in json.dumps(found)]
+    assert (referring, "III_TOKEN" in variables(pod(objects, WEB))) == ([WEB], False)
+    assert not [name for name in (RELAY, DEFAULT, RUST) if "turnpike-web" in json.dumps(pod(objects, name))]
+
+
+def test_only_those_who_are_named_reach_the_web_page(objects):
+    def reaching(objects):
+        rules = objects["NetworkPolicy", WEB]["spec"]["ingress"]
+        return [rule["from"] for rule in rules if {"port": "page"} in rule["ports"]]
+
+    controller = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "ingress"}}}]
+    assert reaching(objects) == []
+    assert reaching(render(values={"web": {"enabled": True}, "networkPolicy": {"webFrom": controller}})) == [controller]
+
+
 def test_a_pool_can_do_without_keda_and_the_default_pool_can_go():
     objects = render("pools.default=null", "pools.rust.autoscaling.enabled=false", "pools.rust.replicas=3")
-    assert {name for kind, name in objects if kind in ("Deployment", "ScaledObject")} == {RELAY, RUST}
+    assert {name for kind, name in objects if kind in ("Deployment", "ScaledObject")} == {RELAY, WEB, RUST}
     assert ("ScaledObject", RUST) not in objects
     assert objects["Deployment", RUST]["spec"]["replicas"] == 3
 
@@ -226,6 +245,9 @@ def test_a_pool_can_do_without_keda_and_the_default_pool_can_go():
         ("networkPolicy.cloudCredentials={eks}", "cloudCredentials"),
         ("handler.sandbox.enabled=true,handler.sandbox.keys.names={A}", "sandbox.keys.secret"),
         ("relay.autoscaling.enabled=true", "autoscaling"),
+        ("pools.rust.enabled=false", "enabled"),
+        ("web.slots=2", "slots"),
+        ("config.web_token=sixteen-characters", "agents can read it"),
     ],
 )
 def test_a_wrong_value_fails_the_install_by_name(setting, named):

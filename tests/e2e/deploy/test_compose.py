@@ -11,6 +11,7 @@ from tests.e2e.deploy.containers import Container, Image, Placement, start_turnp
 from tests.e2e.deploy.support import ROOT, examples, page, run, tool
 from tests.harness import Caller, eventually, scaled, script
 from tests.harness.engine import III_BIN, RealEngine
+from tests.harness.fleet import fetch
 from tests.harness.sessions import AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending
 from turnpike_dev.bus import BusOptions
 from turnpike_dev.fleet import LocalFleet
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.tools
 
 # As `openssl rand -hex` makes them. NATS would take the start of its one for a number.
 PASSWORDS = {"REDIS_PASSWORD": "0f3a77c1d2", "NATS_PASSWORD": "12e4b7c9a0"}
+WITH_WEB = PASSWORDS | {"COMPOSE_PROFILES": "web"}
 READY = {"redis": "Ready to accept connections", "nats": "Server is ready"}
 
 
@@ -43,9 +45,11 @@ def container(name, service):
     )
 
 
-def test_only_the_engine_is_published_and_only_on_loopback():
-    published = {(name, port["host_ip"]) for name, service in compose().items() for port in service.get("ports", [])}
-    assert published == {("engine", "127.0.0.1")}
+@pytest.mark.parametrize(("env", "names"), [(PASSWORDS, ["engine"]), (WITH_WEB, ["engine", "web"])])
+def test_only_the_engine_and_a_page_that_is_asked_for_are_published_and_only_on_loopback(env, names):
+    services = compose(env=env)
+    published = {(name, port["host_ip"]) for name, service in services.items() for port in service.get("ports", [])}
+    assert published == {(name, "127.0.0.1") for name in names}
 
 
 @pytest.mark.parametrize("missing", PASSWORDS)
@@ -83,9 +87,10 @@ def test_services_can_be_scaled_and_have_time_to_drain():
         assert int(minutes) * 60 + int(seconds) > int(service["environment"]["TURNPIKE_DRAIN_SECONDS"])
 
 
-def test_only_handlers_get_the_agents_keys():
-    services = compose(env=PASSWORDS | {"ANTHROPIC_API_KEY": "dummy-key"})
-    assert [name for name, service in services.items() if "dummy-key" in json.dumps(service)] == ["handler"]
+def test_only_handlers_get_the_agents_keys_and_only_the_page_its_token():
+    services = compose(env=WITH_WEB | {"ANTHROPIC_API_KEY": "dummy-key", "TURNPIKE_WEB_TOKEN": "dummy-token"})
+    for secret, owner in (("dummy-key", "handler"), ("dummy-token", "web")):
+        assert [name for name, service in services.items() if secret in json.dumps(service)] == [owner]
 
 
 def test_the_documented_overrides_are_valid(tmp_path):
@@ -118,13 +123,13 @@ class Project:
     """All of the file's services, started in the order of their dependencies."""
 
     def __init__(self, local, model):
-        self.services, self._local = compose(), local
-        self.ports = {port: local.reserve_port() for port in (49134, 3112, 4222, 8222, 6379)}
+        self.services, self._local = compose(env=WITH_WEB), local
+        self.ports = {port: local.reserve_port() for port in (49134, 3112, 4222, 8222, 6379, 49180)}
         self.engine, self.redis, self.nats = self._engine(), self._server("redis"), self._server("nats")
         local.wait_ready()
-        *self.relays, self.handler = (
-            start_turnpike(local, model, container(name, self.services[kind]), self.ports, self.services)
-            for kind, name in (("relay", "relay-1"), ("relay", "relay-2"), ("handler", "handler-1"))
+        *self.relays, self.handler, self.web = (
+            start_turnpike(local, model, container(name, self.services[name[:-2]]), self.ports, self.services)
+            for name in ("relay-1", "relay-2", "handler-1", "web-1")
         )
         local.wait_ready()
 
@@ -158,7 +163,7 @@ class Project:
 def test_the_services_run_turns_and_keep_sessions_in_their_volumes(tmp_path_factory, model, request):
     with LocalFleet(tmp_path_factory.mktemp("compose"), timeout=scaled(60)) as local:
         project = Project(local, model)
-        for process in (project.redis, project.nats, *project.relays, project.handler):
+        for process in (project.redis, project.nats, *project.relays, project.handler, project.web):
             project.check_health(process)
 
         caller = Caller(project.engine.url, local.directory / "caller")
@@ -169,6 +174,11 @@ def test_the_services_run_turns_and_keep_sessions_in_their_volumes(tmp_path_fact
             assert ending(session.run(script({"shell": "echo PLUM > note.txt; pwd"}))) == ENDED
             assert "/var/lib/turnpike/workspaces/" in session.last_output()
         eventually(lambda: caller.stream("agent::events", sessions[0].id))
+
+        (published,) = project.services["web"]["ports"]
+        address = f"http://127.0.0.1:{project.ports[published['target']]}"
+        (token,) = re.findall(rf"Open {address}/\?token=(\S+)", project.web.log)
+        assert sessions[0].id in fetch(address, token)[1]
 
         with redis.Redis("127.0.0.1", project.ports[6379]) as stranger, pytest.raises(redis.AuthenticationError):
             stranger.ping()

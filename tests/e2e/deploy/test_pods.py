@@ -6,15 +6,16 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from tests.e2e.deploy.chart import DEFAULT, RELAY, pod, render, variables
+from tests.e2e.deploy.chart import DEFAULT, RELAY, WEB, pod, render, variables
 from tests.e2e.deploy.containers import Image
 from tests.e2e.deploy.pods import Pod, bubblewrap
 from tests.e2e.deploy.support import ROOT, SEARCH_PATH, examples, load, page, run, tool
 from tests.harness import eventually, sandbox, script
-from tests.harness.fleet import Fleet
+from tests.harness.fleet import Fleet, fetch
 from tests.harness.sessions import ENDED, MAY_RUN_COMMANDS, Session, ending, refused
 from turnpike_core.agents import AGENTS
 from turnpike_core.agents.entry import ScriptedRun
+from turnpike_core.store.keys import session_key
 from turnpike_dev.environment import DUMMY_KEY
 
 pytestmark = pytest.mark.tools
@@ -29,12 +30,14 @@ for file in /proc/[0-9]*/environ /proc/[0-9]*/cmdline; do command grep -ls '[a]{
 
 def test_the_pods_answer_their_probes_run_a_turn_from_zero_give_its_diff_and_drain(fleet, request):
     keys = {"envFrom": [{"secretRef": {"name": "agent-keys"}}]}
-    objects = render(values={"engine": {"url": fleet.engine.url}, "handler": keys})
+    web = {"enabled": True, "names": ["a.test", "turnpike.test"]}
+    objects = render(values={"engine": {"url": fleet.engine.url}, "handler": keys, "web": web})
     scripted = AGENTS["claude"].scripted_environment(ScriptedRun(fleet.model.url, DUMMY_KEY, fleet.directory))
     scripted.pop("IS_SANDBOX", None)  # Only root needs it.
     servers = {"redis-url": fleet.redis_server.url, "nats-url": fleet.nats_server.url}
     secrets = {
         "turnpike": servers | {"s3-access-key": SECRET, "s3-secret-key": SECRET},
+        "turnpike-web": {"token": SECRET},
         "agent-keys": scripted,
     }
 
@@ -63,7 +66,13 @@ def test_the_pods_answer_their_probes_run_a_turn_from_zero_give_its_diff_and_dra
     assert (uid, init, cwd.rpartition("/")[0]) == ("10001", "tini", "/var/lib/turnpike/workspaces")
     assert found == ["looked"], "an agent can read Turnpike's secrets"
     assert "+PLUM" in session.call("workspace::diff")["patch"]
-    for service in (handler, relay):
+
+    web = start(WEB, "web-1")
+    assert session.id in fetch(web.page_url, SECRET, Host="turnpike.test")[1]
+    assert "+PLUM" in fetch(f"{web.page_url}/sessions/{session_key(session.agent, session.id)}/patch", SECRET)[1]
+    assert (fetch(web.page_url, "another")[0], fetch(web.page_url, SECRET, Host="other.test")[0]) == (401, 421)
+    assert SECRET not in web.log
+    for service in (web, handler, relay):
         service.terminate()
         assert service.wait() == 0
 
