@@ -6,7 +6,20 @@ from collections.abc import AsyncIterator, Callable
 
 import click
 
-from bench import agent_turns, events, forks, growth, overhead, sandbox, scale, sharing, snapshots, storage, waiting
+from bench import (
+    agent_turns,
+    events,
+    forks,
+    growth,
+    overhead,
+    page,
+    sandbox,
+    scale,
+    sharing,
+    snapshots,
+    storage,
+    waiting,
+)
 from bench.figures import Figure
 from turnpike_core.runtime.cancellation import keep_cancellations
 
@@ -24,6 +37,7 @@ GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
     "storage": storage.storage,
     "sharing": sharing.sharing,
     "growth": growth.growth,
+    "page": page.page,
 }
 
 

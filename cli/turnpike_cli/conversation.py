@@ -47,7 +47,7 @@ class Conversation:
         With `offers_to_wait`, turns wait for a person if the relay lets them.
         """
         self._request = request
-        self._display.own_messages.add(self.turn.turn_id)  # With `on_busy: "steer"`, the prompt is a message too.
+        self._display.messages.add(self.turn.turn_id)  # With `on_busy: "steer"`, the prompt is a message too.
         sending = self._send_messages(self._keyboard) if self._keyboard else forever()
         try:
             return await race(self._follow_turns(offers_to_wait), self._attend_to_inputs(), sending, self._hurried())
@@ -126,7 +126,7 @@ class Conversation:
             return "the turn is being stopped"
         request = {name: value for name, value in self._request.items() if name not in _FIRST_TURN_ONLY}
         request |= {"prompt": text, "on_busy": "steer"}
-        self._display.own_messages.add(turn_id := str(uuid.uuid4()))
+        self._display.messages.add(turn_id := str(uuid.uuid4()))
         try:
             await self._call("start", request | {"session_id": self.turn.session_id, "turn_id": turn_id})
         except (EngineError, CallFailed, Disconnected) as error:

@@ -31,8 +31,7 @@ class Display:
         self.animated = not silent and out.is_terminal and err.is_terminal and not out.is_dumb_terminal
         self.stopping = False
         self.hint = ""
-        self.own_messages: set[str] = set()
-        """The ids of the steering messages that the user gave here, and has seen already."""
+        self.messages = frames.SeenMessages()
         self._work = out if together or self.animated else err
         self.aside = out if self.animated else err
         """Where to print beside the turn. Only the console that has the status line keeps clear of that."""
@@ -76,7 +75,7 @@ class Display:
         if self._held is not None:
             self._held.append(frame)
         # An input is shown by whoever attends to it, and only while it is open.
-        elif not self._silent and frame.get("type") != "input_requested" and not self._is_own(frame):
+        elif not self._silent and frame.get("type") != "input_requested" and self.messages.is_news(frame):
             frames.show(frame, words=out, work=self._work, margin=self._margin)
 
     def raw(self, seq: int, line: JsonObject) -> None:
@@ -125,9 +124,6 @@ class Display:
                 facts.append(dollars(total - cost_before) + (f" ({in_all})" if cost_before else ""))
         frames.show_end(reply, facts, to=self._work, margin=self._margin)
         self._began = time.monotonic()
-
-    def _is_own(self, frame: JsonObject) -> bool:
-        return frame.get("type") == "steering_sent" and frame["message_id"] in self.own_messages
 
     def _status_lines(self) -> RenderableType:
         doing = "Stopping; Ctrl-C again leaves at once" if self.stopping else self._doing

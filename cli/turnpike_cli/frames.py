@@ -21,6 +21,17 @@ _MAX_WIDTH = 400  # This is wider than a terminal. A result can be megabytes on 
 _GUTTER, _WRAPPED_GUTTER = "  │ ", "  ↪ "
 
 
+class SeenMessages(set[str]):
+    """The ids of the steering messages that the reader has typed or been shown. A hand-over may send one again."""
+
+    def is_news(self, frame: JsonObject) -> bool:
+        if frame.get("type") != "steering_sent":
+            return True
+        is_new = (message_id := as_text(frame.get("message_id"))) not in self
+        self.add(message_id)
+        return is_new
+
+
 def show(frame: JsonObject, *, words: Console, work: Console, margin: str = "") -> None:
     """Print the agent's messages whole to `words`, and its tool calls and results to `work`, cut to the screen."""
     for block in as_objects(as_object(frame.get("message")).get("content")):

@@ -24,6 +24,7 @@ class Story:
         """The place in the history after which `_turns` were read."""
         self._turn_id: str | None = None
         self._day: date | None = None
+        self._messages = frames.SeenMessages()
 
     async def show(self, page: Page, live_turn_id: str | None) -> None:
         """`live_turn_id` was read before the page. Its prompt is shown without waiting for its first event."""
@@ -37,7 +38,7 @@ class Story:
                 facts = [dollars(outcome.cost_usd)] if outcome.cost_usd else []
                 frames.show_end(outcome.extra | outcome.model_dump(), facts, to=out, margin=margin)
                 out.print()
-            else:
+            elif self._messages.is_news(event):
                 frames.show(event, words=out, work=out, margin=self._margin(stamp.at_ms) if stamp else _NO_TIME)
         if live_turn_id and not has_come_up and page.next >= page.length:
             await self._begin(live_turn_id)

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from turnpike_core.errors import Refused
+from turnpike_core.errors import TurnpikeError
 from turnpike_core.values.text import quoted
 from turnpike_web.rendering import failure, render
 
@@ -31,7 +31,7 @@ _HEADERS = {
 }
 
 
-class WrongToken(Refused):
+class WrongToken(TurnpikeError):
     code = "wrong_token"
 
 

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
@@ -59,6 +59,7 @@ def application(site: Site, token: str) -> ASGIApp:
     routes = [
         *(Route(path, _endpoint(site, page), methods=["GET"]) for path, page in _VIEWS.items()),
         *(Route(path, _endpoint(site, page), methods=["POST"]) for path, page in _ACTIONS.items()),
+        Route("/favicon.ico", RedirectResponse("/static/icon.svg")),  # A page of plain text can name no icon.
         Mount("/static", StaticFiles(packages=[("turnpike_web", "static")])),
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _not_understood})

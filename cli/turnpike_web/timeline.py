@@ -17,6 +17,7 @@ from turnpike_web.steps import Step, steps_of
 TURNS = 10
 _EVENTS_OF_A_TURN = 200
 _NEW_EVENTS = 1000
+_BEHIND = 1000
 _PAGE_BYTES = 4 * MiB
 _END = 2**40
 
@@ -87,48 +88,54 @@ class Timeline:
         version = digest(view.incarnation + end.epoch)[:12]
         if since and since.version == version and (part := await self._since(since)):
             return part
-        total = (await self._turns(0, 0)).total
-        shown = await self.turns(max(0, total - view.waiting - TURNS), TURNS + view.waiting)
-        begun, waiting = _apart(shown)
-        for each in begun:
+        shown = await self._begun(max(0, (await self._page(0, 0)).begun - TURNS), TURNS)
+        for each in shown:
             await self._fill_back(each, end.length)
-        return Part(begun, waiting, _mark(version, begun))
+        return Part(shown, await self._waiting(shown), _mark(version, shown))
 
     async def up_to(self, position: int, before: int | None) -> Part:
         """The turns that end with this one, or with `before` only that turn, up to that event."""
-        first = max(0, position - (TURNS if before is None else 1))
+        after = max(0, position - (TURNS if before is None else 1))
         length = (await self._read(_END, 1)).length
-        begun, _ = _apart(await self.turns(first, position - first))
-        for each in begun:
+        shown = await self._begun(after, position - after)
+        for each in shown:
             await self._fill_back(each, length if before is None else min(before, length))
-        return Part(begun, [], None)
+        return Part(shown, [], None)
 
-    async def turns(self, after: int, count: int) -> list[Shown]:
-        shown, last = list[Shown](), after + count
+    async def turns(self, after: int, count: int) -> list[PastTurn]:
+        turns, last = list[PastTurn](), after + count
         while after < last:
-            page = await self._turns(after, last - after)
-            shown += (Shown(turn) for turn in page.turns)
-            after, last = page.last, min(last, page.total)
-        return shown
+            page = await self._page(after, last - after)
+            turns, after, last = turns + page.turns, page.last, min(last, page.total)
+        return turns
 
     async def _since(self, mark: Mark) -> Part | None:
         """None if the turns have moved, as those of a session in format 1 do when one expires."""
-        page = await self._turns(mark.position - 1, TURNS)
-        begun, waiting = _apart([Shown(turn) for turn in page.turns])
-        if not begun or begun[0].id != mark.turn:
+        shown = await self._begun(mark.position - 1, TURNS)
+        if not shown or shown[0].id != mark.turn:
             return None
-        room = _NEW_EVENTS
-        for count, each in enumerate(begun, 1):
+        room, has_more = _NEW_EVENTS, len(shown) == TURNS
+        for count, each in enumerate(shown, 1):
             start = max(each.turn.first_seq or 0, mark.seq if count == 1 else 0)
             await self._fill(each, start, start + room)
-            room -= each.next_seq - start
-            if room <= 0:
-                each.has_later = True
-                return Part(begun[:count], [], _mark(mark.version, begun[:count]), adds=True, has_more=True)
-        if waiting:
-            waiting += (each.turn for each in await self.turns(page.last, page.total - page.last))
-        has_more = not waiting and page.last < page.total
-        return Part(begun, waiting, _mark(mark.version, begun), adds=True, has_more=has_more)
+            if (room := room - (each.next_seq - start)) <= 0:
+                shown, each.has_later, has_more = shown[:count], True, True
+                break
+        return Part(shown, await self._waiting(shown), _mark(mark.version, shown), adds=True, has_more=has_more)
+
+    async def _begun(self, after: int, count: int) -> list[Shown]:
+        """These turns as far as the live one."""
+        shown = []
+        for turn in await self.turns(after, count):
+            shown.append(Shown(turn))
+            if turn.state != "settled":
+                break
+        return shown
+
+    async def _waiting(self, shown: list[Shown]) -> list[PastTurn]:
+        if not shown or (last := shown[-1].turn).state == "settled":
+            return []
+        return [turn for turn in await self.turns(last.position, _BEHIND) if turn.state == "waiting"]
 
     async def _fill_back(self, shown: Shown, before: int) -> None:
         turn = shown.turn
@@ -159,7 +166,7 @@ class Timeline:
             if page.next >= page.length:
                 return
 
-    async def _turns(self, after: int, count: int) -> TurnsPage:
+    async def _page(self, after: int, count: int) -> TurnsPage:
         agent = agent_of(self._session)
         return await self._store.history.turns(agent, self._session_id, after=after, count=count, max_bytes=_PAGE_BYTES)
 
@@ -167,13 +174,5 @@ class Timeline:
         return (await self._store.feeds.read(self._session, {"agent": start}, count=count, bare_closings=True)).pages[0]
 
 
-def _apart(shown: list[Shown]) -> tuple[list[Shown], list[PastTurn]]:
-    """The turns up to the live one, whose places are final, and those that wait behind it."""
-    for count, each in enumerate(shown, 1):
-        if each.turn.state != "settled":
-            return shown[:count], [later.turn for later in shown[count:] if later.turn.state == "waiting"]
-    return shown, []
-
-
-def _mark(version: str, begun: list[Shown]) -> Mark | None:
-    return Mark(version, begun[-1].turn.position, begun[-1].id, begun[-1].next_seq) if begun else None
+def _mark(version: str, shown: list[Shown]) -> Mark | None:
+    return Mark(version, shown[-1].turn.position, shown[-1].id, shown[-1].next_seq) if shown else None

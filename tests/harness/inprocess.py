@@ -21,6 +21,7 @@ from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_functions import service
 from turnpike_relay import service as relay
+from turnpike_web import service as web
 
 _service = ContextVar("service", default=None)
 
@@ -61,7 +62,7 @@ class _ServiceLogs(logging.Handler):
     @contextmanager
     def kept(self):
         with ExitStack() as stack:
-            for logger in map(logging.getLogger, ("turnpike_core", "turnpike_relay", "turnpike_functions")):
+            for logger in map(logging.getLogger, ("turnpike_core", "turnpike_relay", "turnpike_functions", "turnpike_web")):
                 stack.callback(logger.setLevel, logger.level)
                 stack.callback(logger.removeHandler, self)
                 logger.setLevel(logging.INFO)
@@ -91,6 +92,9 @@ class Deployment:
 
     def start_relay(self, configuration):
         return self._keep(Service(configuration.settings, partial(relay.serve, configuration)))
+
+    def start_web(self, configuration):
+        return self._keep(Service(configuration.settings, partial(web.serve, configuration)))
 
     def start_handler(self, configuration, behave):
         settings = configuration.settings

@@ -6,6 +6,7 @@ The loop has a thread of its own, so that a test blocks as a caller does and use
 import asyncio
 import contextlib
 import os
+import secrets
 from functools import partial
 from unittest import mock
 
@@ -114,10 +115,21 @@ class InProcessFleet(Fleet):
             handler.wait_ready()
         return handler
 
-    def replace_engine(self, options):
-        """Stop the stand-in bus, and start another at its address. It has none of the first one's data or callers."""
+    def add_web(self, name="web", *, wait=True, config=None, **settings):
+        settings = {"web_port": self.local.reserve_port(), "web_token": secrets.token_hex(16)} | settings
+        self.webs.append(web := self._add(name, config, settings, self.deployment.start_web))
+        web.token, web.page_port = settings["web_token"], settings["web_port"]
+        if wait:
+            web.wait_ready()
+        return web
+
+    def stop_engine(self):
         self._bus.close()
         self.close_callers()
+
+    def replace_engine(self, options):
+        """Stop the stand-in bus, and start another at its address. It has none of the first one's data or callers."""
+        self.stop_engine()
         self._start_bus(options, self.engine.port)
 
     def _start_bus(self, options, port=None):

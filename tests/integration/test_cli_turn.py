@@ -12,7 +12,7 @@ from tests.harness import scaled
 from tests.harness.waiting import until
 from turnpike_cli import caller, turn_call
 from turnpike_cli.caller import OUTAGES, CallFailed, ask, open_bus
-from turnpike_cli.commands import run
+from turnpike_cli.commands import delete, run
 from turnpike_cli.display import Display
 from turnpike_cli.turn_call import TurnCall, Withdrawn
 from turnpike_core.config.settings import Settings
@@ -48,7 +48,8 @@ class Relay:
         if verb in ("result", "stop") and not self.admitted:
             raise UnknownTurn("there is no such turn")
         result = {"state": "settled", "frames": None, "outcome": self.reply}
-        return {"status": {"live": False, "record": None}, "run": self.reply, "result": result}[verb]
+        status, start = {"live": False, "record": None}, {"started": True}
+        return {"status": status, "run": self.reply, "start": start, "result": result}[verb]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def bus(servers):
 async def relay(bus):
     relay = Relay(Settings(engine_url=bus.url, namespace=f"n{uuid.uuid4().hex}"))
     async with open_bus(relay.settings) as link:
-        await link.register([relay.function(verb) for verb in ("status", "run", "result", "stop")])
+        await link.register([relay.function(verb) for verb in ("status", "run", "start", "result", "stop")])
         yield relay
 
 
@@ -132,6 +133,25 @@ async def test_a_silent_relay_is_given_up_on(relay, one_turn, monkeypatch, troub
     relay.troubles |= troubles
     with pytest.raises(CallFailed, match=r"does not answer\. The turn may go on"):
         await one_turn.run({}, Display("claude"))
+
+
+async def test_a_detached_turn_is_sent_again_under_its_id_and_silence_is_not_taken_for_a_refusal(
+    relay, one_turn, monkeypatch
+):
+    relay.troubles["start"] = ["draining", None, "unanswered"]
+    assert await one_turn.start({}) == {"started": True}
+    assert [call["turn_id"] for call in relay.calls["start"]] == [one_turn.turn_id] * 2
+
+    monkeypatch.setattr(caller, "CALL_SECONDS", 0.1)
+    with pytest.raises(CallFailed, match=f"gave no answer.*`turnpike result {one_turn.turn_id}` says if"):
+        await one_turn.start({})
+
+
+async def test_delete_gives_up_on_a_silent_relay(relay, monkeypatch):
+    monkeypatch.setattr(caller, "CALL_SECONDS", 0.1)
+    relay.troubles["status"] = ["unanswered"]
+    with pytest.raises(CallFailed, match="claude::status gave no answer"):
+        await delete._agent_of_idle_session(relay.settings, "s", "claude")
 
 
 async def test_an_engine_that_stops_answering_is_given_up_on(bus, one_turn, monkeypatch):

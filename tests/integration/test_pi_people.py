@@ -13,11 +13,11 @@ from tests.harness.waiting import until
 from tests.integration.pi_rig import PIXEL, codes
 from tests.integration.pi_rig import rig as rig  # the fixture
 from turnpike_core.contract.attachments import TEXT, Attachment
-from turnpike_core.contract.inputs import Answer, Answered, Input
+from turnpike_core.contract.inputs import NOT_RUN_YET, Answer, Answered, Input
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_functions.agents.pi import driver
 from turnpike_functions.agents.protocol import Allow, Deny, Later
-from turnpike_functions.turn.prompts import NOT_RUN_YET, Steer
+from turnpike_functions.turn.prompts import Steer
 
 pytestmark = pytest.mark.tools
 

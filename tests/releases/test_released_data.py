@@ -9,7 +9,8 @@ from tests.harness import Fleet, eventually, script
 from tests.harness.disks import paths_in
 from tests.harness.engine import III_BIN
 from tests.harness.git_server import git_server
-from tests.harness.sessions import AGENTS, ENDED, ending, refused, unique
+from tests.harness.pages import Pages, address_of
+from tests.harness.sessions import AGENTS, ENDED, Session, ending, refused, unique
 from tests.releases import PREFIXES, RELEASES, archive, archive_path, story
 from turnpike_core.store.keys import session_key
 
@@ -113,6 +114,21 @@ def test_every_record_result_feed_and_diff_reads_as_the_release_gave_it(upgraded
         if released.get("state") in ("queued", "waiting"):
             released = {key: value for key, value in released.items() if key != "phases_ms"}  # it is still counting
         assert without_additions(reply, released) == released, call
+
+
+def test_the_web_page_lists_and_opens_the_releases_sessions(upgraded):
+    pages = Pages(upgraded.fleet.add_web())
+    sessions = [
+        Session(upgraded.caller, agent, record["session_id"])
+        for agent in AGENTS
+        for record in upgraded.caller.call(f"{agent}::sessions::list")["sessions"]
+    ]
+    eventually(lambda: set(pages.get("/").all('href="(/sessions/.*?)"')) == set(map(address_of, sessions)))
+    for session in sessions:
+        said = [turn["outcome"]["result"] for turn in session.call("turns::list")["turns"] if turn["outcome"]]
+        shown = pages.get(address_of(session)).text
+        assert [text for text in said[-3:] if " ".join(text[:100].split()) not in shown] == []
+    pages.web.stop()
 
 
 def test_counters_go_on_from_where_they_stood(upgraded):

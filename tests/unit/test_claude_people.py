@@ -6,14 +6,14 @@ import pytest
 
 from tests.harness.replay import ending, replay, resolved
 from turnpike_core.contract.attachments import PDF, Attachment
-from turnpike_core.contract.inputs import Answer, Answered, Input
+from turnpike_core.contract.inputs import NOT_RUN_YET, Answer, Answered, Input
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_functions.agents.claude.deferral import Deferral
 from turnpike_functions.agents.claude.protocol import ClaudeProtocol
 from turnpike_functions.agents.claude.setup import Setup
 from turnpike_functions.agents.claude.start import Start
 from turnpike_functions.agents.protocol import Allow, AskGate, Deny, Finished, Later, Ready, Send, WithdrawAsk
-from turnpike_functions.turn.prompts import NOT_RUN_YET, Steer
+from turnpike_functions.turn.prompts import Steer
 
 CONNECTED = {"type": "sdk", "event": "connected", "info": {}}
 INIT = {"type": "system", "subtype": "init"}

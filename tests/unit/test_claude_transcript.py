@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from turnpike_core.contract.inputs import NOT_RUN_YET
 from turnpike_functions.agents.claude import history
 from turnpike_functions.agents.claude.deferral import Deferral
-from turnpike_functions.turn.prompts import NOT_RUN_YET
 
 PROMPT = {"type": "user", "permissionMode": "default", "message": {"content": [{"type": "text", "text": "hi"}]}}
 CALL = {"type": "assistant", "message": {"id": "first", "content": [{"type": "tool_use", "id": "call"}]}}

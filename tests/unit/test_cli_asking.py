@@ -177,3 +177,10 @@ async def test_nothing_of_the_agents_comes_between_an_input_and_its_prompt(lines
 def test_a_scripted_dev_keeps_the_settings_about_people():
     seeds = {"gate": ["codex"], "on_input": "wait", "input_timeout_ms": 5}
     assert scripted_seeds(seeds) == seeds
+
+
+def test_a_message_that_is_sent_again_after_a_hand_over_is_shown_once(capsys):
+    display = Display("claude")
+    for message_id, text in (("m-1", "hurry"), ("m-1", "hurry"), ("m-2", HOSTILE)):
+        display.frame({"type": "steering_sent", "message_id": message_id, "text": text})
+    assert capsys.readouterr().err == f"> hurry\n> {SHOWN}\n"

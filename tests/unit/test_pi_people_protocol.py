@@ -9,9 +9,10 @@ import pytest
 from tests.harness.replay import ending, recorded, replay, resolved
 from tests.unit.test_pi_protocol import REQUEST_USD, before, prompted, sent, started
 from turnpike_core.contract.attachments import TEXT, Attachment
+from turnpike_core.contract.inputs import NOT_RUN_YET
 from turnpike_core.contract.turns import TurnSpec
 from turnpike_functions.agents.protocol import Allow, AskGate, Deny, Later, Signal, WithdrawAsk
-from turnpike_functions.turn.prompts import NOT_RUN_YET, Steer
+from turnpike_functions.turn.prompts import Steer
 
 LOADED = {"type": "extension_ui_request", "method": "setStatus", "statusKey": "turnpike-gate"}
 QUEUED = {"type": "extension_ui_request", "id": "q", "method": "confirm", "title": "turnpike-queued"}

@@ -109,7 +109,7 @@ def _read(name: str) -> bytes:
     help="What to do with a call that needs a person. [default: as configured, or else wait on a terminal]",
 )
 @input_timeout_option
-@click.option("--check", metavar="CMD", help="A command to run after the turn, which fails unless that exits with 0.")
+@click.option("--check", metavar="CMD", help="Run this command after the turn. It must exit with 0.")
 @set_option
 @click.option("-d", "--detach", is_flag=True, help="Print the turn's id once it is admitted, and leave it to run.")
 @json_option

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from turnpike_core.agents import AGENTS
 from turnpike_core.contract.queries import InputsQuery, RespondRequest
 from turnpike_core.contract.replies import ListedInput
-from turnpike_core.errors import Refused, WrongAnswer
+from turnpike_core.errors import TurnpikeError, WrongAnswer
 from turnpike_core.queries.inputs import list_inputs, respond
 from turnpike_core.values import jsonio
 from turnpike_web.rendering import address, done, render
@@ -19,7 +19,7 @@ from turnpike_web.site import Fields, Site, form_items
 _OF_AN_AGENT = 50
 
 
-class AnsweredAlready(Refused):
+class AnsweredAlready(TurnpikeError):
     code = "answered_already"
 
 

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from turnpike_core.agents import AGENTS
-from turnpike_core.errors import InvalidRequest, Refused, SessionExists, TurnConflict
+from turnpike_core.errors import InvalidRequest, SessionExists, TurnConflict, TurnpikeError
 from turnpike_core.store import Store
 from turnpike_core.store.keys import agent_of, session_key, turn_key
 from turnpike_core.store.unmirrored import Change
@@ -22,7 +22,7 @@ from turnpike_web.rendering import done, render
 from turnpike_web.site import Fields, Site, session_address
 
 
-class NoTerms(Refused):
+class NoTerms(TurnpikeError):
     code = "no_relay"
 
 

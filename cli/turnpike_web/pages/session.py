@@ -89,7 +89,7 @@ async def whole_turn(site: Site, request: Request) -> Response:
     timeline = Timeline(site.store, listing.key, listing.record.session_id)
     if not (0 < position < _FAR and (found := await timeline.turns(position - 1, 1))):
         raise UnknownTurn("the session has no such turn")
-    turn = found[0].turn
+    turn = found[0]
     return _text(turn.prompt or "", turn.closing.outcome.result if turn.closing else "")
 
 

@@ -12,7 +12,7 @@ InputKind = Literal["approval", "question", "plan"]
 Decision = Literal["allow", "deny"]
 
 NOT_RUN_YET = "This call has not run: the work is paused until a person answers. You will be told when it goes on."
-"""The result that a call gets, for the model to read, when its turn is parked."""
+"""The result of a call that is put off, where a CLI needs one."""
 
 
 class Answer(BaseModel, frozen=True):

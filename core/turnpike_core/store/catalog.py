@@ -1,7 +1,7 @@
 """The sessions of all agents as people look for them: the most recently used first, searched and filtered."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Literal
 
 from pydantic import TypeAdapter
@@ -12,7 +12,6 @@ from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.scripts import script
 
 _AT_ONCE = 1000  # A script holds up every other client while it runs.
-_ID_BYTES = 1000  # A search looks no further into an id, which may have megabytes.
 
 SessionState = Literal["queued", "running", "needs_input", "working", "done", "error"]
 
@@ -68,16 +67,12 @@ class _Scanned:
 @script("find_sessions.lua")
 def _find(
     *,
+    wanted: dict[str, str],
     spellings: list[str],
-    session: SessionKey | None = None,
-    agent: str | None = None,
-    state: SessionState | None = None,
-    account: str | None = None,
-    pool: str | None = None,
-    after: Place | None = None,
-    count: int | None = None,
-    look_at: int | None = None,
-    id_bytes: int,
+    session: SessionKey | None,
+    after: Place | None,
+    count: int,
+    look_at: int,
 ) -> Found: ...
 
 
@@ -95,25 +90,18 @@ class Catalog:
         text, give_up, rows = wanted.text, time.monotonic() + seconds, list[Listing]()
         cases = text, text.lower(), text.capitalize(), text.title(), text.upper()
         spellings = list({case.encode().lower().decode() for case in cases if case})
+        values = {name: value for name, value in asdict(wanted).items() if value is not None}
         while True:
-            call = _find(
-                spellings=spellings,
-                agent=wanted.agent,
-                state=wanted.state,
-                account=wanted.account,
-                pool=wanted.pool,
-                after=after,
-                count=count - len(rows),
-                look_at=_AT_ONCE,
-                id_bytes=_ID_BYTES,
-            )
+            room = count - len(rows)
+            call = _find(wanted=values, spellings=spellings, session=None, after=after, count=room, look_at=_AT_ONCE)
             found = await self._db.run(call)
             rows, after = rows + found.rows, found.next
             if after is None or len(rows) == count or time.monotonic() > give_up:
                 return Found(rows, found.total, after)
 
     async def listing(self, session: SessionKey) -> Listing | None:
-        return next(iter((await self._db.run(_find(spellings=[], session=session, id_bytes=0))).rows), None)
+        found = await self._db.run(_find(wanted={}, spellings=[], session=session, after=None, count=1, look_at=1))
+        return next(iter(found.rows), None)
 
     async def is_complete(self) -> bool:
         """False once the first release has added or removed sessions, since it does not keep this index."""

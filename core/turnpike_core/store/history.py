@@ -47,6 +47,8 @@ class TurnsPage(NamedTuple):
     last: int
     """The position of the page's last turn."""
     total: int
+    begun: int
+    """The position of the live turn, or else of the last. Turns behind it may yet change their places."""
 
 
 class TurnSnapshots(NamedTuple):
@@ -91,6 +93,7 @@ class _PointReply(_Answer):
 class _ListReply(_Answer):
     rows: LuaList[JsonObject] = field(default_factory=list)
     total: int = 0
+    begun: int = 0
     texts: Annotated[list[bytes], stored_as("attached")] = field(default_factory=list)
     """Each row's prompt and closing, in turn."""
 
@@ -148,7 +151,7 @@ class History:
         positions = range(after + 1, after + 1 + len(reply.rows))
         stored = zip(positions, reply.rows, reply.texts[::2], reply.texts[1::2], strict=True)
         turns = each_readable("a listed turn", stored, lambda parts: _past_turn(*parts))
-        return TurnsPage(turns, after + len(reply.rows), reply.total)
+        return TurnsPage(turns, after + len(reply.rows), reply.total, reply.begun)
 
     async def snapshots(self, agent: str, session_id: str, turn_id: str) -> TurnSnapshots:
         reply = await self._db.run(_read_point(session=session_key(agent, session_id), turn=turn_key(agent, turn_id)))

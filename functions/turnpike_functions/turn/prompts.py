@@ -14,7 +14,6 @@ CARRY_ON = (
     "from where you were. Do not repeat finished steps, and if one was cut short, check its effect first."
 )
 SEE_ATTACHED = "See what is attached."  # No CLI runs a prompt without words.
-"""The result of a call that is put off, where a CLI needs one."""
 
 _WAITED = "Your work was paused to wait for a person; nobody asked you to stop."
 _ARGS_SHOWN = 20_000

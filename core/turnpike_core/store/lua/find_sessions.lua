@@ -3,7 +3,8 @@
 -- With `args.session`, only that one. Nothing here wakes an archived session.
 
 local FIELDS = { 'session_id', 'status', 'account', 'pool', 'last_prompt' }
-local index, rows = key('recent'), {}
+local ID_BYTES = 1000 -- A search looks no further into an id, which may have megabytes.
+local index, wanted, rows = key('recent'), args.wanted, {}
 
 local function state_of(s, session)
   local live = session.status == 'working' and live_turn(s)
@@ -18,7 +19,7 @@ local function parent_of(s, origin)
 end
 
 local function has_text(session)
-  local text = (session.session_id:sub(1, args.id_bytes) .. '\n' .. (session.last_prompt or '')):lower()
+  local text = (session.session_id:sub(1, ID_BYTES) .. '\n' .. (session.last_prompt or '')):lower()
   for _, spelling in ipairs(args.spellings) do
     if text:find(spelling:lower(), 1, true) then
       return true
@@ -28,9 +29,9 @@ local function has_text(session)
 end
 
 local function matches(s, session)
-  return session.session_id and (not args.account or args.account == (session.account or ''))
-    and (not args.pool or args.pool == session.pool) and has_text(session)
-    and (not args.state or args.state == session.status or args.state == state_of(s, session))
+  return session.session_id and (not wanted.account or wanted.account == (session.account or ''))
+    and (not wanted.pool or wanted.pool == session.pool) and has_text(session)
+    and (not wanted.state or wanted.state == session.status or wanted.state == state_of(s, session))
 end
 
 local function look_at(s)
@@ -58,7 +59,7 @@ if args.after then
 end
 local found, last = call('ZRANGE', index, rank, rank + args.look_at - 1, 'REV'), nil
 for _, s in ipairs(found) do
-  if not args.agent or s:sub(1, #args.agent + 1) == args.agent .. '-' then
+  if not wanted.agent or s:sub(1, #wanted.agent + 1) == wanted.agent .. '-' then
     boundary('listing a session', look_at, s)
   end
   rank, last = rank + 1, s

@@ -24,6 +24,7 @@ else
   end
 end
 in_hashes[#in_hashes + 1] = live and live.key
+local begun = entries + #in_hashes
 for _, list in ipairs({ skipped, call('LRANGE', key('waiting', s), 0, -1) }) do
   for _, t in ipairs(list) do
     table.insert(in_hashes, t)
@@ -62,4 +63,4 @@ for position = args.after + 1, math.min(total, args.after + args.count) do
   table.insert(attached, stored.prompt or '')
   table.insert(attached, stored.closing or '')
 end
-return reply({ answer = 'ok', rows = rows, total = total }, attached)
+return reply({ answer = 'ok', rows = rows, total = total, begun = begun }, attached)

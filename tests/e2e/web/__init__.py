@@ -1,0 +1,1 @@
+"""The web page in Chromium, on a real fleet with a scripted model."""
