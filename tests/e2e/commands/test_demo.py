@@ -1,7 +1,8 @@
-"""`turnpike demo`, as somebody meets it who has only installed the package."""
+"""`turnpike demo`, the web page and a batch, as somebody meets them who has only installed the package."""
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,10 +13,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.harness import eventually
+from tests.harness import eventually, script
+from tests.harness.fleet import fetch
 from tests.harness.tools import NEWEST
 
 CHECKOUT = Path(__file__).parents[3]
@@ -29,9 +32,10 @@ def needed_by(requirements, extras=frozenset()):
             yield from needed_by(metadata.requires(requirement.name), requirement.extras)
 
 
-@pytest.fixture
-def installed(tmp_path):
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
     """The command from a built wheel, in a new environment that borrows the runtime dependencies and no others."""
+    tmp_path = tmp_path_factory.mktemp("wheel")
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True
     )
@@ -50,6 +54,7 @@ def installed(tmp_path):
     return [home / "bin" / "turnpike"]
 
 
+@pytest.mark.xdist_group("wheel")
 def test_the_demo_runs_from_a_wheel_and_leaves_nothing(installed, new_shell, nowhere):
     # None of this may reach the demo's own fleet.
     shell = new_shell(
@@ -70,6 +75,30 @@ def test_the_demo_runs_from_a_wheel_and_leaves_nothing(installed, new_shell, now
         screen = screen.partition(words)[2]
     eventually(lambda: not shell.leftovers())
     assert [path.name for path in shell.home.rglob("*")] == ["tmp"]
+
+
+@pytest.mark.xdist_group("wheel")
+def test_a_batch_and_the_web_page_work_from_a_wheel(installed, fleet, new_shell):
+    fleet.add_services(agents="claude")
+    port, token = fleet.local.reserve_port(), "a-token-of-the-page"
+    shell = new_shell(fleet.settings, program=installed)
+    web = shell.start("web", "--port", port, "--web-token", token)
+    row = {"name": "plum", "prompt": script({"shell": "echo PLUM > note.txt"}), "check": "grep PLUM note.txt"}
+    (shell.cwd / "rows.yaml").write_text(yaml.safe_dump([row]))
+
+    shell.run("batch", "rows.yaml", "--permission-mode", "bypassPermissions", "--out", "out")
+
+    assert "+PLUM" in (shell.cwd / "out/patches/plum.patch").read_text()
+    web.wait_for("serving the page")
+    status, html = fetch(address := f"http://127.0.0.1:{port}", token)
+    assert (status, "echo PLUM" in html) == (200, True)
+    files = {path.name: path.read_text() for path in (CHECKOUT / "cli/turnpike_web/static").iterdir()}
+    named = re.findall(r'"/static/([^"]+)"', html)
+    assert {".css", ".js"} <= {Path(name).suffix for name in named}
+    for name in {*named, *files}:
+        assert fetch(f"{address}/static/{name}", token) == (200, files[name])
+    web.process.send_signal(signal.SIGTERM)
+    web.finish()
 
 
 @pytest.mark.tools
