@@ -73,7 +73,7 @@ class ConsoleSink:
             report(_SHOWING, Overloaded("the state and session workers are too far behind, so some are left out"))
 
     async def catch_up(self) -> NoReturn:
-        """Follow the changes that the web page has made, perhaps while the engine was down."""
+        """Follow the changes that commands and the web page have made, perhaps while the engine was down."""
         while True:
             await asyncio.sleep(_CATCH_UP_SECONDS)
             with suppress(StoreUnavailable):

@@ -45,7 +45,7 @@ local GRACE = 7 * DAY
 --   input_deadlines        zset    the same turns of all agents, by when their inputs expire
 --   sessions:<agent>       zset    sessions, in the order of their creation
 --   recent                 zset    sessions of all agents, by when they were last used; see index_sessions.lua
---   unmirrored:<agent>     set     sessions that the web page has changed, until a relay has told the console
+--   unmirrored:<agent>     set     sessions that a command or the web page has changed, until a relay has told the console
 --   expiry                 zset    sessions, by when they expire
 --   lifetimes              zset    turns, feeds, the ledger's days and notes of expired sessions, by when they go
 --   undelivered            zset    sessions with events that a sink has not had, by since when
