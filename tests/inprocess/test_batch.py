@@ -14,6 +14,7 @@ from tests.harness.git_server import git
 from tests.harness.sessions import CLAUDE_REQUEST_USD, Session, unique
 from turnpike_cli.batch.bus import Bus
 from turnpike_core.engine import EngineError
+from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.values.tables import as_csv
 from turnpike_dev.bus import BusOptions
 
@@ -190,6 +191,21 @@ def test_the_directory_outlives_a_session_and_a_session_a_damaged_directory(batc
 
     assert batch.outcomes() == {"a": ("succeeded", 1), "b": ("succeeded", 1), "c": ("succeeded", 2)}
     assert [(batch.out / name).read_text().splitlines()[-1] for name in batch.files] == ["+a", "+b", "+c"]
+
+
+def test_a_row_whose_session_has_expired_runs_again_only_if_the_directory_lacks_its_patch(batch, caller):
+    batch.hold("kept", "patchless", "forgotten")
+    batch.release("kept", "patchless", "forgotten")
+    _, patchless, forgotten = ids = [row["session_id"] for row in batch.run().values()]
+    batch.fleet.redis.zadd(batch.fleet.key("expiry"), {session_key("claude", each): 1 for each in ids})
+    eventually(lambda: all(Session(caller, session_id=each).status().get("expired") for each in ids))
+    (batch.out / f".state/{patchless}.patch").unlink()
+    (batch.out / f".state/{forgotten}.json").unlink()
+    batch.fleet.redis.zadd(batch.fleet.key("lifetimes"), {f"turn:{turn_key('claude', forgotten)}": 1}, xx=True)
+    eventually(lambda: not batch.fleet.redis.exists(batch.fleet.key("turn", turn_key("claude", forgotten))))
+
+    assert [row["session_id"][-2:] for row in batch.run().values()] == ["-1", "-2", "-2"]
+    assert (len(batch.files), batch.sessions_prompted) == (3, 5)
 
 
 def test_a_row_that_waits_for_a_person_says_how_to_answer(batch, caller):

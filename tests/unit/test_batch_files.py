@@ -1,5 +1,7 @@
 """What `turnpike batch` makes of a file, and of a turn's reply."""
 
+import json
+
 import pytest
 
 from turnpike_cli.batch.attempts import Attempt, Standing
@@ -16,7 +18,7 @@ REQUESTS = [
 YAML = f"""\
 - &first
   repo: {API}
-  ref: 1.10
+  ref: 1.10  # not 1.1
   prompt: Fix the café, then "test"
 - <<: *first
   repo: {WEB}
@@ -25,6 +27,7 @@ YAML = f"""\
     Two
     lines
 """
+JSON = json.dumps([{"prompt": request["prompt"], **request["workspace"]} for request in REQUESTS], indent="\t")
 
 
 @pytest.fixture
@@ -60,6 +63,7 @@ def keys(jobs):
         (CLEAN.replace(f"\n{WEB}", f"\n\ufeffrepo,ref,prompt\n{WEB}"), "joined.csv", [2, 4]),
         (YAML, "rows.YML", [1, 5]),
         (YAML.replace("\n", "\r\n").encode("utf-16"), "notepad.yaml", [1, 5]),
+        (JSON, "tabs.json", [2, 7]),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
@@ -77,7 +81,7 @@ def test_another_encoding_is_never_guessed(jobs):
 
 
 def test_a_bare_list_is_of_repositories_and_one_column_keeps_its_commas(jobs):
-    listed = jobs(f"# ours, all of them\n{API}\n\n{WEB}\n", "repos.txt", cells={"prompt": "go"})
+    listed = jobs(f"# ours, all of them\n{API}  # old, but used\n\n{WEB}\n", "repos.txt", cells={"prompt": "go"})
     assert [(job.name, job.workspace["repo"]) for job in listed] == [("api", API), ("web", WEB)]
     assert [job.request for job in jobs("prompt\nThis, then that\n")] == [
         {"prompt": "This, then that", "workspace": {}}
@@ -85,9 +89,9 @@ def test_a_bare_list_is_of_repositories_and_one_column_keeps_its_commas(jobs):
 
 
 def test_what_is_not_used_is_remarked_on(tmp_path):
-    (path := tmp_path / "rows.csv").write_text(f"Title\nrepo,owner\n{API},Ada\n")
+    (path := tmp_path / "rows.csv").write_text(f"Title\nrepo,owner,URL,Default branch\n{API},Ada\n")
     assert read_sheet(path).remarks == [
-        'Columns that are not used: "owner".',
+        'Columns that are not used: "owner", "URL", "Default branch".',
         "Line 1 is above the header, and is not used.",
     ]
 
@@ -111,6 +115,12 @@ def test_a_row_comes_before_a_flag_and_a_flag_before_the_files_default(jobs):
         ("repo,prompt\n", "a.csv", "has no rows"),
         (f"repo\n{API}\n", "a.csv", "line 2: it has no prompt"),
         (f"repo,prompt,chek\n{API},go,x\n", "a.csv", 'line 1: there is no column "chek"; did you mean check?'),
+        (f"repo,prompt,Check command\n{API},go,x\n", "a.csv", "did you mean check?"),
+        (f"Repo URL,prompt\n{API},go\n", "a.csv", 'line 1: there is no column "Repo URL"; did you mean repo?'),
+        (f"sshUrl,prompt\n{WEB},go\n", "a.csv", "did you mean repo?"),
+        (f"repo,prompt,check\n{API},go,#N/A\n", "a.csv", "line 2: check is a spreadsheet's error value"),
+        (f"repo,prompt\n{API},#NAME?\n", "a.csv", "line 2: prompt is a spreadsheet's error value"),
+        (f"repo,prompt\n{API} main,go\n", "a.csv", "line 2: repo is a URL with a space in it"),
         (f"repo,prompt,Repository\n{API},go,x\n", "a.csv", "line 1: there are two columns for repo"),
         (f"repo,prompt\n{API},this, then that\n", "a.csv", "line 2: it has more cells than the header"),
         (f'repo,prompt\n{API},"open\n{WEB},go\n', "a.csv", "line 2: the quotes do not match"),
@@ -132,6 +142,8 @@ def test_a_row_comes_before_a_flag_and_a_flag_before_the_files_default(jobs):
         ("- prompt: go\n  prompt: again\n", "a.yaml", "line 2: prompt is set twice"),
         ("- prompt: go\n  check: [ -f x ]\n", "a.yaml", "line 2: check must be text"),
         ("- prompt: go\n  check: ! grep -q TODO x\n", "a.yaml", "line 2: check begins with `!`"),
+        ("- prompt: Fix issue #12, and test it\n", "a.yaml", "line 1: prompt has a `#`"),
+        ("- prompt: go\n  check: #!/bin/sh\n", "a.yaml", "line 2: check has a `#`"),
         ("- prompt: go\n- prompt: \x1b\n", "a.yaml", "line 2: it has a control character"),
         ("prompt: go\n", "a.yaml", "line 1: expected one list"),
         ("rows: go\n", "a.yaml", "line 1: expected a list of rows"),
@@ -187,7 +199,8 @@ PASSED, FAILED = ({"check": {"exit_code": code, "output": ""}} for code in (0, 3
         ({}, False, 0, "succeeded", "no file changed"),
         (PASSED, True, 1, "succeeded", ""),
         (FAILED, True, 1, "failed", "the check exited with 3"),
-        ({"check": {"exit_code": None, "output": ""}}, True, 1, "failed", "the check did not finish"),
+        ({"stop_reason": "length"}, False, 1, "failed", "the agent did not finish (length)"),
+        ({"stop_reason": "length"} | PASSED, True, 1, "succeeded", ""),
         ({}, True, 1, "unchecked", "the check did not run"),
         ({"is_error": True, "result": "no credit"}, True, 1, "failed", "no credit"),
         ({"stop_reason": "aborted"}, True, 1, "stopped", "the turn was stopped"),

@@ -56,8 +56,9 @@ class Attempt(BaseModel):
         elif checked and not check:
             self.verdict, self.cause = "unchecked", "the check did not run; upgrade the relays and the handlers"
         elif checked and self.check_exit_code != 0:
-            ended = "did not finish" if self.check_exit_code is None else f"exited with {self.check_exit_code}"
-            self.verdict, self.cause = "failed", f"the check {ended}"
+            self.verdict, self.cause = "failed", f"the check exited with {self.check_exit_code}"
+        elif not checked and reply["stop_reason"] != "end":  # The model may have been cut off in mid-sentence.
+            self.verdict, self.cause = "failed", f"the agent did not finish ({reply['stop_reason']})"
         else:
             self.verdict = "succeeded"
 

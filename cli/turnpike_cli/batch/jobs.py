@@ -80,6 +80,8 @@ def _job(row: Row, cells: Cells, order: Order) -> Job:
         raise BadLine(row.line, "it has neither a repo nor a prompt")
     if "prompt" not in cells:
         raise BadLine(row.line, "it has no prompt; give it one, or give --prompt")
+    if re.match(r"[^/]*:.*\s", cells.get("repo", "")):
+        raise BadLine(row.line, "repo is a URL with a space in it; give a ref in a column of its own")
     # Without a workspace, even an empty one, all rows would work in a configured `cwd` and leave no patch.
     source = as_object(order.fields.get("workspace")) | {
         name: cells[name] for name in _OF_THE_WORKSPACE if name in cells

@@ -20,6 +20,9 @@ _SYNONYMS = {"repository": "repo", "branch": "ref"}
 _DELIMITERS = ",;\t|"
 _LISTS = ("rows", "repos")
 _INVISIBLE = "\ufeff\u200b"
+_PADDING = re.compile(r"url|git(hub|lab)?|clone|ssh|html|path|command|cmd|script|name|[\W_]")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+_NO_COMMENT = re.compile(r"[ \t]+#[^\s#]")  # as in `prompt: Fix issue #12`
 _FENCED = re.compile(r"(\s*)```\w*([\r\n].*[\r\n])```\s*", re.DOTALL)
 
 Cells = dict[str, str]
@@ -56,7 +59,9 @@ def read_sheet(path: Path, encoding: str | None = None) -> Sheet:
         text = _text(data, encoding or json.detect_encoding(data))
         if fenced := _FENCED.fullmatch(text):  # It was copied from a chat, and its last line is no prompt.
             text = fenced[1] + fenced[2]
-        sheet = _from_yaml(text) if path.suffix.lower() in (".yaml", ".yml", ".json") else _from_csv(text)
+        if (suffix := path.suffix.lower()) == ".json":
+            text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
+        sheet = _from_yaml(text) if suffix in (".yaml", ".yml", ".json") else _from_csv(text)
     except BadLine as error:
         raise ConfigError(f"{path}, {error}") from None
     if not sheet.rows:
@@ -83,7 +88,10 @@ def _column(heading: str) -> str:
 
 
 def _nearest(heading: str) -> str | None:
-    words = difflib.get_close_matches(_column(heading), [*COLUMNS, *_SYNONYMS], n=1, cutoff=0.8)
+    """The column that a slip such as `chek` may stand for, or a longer heading such as `Check command` or `Git URL`."""
+    name = _column(heading)
+    word = _PADDING.sub("", name) or ("repo" if "url" in name else name)
+    words = difflib.get_close_matches(word, [*COLUMNS, *_SYNONYMS], n=1, cutoff=0.8)
     return _column(words[0]) if words else None
 
 
@@ -109,10 +117,16 @@ def _from_csv(text: str) -> Sheet:
         elif len(cells) > len(header):
             raise BadLine(line, "it has more cells than the header; put quotes round a cell that holds the delimiter")
         elif cells != header:  # Files that were joined repeat their header.
-            sheet.rows.append(
-                Row(line, {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell})
-            )
+            sheet.rows.append(_row(line, columns, cells))
     return sheet
+
+
+def _row(line: int, columns: list[str | None], record: list[str]) -> Row:
+    cells = {name: cell for name, cell in zip(columns, record, strict=False) if name and cell}
+    for name, cell in cells.items():
+        if _SPREADSHEET_ERROR.fullmatch(cell):  # To a shell `#N/A` is a comment, and so a check that passes.
+            raise BadLine(line, f"{name} is a spreadsheet's error value; mend the cell, and save the file again")
+    return Row(line, cells)
 
 
 def _records(text: str, delimiter: str, *, strict: bool) -> Iterator[_Record]:
@@ -152,11 +166,12 @@ def _from_list(records: list[_Record]) -> Sheet:
     """A file with no header has a repository on each line."""
     sheet = Sheet()
     for line, (first, *others) in records:
-        if first.startswith("#"):
+        repo, *comment = re.split(r"(?:^|\s+)#", first, maxsplit=1)
+        if not repo:
             continue
-        if others or not {"/", ":"} & set(first):
+        if (others and not comment) or not {"/", ":"} & set(repo):
             raise BadLine(line, "this is neither a repository alone, nor a header with a column repo or prompt")
-        sheet.rows.append(Row(line, {"repo": first}))
+        sheet.rows.append(Row(line, {"repo": repo}))
     return sheet
 
 
@@ -209,9 +224,12 @@ def _cells(entries: dict[str, yaml.Node]) -> Cells:
     for name, node in entries.items():
         if not isinstance(node, yaml.ScalarNode):
             raise BadLine(_line(node), f"{name} must be text; put quotes round it")
-        mark = node.start_mark
-        if mark.buffer and mark.buffer[mark.pointer] == "!":  # `check: ! grep -q TODO` would check the opposite.
+        text = node.start_mark.buffer or ""
+        if text.startswith("!", node.start_mark.pointer):  # `check: ! grep -q TODO` would check the opposite.
             raise BadLine(_line(node), f"{name} begins with `!`, which YAML would drop; put quotes round it")
+        if not node.style and _NO_COMMENT.match(text, node.end_mark.pointer):
+            advice = "put quotes round it, or a space after the `#` of a comment"
+            raise BadLine(_line(node), f"{name} has a `#`, from which on YAML would drop it; {advice}")
     cells = {name: tidy(node.value) for name, node in entries.items() if node.tag != "tag:yaml.org,2002:null"}
     return {name: cell for name, cell in cells.items() if cell}
 
