@@ -11,6 +11,7 @@ from tests.harness.fake_agent import answer
 from tests.harness.sessions import ABORTED, CLAUDE_REQUEST_USD, ENDED, Session, ending, failed, refused
 from tests.harness.waiting import until
 from turnpike_core.agents import AGENTS
+from turnpike_core.errors import StoreFull
 from turnpike_core.store.keys import turn_key
 from turnpike_core.store.leases import Leases
 
@@ -190,10 +191,13 @@ async def test_a_limit_fails_the_check_and_not_the_turn(deployment, limit, value
     assert not list(deployment.directory.rglob("large"))
 
 
-async def test_the_turn_whose_last_call_spends_the_budget_is_still_checked(deployment, monkeypatch):
+@pytest.mark.parametrize("cut", ["a spent budget", "a write that failed"])
+async def test_an_agent_that_finishes_despite_a_cut_is_still_checked(deployment, monkeypatch, cut):
     spend = Leases.spend
 
     async def spent(*arguments):
+        if cut == "a write that failed":
+            raise StoreFull("Redis is full for a moment")
         _, effects = await spend(*arguments)
         return SimpleNamespace(message="no money"), effects
 

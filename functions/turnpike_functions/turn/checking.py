@@ -1,6 +1,6 @@
 """A request's `check`, which runs once the agent has succeeded and its work is saved."""
 
-from turnpike_core.errors import BudgetExceeded, CostExceeded, DurationExceeded
+from turnpike_core.errors import DiskLimitExceeded, DurationExceeded, MemoryLimitExceeded, ProcessLimitExceeded
 from turnpike_core.runtime.tasks import race
 from turnpike_core.store.leases import RolledBack
 from turnpike_core.values.units import KiB
@@ -12,6 +12,7 @@ from turnpike_functions.turn.resolve import ResolvedTurn
 
 _OUTPUT_BYTES = 16 * KiB
 _CANNOT_RUN = 126  # A shell gives this status for a command that it cannot start.
+_LIMITS = DurationExceeded, DiskLimitExceeded, MemoryLimitExceeded, ProcessLimitExceeded
 
 
 async def check(attempt: Attempt, turn: ResolvedTurn) -> None:
@@ -59,6 +60,7 @@ async def _cut(inbox: Inbox) -> Cut:
 
 
 def _ends_a_check(cut: Cut | None) -> bool:
-    """The agent's last call may have spent the last of the money, but a check needs none."""
-    is_about_money = isinstance(cut, Fail) and isinstance(cut.error, BudgetExceeded | CostExceeded)
-    return cut is not None and interrupts(cut) and not is_about_money
+    """An agent may finish as its money runs out or a write fails. Its work is saved, and a check needs neither."""
+    if isinstance(cut, Fail):
+        return isinstance(cut.error, _LIMITS)
+    return cut is not None and interrupts(cut)
