@@ -97,6 +97,13 @@ def success_is_remembered(index):
                 yield f"{turn} succeeded, but is not in the conversation of {later.turn} on {later.handler}"
 
 
+def successes_are_checked(index):
+    for turn in filter(index.succeeded, index.turns):
+        due = {"exit_code": 0, "output": f"{turn}\n"} if index.turns[turn].checked else None
+        if (found := index.outcomes[turn].get("check")) != due:
+            yield f"{turn} succeeded with {found} for its check"
+
+
 def nothing_without_the_lease(index):
     history = index.history
     for what, acts in (("asked the model", history.requests), ("ran a command", history.commands)):
@@ -240,6 +247,7 @@ CHECKS = {
     "P10": restores_are_exact,
     "P11": people_are_heard_once,
     "files": files_agree,
+    "checks": successes_are_checked,
     "turns": turns_are_listed,
     "deletes": deleted_is_gone,
     "storage": storage_is_exact,

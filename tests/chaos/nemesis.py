@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import redis
 
-from tests.chaos import junk
+from tests.chaos import junk, witness
 from tests.chaos.deployment import gauge
 from tests.chaos.history import Fault
 from tests.chaos.stock import blobs_in_use
@@ -23,6 +23,7 @@ from tests.harness import eventually, sandbox, scaled
 from tests.harness.redis_cluster import client
 from turnpike_dev.processes import StartFailed
 from turnpike_functions.guard.members import TAG
+from turnpike_functions.hosts.sandbox import launcher
 
 _ANYWHERE = (
     "handler_killed",
@@ -266,6 +267,12 @@ def _agents(handler, *, paused=False):
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in sandbox.started_by(handler):
             with contextlib.suppress(psutil.Error):
-                if TAG in process.environ() and (process.status() == psutil.STATUS_STOPPED) == paused:
+                is_agent = TAG in process.environ() and not _may_be_a_check(process)
+                if is_agent and (process.status() == psutil.STATUS_STOPPED) == paused:
                     found.append(process)
     return found
+
+
+def _may_be_a_check(process):
+    """A sandbox's launcher does not show which program it will become."""
+    return any(word.startswith((witness.CHECKS, launcher.__file__)) for word in process.cmdline())

@@ -46,6 +46,8 @@ class Turn(BaseModel):
     """Commands, each of which adds a line to a file in the workspace."""
     pause: float = 0
     """Seconds that each command, and the answer, takes."""
+    checked: bool = False
+    """It has a `check`."""
     replies: list[Reply] = []
     """If its commands wait for a person, the reply to each."""
     timeout: float | None = None
@@ -253,20 +255,22 @@ class _Drawing:
 
     def _message(self, cue):
         """It has no command, since nobody knows beforehand which turn it will be part of."""
-        return self._turn(on_busy="steer", cue=cue).model_copy(update={"writes": 0})
+        return self._turn(on_busy="steer", cue=cue).model_copy(update={"writes": 0, "checked": False})
 
     def _turn(self, *, slow=False, **fields):
         dice, session = self._dice, self._session
         slow = slow or dice.random() < 0.2
         # Only a command shows the files, so the first turn after a fork or a rewind has one.
         least, self._is_restored = int(self._is_restored), False
+        number = next(self._numbers)
         return Turn(
-            id=f"{session.id}t{next(self._numbers)}",
+            id=f"{session.id}t{number}",
             agent=session.agent,
             session=session.id,
             cloned=self._cloned,
             on_crash=dice.choice(["fail", "continue"]),
             writes=max(least, dice.choice([0, 1, 2, 3] if slow else [0, 0, 1])),
             pause=round(dice.uniform(0.3, 0.9), 2) if slow else 0,
+            checked=session.agent == "claude" and number % 3 == 1,  # The gate would refuse Codex's and pi's.
             **fields,
         )

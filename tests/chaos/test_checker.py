@@ -87,6 +87,7 @@ BROKEN = [
     ("files", "the stored file", lambda s: s.diff.reply.update(patch=f"+line:{A}.0\n")),
     ("files", "2 times", lambda s: (s.carry_on(C), s.write_twice(C))),
     ("files", "commands ran as", lambda s: s.history.commands.append(Command(step=f"{A}.0", time=2.5))),
+    ("checks", "with None for its check", lambda s: setattr(s.turn[B], "checked", True)),
     ("causes", "nobody had stopped", lambda s: (s.end(B, "aborted"), s.call("stop", 2, reply={"stopped": True}))),
     ("causes", "no fault", lambda s: (s.end(B, error_code="handler_lost"), s.fault("handler_killed", "h2", 12))),
     ("causes", "no fault", lambda s: (s.end(B, error_code="handler_lost"), s.fault("handler_killed", "h1", 2))),

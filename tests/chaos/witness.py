@@ -13,6 +13,8 @@ from turnpike_functions.turn.prompts import CARRY_ON
 FILE = "work.log"
 ASKS = ": ask a person; "
 """The policy refers a command that begins so."""
+CHECKS = ": a check; "
+"""The faults for agents spare a command that begins so."""
 
 _PROMPT = re.compile(r"This is (s\d+t\d+)\.")
 _MESSAGE = re.compile(r"Rather do (s\d+t\d+)\.")
@@ -39,6 +41,11 @@ def prompt(turn, notes):
     ]
     opening = "Rather do" if turn.is_message else "This is"
     return f"{opening} {turn.id}. {script(*commands, {'text': turn.answer, 'delay': turn.pause})}"
+
+
+def check(turn):
+    """It empties the workspace's file, which no later turn and no diff may show."""
+    return f"{CHECKS}: > {FILE}; sleep {0.3 + turn.pause}; echo {turn.id}"
 
 
 def reason(number):

@@ -263,6 +263,7 @@ class Workload:
         fields = _FIELDS | {"prompt": prompt, "on_busy": turn.on_busy, "on_crash": turn.on_crash}
         fields |= _NEIGHBOURLY if int(turn.session[1:]) % 2 == 0 else {}
         fields |= {"workspace": {"repo": str(self._repo)}} if turn.cloned else {}
+        fields |= {"check": witness.check(turn)} if turn.checked else {}
         fields |= _ASKING if turn.replies else {}
         fields |= {"input_timeout_ms": int(turn.timeout * self._history.hold * 1000)} if turn.timeout else {}
         if first_try:
