@@ -14,6 +14,7 @@ from turnpike_core.contract.turns import Record
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.transcripts import TranscriptChange
+from turnpike_web.access import link
 from turnpike_web.site import session_address
 
 _EVENTS = 20_000
@@ -30,7 +31,7 @@ async def page() -> AsyncIterator[Figure]:
         flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium") or "chromium", args=flags)
         tab = await browser.new_page(base_url=web.page_url)
-        await tab.goto(web.link)
+        await tab.goto(link("127.0.0.1", web.page_port, web.token))
 
         for turns in (1, 100):
             for _ in range(turns):

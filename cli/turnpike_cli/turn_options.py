@@ -4,7 +4,6 @@ import asyncio
 import json
 import signal
 import sys
-from typing import get_args
 
 import click
 
@@ -30,10 +29,8 @@ def _fields(context: click.Context, parameter: click.Parameter, pairs: tuple[str
 
 
 def _permission_modes() -> list[str]:
-    """The values of `permission_mode`, an optional `Literal`, in the agents' requests that have the field."""
-    fields = (entry.contract.request_model.model_fields.get("permission_mode") for entry in AGENTS.values())
-    literals = (get_args(field.annotation)[0] for field in fields if field)
-    return list(dict.fromkeys(mode for literal in literals for mode in get_args(literal)))
+    contracts = (entry.contract for entry in AGENTS.values() if entry.contract.permission_field == "permission_mode")
+    return list(dict.fromkeys(mode for contract in contracts for mode in contract.permission_modes))
 
 
 PERMISSION_CAVEATS = " ".join(filter(None, (entry.contract.permission_caveat for entry in AGENTS.values())))

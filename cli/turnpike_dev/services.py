@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Literal
-from urllib.parse import urlencode
 
 from turnpike_core.config.settings import Settings, variable
 from turnpike_core.errors import ConfigError
@@ -67,8 +66,6 @@ class WebService(Service):
         self.token = str(settings.get("web_token") or secrets.token_urlsafe(24))
         self.page_port = int(str(settings["web_port"]))
         self.page_url = f"http://127.0.0.1:{self.page_port}"
-        self.link = f"{self.page_url}/?{urlencode({'token': self.token})}"
-        """The address that signs a browser in."""
         super().__init__("web", directory, port, environment, {**settings, "web_token": self.token})
 
 

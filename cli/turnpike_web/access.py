@@ -134,7 +134,7 @@ def _address(request: Request, without: str = "") -> str:
 
 
 def _is_static(scope: Scope) -> bool:
-    return bool(scope["path"].startswith("/static/"))
+    return bool(scope["path"].startswith("/static/") or scope["path"] == "/favicon.ico")
 
 
 def _same(offered: str, secret: str) -> bool:

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from turnpike_core import errors
 from turnpike_core.errors import InvalidRequest, TurnpikeError
 from turnpike_core.runtime.boundaries import report
+from turnpike_core.store import Store
 from turnpike_web.access import Guard
 from turnpike_web.pages import files, fleet, inbox, prompts, session, sessions, spend
 from turnpike_web.rendering import failure
@@ -41,6 +42,7 @@ _ACTIONS: dict[str, Page] = {
     "/new": prompts.start,
     "/sessions/{session}/prompt": prompts.follow_up,
     "/sessions/{session}/stop": session.stop,
+    "/sessions/{session}/remove": session.remove,
     "/sessions/{session}/fork": session.fork,
     "/sessions/{session}/rewind": session.rewind,
     "/sessions/{session}/delete": session.delete,
@@ -51,6 +53,7 @@ _ACTIONS: dict[str, Page] = {
 }
 
 _ANSWER_SECONDS = 120  # Reading a large workspace may begin with fetching all of it.
+_REDIS_SECONDS = 5
 _NOT_THERE = errors.UnknownSession, errors.UnknownTurn, errors.UnknownPath, errors.UnknownInput, errors.SessionExpired
 _MAY_PASS = errors.StoreUnavailable, errors.BlobsUnavailable, errors.ArchiveUnavailable, errors.Overloaded
 
@@ -73,7 +76,7 @@ def _endpoint(site: Site, page: Page) -> Callable[[Request], Awaitable[Response]
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 if request.method != "POST":
-                    request.state.waiting = await site.store.inputs.count()
+                    request.state.waiting = await _waiting_inputs(site.store)
                 return await page(site, request)
         except TurnpikeError as error:
             return failure(request, error, _status(error))
@@ -88,6 +91,15 @@ def _endpoint(site: Site, page: Page) -> Callable[[Request], Awaitable[Response]
             return failure(request, unforeseen, HTTPStatus.INTERNAL_SERVER_ERROR)
 
     return answer
+
+
+async def _waiting_inputs(store: Store) -> int:
+    """Every view begins with this, so it is also where a Redis that hangs is soon named."""
+    try:
+        async with asyncio.timeout(_REDIS_SECONDS):
+            return await store.inputs.count()
+    except TimeoutError:
+        raise errors.StoreUnavailable(f"Redis at {store.database.address} does not answer") from None
 
 
 def _status(error: TurnpikeError) -> HTTPStatus:

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from turnpike_core.contract.names import spelled
@@ -25,7 +25,7 @@ def lines_by_path(patch: str) -> dict[str, list[Line]]:
     found: dict[str, list[Line]] = {}
     for part in _FILE_START.split(patch)[1:]:
         names, *rows = part.removesuffix("\n").split("\n")
-        found.setdefault(_path(names), []).extend(_lines(rows))
+        found.setdefault(_path(names), []).extend(_without_line_ends(list(_lines(rows))))
     return found
 
 
@@ -35,6 +35,13 @@ def _path(names: str) -> str:
     if name.startswith(b'"'):
         name = codecs.escape_decode(name[1:-1])[0]
     return spelled(name.removeprefix(b"a/"))
+
+
+def _without_line_ends(lines: list[Line]) -> list[Line]:
+    """A carriage return is worth showing only where some lines have one and others do not."""
+    if all(line.text.endswith("\r") for line in lines if line.old or line.new):
+        return [replace(line, text=line.text.removesuffix("\r")) for line in lines]
+    return lines
 
 
 def _lines(rows: list[str]) -> Iterator[Line]:

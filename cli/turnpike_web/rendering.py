@@ -68,7 +68,7 @@ def _exactly(value: object) -> str:
 
 def _size(size: float) -> str:
     for unit in ("B", "KB", "MB"):
-        if size < 1000:
+        if size < 999.5:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} GB"

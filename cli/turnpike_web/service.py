@@ -14,13 +14,14 @@ from turnpike_core.blobs import open_blobs
 from turnpike_core.broker import Broker
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
-from turnpike_core.errors import ConfigError, StoreUnavailable
+from turnpike_core.errors import ConfigError, StoreFull, StoreUnavailable
 from turnpike_core.net import web
 from turnpike_core.runtime.tasks import Shutdown, forever, restarting, supervise
 from turnpike_core.snapshots.cache import PackCache
 from turnpike_core.store import Store
 from turnpike_core.telemetry import logs
 from turnpike_relay.pack_sweeper import sweep_packs
+from turnpike_relay.terms import ask_for_context
 from turnpike_web.access import link
 from turnpike_web.app import application
 from turnpike_web.site import Site
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _REDIS_SECONDS = 2  # A person is waiting, and the page asks again by itself.
 _WAKING_SECONDS = 20
-_INDEX_SECONDS = 10
+_UPKEEP_SECONDS = 10
 _LEAVING_SECONDS = 5
 
 
@@ -53,7 +54,7 @@ async def serve(configuration: Configuration, shutdown: Shutdown) -> None:
                     page=server.serve([listener]),
                     leaving=_leave(server, shutdown),
                     nats=_stay_connected(broker),
-                    index=restarting(lambda: _keep_index(store)),
+                    upkeep=restarting(lambda: _keep_store(store)),
                     packs=restarting(lambda: sweep_packs(packs.layers, store)),
                 )
 
@@ -106,14 +107,16 @@ async def _stay_connected(broker: Broker) -> NoReturn:
     await broker.failure()
 
 
-async def _keep_index(store: Store) -> NoReturn:
+async def _keep_store(store: Store) -> NoReturn:
+    """Keep in Redis what only the page needs."""
     is_checked = False
     while True:
-        with suppress(StoreUnavailable):
+        with suppress(StoreUnavailable, StoreFull):
             if not (is_checked and await store.catalog.is_complete()):
                 await store.catalog.complete()
                 is_checked = True
-        await asyncio.sleep(_INDEX_SECONDS)
+            await ask_for_context(store)
+        await asyncio.sleep(_UPKEEP_SECONDS)
 
 
 async def _readiness(store: Store, broker: Broker) -> web.Response:

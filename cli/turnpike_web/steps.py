@@ -8,6 +8,7 @@ from typing import Literal
 
 from turnpike_core.contract.inputs import NOT_RUN_YET
 from turnpike_core.queries.describing import call_summary, resolution, result_text, tool_name, what_waits
+from turnpike_core.store.keys import digest
 from turnpike_core.values.amounts import duration
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects, as_text
@@ -23,6 +24,8 @@ class Step:
     text: str = ""
     title: str = ""
     summary: str = ""
+    id: str = ""
+    """For a step whose frame can be repeated, as a steering message's is after a hand-over."""
 
 
 def steps_of(frame: JsonObject) -> Iterator[Step]:
@@ -45,7 +48,7 @@ def steps_of(frame: JsonObject) -> Iterator[Step]:
         case "input_resolved":
             yield Step("answered", resolution(frame))
         case "steering_sent":
-            yield Step("steering", _plain(as_text(frame.get("text"))))
+            yield Step("steering", _plain(as_text(frame.get("text"))), id=digest(as_text(frame.get("message_id"))))
         case "unreadable":
             yield Step("unreadable", "An event that is stored here cannot be read.")
 

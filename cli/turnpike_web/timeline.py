@@ -4,6 +4,7 @@ A live page sends back the `Mark` of its last answer, and takes a new one only w
 answer is asked for again, and nothing is missed or shown twice.
 """
 
+from collections.abc import AsyncIterator
 from dataclasses import astuple, dataclass, field
 from typing import Self
 
@@ -11,13 +12,14 @@ from turnpike_core.store import Store
 from turnpike_core.store.feeds import PAGE_EVENTS, Page
 from turnpike_core.store.history import PastTurn, TurnsPage
 from turnpike_core.store.keys import SessionKey, agent_of, digest
-from turnpike_core.values.units import MiB
+from turnpike_core.values.jsonio import JsonObject
+from turnpike_core.values.units import KiB, MiB
 from turnpike_web.steps import Step, steps_of
 
 TURNS = 10
 _EVENTS_OF_A_TURN = 200
 _NEW_EVENTS = 1000
-_BEHIND = 1000
+_BEHIND, _BEHIND_BYTES = 200, 256 * KiB
 _PAGE_BYTES = 4 * MiB
 _END = 2**40
 
@@ -45,8 +47,8 @@ class Mark:
 class Entry:
     """A step, and its place in the feed."""
 
+    id: str
     seq: int
-    index: int
     at_ms: int | None
     step: Step
 
@@ -54,7 +56,7 @@ class Entry:
 @dataclass
 class Shown:
     turn: PastTurn
-    entries: list[Entry] = field(default_factory=list)
+    entries: dict[str, Entry] = field(default_factory=dict)
     from_seq: int = 0
     next_seq: int = 0
     has_earlier: bool = False
@@ -68,9 +70,17 @@ class Shown:
 
 
 @dataclass(frozen=True)
+class Waiting:
+    """The first of the turns behind the live one."""
+
+    turns: list[PastTurn] = field(default_factory=list)
+    more: int = 0
+
+
+@dataclass(frozen=True)
 class Part:
     turns: list[Shown]
-    waiting: list[PastTurn]
+    waiting: Waiting
     mark: Mark | None
     adds: bool = False
     """Whether this continues a page, rather than replace it."""
@@ -100,7 +110,7 @@ class Timeline:
         shown = await self._begun(after, position - after)
         for each in shown:
             await self._fill_back(each, length if before is None else min(before, length))
-        return Part(shown, [], None)
+        return Part(shown, Waiting(), None)
 
     async def turns(self, after: int, count: int) -> list[PastTurn]:
         turns, last = list[PastTurn](), after + count
@@ -132,10 +142,11 @@ class Timeline:
                 break
         return shown
 
-    async def _waiting(self, shown: list[Shown]) -> list[PastTurn]:
+    async def _waiting(self, shown: list[Shown]) -> Waiting:
         if not shown or (last := shown[-1].turn).state == "settled":
-            return []
-        return [turn for turn in await self.turns(last.position, _BEHIND) if turn.state == "waiting"]
+            return Waiting()
+        page = await self._page(last.position, _BEHIND, _BEHIND_BYTES)
+        return Waiting([turn for turn in page.turns if turn.state == "waiting"], max(0, page.total - page.last))
 
     async def _fill_back(self, shown: Shown, before: int) -> None:
         turn = shown.turn
@@ -143,32 +154,34 @@ class Timeline:
         end = max(first, min(before, turn.next_seq or before))
         await self._fill(shown, max(first, end - _EVENTS_OF_A_TURN), end)
         shown.has_earlier = shown.has_feed and shown.from_seq > first
-        if turn.closing and shown.next_seq == shown.from_seq:
-            shown.has_feed = shown.has_earlier = False
 
     async def _fill(self, shown: Shown, start: int, end: int) -> None:
-        """Read the turn's steps from `start`, as far as `end` or its closing frames."""
         turn, shown.from_seq, shown.next_seq = shown.turn, start, start
-        if turn.first_seq is None or (turn.closing and turn.closing.record.session_id != self._session_id):
-            shown.has_feed = False
-            return
-        while shown.next_seq < end:
-            page = await self._read(shown.next_seq, min(end - shown.next_seq, PAGE_EVENTS))
+        if turn.first_seq is not None and (not turn.closing or turn.closing.record.session_id == self._session_id):
+            async for seq, at_ms, frame in self._frames(turn, start, end):
+                for index, step in enumerate(steps_of(frame)):
+                    entry = Entry(step.id or f"{seq}-{index}", seq, at_ms, step)
+                    shown.entries.setdefault(entry.id, entry)
+                shown.next_seq = seq + 1
+        shown.has_feed = not turn.closing or shown.next_seq > start or start == turn.next_seq
+
+    async def _frames(self, turn: PastTurn, start: int, end: int) -> AsyncIterator[tuple[int, int | None, JsonObject]]:
+        """The turn's frames, each after its `seq` and its time, as far as `end` or the turn's last."""
+        end = min(end, turn.next_seq or end)
+        while start < end:
+            page = await self._read(start, min(end - start, PAGE_EVENTS))
             for seq, frame in enumerate(page.events, page.first):
                 stamp = page.stamps.get(seq)
                 if stamp and stamp.turn_id != turn.turn_id:  # The feed has begun anew, and used these numbers again.
                     return
-                at_ms = stamp.at_ms if stamp else None
-                shown.entries += (Entry(seq, index, at_ms, step) for index, step in enumerate(steps_of(frame)))
-                shown.next_seq = seq + 1
+                yield seq, stamp.at_ms if stamp else None, frame
                 if frame.get("type") == "agent_end":
                     return
-            if page.next >= page.length:
-                return
+            start, end = page.next, min(end, page.length)
 
-    async def _page(self, after: int, count: int) -> TurnsPage:
+    async def _page(self, after: int, count: int, max_bytes: int = _PAGE_BYTES) -> TurnsPage:
         agent = agent_of(self._session)
-        return await self._store.history.turns(agent, self._session_id, after=after, count=count, max_bytes=_PAGE_BYTES)
+        return await self._store.history.turns(agent, self._session_id, after=after, count=count, max_bytes=max_bytes)
 
     async def _read(self, start: int, count: int) -> Page:
         return (await self._store.feeds.read(self._session, {"agent": start}, count=count, bare_closings=True)).pages[0]

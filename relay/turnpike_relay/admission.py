@@ -145,9 +145,10 @@ class AdmissionConfig:
             request = request.model_copy(update={"messages": None})  # Their blocks belong to another prompt.
         spec = self.spec(request, prompt, subdir, iii_context)
         needed = 2 if self.format_2_fields(request) or spec.attachments else 1
-        return NewTurn(
-            self.contract.name, session_id, turn_id, fingerprint(asked, prompt), request, spec, task, trace, needed
-        )
+        agent, asks = self.contract.name, fingerprint(asked, prompt)
+        mode = getattr(request, self.contract.permission_field)
+        permission = mode if mode in self.contract.permission_modes else None
+        return NewTurn(agent, session_id, turn_id, asks, request, spec, task, trace, needed, permission)
 
     def spec(self, request: RunRequest, prompt: str, subdir: str, iii_context: str | None) -> TurnSpec:
         obstacle = _ONLY_FORMAT_1 if self.settings.max_format < 2 else ""

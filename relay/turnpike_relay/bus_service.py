@@ -54,7 +54,7 @@ class BusService:
             **{name: agent.run(self._ownership) for name, agent in self.agents.items()},
             own_functions=self._serve_own_functions(),
             gate=serve_gate(self._link, resources.store, resources.broker, self._policy),
-            terms=restarting(lambda: publish_terms(resources.store, self._in_force)),
+            terms=restarting(lambda: publish_terms(resources.store, self._served, self._context)),
             deposed=resources.leadership.lost.wait(),
         )
         # The successor delivers events from here on. The connection stays, so that a drain can answer its calls.
@@ -62,9 +62,8 @@ class BusService:
         await self._ownership.withdraw()
         await forever()
 
-    def _in_force(self) -> tuple[list[AdmissionConfig], str]:
-        served = (agent for agent in self.agents.values() if agent.serving.is_set())
-        return [agent.admission_config() for agent in served], self._context.last_text
+    def _served(self) -> list[AdmissionConfig]:
+        return [agent.admission_config() for agent in self.agents.values() if agent.serving.is_set()]
 
     async def _drain(self, shutdown: Shutdown) -> None:
         await shutdown.asked.wait()

@@ -17,11 +17,11 @@ from turnpike_core.store.encoding import reading
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
 from turnpike_relay.admission import AdmissionConfig
-from turnpike_relay.iii_context import agents_engine_url
+from turnpike_relay.iii_context import IiiContext, agents_engine_url
 
-_NAME = "terms"
+_NAME, _WANTED = "terms", "context_wanted"
 _LOOK_SECONDS = 0.5
-_REPEAT_SECONDS = 30  # Redis may have lost them.
+_REPEAT_SECONDS = 30  # Redis may have lost them, and the iii context may have changed.
 # What admitting, forking and rewinding read of the settings.
 _SETTINGS = {
     "namespace",
@@ -74,13 +74,20 @@ class Terms(BaseModel, frozen=True):
         return AdmissionConfig(self.applied_to(settings), contract, config, live)
 
 
-async def publish_terms(store: Store, in_force: Callable[[], tuple[list[AdmissionConfig], str]]) -> NoReturn:
-    """`in_force` gives the configurations of the agents that are served by now, and the iii context."""
+async def ask_for_context(store: Store) -> None:
+    """From now on the relays fetch the iii context without waiting for a turn on the bus that wants it."""
+    await store.fleet.save_config(_WANTED, {})
+
+
+async def publish_terms(store: Store, served: Callable[[], list[AdmissionConfig]], context: IiiContext) -> NoReturn:
     published, repeat_at = None, 0.0
     while True:
-        present = configs, context = in_force()
-        if configs and (present != published or time.monotonic() > repeat_at):
-            with suppress(StoreUnavailable, StoreFull):
-                await store.fleet.save_config(_NAME, Terms.of(configs, context).model_dump())
-                published, repeat_at = present, time.monotonic() + _REPEAT_SECONDS
+        with suppress(StoreUnavailable, StoreFull):
+            if served() and time.monotonic() > repeat_at:
+                published, repeat_at = None, time.monotonic() + _REPEAT_SECONDS
+                if _WANTED in await store.fleet.saved_configs():
+                    await context.text()
+            if (configs := served()) and (present := (configs, context.last_text)) != published:
+                await store.fleet.save_config(_NAME, Terms.of(*present).model_dump())
+                published = present
         await asyncio.sleep(_LOOK_SECONDS)

@@ -82,7 +82,7 @@ class Fleet:
         return relay
 
     def add_web(self, name=None, *, wait=True, env=None, config=None, **settings):
-        """The web page, with its `token`, its `page_url` and the `link` that signs a browser in."""
+        """The web page, with its `token`, its `page_port` and its `page_url`."""
         name = name or f"web-{len(self.webs) + 1}"
         web = self.local.add_web(name, settings, self._variables(name, env, config))
         self.webs.append(web)

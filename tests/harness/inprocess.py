@@ -62,7 +62,9 @@ class _ServiceLogs(logging.Handler):
     @contextmanager
     def kept(self):
         with ExitStack() as stack:
-            for logger in map(logging.getLogger, ("turnpike_core", "turnpike_relay", "turnpike_functions", "turnpike_web")):
+            for logger in map(
+                logging.getLogger, ("turnpike_core", "turnpike_relay", "turnpike_functions", "turnpike_web")
+            ):
                 stack.callback(logger.setLevel, logger.level)
                 stack.callback(logger.removeHandler, self)
                 logger.setLevel(logging.INFO)

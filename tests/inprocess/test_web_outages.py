@@ -12,9 +12,11 @@ from turnpike_dev.bus import BusOptions
 def test_without_the_engine_turns_run_on_the_relays_last_terms_and_the_console_catches_up(fleet):
     pages = Pages(fleet.add_web())
     assert pages.prompt("/new", agent="codex", status=409)["code"] == "no_relay"
+    eventually(lambda: fleet.redis.hexists(fleet.key("config"), "context_wanted"))
+    (caller := fleet.caller()).serve("directory::system-prompts::get", lambda _: {"body": "The directory's words."})
     fleet.add_relay(max_waiting=1, config={"codex": {"defaults": {"model": "configured"}}})
     fleet.add_handler("a")
-    (old := Session(caller := fleet.caller(), "codex")).run()
+    (old := Session(caller, "codex")).run(iii_context=False)
     set_live(caller, gate=["pi"], max_duration_ms=77_000)
     eventually(lambda: b"77000" in (fleet.redis.hget(fleet.key("config"), "terms") or b""))
     fleet.stop_engine()
@@ -26,7 +28,7 @@ def test_without_the_engine_turns_run_on_the_relays_last_terms_and_the_console_c
     eventually(lambda: fleet.model.held("on"))
     spec = fleet.model.requests[-1].turn.spec
     assert (spec.live.gate, fleet.model.requests[-1].turn.model) == (["pi"], "configured")
-    assert fleet.engine.url in spec.iii_context
+    assert spec.iii_context.startswith("The directory's words.")
     pages.prompt(f"{address_of(new)}/prompt", script({"text": "and again"}))
     assert "max_waiting" in pages.prompt(f"{address_of(new)}/prompt", status=409)["message"]
     fleet.model.release("on")
@@ -46,14 +48,18 @@ def test_without_the_engine_turns_run_on_the_relays_last_terms_and_the_console_c
 
 
 def test_servers_that_never_answer_are_named(fleet, monkeypatch):
-    monkeypatch.setattr("turnpike_web.app._ANSWER_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         without_nats = Pages(fleet.add_web("without-nats", nats_url=f"nats://{address}"))
         without_redis = Pages(fleet.add_web("without-redis", wait=False, redis_url=f"redis://{address}"))
         eventually(lambda: "serving the page" in without_redis.web.log)
-        assert "There was no answer in 0.2 s" in without_redis.get("/", 504).text
-        monkeypatch.undo()
+        for limit, status, said in (
+            ("ANSWER", 504, "no answer in 0.2 s"),
+            ("REDIS", 503, "does not answer"),
+        ):
+            with monkeypatch.context() as patch:
+                patch.setattr(f"turnpike_web.app._{limit}_SECONDS", 0.2)
+                assert said in without_redis.get("/", status).text
         assert f"waiting for NATS at nats://{address}" in without_nats.get("/fleet").text
     refused = without_redis.get("/inbox", 503)
     assert f"Redis at redis://{address} is unavailable" in refused.text

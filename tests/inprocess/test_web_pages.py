@@ -1,5 +1,6 @@
 """What the web page's views hold and its forms do, where no browser is needed to tell."""
 
+import json
 import re
 import uuid
 
@@ -107,9 +108,41 @@ def test_a_turn_whose_events_have_expired_shows_its_result_and_not_a_later_turns
     key = session_key("claude", claude.id)
     eventually(lambda: pooled.redis.zscore(pooled.key("undelivered"), key) is None)
     pooled.redis.unlink(pooled.key("feed", key), pooled.key("feed", key, "agent"), pooled.key("feed", key, "raw"))
+    opened = web.get(address_of(claude))
+    for page in (opened, web.get(*opened.all('data-next="(.*?)"'))):
+        assert page.all('class="prose result">(.*?)</p>') == ["w1"]
     claude.run(script(*says(2)))
     page = web.get(address_of(claude))
     assert (page.all('class="prose result">(.*?)</p>'), words(page)) == (["w1"], ["w2"])
+
+
+def test_the_last_mode_is_offered_and_steering_and_stopping_do_no_more_than_they_say(web, claude, unserved):
+    here, first = address_of(claude), claude.start(permission_mode="plan", pool=unserved)
+    for other in ({"permission": "default"}, {"permission": "plan", "model": "another"}):
+        assert web.prompt(f"{here}/prompt", on_busy="steer", status=409, **other)["code"] == "cannot_steer"
+    web.prompt(f"{here}/prompt", on_busy="steer", permission="plan")
+    claude.start(on_busy="steer")
+    page = web.get(here)
+    assert page.all('<option value="(\\w+)" selected>') == ["plan"]
+    assert (page.text.count("Steering, not yet read"), page.all("/remove")) == (2, [])
+
+    [stop] = page.all('data-action="([^"]*/stop[^"]*)"')
+    claude.call("stop", turn_id=first)
+    web.post(stop)
+    second = claude.start(permission_mode="default")
+    assert "nothing was stopped" in web.post(stop, status=409)["message"]
+    assert claude.result(second)["state"] == "queued"
+    claude.call("stop")
+    assert web.get(address_of(claude.fork())).all('<option value="(\\w+)" selected>') == ["default"]
+
+
+def test_a_steering_message_that_a_hand_over_repeats_is_shown_once(web, pooled, claude, unserved):
+    turn_id, key = claude.start(pool=unserved), session_key("claude", claude.id)
+    frame = json.dumps({"type": "steering_sent", "message_id": "m", "text": "be brief"})
+    for seq in range(2):
+        pooled.redis.xadd(pooled.key("feed", key, "agent"), {"e": frame, "turn": turn_id, "at": 1}, id=f"{seq}-1")
+    assert web.get(address_of(claude)).text.count("Steered be brief") == 1
+    claude.call("stop")
 
 
 def test_long_texts_are_cut_and_can_be_read_whole_as_plain_text(web, claude):
@@ -160,6 +193,15 @@ def test_the_inbox_pages_through_all_agents_and_the_first_answer_stands(web, cal
     for action in waiting:
         web.post(action, decision="deny")
     assert web.post(waiting[0], decision="allow", status=409)["message"].startswith("This was denied already")
+
+
+@pytest.mark.parametrize(("ticked", "answer"), [('"Redis"', "Redis"), ("", "Kafka")])
+def test_a_question_with_one_choice_gets_one_answer(web, claude, ticked, answer):
+    question = {"question": "Which?", "options": [{"label": "Redis"}]}
+    claude.start(script({"tool": "ask", "input": {"questions": [question]}}, {"text": "done"}), on_input="wait")
+    form = ("question", '"Which?"'), ("one-1", ticked), ("words", "Kafka")
+    web.post(f"/inbox/claude/{claude.open_input()['input_id']}", *form, decision="allow")
+    assert [frame["answers"] for frame in claude.events() if "answers" in frame] == [{"Which?": answer}]
 
 
 @pytest.mark.parametrize(

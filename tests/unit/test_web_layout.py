@@ -51,3 +51,8 @@ def test_no_cell_of_text_becomes_a_formula_and_numbers_stay_numbers():
     data = as_csv([["=1+1", " \t@x", "-2", "a;=b,\n", "é\ud800", -2.5]])
     rows = csv.reader(io.StringIO(data.decode("utf-8-sig")), quoting=csv.QUOTE_NONNUMERIC)
     assert list(rows) == [["'=1+1", "' \t@x", "'-2", "a;=b,\n", "é\\ud800", -2.5]]
+
+
+@pytest.mark.parametrize(("rows", "shown"), [("-a\r\n+b\r\n", ["a", "b"]), ("-a\r\n+a\n", ["a\r", "a"])])
+def test_line_ends_are_shown_only_where_they_differ(rows, shown):
+    assert [line.text for line in lines_by_path(f"diff --git a/f b/f\n@@ -1 +1 @@\n{rows}")["f"][1:]] == shown

@@ -64,13 +64,15 @@ def _answers(items: list[tuple[str, str]]) -> dict[str, str]:
     A browser changes line breaks and cannot be sent every character, so questions and options travel as JSON.
     """
     answers: dict[str, list[str]] = {}
-    chosen: list[str] = []
+    chosen, takes_words = list[str](), True
     for name, value in items:
         if name == "question":
             chosen = answers.setdefault(_decoded(value), [])
-        elif name.startswith("option"):
+            takes_words = True
+        elif name.startswith(("one-", "any-")) and value:
             chosen.append(_decoded(value))
-        elif name == "words" and value.strip():
+            takes_words = name.startswith("any-")
+        elif name == "words" and takes_words and value.strip():
             chosen.append(value.strip())
     if not all(answers.values()):
         raise WrongAnswer("each question needs an answer: choose one, or write your own")

@@ -1,15 +1,14 @@
 """Starting a session, and giving one a further prompt. A turn is admitted on the terms that the relay has stored."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal, get_args, get_origin
+from typing import Literal
 
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
 from turnpike_core.agents import AGENTS
-from turnpike_core.errors import InvalidRequest, SessionExists, TurnConflict, TurnpikeError
+from turnpike_core.errors import CannotSteer, InvalidRequest, SessionExists, TurnConflict, TurnpikeError
 from turnpike_core.store import Store
 from turnpike_core.store.keys import agent_of, session_key, turn_key
 from turnpike_core.store.unmirrored import Change
@@ -20,6 +19,9 @@ from turnpike_relay.admission import AdmissionConfig, check_size
 from turnpike_relay.terms import Terms
 from turnpike_web.rendering import done, render
 from turnpike_web.site import Fields, Site, session_address
+
+# Only a relay can show a child session's prompt in the console.
+_NOT_FURTHER = {"session_id", "turn_id", "messages", "parent_session_id"}
 
 
 class NoTerms(TurnpikeError):
@@ -47,24 +49,9 @@ class _NewSession(_Prompt, frozen=True):
     account: str | None = None
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The values of the request field that limits what an agent may do unasked."""
-
-    field: str
-    values: tuple[str, ...]
-
-
-def permissions(agent: str) -> Choice:
-    contract = AGENTS[agent].contract
-    kinds = get_args(contract.request_model.model_fields[contract.permission_field].annotation)
-    values = (value for kind in kinds if get_origin(kind) is Literal for value in get_args(kind))
-    return Choice(contract.permission_field, tuple(values))
-
-
 async def show_new(site: Site, request: Request) -> Response:
     terms = await Terms.read(site.store)
-    served = {agent: permissions(agent) for agent in AGENTS if terms and agent in terms.agents}
+    served = {agent: AGENTS[agent].contract for agent in AGENTS if terms and agent in terms.agents}
     return render(request, "new.html", served=served, overview=await site.store.fleet.overview(accounts=True))
 
 
@@ -81,8 +68,10 @@ async def start(site: Site, request: Request) -> Response:
 
 
 async def follow_up(site: Site, request: Request) -> Response:
-    listing = await site.session(request)
-    await _admit(site, agent_of(listing.key), listing.record.session_id, await _Prompt.of_form(request), {})
+    listing, form = await site.session(request), await _Prompt.of_form(request)
+    if form.on_busy == "steer" and (form.model or form.more != "{}" or form.permission != listing.last_permission):
+        raise CannotSteer("a live turn takes only your words; use Queue for another mode, model or further fields")
+    await _admit(site, agent_of(listing.key), listing.record.session_id, form, {})
     return done()
 
 
@@ -119,7 +108,7 @@ def _request_fields(config: AdmissionConfig, form: _Prompt, place: JsonObject) -
     if not isinstance(more, dict):
         raise InvalidRequest('the further fields must be a JSON object, such as {"on_crash": "continue"}')
     # A request ignores fields that it does not know, and a typing error would go unnoticed.
-    if unknown := more.keys() - (contract.request_model.model_fields.keys() - {"session_id", "turn_id", "messages"}):
+    if unknown := more.keys() - (contract.request_model.model_fields.keys() - _NOT_FURTHER):
         raise InvalidRequest(f"the further fields cannot give {contract.name}::run a field {quoted(min(unknown))}")
     if twice := more.keys() & given.keys():
         raise InvalidRequest(f"the further fields have {quoted(min(twice))}, which the form gives already")

@@ -10,7 +10,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from turnpike_core.agents import AGENTS
 from turnpike_core.contract.queries import ForkRequest, InputsQuery, RewindRequest
-from turnpike_core.errors import UnknownCursor, UnknownTurn
+from turnpike_core.errors import SessionBusy, UnknownCursor, UnknownTurn
 from turnpike_core.queries.diagnosis import HELD_BY_ACCOUNT, why_queued
 from turnpike_core.queries.inputs import list_inputs
 from turnpike_core.store import Store
@@ -20,7 +20,6 @@ from turnpike_core.store.unmirrored import Change
 from turnpike_relay.admission import check_size
 from turnpike_relay.terms import Terms
 from turnpike_relay.trash import Trash
-from turnpike_web.pages.prompts import permissions
 from turnpike_web.rendering import address, done, render
 from turnpike_web.site import Fields, Site, session_address
 from turnpike_web.steps import steps_of
@@ -53,8 +52,8 @@ async def show(site: Site, request: Request) -> Response:
         part = await timeline.up_to(view.up_to, view.before)
     else:
         part = await timeline.latest(Mark.parse(view.since) if view.since else None)
-    live = next((each.turn for each in part.turns if each.turn.state != "settled"), None)
-    inputs = []
+    live = next((each.turn for each in part.turns if each.turn.state != "settled" and not view.up_to), None)
+    inputs, pause = [], 0 if part.has_more else _LIVE_SECONDS if live else _IDLE_SECONDS
     if live and live.state == "needs_input":
         query = InputsQuery.parse({"session_id": session_id})
         inputs = (await list_inputs(site.store, agent, query, sys.maxsize))["inputs"]
@@ -68,10 +67,9 @@ async def show(site: Site, request: Request) -> Response:
         held_up=await _held_up(site, listing) if live and live.state == "queued" else None,
         inputs=inputs,
         contract=AGENTS[agent].contract,
-        permissions=permissions(agent),
         fork_id=f"{session_id[:60]}-fork-{secrets.token_hex(2)}",
         next_address=address(here, since=part.mark),
-        refresh_seconds=0 if part.has_more else _LIVE_SECONDS if live else _IDLE_SECONDS,
+        refresh_seconds=None if view.up_to else pause,
     )
 
 
@@ -106,7 +104,20 @@ def _text(*parts: str) -> Response:
 
 
 async def stop(site: Site, request: Request) -> Response:
-    listing, turn_id = await site.session(request), _OfTurn.of_query(request).turn
+    """Stop the live turn and those behind it, unless it is another than the person saw."""
+    listing, seen = await site.session(request), _OfTurn.of_query(request).turn
+    if (live := (await site.store.sessions.read(listing.key)).live) is None:
+        return done()
+    if live.turn_id != seen:
+        raise SessionBusy("that turn has ended and another has begun, so nothing was stopped; look at it first")
+    return await _stop(site, listing, None)
+
+
+async def remove(site: Site, request: Request) -> Response:
+    return await _stop(site, await site.session(request), _OfTurn.of_query(request).turn or "")
+
+
+async def _stop(site: Site, listing: Listing, turn_id: str | None) -> Response:
     _, effects = await site.store.turns.stop(agent_of(listing.key), listing.record.session_id, turn_id)
     await site.broker.announce(effects)
     return done()

@@ -1,7 +1,7 @@
 // Sends forms without leaving the page, so that a refusal loses nothing that was typed.
 //
 //   data-once    The form carries an `attempt`, by which the server knows a repeat.
-//   data-clears  Names the field to empty once the form is accepted.
+//   data-draft   Its prompt is kept for this tab until the form is accepted, and is then emptied.
 
 import { refresh, scrollToEnd } from "./live.js";
 
@@ -14,8 +14,8 @@ const attempts = new WeakMap();
 export async function send(form, button) {
   if (form.ariaBusy) return;
   const problem = form.querySelector(".problem");
-  const cleared = form.elements[form.dataset.clears];
-  const typed = cleared?.value;
+  const prompt = form.hasAttribute("data-draft") ? form.elements.prompt : null;
+  const sent = prompt?.value;
   form.ariaBusy = "true";
   problem.textContent = "";
   try {
@@ -25,9 +25,12 @@ export async function send(form, button) {
     if (!response.ok) return void (problem.textContent = answer.message);
     attempts.delete(form);
     if (form.id === "sign-in") return location.reload();
+    if (prompt && prompt.value === sent) {
+      prompt.value = "";
+      keepDraft(form);
+    }
     if (answer.location) return location.assign(answer.location);
-    if (cleared && cleared.value === typed) cleared.value = "";
-    if (cleared) scrollToEnd();
+    if (prompt) scrollToEnd();
     dialog.close();
     await refresh();
   } catch {
@@ -35,6 +38,16 @@ export async function send(form, button) {
   } finally {
     form.ariaBusy = null;
   }
+}
+
+export function keepDraft(form) {
+  if (form.elements.prompt.value) sessionStorage.setItem(form.action, form.elements.prompt.value);
+  else sessionStorage.removeItem(form.action);
+}
+
+export function restoreDraft() {
+  const form = document.querySelector("[data-draft]");
+  if (form) form.elements.prompt.value ||= sessionStorage.getItem(form.action) ?? "";
 }
 
 // Opens the dialog for a button's action. It takes a copy, so an update of the page cannot change what is confirmed.

@@ -92,8 +92,10 @@ async function load(address, signal) {
 function show(page) {
   const wasAtEnd = innerHeight + scrollY >= document.documentElement.scrollHeight - NEAR_PX;
   const height = main.offsetHeight;
+  const focused = document.activeElement;
   merge(main, page.getElementById("main"));
   merge(document.getElementById("nav"), page.getElementById("nav"));
+  if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // Its row may have moved.
   document.title = page.title;
   if (wasAtEnd && follows() && main.offsetHeight !== height) scrollToEnd();
 }

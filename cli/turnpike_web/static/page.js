@@ -1,6 +1,6 @@
 // What the user does. The listeners are on the document, since updates replace its elements.
 
-import { confirm, send } from "./forms.js";
+import { confirm, keepDraft, restoreDraft, send } from "./forms.js";
 import { expand, start } from "./live.js";
 
 document.addEventListener("submit", (event) => {
@@ -33,6 +33,11 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
+document.addEventListener("input", ({ target }) => {
+  if (target.name === "prompt") keepDraft(target.form);
+  if (target.name === "words") target.closest("fieldset").querySelector('[type=radio][value=""]')?.click();
+});
+
 // A form with a <select data-switch> has only the <fieldset data-case> of the chosen value.
 function switchCases() {
   const chosen = document.querySelector("[data-switch]")?.value;
@@ -41,4 +46,5 @@ function switchCases() {
 
 document.addEventListener("change", switchCases);
 addEventListener("pageshow", switchCases);
+restoreDraft();
 start();

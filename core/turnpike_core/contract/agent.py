@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Generic, TypeVar, cast
+from functools import cached_property
+from typing import ClassVar, Generic, Literal, TypeVar, cast, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -79,6 +80,12 @@ class Contract(ABC, Generic[RequestT, ConfigT]):
 
     request_model: type[RequestT]
     config_model: type[ConfigT]
+
+    @cached_property
+    def permission_modes(self) -> tuple[str, ...]:
+        """The values of `permission_field`, if it takes one of a few words."""
+        kinds = get_args(self.request_model.model_fields[self.permission_field].annotation)
+        return tuple(value for kind in kinds if get_origin(kind) is Literal for value in get_args(kind))
 
     def prompt(self, request: RequestT) -> str:
         """The prompt that the request holds. Raises `InvalidRequest` if it has none."""

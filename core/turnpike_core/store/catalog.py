@@ -48,6 +48,8 @@ class Listing:
     state: SessionState
     archived: bool
     last_prompt: str | None = None
+    last_permission: str | None = None
+    """The permission mode that its last turn asked for, if that is one of a few words."""
     forked_from: Parent | None = None
 
 

@@ -36,6 +36,8 @@ class PastTurn:
     usage: Usage | None
     restorable: bool
     rewound: bool
+    is_message: bool
+    """Whether it waits to join the live turn. To stop it is to stop that turn."""
     first_seq: int | None
     """Where its frames begin in the agent feed of the session that ran it. None if it never had the session's lock."""
     next_seq: int | None
@@ -103,6 +105,7 @@ class _Row(TurnProgress):
     tokens: Annotated[Usage | None, BeforeValidator(jsonio.loads)] = None
     restorable: bool
     rewound: bool
+    is_message: bool = False
 
 
 _ROW = TypeAdapter(_Row)
@@ -251,6 +254,7 @@ def _past_turn(position: int, fields: JsonObject, prompt: bytes, stored_closing:
         usage=usage,
         restorable=row.restorable,
         rewound=row.rewound,
+        is_message=row.is_message,
         first_seq=row.first,
         next_seq=row.next,
     )

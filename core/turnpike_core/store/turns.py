@@ -56,6 +56,8 @@ class NewTurn:
     trace: Trace = NO_TRACE
     format: int = 1
     """The oldest format whose handlers would run this turn as it was asked."""
+    permission: str | None = None
+    """The mode that it asks for. The web page offers this for the next turn, to which it does not apply by itself."""
     only_if_live: bool = False
     """For a steering message that is not to begin a turn."""
     at_end: bool = False
@@ -151,6 +153,7 @@ def _admit(
     fingerprint: str,
     fields: _TurnFields,
     excerpt: str,
+    permission: str | None,
     pool: str | None,
     pool_is_configured: bool,
     account: str | None,
@@ -243,6 +246,7 @@ class Turns:
             fingerprint=new.fingerprint,
             fields=self._fields(new, len(prompt)),
             excerpt=" ".join(new.spec.prompt[:1000].split())[:_EXCERPT].encode(errors="replace").decode(),
+            permission=new.permission,
             pool=request.pool,
             pool_is_configured=request.pool == "default" or request.pool in new.spec.live.pools,
             account=request.account,

@@ -8,6 +8,7 @@ from tests.harness import Fleet, scaled
 from tests.harness.browser import Watch, chromium
 from tests.harness.pooled import *  # noqa: F403 (the fixtures)
 from tests.harness.waiting import TIMEOUT
+from turnpike_web.access import link
 
 DESKTOP = {"width": 1200, "height": 800}
 
@@ -53,7 +54,7 @@ def page(pooled, tab):
     """A tab that is signed in. `page.watch.expect` lets a request fail."""
     tab.set_viewport_size(DESKTOP)
     if not tab.context.cookies():
-        tab.goto(pooled.web.link)
+        tab.goto(link("127.0.0.1", pooled.web.page_port, pooled.web.token))
     yield tab
     tab.goto("/static/icon.svg")  # It asks for nothing more, and keeps the process that renders this origin.
     tab.unroute_all()

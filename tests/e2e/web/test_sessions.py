@@ -165,9 +165,15 @@ def test_earlier_turns_are_added_in_their_place_and_the_list_filters_and_updates
     expect(page.locator(".turn")).to_have_count(10)
     follow(page, "Show earlier turns (2)")
     expect(page.locator(".turn .prompt .prose")).to_have_text([f"prompt {number}" for number in range(1, 13)])
-    send(page, "prompt 13")
+    page.get_by_role("textbox", name="Prompt").fill("prompt 13")
+    follow(page, "Turn 2")
+    expect(page.locator(".turn .prompt .prose")).to_have_text(["prompt 1", "prompt 2"])
+    assert page.locator("main").get_attribute("data-every") is None  # No update takes it to the latest turns.
+    follow(page, "Go to the latest turn")
+    expect(page.get_by_role("textbox", name="Prompt")).to_have_value("prompt 13")
+    press(page, "Send")
     expect(page.locator("#held-up")).to_contain_text("The pool has no handler")
-    expect(page.locator(".turn")).to_have_count(13)
+    expect(page.locator(".turn")).to_have_count(11)
 
     follow(page, "Sessions")
     page.get_by_label("Account").fill(session.fields["account"])

@@ -73,6 +73,9 @@ if not session.life then
   add_session(s, args.agent, args.session_id)
 end
 call('HSET', key('session', s), 'account', account, 'last_prompt', args.excerpt)
+if not (live and args.on_busy == 'steer') then
+  set_field(key('session', s), 'last_permission', args.permission)
+end
 local format = account == '' and args.format or math.max(args.format, 2) -- A handler of format 1 knows no accounts.
 call('HSET', name, 'session', s, 'agent', args.agent, 'pool', pool, 'admitted_at', now, 'spec', ARGV[3],
   'fingerprint', args.fingerprint, 'format', format, 'on_busy', args.on_busy, 'prompt', ARGV[5])

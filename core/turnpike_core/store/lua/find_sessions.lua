@@ -37,10 +37,11 @@ end
 local function look_at(s)
   local session = fields(key('session', s), FIELDS)
   if matches(s, session) then
-    local more = fields(key('session', s), { 'origin', 'archive' })
+    local more = fields(key('session', s), { 'origin', 'archive', 'last_permission' })
     table.insert(rows, {
       key = s, record = record(s), state = state_of(s, session), last_prompt = session.last_prompt,
       archived = more.archive ~= nil, forked_from = more.origin and parent_of(s, more.origin),
+      last_permission = more.last_permission,
     })
   end
 end

@@ -25,7 +25,9 @@ end
 
 add_session(s, args.agent, args.session_id)
 call('HSET', name, 'format', 2, 'scoped', 1, 'origin', origin, 'origin_files', point.has_files and 1 or 0)
-set_field(name, 'account', fields(key('session', parent), { 'account' }).account)
+for field, value in pairs(fields(key('session', parent), { 'account', 'last_permission' })) do
+  call('HSET', name, field, value)
+end
 restore_point(s, point)
 if point.position > 0 then
   call('COPY', key('history', parent), key('history', s), 'REPLACE')

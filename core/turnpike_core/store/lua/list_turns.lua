@@ -47,7 +47,10 @@ local function read(position)
     return object(entry.about), entry
   end
   local t = in_hashes[position - entries]
-  return as_shown(load_turn(t), fields(key('turn', t), ABOUT)), fields(key('turn', t), { 'prompt', 'closing' })
+  local row = as_shown(load_turn(t), fields(key('turn', t), ABOUT))
+  local stored = fields(key('turn', t), { 'prompt', 'closing', 'on_busy' })
+  row.is_message = row.state == 'waiting' and stored.on_busy == 'steer'
+  return row, stored
 end
 
 local session, total = fields(key('session', s), { 'rewound' }), entries + #in_hashes
