@@ -1,10 +1,16 @@
-"""JSON schemas as the engine's tools read them best: flat, with `type` arrays in place of `anyOf` and `$ref`."""
+"""JSON schemas as the engine's tools read them best: flat, with `type` arrays in place of `anyOf` and `$ref`.
+
+Each is made once and then shared, so none may be changed.
+"""
+
+from functools import cache
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from turnpike_core.values.jsonio import JsonObject
 
 
+@cache
 def schema(model: type[BaseModel]) -> JsonObject:
     nested = model.model_json_schema()
     flat = _flattened(nested, nested.pop("$defs", {}))
@@ -12,6 +18,7 @@ def schema(model: type[BaseModel]) -> JsonObject:
     return flat
 
 
+@cache
 def outline(*shapes: type) -> JsonObject:
     """The schema of what may be any of these typed dictionaries: each field's JSON types and description."""
     properties: JsonObject = {}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -111,9 +112,20 @@ def check_schema(value: Any, schema: Any, code: str) -> None:
     import jsonschema  # This import is slow, and at the top it would delay the start of every local fleet.
 
     try:
-        jsonschema.validate(value, schema if schema is not None else {})
+        if error := jsonschema.exceptions.best_match(_validator(orjson.dumps(schema)).iter_errors(value)):
+            raise error
     except (jsonschema.ValidationError, jsonschema.SchemaError) as error:
         raise ErrorReply(code, f"schema validation failed: {error.message}") from None
+
+
+@lru_cache
+def _validator(text: bytes) -> Any:
+    """Checking a schema takes far longer than checking a value against it."""
+    import jsonschema
+
+    schema = {} if text == b"null" else orjson.loads(text)
+    (kind := jsonschema.validators.validator_for(schema)).check_schema(schema)
+    return kind(schema)
 
 
 def present(source: JsonObject, *names: str) -> JsonObject:

@@ -19,7 +19,7 @@ from pydantic import (
     SecretStr,
     create_model,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from turnpike_core.agents import AGENTS
 from turnpike_core.net.destinations import Destination
@@ -283,6 +283,13 @@ class Settings(_WithExecutables):
     """`text`, `json`, or `auto`: text on a terminal and JSON elsewhere."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages that are logged."""
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], *_: PydanticBaseSettingsSource, **sources: PydanticBaseSettingsSource
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """There is no `.env` file, and its source would go through every field all the same."""
+        return sources["init_settings"], sources["env_settings"]
 
     def executable(self, agent: str) -> str | None:
         """The setting `<agent>_executable`."""

@@ -1,8 +1,9 @@
 """An agent's functions as they are published: each with its id, its lane, its description and its schemas."""
 
 from collections.abc import Awaitable, Callable
+from functools import cache
 
-from pydantic import create_model
+from pydantic import BaseModel, create_model
 
 from turnpike_core.contract import replies
 from turnpike_core.contract.agent import AnyContract
@@ -97,7 +98,7 @@ def agent_functions(
     ]
     if contract.has_tasks:
         text = f"Give {title} a task and return at once. Its outcome is written to the state scope agent_tasks."
-        functions.append(function("task", TURNS, turns.task, text, _task_request(contract), _START))
+        functions.append(function("task", TURNS, turns.task, text, task_request(contract.request_model), _START))
     if contract.has_steer_functions:
         text = "Give a session's live turn a further message, "
         functions.append(function("steer", TURNS, turns.steer, text + "after its present tool calls.", *_STEER))
@@ -110,7 +111,8 @@ def _run_reply(contract: AnyContract) -> JsonObject:
     return _RUN | {"properties": {"session_id": None, contract.native_id_field: native_id} | _RUN["properties"]}
 
 
-def _task_request(contract: AnyContract) -> JsonObject:
-    flat = schema(create_model("Task", __base__=(contract.request_model, TaskFields)))
-    del flat["properties"]["prompt"], flat["properties"]["messages"]
-    return flat
+@cache
+def task_request(run_request: type[BaseModel]) -> JsonObject:
+    flat = schema(create_model("Task", __base__=(run_request, TaskFields)))
+    fields = {name: field for name, field in flat["properties"].items() if name not in ("prompt", "messages")}
+    return flat | {"properties": fields}
