@@ -8,6 +8,7 @@ a line of JSON.
 
 import contextlib
 import ctypes
+import fcntl
 import gc
 import importlib
 import json
@@ -16,6 +17,7 @@ import runpy
 import signal
 import socket
 import sys
+import termios
 
 PR_SET_DUMPABLE = 4
 
@@ -60,6 +62,9 @@ def fork_and_report(connection, streams):
 
 def become(request, streams):
     os.setsid()
+    if request["keyboard"]:
+        fcntl.ioctl(streams[1], termios.TIOCSCTTY, 0)
+        os.dup2(streams[1], streams[0])
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number, (name, stream) in enumerate(zip(("stdin", "stdout", "stderr"), streams, strict=True)):
         os.dup2(stream, number)
@@ -96,7 +101,12 @@ def load(modules):
     if scripts := sys.modules.get("turnpike_core.store.scripts"):
         for script in gc.get_objects():
             if type(script) is scripts.Script:
-                _ = script.parse_reply
+                _ = script.parse_reply, script.sha
+    if functions := sys.modules.get("turnpike_relay.api.functions"):
+        for entry in sys.modules["turnpike_core.agents"].AGENTS.values():
+            functions.schema(entry.contract.config_model)
+            functions.schema(entry.contract.request_model)
+            functions.task_request(entry.contract.request_model)
     # The command's own modules look at the terminal and the environment as they are imported.
     if "turnpike_cli.terminal" in sys.modules:
         for name in [name for name in sys.modules if name.partition(".")[0] == "turnpike_cli"]:

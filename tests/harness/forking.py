@@ -23,7 +23,12 @@ from turnpike_cli.main import COMMANDS
 from turnpike_core.agents import AGENTS
 
 _DRIVERS = tuple(f"turnpike_functions.agents.{name}.driver" for name in AGENTS)
-_HANDLER = ("turnpike_functions.service", "turnpike_functions.hosts.sandbox.host", *_DRIVERS)
+_HANDLER = (
+    "turnpike_functions.service",
+    "turnpike_functions.hosts.sandbox.host",
+    "anyio._backends._asyncio",
+    *_DRIVERS,
+)
 _CONTRACTS = tuple(f"turnpike_core.agents.{name}.contract" for name in AGENTS)
 _SERVICE = ("turnpike_cli.main", "turnpike_cli.commands.services", *_CONTRACTS)
 # `demo` and `dev` always start as a user starts them.
@@ -41,18 +46,24 @@ _IMPORTS = {
     **{("turnpike_cli", name): _COMMANDS for name in _SHORT_LIVED},
 }
 _READ_AT_EXEC = ("PYTHON", "LD_")
+_ON_ITS_OWN_TERMINAL = "import os, sys; os.login_tty(1); os.execv(sys.argv[1], sys.argv[1:])"
 _lock = threading.Lock()
 
 
-def launch(command, *, cwd, env, stdin, stdout, stderr, **options):
-    """As `subprocess.Popen`, to which it leaves any other program, and any environment that a fork would not obey."""
+def launch(command, *, cwd, env, stdin, stdout, stderr, keyboard=False, **options):
+    """As `subprocess.Popen`, to which it leaves any other program, and any environment that a fork would not obey.
+
+    With `keyboard`, `stdout` is a terminal, which becomes the program's input and controlling terminal too.
+    """
     if sys.platform == "linux" and not any(name.startswith(_READ_AT_EXEC) for name in env):
         for words, imports in _IMPORTS.items():
             if command[: 2 + len(words)] == [sys.executable, "-m", *words]:
                 with open(os.devnull) as nothing:  # noqa: PTH123
                     streams = nothing if stdin == subprocess.DEVNULL else stdin, stdout, stderr
                     request = {"argv": command[2:], "cwd": cwd, "env": env, "user": options.get("user")}
-                    return Fork(imports, request, streams)
+                    return Fork(imports, request | {"keyboard": keyboard}, streams)
+    if keyboard:
+        command = [sys.executable, "-ISc", _ON_ITS_OWN_TERMINAL, *command]
     return subprocess.Popen(command, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, **options)
 
 

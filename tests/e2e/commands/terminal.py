@@ -26,7 +26,6 @@ from turnpike_dev.services import settings_environment
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"
 SHOWN = r"\x1b]0;owned\x07\x1b[2J\x9b2J[red]x"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_ON_ITS_OWN_TERMINAL = "import os, sys; os.login_tty(1); os.execv(sys.argv[1], sys.argv[1:])"
 _OUR_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[mhlAHK]")
 
 
@@ -72,9 +71,8 @@ class Shell:
     def start(self, *arguments, env=None, terminal=False, keyboard=False, stdin=""):
         """With `terminal` the output goes to one, and with `keyboard` the input comes from it too."""
         argv = [*self._program, *map(str, arguments)]
-        if keyboard:
-            argv = [sys.executable, "-ISc", _ON_ITS_OWN_TERMINAL, *argv]
-        self._started.append(Command(argv, self.cwd, self.environment | (env or {}), terminal or keyboard, stdin))
+        environment = self.environment | (env or {})
+        self._started.append(Command(argv, self.cwd, environment, terminal or keyboard, keyboard, stdin))
         return self._started[-1]
 
     def run(self, *arguments, status=0, **options):
@@ -112,14 +110,14 @@ class Shell:
 class Command:
     """On a terminal, which is 80 by 24, `out` is all that the terminal was sent."""
 
-    def __init__(self, argv, cwd, environment, terminal, stdin):
+    def __init__(self, argv, cwd, environment, terminal, keyboard, stdin):
         ours, theirs = zip(*([pty.openpty()] if terminal else [os.pipe(), os.pipe()]), strict=True)
         self._keys = os.dup(ours[0]) if terminal else None
         if terminal:
             fcntl.ioctl(ours[0], termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
         reading, writing = os.pipe()
         self.process = forking.launch(
-            argv, cwd=cwd, env=environment, stdin=reading, stdout=theirs[0], stderr=theirs[-1]
+            argv, cwd=cwd, env=environment, stdin=reading, stdout=theirs[0], stderr=theirs[-1], keyboard=keyboard
         )
         os.close(reading)
         with os.fdopen(writing, "wb") as pipe:
