@@ -22,6 +22,8 @@ AGENT_VARIABLES = {
     "PATH": AGENT_PATH,
     # A test's CLI ends before optimised code pays for its compilation. This saves OpenCode and pi a third or so.
     "BUN_JSC_useDFGJIT": "0",
+    "BUN_JSC_thresholdForJITAfterWarmUp": "5000",  # These two are ten times the default.
+    "BUN_JSC_thresholdForJITSoon": "1000",
     "MIMALLOC_PURGE_DELAY": "-1",  # Bun would give memory back that it soon needs again.
     "NODE_OPTIONS": f"--max-semi-space-size=64 --import=data:text/javascript,{quote(_LEAN_NODE)}",
     # pi keeps its compiled code under TMPDIR, which is new for each process. `pi --version` fills this one.
