@@ -15,7 +15,7 @@ python=$tools/python-sdk
 if ! is_current "$python" "$PYTHON_SDK" || ! "$python/bin/python" -c ''; then
     echo "callers: installing $PYTHON_SDK" >&2
     "$root/.venv/bin/uv" venv --quiet --clear --python "$root/.venv/bin/python" "$python"
-    "$root/.venv/bin/uv" pip install --quiet --compile-bytecode --python "$python/bin/python" "$PYTHON_SDK"
+    "$root/.venv/bin/uv" pip install --quiet --python "$python/bin/python" "$PYTHON_SDK"
     echo "$python $PYTHON_SDK" >"$python/stamp"
 fi
 

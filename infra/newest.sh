@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs the newest supported servers and Python under .tools/newest, or under the directory given. Debian 12 has the
 # oldest. Safe to run again. It exits with status 3 if this machine has no means to install them.
+# PARTS names some of the parts below, of which only `turnpike` needs .venv.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd -P)
 newest=${1:-$root/.tools}/newest
@@ -23,26 +24,34 @@ from_conda_forge() {
     echo "$2" >"$newest/$1.stamp"
 }
 
-mkdir -p "$newest/bin"
-from_conda_forge valkey $VALKEY
-from_conda_forge redis $REDIS
-from_conda_forge python $PYTHON
-ln -sf ../valkey/bin/redis-server ../valkey/bin/redis-cli "$newest/bin"
+install_redis() {
+    from_conda_forge valkey $VALKEY
+    from_conda_forge redis $REDIS
+    ln -sf ../valkey/bin/redis-server ../valkey/bin/redis-cli "$newest/bin"
+}
 
 # Neither Debian nor conda-forge has a recent NATS, so it is built in its makers' way.
-if ! is_current nats $NATS; then
+install_nats() {
+    ! is_current nats $NATS || return 0
     go version 2>/dev/null | grep -qE ' go1\.(2[6-9]|[3-9][0-9])' || { from_conda_forge go $GO; PATH=$newest/go/bin:$PATH; }
     say "building $NATS"
     # Without inlining and debugging data, and with fewer collections in the compiler, this takes a third less time.
     CGO_ENABLED=0 GOGC=400 GOBIN=$newest/bin go install -gcflags='all=-l -dwarf=false' -ldflags='-s -w' $NATS
     echo $NATS >"$newest/nats.stamp"
-fi
+}
 
-wanted="$root $PYTHON $(cat "$root/requirements.lock" "$root/pyproject.toml" | cksum)"
-if ! is_current venv "$wanted"; then
+install_turnpike() {
+    from_conda_forge python $PYTHON
+    wanted="$root $PYTHON $(cat "$root/requirements.lock" "$root/pyproject.toml" | cksum)"
+    ! is_current venv "$wanted" || return 0
     say "installing Turnpike for $PYTHON"
     "$root/.venv/bin/uv" venv --quiet --clear --python "$newest/python/bin/python" "$newest/venv"
     "$root/.venv/bin/uv" pip install --quiet --compile-bytecode --python "$newest/venv/bin/python" \
         --constraint "$root/requirements.lock" --editable "$root"
     echo "$wanted" >"$newest/venv.stamp"
-fi
+}
+
+mkdir -p "$newest/bin"
+for part in ${PARTS:-redis nats turnpike}; do
+    "install_$part"
+done

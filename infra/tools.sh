@@ -56,6 +56,34 @@ unpack_from_debian() {
     rm -rf "$scratch"
 }
 
+# It needs many libraries, so it is installed, not unpacked.
+install_chromium() {
+    ! command -v chromium >/dev/null || return 0
+    if ! command -v apt-get >/dev/null || [ "$(id -u)" != 0 ]; then
+        say "chromium was not found; install it, on Debian with: sudo apt-get install chromium"
+        exit 3
+    fi
+    say "installing chromium"
+    apt_install() {
+        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=120 \
+            -o DPkg::Options::=--force-unsafe-io chromium >/dev/null
+    }
+    if ! apt_install && ! { apt-get update -qq && apt_install; }; then
+        say "apt-get could not install chromium"
+        exit 3
+    fi
+}
+
+# One after another, since each may update apt's lists.
+install_from_debian() {
+    unpack_from_debian promtool promtool prometheus # conda-forge's Prometheus comes without it
+    if [ "$(uname)" = Linux ]; then # to run the image's commands as a container would
+        unpack_from_debian bwrap bubblewrap
+        unpack_from_debian tini tini
+    fi
+    install_chromium
+}
+
 # In an environment of their own, so that their requirements cannot move the project's.
 install_validators() {
     venv=$tools/validate
@@ -63,7 +91,7 @@ install_validators() {
         say "installing $VALIDATORS"
         "$root/.venv/bin/uv" venv --quiet --clear --python "$root/.venv/bin/python" "$venv"
         # shellcheck disable=SC2086
-        "$root/.venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" $VALIDATORS
+        "$root/.venv/bin/uv" pip install --quiet --python "$venv/bin/python" $VALIDATORS
         echo "$tools $VALIDATORS" >"$venv/stamp"
     fi
 }
@@ -77,11 +105,10 @@ install_websocket_extra() {
 }
 
 install_programs
-unpack_from_debian promtool promtool prometheus # conda-forge's Prometheus comes without it
-if [ "$(uname)" = Linux ]; then # to run the image's commands as a container would
-    unpack_from_debian bwrap bubblewrap
-    unpack_from_debian tini tini
-fi
+install_from_debian &
+debian=$!
+trap wait EXIT
 install_websocket_extra
 install_validators
 sh "$root/infra/agents.sh" "$tools"
+wait $debian
