@@ -1,11 +1,13 @@
 """Forks, rewinds and deletions as a caller makes them, on three handlers with the real CLIs."""
 
+import math
 import re
 
 import pytest
 
 from tests.harness import Fleet, eventually, sandbox, script
 from tests.harness.agents import files_holding
+from tests.harness.examples import examples
 from tests.harness.sessions import CLAUDE_REQUEST_USD, ENDED, MAY_RUN_COMMANDS, SUBAGENTS, Session, ending, unique
 from tests.harness.tools import installed_agents
 
@@ -13,7 +15,8 @@ pytestmark = pytest.mark.xdist_group("history")
 
 # OpenCode takes seconds of CPU for each start, so its forks are tested on its driver alone.
 AGENTS = ["claude", "codex", pytest.param("pi", marks=pytest.mark.tools)]
-SLOTS = 4
+FORKS = examples(10, least=4)
+SLOTS = math.ceil((FORKS + 1) / 3)  # With their parent, the forks need all three handlers.
 # Each of these is a turn that takes the earlier ones out of what the model sees.
 FORGETTING = {
     "claude": [{"prompt": "/compact"}, {"prompt": "/clear"}],
@@ -76,13 +79,13 @@ def gone(fleet, *words):
     eventually(is_gone, f"{words} to leave the handlers' disks")
 
 
-def test_ten_forks_run_at_once_with_their_own_history_and_files_and_outlive_their_parent(three, parent):
+def test_forks_run_at_once_with_their_own_history_and_files_and_outlive_their_parent(three, parent):
     shared, later, together = unique("shared"), unique("later"), unique()
     first = run(parent, writing(shared, *SUBAGENTS.get(parent.agent, ())))
     going_on = parent.start(writing(later, hold=together))
-    forks = {unique("own"): parent.fork(after_turn_id=first["turn_id"]) for _ in range(10)}
+    forks = {unique("own"): parent.fork(after_turn_id=first["turn_id"]) for _ in range(FORKS)}
     turns = {word: one.start(writing(word, hold=together)) for word, one in forks.items()}
-    eventually(lambda: three.model.held(together) == 11, "the parent and all its forks to ask the model")
+    eventually(lambda: three.model.held(together) == FORKS + 1, "the parent and all its forks to ask the model")
     three.model.release(together)
 
     outcomes = [one.outcome(turns[word]) for word, one in forks.items()] + [parent.outcome(going_on)]
@@ -91,7 +94,7 @@ def test_ten_forks_run_at_once_with_their_own_history_and_files_and_outlive_thei
         assert heard(three, word) == one.last_output().split() == [shared, word]
     assert {outcome["handler"] for outcome in outcomes} == set("abc")
     native_ids = {outcome[key] for outcome in outcomes for key in outcome if re.fullmatch(r"\w+_\w+_id", key)}
-    assert len(native_ids) == 11
+    assert len(native_ids) == FORKS + 1
     word, one = forks.popitem()
     inherited, own = one.call("turns::list")["turns"]
     assert (inherited["turn_id"], own["prompt"]) == (

@@ -12,12 +12,12 @@ import pytest
 from tests.chaos.deployment import gauge
 from tests.harness import eventually, scaled, script
 from tests.harness.disks import paths_in
+from tests.harness.examples import examples
 from tests.harness.keys import keys_never_removed, keys_with_expiry
 from tests.harness.sessions import ABORTED, ENDED, MAY_RUN_COMMANDS, Session, ending, failed
 
 pytestmark = pytest.mark.timeout(scaled(600))
 
-TURNS = 500
 WARM = 3
 REDIS_CONNECTIONS = 34  # each service's pool grows with demand, up to this
 # Claude Code rewrites its settings in these on a timer of its own, whatever the turns do.
@@ -86,14 +86,13 @@ def delete(fleet, sessions):
     eventually(lambda: len(fleet.local.strays()) == len(fleet.handlers), "only the guards to be left")
 
 
-def test_500_turns_leak_no_process_file_descriptor_task_or_key(fleet):
+def test_many_turns_leak_no_process_file_descriptor_task_or_key(fleet):
     _, handler = fleet.add_services(warm_processes=WARM, slots=WARM)
     caller = fleet.caller()
     delete(fleet, converse_all(fleet, caller, [("claude", 5), ("codex", 5)]))
     before = holdings(fleet)
 
-    plan = [*[("codex", 10)] * 2, *[("claude", 80)] * 6]
-    assert sum(turns for _, turns in plan) == TURNS
+    plan = [*[("codex", examples(10, least=4))] * 2, *[("claude", examples(80, least=21))] * examples(6, least=WARM)]
     sessions = converse_all(fleet, caller, plan)
     assert keys_never_removed(fleet.redis) == keys_with_expiry(fleet.redis) == []
     assert gauge(handler, "turnpike_handler_running") == 0

@@ -1,4 +1,4 @@
-"""How many examples a property test tries. `make quick` sets `TEST_EXAMPLES_SCALE` to try a share of them."""
+"""How many examples or rounds a test tries. `make quick` and CI set `TEST_EXAMPLES_SCALE` to try a share of them."""
 
 import math
 import os
@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 
-def examples(count=100):
-    return math.ceil(count * float(os.environ.get("TEST_EXAMPLES_SCALE", "1")))
+def examples(count=100, *, least=1):
+    return max(least, math.ceil(count * float(os.environ.get("TEST_EXAMPLES_SCALE", "1"))))
 
 
 def run_state_machine(make, *, count, steps):

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.harness.examples import examples
 from tests.harness.fake_agent import answer
 from tests.harness.inprocess import Deployment
 from tests.harness.waiting import scaled, until
@@ -20,7 +21,7 @@ JUNK = [
     *(b"-1", b"1.5", b"1e999", b"nan", b"9" * 30),
     *(b"null", b"[]", b"{}", b'{"a": {"b": 7}}', b'"text"', b"[" * 5000),
 ]
-ROUNDS = 24
+ROUNDS = examples(24)
 TURNS = ("settled", "running", "waiting", "message")
 SHARED_HASHES = ("handlers", "drains", "limits", "config", "stats", "archive", "account_limits")
 SHARED_SETS = ("pools", "agents", "paused", "trash", "trash:blobs", "unheld", "refused", "running:default", "accounts")

@@ -5,6 +5,7 @@ from itertools import accumulate
 import pytest
 
 from tests.harness import eventually, script
+from tests.harness.examples import examples
 from tests.harness.inprocess_fleet import InProcessFleet
 from tests.harness.pooled import *  # noqa: F403 (the fixtures)
 from tests.harness.pooled import add_pools
@@ -44,19 +45,22 @@ def most_at_once(results):
 def test_a_long_batch_holds_up_no_other_pool_and_keeps_to_max_running(pooled, caller, live, add_handlers):
     add_handlers(pool="batch", agents=AGENTS)
     live(pools={"batch": {"max_running": 2}})
-    batch = [Session(caller, AGENTS[n % 2], pool="batch") for n in range(302)]
+    queued = 4 * examples(75, least=30)
+    batch = [Session(caller, AGENTS[n % 2], pool="batch") for n in range(2 + queued)]
     turns = [session.start(script({"hold": "go"})) for session in batch[:2]]
     eventually(lambda: pooled.model.held("go") == 2)
     # Most of them find no directory, so that they hold a slot without the price of a workspace.
-    turns += [session.start(cwd="/no/such/directory" if n % 75 else None) for n, session in enumerate(batch[2:])]
+    turns += [
+        session.start(cwd="/no/such/directory" if n % (queued // 4) else None) for n, session in enumerate(batch[2:])
+    ]
 
     assert Session(caller).run()["result"] == "reply 1"
-    assert load(caller, "batch").items() >= {"running": 2, "queued": 300, "held": 300}.items()
+    assert load(caller, "batch").items() >= {"running": 2, "queued": queued, "held": queued}.items()
 
     pooled.model.release("go")
     results = [session.settled(turn) for session, turn in zip(batch, turns, strict=True)]
     endings = [ending(result["outcome"]) for result in results]
-    assert (endings.count(ENDED), endings.count(failed("cwd_not_found"))) == (6, 296)
+    assert (endings.count(ENDED), endings.count(failed("cwd_not_found"))) == (6, queued - 4)
     assert most_at_once(results) == 2
     assert len({result["handler"] for result in results}) == 2
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.harness import eventually, scaled, script
+from tests.harness.examples import examples
 from tests.harness.sessions import ABORTED, ENDED, Session, ending, refused
 from turnpike_core.store.keys import turn_key
 
@@ -16,7 +17,7 @@ def prompts(request):
 
 
 # Codex gets fewer, since each of its turns starts a process.
-@pytest.mark.parametrize(("session", "count"), [("claude", 50), ("codex", 9)], indirect=["session"])
+@pytest.mark.parametrize(("session", "count"), [("claude", examples(50, least=9)), ("codex", 9)], indirect=["session"])
 def test_enqueued_prompts_are_one_conversation_though_a_handler_dies(pooled, session, add_handlers, count):
     pool, *handlers = add_handlers(3, agents=session.agent, lease_seconds=scaled(2))
     alive = {handler.name: handler for handler in handlers}

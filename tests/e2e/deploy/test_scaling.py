@@ -6,9 +6,10 @@ from collections import Counter
 
 from tests.e2e.deploy.support import Metrics, load
 from tests.harness import eventually, scaled, script
+from tests.harness.examples import examples
 from tests.harness.sessions import AGENTS, ENDED, MAY_RUN_COMMANDS, Session, ending
 
-SLOTS, MOST = 2, 8
+SLOTS, MOST, TURNS_EACH = 2, examples(8, least=4), examples(8, least=3)
 
 
 class Autoscaler:
@@ -40,26 +41,28 @@ class Autoscaler:
         eventually(reached, what, timeout=120)
 
 
-def test_an_autoscaler_goes_from_zero_to_eight_and_back_and_each_turn_runs_once(fleet, tmp_path):
+def test_an_autoscaler_goes_from_zero_to_its_limit_and_back_and_each_turn_runs_once(fleet, tmp_path):
     relay, caller, model, ledger = fleet.add_relay(), fleet.caller(), fleet.model, tmp_path / "ledger"
     scaler = Autoscaler(fleet, relay)
     scaler.step()
     assert not scaler.handlers
 
-    # Four turns that outlast the burst, and twelve sessions with eight turns each.
+    # Four turns that outlast the burst, and for each other slot a session with several turns.
     fields = MAY_RUN_COMMANDS | {"on_busy": "enqueue"}
     long = [Session(caller, agent, **fields) for agent in AGENTS * 2]
-    short = [Session(caller, agent, **fields) for agent in ["claude"] * 11 + ["codex"]]
+    short = [Session(caller, agent, **fields) for agent in ["claude"] * (SLOTS * MOST - len(long) - 1) + ["codex"]]
     turns = {s: [s.start(script({"shell": f"echo {s.id} >> {ledger}"}, {"hold": "long"}))] for s in long}
-    turns |= {s: [s.start(script({"hold": "burst"})), *(s.start(f"turn {n}") for n in range(2, 9))] for s in short}
-    assert load(relay) == {"queued": 16, "running": 0, "load": 16}
+    prompts = [script({"hold": "burst"}), *(f"turn {n + 1}" for n in range(1, TURNS_EACH))]
+    turns |= {s: [s.start(prompt) for prompt in prompts] for s in short}
+    total = len(long) + len(short) * TURNS_EACH
+    assert load(relay) == {"queued": SLOTS * MOST, "running": 0, "load": SLOTS * MOST}
 
-    scaler.until(lambda: (model.held("long"), model.held("burst")) == (4, 12), "every slot to be in use")
+    scaler.until(lambda: (model.held("long"), model.held("burst")) == (4, len(short)), "every slot to be in use")
     assert len(scaler.handlers) == MOST
     first_handlers = {s: s.result(turns[s][0])["handler"] for s in long}
 
     model.release("burst")
-    scaler.until(lambda: len(scaler.handlers) == 2 and not any(h.running for h in scaler.stopped), "six to exit")
+    scaler.until(lambda: len(scaler.handlers) == 2 and not any(h.running for h in scaler.stopped), "most to exit")
     scaler.until(lambda: model.held("long") == 4, "the long turns to be on the two that are left")
     assert scaler.stopped_busy
     assert first_handlers != {s: s.result(turns[s][0])["handler"] for s in long}, "no turn was handed over"
@@ -70,13 +73,13 @@ def test_an_autoscaler_goes_from_zero_to_eight_and_back_and_each_turn_runs_once(
     assert not [handler for handler in scaler.stopped if "drain time is up" in handler.log]
 
     outcomes = {session: [session.outcome(turn) for turn in ids] for session, ids in turns.items()}
-    assert Counter(ending(outcome) for found in outcomes.values() for outcome in found) == {ENDED: 100}
+    assert Counter(ending(outcome) for found in outcomes.values() for outcome in found) == {ENDED: total}
     # The model numbers its replies by the history that it is sent, so a repeated or a forgotten turn would show.
     for session in short:
-        assert [outcome["result"] for outcome in outcomes[session]] == [f"reply {n}" for n in range(1, 9)]
+        assert [outcome["result"] for outcome in outcomes[session]] == [f"reply {n + 1}" for n in range(TURNS_EACH)]
     assert sorted(ledger.read_text().split()) == sorted(session.id for session in long)
     metrics = Metrics(relay)
-    assert (metrics("turns_total"), metrics("leases_lost_total"), metrics("handlers")) == (100, 0, 0)
+    assert (metrics("turns_total"), metrics("leases_lost_total"), metrics("handlers")) == (total, 0, 0)
 
 
 def one_shot(fleet, name, *flags):

@@ -12,6 +12,7 @@ from tests.floods import kinds
 from tests.floods.rig import MAX_RSS_MB, measure
 from tests.harness import InvocationError, scaled
 from tests.harness.engine import III_BIN
+from tests.harness.examples import examples
 from tests.harness.faults import site_fixtures
 from tests.harness.sessions import refused
 from turnpike_core import errors
@@ -55,7 +56,7 @@ def shaped_like(schema):
     return st.integers(0, 3).flatmap(lambda number: anything if number == 3 else fitting)
 
 
-def examples(strategy, count):
+def drawn(strategy, count):
     found = []
 
     @settings(derandomize=True, deadline=None, max_examples=count, suppress_health_check=list(HealthCheck))
@@ -86,7 +87,7 @@ def outcome(call):
 def test_every_function_answers_any_request_with_a_reply_or_a_named_refusal(site):
     (relay,), outcomes = site.fleet.relays, set()
     for function_id, schema in registered(site.caller).items():
-        requests = examples(shaped_like(schema or {}), 25) + examples(anything, 5)
+        requests = drawn(shaped_like(schema or {}), examples(25, least=8)) + drawn(anything, 5)
         for request, call in [(request, site.caller.call_later(function_id, request)) for request in requests]:
             outcomes.add(found := outcome(call))
             assert found in {"reply", *REFUSALS}, f"{function_id} {request!r:.500}"
