@@ -14,6 +14,7 @@ from turnpike_core.contract.turns import Record
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.transcripts import TranscriptChange
+from turnpike_core.values.amounts import counted
 from turnpike_web.access import link
 from turnpike_web.site import session_address
 
@@ -37,7 +38,9 @@ async def page() -> AsyncIterator[Figure]:
             for _ in range(turns):
                 await ours.noop(f"{turns} turns", json.dumps({"events": _EVENTS // turns}))
             seconds = await _opening(tab, session_address("claude", f"{turns} turns"), ".step")
-            yield Figure(f"Seconds to open a session with {_EVENTS:,} events in {turns} turns", seconds, at_most=1)
+            yield Figure(
+                f"Seconds to open a session with {_EVENTS:,} events in {counted(turns, 'turn')}", seconds, at_most=1
+            )
 
         await _add_sessions(ours)
         yield Figure(f"Seconds to open a list of {_SESSIONS:,} sessions", await _opening(tab, "/", "#sessions"))

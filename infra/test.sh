@@ -16,7 +16,7 @@ warn() {
     cat >&2 <<END
 
 !!! NOT ALL TESTS RUN HERE. Those marked "tools" are left out: the Compose file, the chart,
-!!! the alert rules, S3, pi, OpenCode, the newest servers and the other iii SDKs.
+!!! the alert rules, S3, pi, OpenCode, the browser, the newest servers and the other iii SDKs.
 !!! To see what they lack, run: sh infra/tools.sh && sh infra/newest.sh
 
 END

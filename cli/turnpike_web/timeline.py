@@ -17,7 +17,7 @@ from turnpike_core.values.units import KiB, MiB
 from turnpike_web.steps import Step, steps_of
 
 TURNS = 10
-_EVENTS_OF_A_TURN = 200
+_EVENTS_OF_THE_LAST, _EVENTS_OF_ANOTHER = 200, 60
 _NEW_EVENTS = 1000
 _BEHIND, _BEHIND_BYTES = 200, 256 * KiB
 _PAGE_BYTES = 4 * MiB
@@ -99,8 +99,7 @@ class Timeline:
         if since and since.version == version and (part := await self._since(since)):
             return part
         shown = await self._begun(max(0, (await self._page(0, 0)).begun - TURNS), TURNS)
-        for each in shown:
-            await self._fill_back(each, end.length)
+        await self._fill_back(shown, end.length)
         return Part(shown, await self._waiting(shown), _mark(version, shown))
 
     async def up_to(self, position: int, before: int | None) -> Part:
@@ -108,8 +107,7 @@ class Timeline:
         after = max(0, position - (TURNS if before is None else 1))
         length = (await self._read(_END, 1)).length
         shown = await self._begun(after, position - after)
-        for each in shown:
-            await self._fill_back(each, length if before is None else min(before, length))
+        await self._fill_back(shown, length if before is None else min(before, length))
         return Part(shown, Waiting(), None)
 
     async def turns(self, after: int, count: int) -> list[PastTurn]:
@@ -148,12 +146,13 @@ class Timeline:
         page = await self._page(last.position, _BEHIND, _BEHIND_BYTES)
         return Waiting([turn for turn in page.turns if turn.state == "waiting"], max(0, page.total - page.last))
 
-    async def _fill_back(self, shown: Shown, before: int) -> None:
-        turn = shown.turn
-        first = turn.first_seq or 0
-        end = max(first, min(before, turn.next_seq or before))
-        await self._fill(shown, max(first, end - _EVENTS_OF_A_TURN), end)
-        shown.has_earlier = shown.has_feed and shown.from_seq > first
+    async def _fill_back(self, shown: list[Shown], before: int) -> None:
+        """Give each turn the last of its steps that lie before this event."""
+        for each in shown:
+            first, count = each.turn.first_seq or 0, _EVENTS_OF_THE_LAST if each is shown[-1] else _EVENTS_OF_ANOTHER
+            end = max(first, min(before, each.turn.next_seq or before))
+            await self._fill(each, max(first, end - count), end)
+            each.has_earlier = each.has_feed and each.from_seq > first
 
     async def _fill(self, shown: Shown, start: int, end: int) -> None:
         turn, shown.from_seq, shown.next_seq = shown.turn, start, start

@@ -69,7 +69,7 @@ def test_sessions_that_the_first_release_added_or_removed_are_indexed(fleet):
 
 
 def test_a_long_turn_is_read_backwards_and_caught_up_with_in_pieces(web, pooled, claude, monkeypatch):
-    monkeypatch.setattr("turnpike_web.timeline._EVENTS_OF_A_TURN", 5)
+    monkeypatch.setattr("turnpike_web.timeline._EVENTS_OF_THE_LAST", 5)
     monkeypatch.setattr("turnpike_web.timeline._NEW_EVENTS", 4)
     monkeypatch.setattr("turnpike_web.timeline.TURNS", 2)
     steps = says(*range(8))

@@ -4,11 +4,11 @@
 
 local FIELDS = { 'session_id', 'status', 'account', 'pool', 'last_prompt' }
 local ID_BYTES = 1000 -- A search looks no further into an id, which may have megabytes.
-local index, wanted, rows = key('recent'), args.wanted, {}
+local index, hashes, wanted, rows = key('recent'), key('session', ''), args.wanted, {}
 
-local function state_of(s, session)
-  local live = session.status == 'working' and live_turn(s)
-  return live and (live.input_until and 'needs_input' or live.state) or session.status
+local function state_of(s, status)
+  local live = status == 'working' and live_turn(s)
+  return live and (live.input_until and 'needs_input' or live.state) or status or nil
 end
 
 -- A parent that is younger than its fork is another session with the same id.
@@ -18,31 +18,32 @@ local function parent_of(s, origin)
   return { session_id = is_older and fields(key('session', parent), { 'session_id' }).session_id or nil }
 end
 
-local function has_text(session)
-  local text = (session.session_id:sub(1, ID_BYTES) .. '\n' .. (session.last_prompt or '')):lower()
+local function has_text(id, prompt)
+  local text = args.spellings[1] and (id:sub(1, ID_BYTES) .. '\n' .. prompt):lower()
   for _, spelling in ipairs(args.spellings) do
-    if text:find(spelling:lower(), 1, true) then
+    if text:find(spelling, 1, true) then
       return true
     end
   end
-  return not args.spellings[1]
+  return not text
 end
 
-local function matches(s, session)
-  return session.session_id and (not wanted.account or wanted.account == (session.account or ''))
-    and (not wanted.pool or wanted.pool == session.pool) and has_text(session)
-    and (not wanted.state or wanted.state == session.status or wanted.state == state_of(s, session))
+local function add_row(s, status, prompt)
+  local more = fields(key('session', s), { 'origin', 'archive', 'last_permission' })
+  table.insert(rows, {
+    key = s, record = record(s), state = state_of(s, status), last_prompt = prompt or nil,
+    last_permission = more.last_permission, archived = more.archive ~= nil,
+    forked_from = more.origin and parent_of(s, more.origin),
+  })
 end
 
+-- A search runs this for every session, so it makes no table and no text that it can do without.
 local function look_at(s)
-  local session = fields(key('session', s), FIELDS)
-  if matches(s, session) then
-    local more = fields(key('session', s), { 'origin', 'archive', 'last_permission' })
-    table.insert(rows, {
-      key = s, record = record(s), state = state_of(s, session), last_prompt = session.last_prompt,
-      archived = more.archive ~= nil, forked_from = more.origin and parent_of(s, more.origin),
-      last_permission = more.last_permission,
-    })
+  local id, status, account, pool, prompt = unpack(call('HMGET', hashes .. s, unpack(FIELDS)))
+  if id and (not wanted.account or wanted.account == (account or '')) and (not wanted.pool or wanted.pool == pool)
+    and has_text(id, prompt or '')
+    and (not wanted.state or wanted.state == status or wanted.state == state_of(s, status)) then
+    add_row(s, status, prompt)
   end
 end
 
