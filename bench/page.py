@@ -15,7 +15,7 @@ from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_core.values.amounts import counted
-from turnpike_web.access import link
+from turnpike_web.link import link
 from turnpike_web.site import session_address
 
 _EVENTS = 20_000

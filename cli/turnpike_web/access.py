@@ -35,12 +35,6 @@ class WrongToken(TurnpikeError):
     code = "wrong_token"
 
 
-def link(host: str, port: int, token: str) -> str:
-    """The address that signs a browser in."""
-    host = "127.0.0.1" if host in ("*", "0.0.0.0", "::") else host
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/?{urlencode({'token': token})}"
-
-
 class Guard:
     """Checks the host's name, the site that a request comes from, and the token, in that order."""
 

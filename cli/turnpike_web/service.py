@@ -22,8 +22,8 @@ from turnpike_core.store import Store
 from turnpike_core.telemetry import logs
 from turnpike_relay.pack_sweeper import sweep_packs
 from turnpike_relay.terms import ask_for_context
-from turnpike_web.access import link
 from turnpike_web.app import application
+from turnpike_web.link import link
 from turnpike_web.site import Site
 
 log = logging.getLogger(__name__)

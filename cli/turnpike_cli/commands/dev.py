@@ -40,7 +40,7 @@ from turnpike_dev.model import ScriptedModel
 from turnpike_dev.processes import Process
 from turnpike_dev.services import Service, WebService
 from turnpike_functions.health import NOT_CHECKED
-from turnpike_web.access import link
+from turnpike_web.link import link
 
 _HANDLERS = ("a", "b")
 _CONFIG = "config.yaml"

@@ -56,10 +56,10 @@ def summary(outcome: Outcome) -> Summary:
         label=outcome.error_code or unnamed,
         status="error" if outcome.is_error else "done",
         num_turns=outcome.num_turns,
-        stop_reason=_brief(outcome.stop_reason),
+        stop_reason=brief(outcome.stop_reason),
     )
     if outcome.is_error:
-        summed["error"] = _brief(outcome.result)
+        summed["error"] = brief(outcome.result)
     if outcome.error_code:
         summed["error_code"] = outcome.error_code
     if outcome.usage is not None:
@@ -67,9 +67,9 @@ def summary(outcome: Outcome) -> Summary:
     return summed
 
 
-def _brief(text: str) -> str:
+def brief(text: str, characters: int = _BRIEF_CHARACTERS) -> str:
     """Lua's JSON refuses a lone surrogate."""
-    return text[:_BRIEF_CHARACTERS].encode(errors="replace").decode()
+    return text[:characters].encode(errors="replace").decode()
 
 
 def record_fields(record: Record) -> dict[str, str]:

@@ -25,6 +25,7 @@ from turnpike_core.store.database import Database
 from turnpike_core.store.effects import Effects
 from turnpike_core.store.encoding import (
     Summary,
+    brief,
     damaged,
     milliseconds,
     new_attempt_id,
@@ -245,7 +246,7 @@ class Turns:
             agent=new.agent,
             fingerprint=new.fingerprint,
             fields=self._fields(new, len(prompt)),
-            excerpt=" ".join(new.spec.prompt[:1000].split())[:_EXCERPT].encode(errors="replace").decode(),
+            excerpt=brief(" ".join(new.spec.prompt[:1000].split()), _EXCERPT),
             permission=new.permission,
             pool=request.pool,
             pool_is_configured=request.pool == "default" or request.pool in new.spec.live.pools,

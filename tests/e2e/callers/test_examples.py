@@ -111,7 +111,8 @@ def test_a_requests_cost_cap_holds_for_that_request_alone(caller):
 
 def test_every_turnpike_command_in_the_docs_has_the_flags_that_it_is_given():
     lines = [line for page in PAGES for code in blocks(page, "(?:sh|console)") for line in code.splitlines()]
-    examples = [found[1] for line in lines if (found := re.match(r"(?:\$ |\w+=\S+ )?turnpike ([^|>\\]+)", line))]
+    call = re.compile(r"(?:\$ |\w+=\S+ )?turnpike ((?:'[^']*'|[^|>\\])+)")
+    examples = [found[1] for line in lines if (found := call.match(line))]
     assert len(examples) > 10
     for example in examples:
         command, words = main, shlex.split(example, comments=True)

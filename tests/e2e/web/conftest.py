@@ -8,7 +8,7 @@ from tests.harness import Fleet, scaled
 from tests.harness.browser import Watch, chromium
 from tests.harness.pooled import *  # noqa: F403 (the fixtures)
 from tests.harness.waiting import TIMEOUT
-from turnpike_web.access import link
+from turnpike_web.link import link
 
 DESKTOP = {"width": 1200, "height": 800}
 
