@@ -22,7 +22,7 @@ _LISTS = ("rows", "repos")
 _INVISIBLE = "\ufeff\u200b"
 _PADDING = re.compile(r"url|git(hub|lab)?|clone|ssh|html|path|command|cmd|script|name|[\W_]")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
-_NO_COMMENT = re.compile(r"[ \t]+#[^\s#]")  # as in `prompt: Fix issue #12`
+_NO_COMMENT = re.compile(r"[ \t]+#[^\s#]")  # as in `prompt: Fix bug #12`
 _FENCED = re.compile(r"(\s*)```\w*([\r\n].*[\r\n])```\s*", re.DOTALL)
 
 Cells = dict[str, str]
@@ -225,7 +225,7 @@ def _cells(entries: dict[str, yaml.Node]) -> Cells:
         if not isinstance(node, yaml.ScalarNode):
             raise BadLine(_line(node), f"{name} must be text; put quotes round it")
         text = node.start_mark.buffer or ""
-        if text.startswith("!", node.start_mark.pointer):  # `check: ! grep -q TODO` would check the opposite.
+        if text.startswith("!", node.start_mark.pointer):  # `check: ! grep -q unittest` would check the opposite.
             raise BadLine(_line(node), f"{name} begins with `!`, which YAML would drop; put quotes round it")
         if not node.style and _NO_COMMENT.match(text, node.end_mark.pointer):
             advice = "put quotes round it, or a space after the `#` of a comment"
