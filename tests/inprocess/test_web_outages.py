@@ -2,13 +2,17 @@
 
 import socket
 
+import pytest
+
 from tests.harness import eventually, script
-from tests.harness.engine import stand_in
 from tests.harness.pages import Pages, address_of
 from tests.harness.sessions import Session, set_live
 from turnpike_dev.bus import BusOptions
 
+_STAND_IN = BusOptions().like("0.25")  # Only a stand-in can be replaced.
 
+
+@pytest.mark.fleet(bus=_STAND_IN)
 def test_without_the_engine_turns_run_on_the_relays_last_terms_and_the_console_catches_up(fleet):
     pages = Pages(fleet.add_web())
     assert pages.prompt("/new", agent="codex", status=409)["code"] == "no_relay"
@@ -38,7 +42,7 @@ def test_without_the_engine_turns_run_on_the_relays_last_terms_and_the_console_c
     assert pages.get(f"{address_of(new)}/file", path="b").body == b"a\n"
     pages.post(f"{address_of(new)}/fork", new_session_id="fork")
 
-    fleet.replace_engine(stand_in(BusOptions()))
+    fleet.replace_engine(_STAND_IN)
     caller = fleet.caller()
     mirrored = lambda key: caller.call("state::get", {"scope": "codex_sessions", "key": key})  # noqa: E731
     eventually(lambda: mirrored("fork"))
