@@ -15,10 +15,15 @@ from turnpike_core.values.jsonio import JsonObject
 NOT_FOUND = "function_not_found"
 OUTAGES = (NOT_FOUND, "invocation_stopped", RelayDraining.code, StoreUnavailable.code)
 CALL_SECONDS = 30
+START_DEV = "start `turnpike dev`, or set III_URL"
 
 
 class CallFailed(TurnpikeError):
     code = "call_failed"
+
+
+def not_served(agent: str) -> CallFailed:
+    return CallFailed(f"the engine has no {agent}::run of Turnpike's; start `turnpike relay`, or see `turnpike doctor`")
 
 
 @asynccontextmanager

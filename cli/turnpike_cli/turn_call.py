@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, OUTAGES, CallFailed, ask
+from turnpike_cli.caller import CALL_SECONDS, NOT_FOUND, OUTAGES, CallFailed, ask, not_served
 from turnpike_core.contract.events import feed_function, trigger_type
 from turnpike_core.contract.replies import ListedInput
 from turnpike_core.engine import Call, Disconnected, EngineError, Function, Link
@@ -87,9 +87,7 @@ class TurnCall:
         except EngineError as error:
             if error.code != NOT_FOUND:
                 raise CallFailed(error.message) from None
-            raise CallFailed(
-                f"the engine has no {self.agent}::run of Turnpike's; start `turnpike relay`, or see `turnpike doctor`"
-            ) from None
+            raise not_served(self.agent) from None
 
     def successor(self, turn_id: str, reply: JsonObject) -> "TurnCall":
         """The call for a turn that was admitted behind this one, which has given this reply."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
-from turnpike_cli.caller import NOT_FOUND, OUTAGES, CallFailed, ask, open_bus
+from turnpike_cli.caller import NOT_FOUND, OUTAGES, START_DEV, CallFailed, ask, not_served, open_bus
 from turnpike_core.config.settings import Settings
 from turnpike_core.engine import Disconnected, EngineError, Link
 from turnpike_core.errors import ArchiveUnavailable, Overloaded
@@ -46,8 +46,7 @@ class Bus:
         async with self._connecting:
             if self._link is None:
                 await self._connection.aclose()
-                advice = "start `turnpike dev`, or set III_URL"
-                self._link = await self._connection.enter_async_context(open_bus(self._settings, advice))
+                self._link = await self._connection.enter_async_context(open_bus(self._settings, START_DEV))
             link = self._link
         try:
             return await ask(link, function_id, payload)
@@ -59,9 +58,7 @@ class Bus:
     async def _sit_out(self, error: EngineError | Disconnected | CallFailed, backoff: Backoff) -> None:
         """What has never answered is more likely a wrong address than an outage, so it is not waited for."""
         if not self._has_answered and error.code == NOT_FOUND:
-            raise CallFailed(
-                f"the engine has no {self.agent}::run of Turnpike's; start `turnpike relay`, or see `turnpike doctor`"
-            )
+            raise not_served(self.agent)
         if not self._has_answered and not isinstance(error, EngineError):
             raise error
         if not self._in_outage:

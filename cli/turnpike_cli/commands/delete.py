@@ -9,7 +9,7 @@ import click
 from rich.prompt import Confirm
 
 from turnpike_cli import completing
-from turnpike_cli.caller import NOT_FOUND, CallFailed, ask, open_bus
+from turnpike_cli.caller import NOT_FOUND, START_DEV, CallFailed, ask, open_bus
 from turnpike_cli.options import ENGINE, agent_option, json_option, with_settings
 from turnpike_cli.running_dev import with_dev_engine
 from turnpike_cli.servers import only_agent, unknown_session
@@ -78,7 +78,7 @@ async def _delete(settings: Settings, agent: str, session_id: str) -> DeleteRepl
 
 @asynccontextmanager
 async def _bus(settings: Settings) -> AsyncIterator[Link]:
-    async with open_bus(settings, "start `turnpike dev`, or set III_URL") as link:
+    async with open_bus(settings, START_DEV) as link:
         try:
             yield link
         except EngineError as error:

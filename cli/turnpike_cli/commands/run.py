@@ -13,7 +13,7 @@ from typing import Any, get_args
 import click
 
 from turnpike_cli import completing, frames, keyboard
-from turnpike_cli.caller import open_bus
+from turnpike_cli.caller import START_DEV, open_bus
 from turnpike_cli.conversation import Conversation
 from turnpike_cli.display import Display
 from turnpike_cli.main import INTERRUPTED
@@ -163,7 +163,7 @@ async def _run(
     detach: bool,
     as_json: bool,
 ) -> int:
-    async with open_bus(settings, "start `turnpike dev`, or set III_URL") as link:
+    async with open_bus(settings, START_DEV) as link:
         turn = TurnCall(link, agent, session or f"run-{uuid.uuid4().hex[:12]}")
         await turn.prepare(may_wait=request.get("on_busy") not in (None, "reject"))
         if here and turn.record is None:

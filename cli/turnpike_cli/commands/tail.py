@@ -56,23 +56,24 @@ def tail(
             start = from_seq or 0 if last is None else max(0, length - last)
             if start > length:
                 raise UnknownCursor(f"--from-seq {start} is past the end of the {feed} feed, which is {length}")
-            story = Story(store, owner, session)
-            async for page, live_turn_id in _pages(store, owner, session, feed, start, follow=follow):
-                if as_json or raw:
-                    _print_whole(page, owner, session, in_envelopes=as_json)
-                else:
+            story = None if as_json or raw else Story(store, owner, session)
+            pages = _pages(store, owner, session, feed, start, follow=follow, with_live=story is not None)
+            async for page, live_turn_id in pages:
+                if story:
                     await story.show(page, live_turn_id)
+                else:
+                    _print_whole(page, owner, session, in_envelopes=as_json)
 
     asyncio.run(read())
 
 
 async def _pages(
-    store: Store, agent: str, session_id: str, feed: FeedName, start: int, *, follow: bool
+    store: Store, agent: str, session_id: str, feed: FeedName, start: int, *, follow: bool, with_live: bool
 ) -> AsyncIterator[tuple[Page, str | None]]:
-    """Each page comes with the turn that was live just before it was read."""
+    """With `with_live`, each page comes with the turn that was live just before it was read."""
     epoch = ""
     while True:
-        live = (await store.sessions.read(session_key(agent, session_id))).live
+        live = (await store.sessions.read(session_key(agent, session_id))).live if with_live else None
         page = await _read(store, agent, session_id, feed, start)
         if (epoch and page.epoch != epoch) or page.length < start:
             note("The feed has expired or was rolled back; reading it again from its start.")

@@ -46,7 +46,6 @@ class Listing:
     key: SessionKey
     record: StoredRecord
     state: SessionState
-    archived: bool
     last_prompt: str | None = None
     last_permission: str | None = None
     """The permission mode that its last turn asked for, if that is one of a few words."""

@@ -29,11 +29,10 @@ local function has_text(id, prompt)
 end
 
 local function add_row(s, status, prompt)
-  local more = fields(key('session', s), { 'origin', 'archive', 'last_permission' })
+  local more = fields(key('session', s), { 'origin', 'last_permission' })
   table.insert(rows, {
     key = s, record = record(s), state = state_of(s, status), last_prompt = prompt or nil,
-    last_permission = more.last_permission, archived = more.archive ~= nil,
-    forked_from = more.origin and parent_of(s, more.origin),
+    last_permission = more.last_permission, forked_from = more.origin and parent_of(s, more.origin),
   })
 end
 
