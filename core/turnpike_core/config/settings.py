@@ -171,6 +171,8 @@ class Settings(_WithExecutables):
     """Agent processes kept paused for their session's next turn; 0 switches this off."""
     warm_seconds: Seconds = 300
     """How long a warm process is kept."""
+    spare_processes: int = Field(1, ge=0)
+    """Agent processes started ahead, for new sessions' first turns; 0 switches this off."""
     exit_after_turns: PositiveInt | None = None
     """Exit after this many turns."""
     exit_when_idle: Seconds | None = None
