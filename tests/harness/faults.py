@@ -74,21 +74,27 @@ def transcript_files(fleet, handler, session):
     return files
 
 
-def are_paused(processes):
-    states = set()
+def descendants(pid=None):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def asked(processes, question):
+    """Each process's answer to a method of `psutil.Process`. Any that has ended since it was listed is left out."""
+    answers = {}
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            states.add(process.status())
+            answers[process] = getattr(process, question)()
+    return answers
+
+
+def are_paused(processes):
+    states = set(asked(processes, "status").values())
     # A parent whose child was stopped between `vfork` and `exec` is held in the kernel.
     return states - {psutil.STATUS_ZOMBIE, psutil.STATUS_DISK_SLEEP} == {psutil.STATUS_STOPPED}
 
 
 def are_gone(processes):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                return False
-    return True
+    return set(asked(processes, "status").values()) <= {psutil.STATUS_ZOMBIE}
 
 
 def why_not_ready(service):

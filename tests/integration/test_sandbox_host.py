@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from tests.harness import own_process
+from tests.harness.faults import are_gone, asked, descendants
 from tests.harness.sandbox import BWRAP
 from tests.harness.waiting import until
 from turnpike_core.config.config_file import Configuration
@@ -141,9 +142,12 @@ async def test_a_writable_mount_may_be_a_file(directory):
 
 
 @in_own_process
-async def test_a_host_whose_mount_has_gone_has_a_problem_until_it_is_back(directory):
+async def test_a_host_needs_the_operators_mounts_to_start_a_command_but_not_the_agents_cli(directory):
     (mounted := directory / "mounted").mkdir()
-    async with session(directory, sandbox_mounts=[str(mounted)]) as job:
+    cli = program(directory / "bin" / "cli", "true")
+    async with session(directory, [cli], sandbox_mounts=[str(mounted)]) as job:
+        cli.unlink()
+        assert await job.run(sh(job, "echo checked"), 30) == (0, b"checked\n")
         mounted.rmdir()
         with pytest.raises(OSError, match="did not start"):
             await job.spawn(sh(job, "true"))
@@ -200,9 +204,9 @@ async def test_a_daemon_that_hides_is_listed_and_ends_with_the_job(directory):
             return await job.tree.commands() == ["sleep 612"]
 
         await until(is_listed)
-        (daemon,) = [child for child in psutil.Process().children(recursive=True) if child.name() == "sleep"]
+        (daemon,) = [child for child, name in asked(descendants(), "name").items() if name == "sleep"]
         await job.end()
-        assert not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE
+        assert are_gone([daemon])
 
 
 @in_own_process

@@ -177,8 +177,9 @@ class SandboxHost(Host):
     def _view(self, job: Job) -> View:
         grant = job.grant
         own = (Mount(path, writable=True) for path in (grant.home, grant.workspace, job.shared_scratch) if path)
-        aside = [grant.set_aside] if grant.set_aside and grant.set_aside.exists() else []
-        view = View([*map(Mount, (*grant.needs.programs, *aside)), *own], self._found.common)
+        # `setup` and `check` must start even if the agent's CLI has been removed since the turn began.
+        read = (Mount(path, optional=True) for path in (*grant.needs.programs, grant.set_aside) if path)
+        view = View([*read, *own], self._found.common)
         self._found.vetting.check_hidden(view, "keep the agent's CLI and its extensions in folders of their own")
         return view
 

@@ -19,11 +19,14 @@ _ETC = (
     *("python3*", "services", "ssl/cert.pem", "ssl/certs", "ssl/openssl.cnf", "terminfo", "timezone"),
 )
 _MAX_LINKS = 40
+_WRITABLE, _READ_ONLY, _OPTIONAL = "--bind", "--ro-bind", "--ro-bind-try"
 
 
 class Mount(NamedTuple):
     path: Path
     writable: bool = False
+    optional: bool = False
+    """Whether a sandbox starts without it if it is gone."""
 
 
 def for_all(settings: Settings) -> list[Mount]:
@@ -45,13 +48,13 @@ class View:
 
     def __init__(self, mounts: Iterable[Mount], base: "View | None" = None) -> None:
         """Raises `OSError` if the way to a mount leads through a writable one, where an agent could redirect it."""
-        self._writable: dict[Path, bool] = dict(base._writable) if base else {}
+        self._options: dict[Path, str] = dict(base._options) if base else {}
         self._links: dict[Path, Path] = dict(base._links) if base else {}
         self._prefixes: tuple[str, ...] = base._prefixes if base else ()  # Every start asks `shows` many times.
-        for path, writable in sorted(mounts, key=lambda mount: (not mount.writable, os.path.realpath(mount.path))):
-            real = self._follow(path.absolute())
-            if writable or not self.shows(real):
-                self._writable[real] = writable
+        for mount in sorted(mounts, key=lambda mount: (not mount.writable, os.path.realpath(mount.path))):
+            real = self._follow(mount.path.absolute())
+            if mount.writable or not self.shows(real):
+                self._options[real] = _WRITABLE if mount.writable else _OPTIONAL if mount.optional else _READ_ONLY
                 self._prefixes += (f"{real}/".replace("//", "/"),)
 
     def shows(self, real: Path) -> bool:
@@ -59,8 +62,8 @@ class View:
 
     def arguments(self, source: Callable[[Path], Path]) -> Iterator[str | Path]:
         """bubblewrap's arguments. `source` gives the path that a directory is to be mounted from."""
-        for path, writable in sorted(self._writable.items()):
-            yield from ("--bind" if writable else "--ro-bind", source(path), path)
+        for path, option in sorted(self._options.items()):
+            yield from (option, source(path), path)
         for link, target in self._links.items():
             if not self.shows(link):
                 yield from ("--symlink", target, link)
@@ -68,7 +71,7 @@ class View:
     def _follow(self, path: Path) -> Path:
         real, pending, followed = Path("/"), list(reversed(path.parts[1:])), 0
         while pending:
-            if self._writable.get(step := Path(os.path.normpath(real / pending.pop()))):
+            if self._options.get(step := Path(os.path.normpath(real / pending.pop()))) == _WRITABLE:
                 raise OSError(f'"{path}" lies in "{step}", which every sandbox can write to; keep them apart')
             if not os.path.islink(step):  # noqa: PTH114 (a `Path` raises for a directory that cannot be entered)
                 real = step

@@ -27,13 +27,13 @@ class Vetting:
 
     def common_view(self) -> View:
         """What every sandbox sees."""
-        given = mounts.of_operator(self._settings)
-        for path, _ in given:
+        given = [mount.path for mount in mounts.of_operator(self._settings)]
+        for path in given:
             if not os.path.exists(path):  # noqa: PTH110 (a `Path` raises for a directory that cannot be entered)
                 raise OSError(f'sandbox_mounts names "{path}", which this user cannot find; mount it, or take it out')
         self.check_hidden(view := View(mounts.for_all(self._settings)), "narrow sandbox_mounts")
         for what, folder in self._of_sessions:
-            if inner := next((path for path, _ in given if path.resolve().is_relative_to(folder)), None):
+            if inner := next((path for path in given if path.resolve().is_relative_to(folder)), None):
                 raise OSError(f'every sandbox would see a part of {what}, "{inner}"; take it out of sandbox_mounts')
         if covered := next(filter(view.shows, _EACH_ONES_OWN), None):
             raise OSError(f'a sandbox\'s mounts would cover its own "{covered}"; narrow sandbox_mounts')
