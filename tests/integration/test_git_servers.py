@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.harness import scaled, workspaces
+from tests.harness.faults import are_paused
 from tests.harness.git_server import SSH_ENV, bad_link, git_server
 from tests.harness.waiting import until
 from turnpike_core.config.settings import Settings
@@ -94,7 +95,7 @@ async def test_git_is_paused_while_its_lease_is_overdue_and_the_pause_is_not_sil
         cloning = asyncio.create_task(clone(f"git://127.0.0.1:{link.port}/app", tree))
         await until(lambda: link.connections)
         tree.allow_until(time.monotonic())
-        await until(lambda: {process.status() for process in talking_to(link)} == {psutil.STATUS_STOPPED})
+        await until(lambda: are_paused(talking_to(link)))
         assert not (await asyncio.wait([cloning], timeout=IDLE * 1.2))[0]
         cloning.cancel()
         await asyncio.wait([cloning])
