@@ -13,7 +13,7 @@ from tests.chaos.deployment import gauge
 from tests.harness import eventually, scaled, script
 from tests.harness.disks import paths_in
 from tests.harness.examples import examples
-from tests.harness.faults import asked
+from tests.harness.faults import answers_of
 from tests.harness.keys import keys_never_removed, keys_with_expiry
 from tests.harness.sessions import ABORTED, ENDED, MAY_RUN_COMMANDS, Session, ending, failed
 
@@ -52,7 +52,7 @@ def converse_all(fleet, caller, plan):
 
 def holdings(fleet):
     """All that the services have, counted by kind."""
-    found = Counter(f"process {name}" for name in asked(fleet.local.strays(), "name").values())
+    found = Counter(f"process {name}" for name in answers_of(fleet.local.strays(), "name").values())
     keys = (key.decode() for key in fleet.redis.scan_iter(count=1000))
     found.update(f"key {key}" for key in keys if key.split(":")[1] not in ("ledger", "spent"))  # Each day has these.
     found.update(asyncio.run(nats_messages(fleet.nats_server.url)))

@@ -78,7 +78,7 @@ def descendants(pid=None):
     return psutil.Process(pid).children(recursive=True)
 
 
-def asked(processes, question):
+def answers_of(processes, question):
     """Each process's answer to a method of `psutil.Process`. Any that has ended since it was listed is left out."""
     answers = {}
     for process in processes:
@@ -88,13 +88,13 @@ def asked(processes, question):
 
 
 def are_paused(processes):
-    states = set(asked(processes, "status").values())
+    states = set(answers_of(processes, "status").values())
     # A parent whose child was stopped between `vfork` and `exec` is held in the kernel.
     return states - {psutil.STATUS_ZOMBIE, psutil.STATUS_DISK_SLEEP} == {psutil.STATUS_STOPPED}
 
 
 def are_gone(processes):
-    return set(asked(processes, "status").values()) <= {psutil.STATUS_ZOMBIE}
+    return set(answers_of(processes, "status").values()) <= {psutil.STATUS_ZOMBIE}
 
 
 def why_not_ready(service):

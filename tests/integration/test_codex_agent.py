@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.harness.agents import files_holding
-from tests.harness.faults import are_gone, asked, descendants
+from tests.harness.faults import answers_of, are_gone, descendants
 from tests.harness.media import PNG
 from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER, move_to_another_home, use_fake_cli
@@ -109,7 +109,9 @@ async def test_huge_settings_arrive_whole_and_stay_off_the_command_line(rig, mod
     text = 'SECRET "\\\x1b\x7f\n' + "x" * (8 << 20)
     schema = {"type": "object", "description": text}
     async with rig.started("hi", codex_config={"developer_instructions": text}, output_schema=schema) as turn:
-        assert not any("SECRET" in " ".join(words) for words in asked(psutil.Process().children(), "cmdline").values())
+        assert not any(
+            "SECRET" in " ".join(words) for words in answers_of(psutil.Process().children(), "cmdline").values()
+        )
         assert model.requests == []
         assert (await turn.run()).outcome.result == "reply 1"
     assert model.requests[0]["text"]["format"]["schema"] == schema
@@ -209,7 +211,7 @@ async def test_an_mcp_server_is_not_a_command_and_ends_with_the_turn(rig):
         running = turn.run()
         await until(lambda: has_commands(turn, ["sleep 20"]))
         [server] = [
-            child for child, words in asked(descendants(), "cmdline").items() if words[1:] == MCP_SERVER["args"]
+            child for child, words in answers_of(descendants(), "cmdline").items() if words[1:] == MCP_SERVER["args"]
         ]
     await running
     assert are_gone([server])

@@ -9,7 +9,7 @@ import claude_agent_sdk
 import psutil
 import pytest
 
-from tests.harness.faults import asked, descendants
+from tests.harness.faults import answers_of, descendants
 from tests.harness.litter import AWKWARD_TREE
 from tests.harness.waiting import until
 from tests.integration.codex_rig import MCP_SERVER
@@ -216,7 +216,9 @@ async def test_claudes_commands_are_told_from_its_mcp_servers(guard, tmp_path):
         async with watched(tree, *command, env=agent_environment(tmp_path, model.url), cwd=tmp_path) as process:
             await until(lambda: model.held("end"))
             await until(only_sleep_runs)
-            assert MCP_SERVER["args"] in [words[1:] for words in asked(descendants(process.pid), "cmdline").values()]
+            assert MCP_SERVER["args"] in [
+                words[1:] for words in answers_of(descendants(process.pid), "cmdline").values()
+            ]
             model.release("end")
             await process.wait()
             await until(only_sleep_runs)

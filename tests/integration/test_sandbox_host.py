@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.harness import own_process
-from tests.harness.faults import are_gone, asked, descendants
+from tests.harness.faults import answers_of, are_gone, descendants
 from tests.harness.sandbox import BWRAP
 from tests.harness.waiting import until
 from turnpike_core.config.config_file import Configuration
@@ -204,7 +204,7 @@ async def test_a_daemon_that_hides_is_listed_and_ends_with_the_job(directory):
             return await job.tree.commands() == ["sleep 612"]
 
         await until(is_listed)
-        (daemon,) = [child for child, name in asked(descendants(), "name").items() if name == "sleep"]
+        (daemon,) = [child for child, name in answers_of(descendants(), "name").items() if name == "sleep"]
         await job.end()
         assert are_gone([daemon])
 

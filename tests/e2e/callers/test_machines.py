@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import eventually, script
 from tests.harness.disks import paths_in
-from tests.harness.faults import asked, home_of
+from tests.harness.faults import answers_of, home_of
 from tests.harness.parts import transcript_keys
 from tests.harness.sessions import ABORTED, ENDED, Session, ending, failed, subagent
 from turnpike_core.store.keys import session_key
@@ -118,7 +118,7 @@ def test_a_stopped_turn_is_aborted_and_not_carried_on(request, pooled, claude, t
     assert claude.record["status"] == "done"
     turn_end, agent_end = claude.events()[-2:]
     assert (turn_end["message"]["stop_reason"], agent_end["type"]) == ("aborted", "agent_end")
-    assert "sleep" not in asked(pooled.local.strays(), "name").values()
+    assert "sleep" not in answers_of(pooled.local.strays(), "name").values()
 
     asked = len(pooled.model.requests)
     assert claude.run(script({"text": "next"}), pool="batch")["result"] == "next"

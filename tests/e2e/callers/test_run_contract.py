@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import eventually, script
 from tests.harness.disks import contents, paths_in
-from tests.harness.faults import asked, home_of
+from tests.harness.faults import answers_of, home_of
 from tests.harness.sessions import AGENTS, CLAUDE_REQUEST_USD, ENDED, Session, ending, failed, refused, subagent, unique
 
 BUSY = {"busy": True, "reason": "a run is already active for this session"}
@@ -171,7 +171,7 @@ def test_a_command_that_outlives_the_turn_is_ended_and_named(pooled, claude):
     reply = claude.run(script(later, {"shell": "until [ -e begun ]; do sleep 0.05; done"}, {"text": "waiting"}))
     assert (ending(reply), reply["result"]) == (ENDED, "waiting")
     assert any("sleep 617" in command for command in reply["ended_commands"]), reply
-    assert "sleep" not in asked(pooled.local.strays(), "name").values()
+    assert "sleep" not in answers_of(pooled.local.strays(), "name").values()
     assert not {"CronCreate", "ScheduleWakeup", "Monitor"} & set(init_line(claude)["tools"])
 
 

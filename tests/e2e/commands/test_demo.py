@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.harness import eventually, script
-from tests.harness.faults import asked
+from tests.harness.faults import answers_of
 from tests.harness.fleet import fetch
 from tests.harness.tools import NEWEST
 
@@ -122,7 +122,7 @@ def test_the_demo_runs_on_the_newest_servers_and_python(new_shell):
 def test_a_demo_that_is_cut_short_cleans_up_too(new_shell):
     shell = new_shell({})
     demo = shell.start("demo")
-    eventually(lambda: "nats-server" in asked(shell.leftovers(), "name").values())
+    eventually(lambda: "nats-server" in answers_of(shell.leftovers(), "name").values())
 
     demo.process.send_signal(signal.SIGTERM)
 

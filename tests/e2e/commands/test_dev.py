@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.harness import eventually, scaled, script
-from tests.harness.faults import asked
+from tests.harness.faults import answers_of
 from tests.harness.fleet import fetch
 from turnpike_cli.commands.dev import free_local_port
 from turnpike_core.config.config_file import Configuration
@@ -54,7 +54,7 @@ def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
     config.unlink()
 
     # The link's token outlives the page's process.
-    (web,) = (process for process, cwd in asked(shell.leftovers(), "cwd").items() if Path(cwd).name == "web")
+    (web,) = (process for process, cwd in answers_of(shell.leftovers(), "cwd").items() if Path(cwd).name == "web")
     web.kill()
     dev.wait_for("starting it again")
     eventually(lambda: dev.out.count("serving the page") == 1, timeout=60)
@@ -82,7 +82,7 @@ def test_two_runs_of_dev_on_a_stand_in_and_then_on_an_engine(fleet, new_shell):
     given = {Path(child.cwd()).name: str(child.environ()) for child in psutil.Process(dev.process.pid).children()}
     assert [name for name, variables in given.items() if "TURNPIKE_WEB" in variables or token in variables] == ["web"]
 
-    (nats,) = (process for process, cwd in asked(shell.leftovers(), "cwd").items() if Path(cwd).name == "nats")
+    (nats,) = (process for process, cwd in answers_of(shell.leftovers(), "cwd").items() if Path(cwd).name == "nats")
     nats.kill()
     dev.wait_for("starting it again")
     prompt = script({"shell": "touch second; sleep 600"})
