@@ -226,7 +226,8 @@ async def test_claudes_commands_are_told_from_its_mcp_servers(guard, tmp_path):
 
 if sys.platform == "linux":
 
-    def test_the_portable_process_table_agrees_with_the_fast_one():
+    def test_the_portable_process_table_agrees_with_the_fast_one(monkeypatch):
+        monkeypatch.setattr(table, "psutil", psutil, raising=False)
         pid = psutil.Process().pid
         assert table._from_psutil(pid)._replace(started=0) == table._from_proc(pid)._replace(started=0)
 

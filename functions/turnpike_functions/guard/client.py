@@ -27,7 +27,7 @@ class Guard:
     @asynccontextmanager
     async def start(cls, remove: Path | None = None) -> AsyncIterator[Self]:
         """The guard deletes the directory `remove` as it exits, since the agents' files there may hold secrets."""
-        # Run as a script, the guard imports only psutil. Its own session keeps the handler's signals from it.
+        # Run as a script, the guard imports next to nothing. Its own session keeps the handler's signals from it.
         process = await asyncio.create_subprocess_exec(
             sys.executable,
             Path(__file__).with_name("process.py"),

@@ -14,12 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
-
 if TYPE_CHECKING or __package__:
-    from turnpike_functions.guard.table import Row, row, rows
+    from turnpike_functions.guard.table import Row, has_variable, row, rows
 else:
-    from table import Row, row, rows
+    from table import Row, has_variable, row, rows
 
 TAG = "III_AGENT_TAG"
 _ROUNDS = 20  # A process may fork between being found and being stopped.
@@ -110,10 +108,7 @@ class TreeMembers:
             self._session = None
 
     def _is_tagged(self, process: Row) -> bool:
-        try:
-            return psutil.Process(process.pid).environ().get(self._variable) == self.tag
-        except (psutil.Error, OSError):
-            return False
+        return has_variable(process.pid, self._variable, self.tag)
 
 
 def _identity(process: Row) -> tuple[int, float]:
@@ -140,6 +135,8 @@ def _reads_a_socket(process: Row) -> bool:
 
 
 def command_line(process: Row) -> str:
+    import psutil  # Only the handler asks for this, so the guard need not import it.
+
     try:
         words = psutil.Process(process.pid).cmdline()
     except (psutil.Error, OSError):

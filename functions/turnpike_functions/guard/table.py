@@ -4,9 +4,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-import psutil
+_UNREADABLE: tuple[type[Exception], ...] = (OSError, IndexError)
+if TYPE_CHECKING or sys.platform != "linux":  # Importing psutil would be a third of the guard's start.
+    import psutil
+
+    _UNREADABLE += (psutil.Error,)
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
@@ -27,18 +32,30 @@ class Size(NamedTuple):
 
 
 def pids() -> set[int]:
+    if sys.platform == "linux":
+        return {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208
     return set(psutil.pids())
 
 
 def rows(among: Iterable[int] | None = None) -> list[Row]:
-    return [found for pid in (psutil.pids() if among is None else among) if (found := row(pid))]
+    return [found for pid in (pids() if among is None else among) if (found := row(pid))]
 
 
 def row(pid: int) -> Row | None:
     try:
         return _from_proc(pid) if sys.platform == "linux" else _from_psutil(pid)
-    except (OSError, IndexError, psutil.Error):
+    except _UNREADABLE:
         return None
+
+
+def has_variable(pid: int, name: str, value: str) -> bool:
+    """Whether the process was started with this in its environment."""
+    try:
+        if sys.platform == "linux":
+            return f"{name}={value}".encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        return psutil.Process(pid).environ().get(name) == value
+    except _UNREADABLE:
+        return False
 
 
 def size(pid: int) -> Size:
@@ -48,7 +65,7 @@ def size(pid: int) -> Size:
             return Size(int(fields[17]), int(fields[21]) * _PAGE_BYTES)
         process = psutil.Process(pid)
         return Size(process.num_threads(), process.memory_info().rss)
-    except (OSError, IndexError, psutil.Error):
+    except _UNREADABLE:
         return Size()
 
 
