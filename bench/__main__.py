@@ -8,6 +8,7 @@ import click
 
 from bench import (
     agent_turns,
+    day,
     events,
     forks,
     growth,
@@ -38,6 +39,7 @@ GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
     "sharing": sharing.sharing,
     "growth": growth.growth,
     "page": page.page,
+    "day": day.day,
 }
 
 

@@ -27,8 +27,8 @@ class Figure:
             target = f"≤ {self.at_most:.3g}: {'met' if self.median <= self.at_most else '**missed**'}"
         if self.at_least is not None:
             target = f"≥ {self.at_least:.3g}: {'met' if self.median >= self.at_least else '**missed**'}"
-        spread = f" ({min(self.samples):.3g} to {max(self.samples):.3g})" if len(self.samples) > 1 else ""
-        return f"| {self.name} | {self.median:.3g}{spread} | {target} | {self.note} |"
+        spread = f" ({_shown(min(self.samples))} to {_shown(max(self.samples))})" if len(self.samples) > 1 else ""
+        return f"| {self.name} | {_shown(self.median)}{spread} | {target} | {self.note} |"
 
 
 @dataclass(frozen=True)

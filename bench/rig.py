@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import nats
 import psutil
 
 from turnpike_core.config.settings import Settings
@@ -53,7 +54,7 @@ class Rig:
         return f"http://127.0.0.1:{port}"
 
     async def call(self, function_id: str, **payload: Any) -> Any:
-        return await self.link.call(function_id, payload, seconds=120)
+        return await self.link.call(function_id, payload, seconds=600)
 
     async def turn(self, session_id: str, prompt: str = "{}", agent: str = "claude", **fields: Any) -> JsonObject:
         reply: JsonObject = await self.call(f"{agent}::run", session_id=session_id, prompt=prompt, **fields)
@@ -63,6 +64,11 @@ class Rig:
 
     async def noop(self, session_id: str, prompt: str = "{}", **fields: Any) -> JsonObject:
         return await self.turn(session_id, prompt, cwd=str(self.cwd), **fields)
+
+    async def blob_bytes(self) -> int:
+        async with await nats.connect(self.settings.nats_url.get_secret_value()) as client:
+            streams = await client.jetstream().streams_info()
+        return sum(stream.state.bytes for stream in streams if str(stream.config.name).startswith("OBJ_"))
 
 
 @asynccontextmanager

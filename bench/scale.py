@@ -24,7 +24,7 @@ async def handlers() -> AsyncIterator[Figure]:
 
         def throughput(pool: str, count: int) -> Callable[[], Awaitable[float]]:
             # Twice as many callers as slots, so that no slot waits for a caller.
-            return rate(lambda caller: ours.noop(f"{pool}-{caller}", '{"sleep": 0.25}', pool=pool), count * 8, 8)
+            return rate(lambda caller: ours.noop(f"{pool}-{caller}", '{"sleep": 2}', pool=pool), count * 8, 15)
 
         async def sixteen_times_one() -> float:
             return 16 * await throughput("one", 1)()
@@ -38,8 +38,8 @@ async def handlers() -> AsyncIterator[Figure]:
             return turns
 
         pairs = await interleaved(sixteen, sixteen_times_one, 5)
-        yield pairs.figure("Throughput of 16 handlers, to 16 times one's", "turns a second", at_least=0.9)
-        yield Figure("The machine's CPU in use meanwhile", busy[1:], note="%")
+        yield pairs.figure("Throughput of 16 handlers, to 16 times one's", "turns a second", at_least=0.95)
+        yield Figure("The machine's CPU in use meanwhile", busy[1:], at_most=50, note="%")
 
 
 async def sessions() -> AsyncIterator[Figure]:
