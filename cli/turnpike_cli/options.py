@@ -15,6 +15,7 @@ from turnpike_core.agents import AGENTS
 from turnpike_core.config import config_file
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings, variable
+from turnpike_core.contract.descriptions import description
 from turnpike_core.errors import ConfigError
 from turnpike_core.values.text import quoted
 
@@ -82,8 +83,20 @@ def load_configuration(path: Path | None, flags: dict[str, Any], *, client: bool
 
 def _option(name: str, aliases: tuple[str, ...], *, hidden: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     field, flag = Settings.model_fields[name], name.replace("_", "-")
-    text = f"{field.description} [{variable(name)}]"
     if field.annotation is bool:
-        return click.option(f"--{flag}/--no-{flag}", name, default=None, help=text, hidden=hidden)
+        return click.option(f"--{flag}/--no-{flag}", name, cls=_SettingOption, default=None, hidden=hidden)
     kind = json.loads if isinstance(field.default, dict) else str
-    return click.option(f"--{flag}", *aliases, name, type=kind, metavar="VALUE", help=text, hidden=hidden)
+    return click.option(f"--{flag}", *aliases, name, cls=_SettingOption, type=kind, metavar="VALUE", hidden=hidden)
+
+
+class _SettingOption(click.Option):
+    """Its help is read from the settings' source, so only when it is shown."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        del self.help
+
+    @functools.cached_property
+    def help(self) -> str:  # type: ignore[override]
+        assert self.name
+        return f"{description(Settings, self.name)} [{variable(self.name)}]"

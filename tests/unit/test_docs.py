@@ -11,6 +11,7 @@ from pydantic import ByteSize, SecretStr
 from turnpike_core import errors
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.settings import Settings, variable
+from turnpike_core.contract.descriptions import description
 from turnpike_core.contract.files import is_configuration
 from turnpike_core.engine import FrameTooLarge
 from turnpike_core.values.units import DAY
@@ -55,7 +56,7 @@ def row(name):
         str(field.default) if isinstance(field.default, ByteSize) and field.default % 2**20 else shown(field.default)
     )
     usual = variable(name) == f"TURNPIKE_{name.upper()}"
-    return [f"`{name}`{'' if usual else f' (`{variable(name)}`)'}", default, field.description]
+    return [f"`{name}`{'' if usual else f' (`{variable(name)}`)'}", default, description(Settings, name)]
 
 
 def test_the_manual_has_every_setting_with_its_default_and_no_other():

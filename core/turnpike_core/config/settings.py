@@ -69,7 +69,6 @@ class _FirstSettings(BaseSettings):
         populate_by_name=True,
         frozen=True,
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
     )
 
     # The engine

@@ -10,10 +10,12 @@ from pydantic import (
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     ValidationError,
     model_validator,
 )
 
+from turnpike_core.contract.descriptions import description
 from turnpike_core.errors import InvalidRequest
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import printable
@@ -50,13 +52,19 @@ def _bound_collections(schema: object) -> None:
 class Payload(BaseModel):
     """What a caller sends. Types are exact, unknown keys are ignored, and `null` means absent."""
 
-    model_config = ConfigDict(
-        strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, hide_input_in_errors=True
-    )
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> Any:
         _bound_collections(schema := handler(source))
+        return schema
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler, /) -> JsonObject:
+        properties = handler.resolve_ref_schema(schema := handler(core_schema))["properties"]
+        for name, field in cls.model_fields.items():
+            if text := description(cls, name):
+                properties[field.alias or name]["description"] = text
         return schema
 
     @model_validator(mode="before")
