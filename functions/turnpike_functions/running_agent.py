@@ -51,15 +51,16 @@ OnEmit = Callable[[JsonObject | None, list[Frame]], None]
 Gate = Callable[[AskGate], Awaitable[Verdict]]
 OnSpent = Callable[[Spent | Recount], None]
 
-_SPARE_BYTES = 4 * MiB  # Unread input, and output before a start is done, may exceed a longest line by this.
+_SLACK_BYTES = 4 * MiB  # Unread input, and output before a start is done, may exceed a longest line by this.
 _OPEN_QUESTIONS = 10_000
+_ASSIGN_SECONDS = 10
 _SAVE_SECONDS = 1
 _POLL_SECONDS = 0.002
 _CATCH_UP_SECONDS = 0.1
 
 
 class RunningAgent:
-    """An agent is started once, runs one turn at a time, and is ended. It reads the CLI only in `start` and `run`."""
+    """An agent is started once, runs one turn at a time, and is ended. It reads the CLI only while awaited."""
 
     _child: Child
     _lines: Lines
@@ -82,11 +83,20 @@ class RunningAgent:
     @classmethod
     async def start(cls, driver: Driver, turn: ResolvedTurn, job: Job) -> "RunningAgent":
         """An agent that is ready for its prompt. It owns the job, which is ended if this fails."""
+        return await cls._started(driver, partial(driver.prepare, turn, job), job)
+
+    @classmethod
+    async def start_spare(cls, driver: Driver, kind: object, job: Job) -> "RunningAgent":
+        """As `start`, but the agent needs `assign` before its prompt."""
+        return await cls._started(driver, partial(driver.prepare_spare, kind, job), job)
+
+    @classmethod
+    async def _started(cls, driver: Driver, prepare: Callable[[], Awaitable[Program]], job: Job) -> "RunningAgent":
         title, seconds, agent = driver.entry.contract.title, driver.settings.idle_seconds, None
         try:
             async with asyncio.timeout(seconds):
                 with _as_start_failure(f"{title}'s files could not be written"):
-                    agent = cls(driver, program := await driver.prepare(turn, job), job)
+                    agent = cls(driver, program := await prepare(), job)
                 with _as_start_failure(f"failed to spawn {driver.entry.name}"):
                     await agent._start(program)
         except BaseException as error:
@@ -107,6 +117,19 @@ class RunningAgent:
 
     def suits(self, turn: ResolvedTurn) -> bool:
         return self.reusable and self.protocol.suits(turn)
+
+    async def assign(self, turn: ResolvedTurn) -> None:
+        """Get a spare ready for this turn's prompt. It is ended if that fails."""
+        self._done = asyncio.Future()
+        try:
+            async with asyncio.timeout(_ASSIGN_SECONDS):
+                self._step(partial(self.protocol.assign, turn))
+                await self._until_done(max_bytes=self._max_line_bytes + _SLACK_BYTES)
+        except BaseException as error:
+            await self.end()
+            if isinstance(error, TimeoutError):
+                raise AgentStartFailed(f"a spare {self._title} did not answer within {_ASSIGN_SECONDS:g} s") from None
+            raise
 
     async def run(self, turn: ResolvedTurn, on_emit: OnEmit, gate: Gate, on_spent: OnSpent) -> Ending:
         """Prompt the agent and follow it until it is idle. Raises `TurnFailed` if it ends without a result."""
@@ -157,7 +180,7 @@ class RunningAgent:
         if self._adapter:
             self._adapting.start(f"talking to {self._title}", self._adapter.run(self._write, self._receive))
         self._step(self.protocol.start)
-        await self._until_done(max_bytes=self._max_line_bytes + _SPARE_BYTES)
+        await self._until_done(max_bytes=self._max_line_bytes + _SLACK_BYTES)
         if self._files:
             await in_thread(self._files.load_state)
 
@@ -266,7 +289,7 @@ class RunningAgent:
     def _write(self, line: JsonObject) -> None:
         self._child.write(data := jsonio.dumps(line) + b"\n")
         self._longest_write = max(self._longest_write, len(data))
-        if self._child.unsent_bytes > self._longest_write + self._max_line_bytes + _SPARE_BYTES:
+        if self._child.unsent_bytes > self._longest_write + self._max_line_bytes + _SLACK_BYTES:
             self._abandon(self._flooded())
 
     def _flooded(self) -> AgentCrashed:

@@ -60,7 +60,7 @@ async def serve(
         health = Health(configuration, store, {name: drivers[name] for name in settings.agents}, host)
         machine = Machine(cache, workspaces, warm, health)
         handler = Handler(settings, store, broker, probes, host, drivers, machine, shutdown)
-        await stack.enter_async_context(web.serving(settings, _routes(settings, store, probes, health, handler)))
+        await stack.enter_async_context(web.serving(settings, _routes(settings, store, probes, machine, handler)))
 
         async def run() -> None:
             await race(_reach_servers(store, broker), shutdown.asked.wait())
@@ -95,8 +95,10 @@ async def _out_of_time(settings: Settings, shutdown: Shutdown) -> None:
 
 
 def _routes(
-    settings: Settings, store: Store, probes: Probes, health: Health, handler: Handler
+    settings: Settings, store: Store, probes: Probes, machine: Machine, handler: Handler
 ) -> dict[str, web.Endpoint]:
+    health, spares = machine.health, machine.warm.spares
+
     async def readiness(query: dict[str, str]) -> web.Response:
         presence = handler.presence()
         redis = store.condition.problem or handler.store_problem
@@ -117,6 +119,7 @@ def _routes(
                 GaugeMetricFamily("turnpike_handler_slots", "This handler's slots", presence.slots),
                 GaugeMetricFamily("turnpike_handler_running", "The turns that it is running", presence.running),
                 GaugeMetricFamily("turnpike_handler_warm", "The agent processes that it keeps warm", presence.warm),
+                GaugeMetricFamily("turnpike_handler_spare", "Those that are ready for a new session", len(spares)),
                 usable,
             ]
         )

@@ -9,6 +9,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.runtime.tasks import Background
 from turnpike_core.store.keys import SessionKey
 from turnpike_functions.running_agent import RunningAgent
+from turnpike_functions.spares import Spares
 from turnpike_functions.transcripts.mirror import Mirror
 
 
@@ -33,6 +34,8 @@ class _Parked:
 class WarmPool:
     def __init__(self, settings: Settings) -> None:
         self.capacity = settings.warm_processes
+        self.spares = Spares(settings)
+        """Those that have no session yet. They are not counted among the warm ones."""
         self._seconds = settings.warm_seconds
         self._parked: dict[SessionKey, _Parked] = {}  # The oldest comes first.
         self._ending = Background()
@@ -72,6 +75,7 @@ class WarmPool:
         self.capacity = 0
         for session in list(self._parked):
             self._end(session)
+        await self.spares.close()
         await self._ending.finished()
 
     async def run(self) -> NoReturn:

@@ -56,7 +56,7 @@ class Deployment:
         fleet.settings.update(
             archive_after_seconds=2 * lease / 3, max_restore_points=KEPT_POINTS, repo_paths=[str(self.repo.parent)]
         )
-        fleet.settings.update(hold_seconds=hold, sandbox_mounts=[str(self.repo.parent)])
+        fleet.settings.update(hold_seconds=hold, spare_processes=1, sandbox_mounts=[str(self.repo.parent)])
         # Claude stays without the gate, so that its permission mode is what asks.
         live = {"gate": [agent for agent in fleet.settings["agents"] if takes_people(agent) and agent != "claude"]}
         for name in ("relay-1", "relay-2"):

@@ -137,7 +137,7 @@ class Nemesis:
         self.handler_drained(handler, strike)
 
     def handler_broken(self, handler, strike):
-        """Its CLI is removed, and its warm processes with it, so that it has to notice."""
+        """Its CLI is removed, and its warm and spare processes with it, so that it has to notice."""
         self._deployment.cli(handler.name).unlink()
         for process in _agents(handler, paused=True):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -262,7 +262,7 @@ def _soon(find, fallback, pick):
 
 
 def _agents(handler, *, paused=False):
-    """The CLIs that a handler has at work, or those that it keeps warm."""
+    """The CLIs that a handler has at work or is starting as spares, or those that it keeps paused."""
     found = []
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in sandbox.started_by(handler):

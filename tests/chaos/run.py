@@ -46,6 +46,7 @@ def run(plan, directory, *, callers, handlers=3, servers="single", isolation=Non
                 history.incidents += _slots_still_taken(fleet)
                 workload.read_back()
                 history.archive_moves = _archive_moves(fleet)
+                history.spares_taken = sum(one.log.count("took a spare process") for one in fleet.handlers.values())
                 take_stock(deployment, history, emptied=False)
                 workload.delete_all()
                 take_stock(deployment, history, emptied=True)

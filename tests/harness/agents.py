@@ -144,7 +144,14 @@ class AgentRig:
 
     async def start(self, turn):
         self.job = Job(self.host)
-        process = await Process.start(self.driver, turn, self.job)
+        return self._keep(await Process.start(self.driver, turn, self.job))
+
+    async def start_spare(self, like):
+        """A spare for turns like this one. It has yet to be assigned."""
+        self.job = Job(self.host)
+        return self._keep(await Process.start_spare(self.driver, self.driver.spare_kind(like), self.job))
+
+    def _keep(self, process):
         process.contract = AGENTS[self.name].contract
         self._stack.push_async_callback(process.end)
         self.latest, self.scratch = process, self.job.scratch

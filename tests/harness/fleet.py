@@ -40,6 +40,7 @@ class Fleet:
         self.local = LocalFleet(directory, timeout=scaled(60), launch=launch)
         self.settings = self.local.settings
         """Given to every service that is added from now on."""
+        self.settings["spare_processes"] = 0  # A spare that no turn takes costs nearly as much CPU as a turn.
         self.relays, self.handlers = [], {}
         self._callers = []
         with contextlib.ExitStack() as stack:

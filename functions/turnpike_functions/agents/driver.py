@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, Protocol, Self, cast
+from typing import Any, NoReturn, Protocol, Self, cast
 
 from turnpike_core.agents.entry import AgentEntry
 from turnpike_core.config.settings import Settings
@@ -151,6 +151,18 @@ class Driver(ABC):
     @abstractmethod
     async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
         """Write what the CLI will read, and describe its process. Raises `AgentStartFailed` or `OSError`."""
+
+    def spare_kind(self, turn: ResolvedTurn) -> object | None:
+        """What a process must have been started with to run this first turn just as a new one would.
+
+        Kinds are compared, and outlive the turn, so they hold nothing of its session. None if no spare can serve.
+        This blocks, and raises as `prepare` does.
+        """
+        return None
+
+    async def prepare_spare(self, kind: Any, job: Job) -> Program:
+        """`prepare` for a process that is to wait for `AgentProtocol.assign`. `kind` is from `spare_kind`."""
+        raise AgentStartFailed(f"{self.entry.contract.title} cannot be started ahead")
 
     @abstractmethod
     def transcript_files(self, native_id: str) -> list[str]:

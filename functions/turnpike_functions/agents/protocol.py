@@ -232,6 +232,10 @@ class AgentProtocol(ABC):
     def start(self) -> Actions:
         yield Ready()
 
+    def assign(self, turn: ResolvedTurn) -> Actions:
+        """Give a spare, which is `Ready` once already, its session. This leads to `Ready` again, or raises."""
+        yield Ready()
+
     @abstractmethod
     def prompt(self, turn: ResolvedTurn) -> Actions: ...
 

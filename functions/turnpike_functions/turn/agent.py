@@ -1,5 +1,6 @@
-"""Getting an agent ready for a turn's prompt: the session's warm one, or a new one on the restored transcript."""
+"""Getting an agent ready for a turn's prompt: the session's warm one, a spare, or a new one."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -10,7 +11,9 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.transcripts import Manifest
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.cache import CacheEntry
+from turnpike_functions.hosts.base import Job
 from turnpike_functions.running_agent import RunningAgent
+from turnpike_functions.spares import Spares
 from turnpike_functions.transcripts import homes
 from turnpike_functions.transcripts.borrowing import take_over
 from turnpike_functions.transcripts.mirror import Mirror
@@ -20,13 +23,15 @@ from turnpike_functions.turn.resolve import ResolvedTurn
 from turnpike_functions.turn.sandboxing import mounted_directories
 from turnpike_functions.warm import Conversation, WarmPool
 
+log = logging.getLogger(__name__)
+
 
 @asynccontextmanager
 async def ready_agent(
     attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry, warm: WarmPool
 ) -> AsyncIterator[Conversation]:
     """On exit the agent is ended, unless it has been put in the warm pool."""
-    conversation = await _resume(attempt, turn, driver, warm) or await _start(attempt, turn, driver, cached)
+    conversation = await _resume(attempt, turn, driver, warm) or await _start(attempt, turn, driver, cached, warm)
     try:
         conversation.agent.on_native_id = cached.note
         cached.note(conversation.agent.protocol.native_id)  # The CLI's files exist even if it is never prompted.
@@ -56,12 +61,34 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: Wa
     return None
 
 
-async def _start(attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry) -> Conversation:
+async def _start(
+    attempt: Attempt, turn: ResolvedTurn, driver: Driver, cached: CacheEntry, warm: WarmPool
+) -> Conversation:
     restoring = partial(_restore, attempt, turn, driver, cached)
     turn, mirror = await (homes.reset_and_restore(driver, restoring) if driver.is_sandboxed else restoring())
     directories = await mounted_directories(attempt)
-    agent = await RunningAgent.start(driver, turn, attempt.new_job())
+    kind = await in_thread(driver.spare_kind, turn) if warm.spares.capacity and not turn.native_id else None
+    spare = await _assign_spare(attempt, turn, kind, warm.spares)
+    agent = spare or await RunningAgent.start(driver, turn, attempt.new_job())
+    if kind:
+        host = attempt.host
+        warm.spares.expect(kind, lambda: RunningAgent.start_spare(driver, kind, Job(host)), attempt.over)
     return Conversation(agent, mirror, attempt.claim.incarnation, directories)
+
+
+async def _assign_spare(attempt: Attempt, turn: ResolvedTurn, kind: object, spares: Spares) -> RunningAgent | None:
+    """Whatever is wrong with a spare costs the turn only time."""
+    if not (spare := spares.take(kind)):
+        return None
+    attempt.cover(spare.job)
+    try:
+        await spare.assign(turn)
+    except Exception as error:
+        spares.failed(kind, error)
+        return None
+    log.info("took a spare process")
+    attempt.took_spare = True
+    return spare
 
 
 async def _restore(

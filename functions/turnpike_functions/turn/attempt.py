@@ -85,14 +85,22 @@ class Attempt:
             on_model_call=self.meter.proxied,
         )
         self._was_warm = False
+        self.took_spare = False
 
     def new_job(self) -> Job:
-        return self._cover(Job(self.host))
+        return self.cover(Job(self.host))
+
+    def cover(self, job: Job) -> Job:
+        """Let the job's programs run under this turn's lease and grant."""
+        job.grant = self.grant
+        self.jobs.add(job)
+        job.tree.allow_until(self.lease.deadline)
+        return job
 
     def resume(self, job: Job) -> None:
         """Take over the job of a warm agent."""
         self._was_warm = True
-        self._cover(job)
+        self.cover(job)
 
     def pause(self, job: Job) -> None:
         """Pause the job of an agent that is to be kept warm. No renewal of the lease resumes it."""
@@ -121,7 +129,7 @@ class Attempt:
             except CutShort:
                 span.end()  # A cut is no failure of the start.
                 raise
-            span.note(warm=self._was_warm)
+            span.note(warm=self._was_warm, spare=self.took_spare)
 
     def _holds_lease(self) -> bool:
         return time.monotonic() < self.lease.deadline and not self._is_shut_in
@@ -143,9 +151,3 @@ class Attempt:
         if self._out_of_money:
             message = f"the proxy was shut: {self._out_of_money}"
         self.warn(TurnWarning(code="proxy_refused", message=message))
-
-    def _cover(self, job: Job) -> Job:
-        job.grant = self.grant
-        self.jobs.add(job)
-        job.tree.allow_until(self.lease.deadline)
-        return job

@@ -15,7 +15,7 @@ from turnpike_core.contract.turns import unread_images
 from turnpike_core.errors import AgentStartFailed
 from turnpike_core.runtime.threads import in_thread
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
-from turnpike_functions.agents.claude import command, forks, history, moves, omissions, sandbox
+from turnpike_functions.agents.claude import command, forks, history, moves, omissions, sandbox, spare
 from turnpike_functions.agents.claude.deferral import Deferral
 from turnpike_functions.agents.claude.home import Home
 from turnpike_functions.agents.claude.login import Login
@@ -77,6 +77,23 @@ class ClaudeDriver(Driver):
 
     async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
         return await in_thread(self._prepare, turn, job, await job.make_scratch())
+
+    def spare_kind(self, turn: ResolvedTurn) -> spare.Kind | None:
+        if not spare.is_possible(setup := Setup.of(turn), turn):
+            return None
+        return spare.Kind.of(setup, self.executable(setup.configured_executable), self.home, self.environment)
+
+    async def prepare_spare(self, kind: spare.Kind, job: Job) -> Program:
+        return await in_thread(self._prepare_spare, kind.setup, await job.make_scratch())
+
+    def _prepare_spare(self, setup: Setup, scratch: Path) -> Program:
+        setup, native_id = replace(setup, cwd=scratch / "tmp"), str(uuid.uuid4())
+        cli = self._cli(setup, scratch)
+        argv = [*cli.argv, spare.FLAG, *command.arguments(setup, None, native_id, scratch)]
+        protocol = ClaudeProtocol(setup, native_id, setup.cwd, Start())
+        adapter = SdkAdapter(command.initialization(setup.options), asks=setup.asks)
+        files = _Files(self._home, scratch, protocol, None, is_shared=True)
+        return Program(Command(argv, cli.cwd, {**cli.variables, "PWD": None}), protocol, files, adapter)
 
     def _prepare(self, turn: ResolvedTurn, job: Job, scratch: Path) -> Program:
         withdrew_input = bool(turn.native_id and self._home.mend(turn.native_id))

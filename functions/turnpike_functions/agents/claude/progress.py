@@ -161,6 +161,8 @@ def is_for_callers(line: JsonObject) -> bool:
     """False for what the CLI prints only because the driver asks for it."""
     if as_object(line.get("attachment")).get("hookName") == "PreToolUse:Callback":  # A deferred call prints this.
         return False
+    if line.get("subtype") == "ui_invalidate":  # A spare prints this as it takes its session.
+        return False
     return line.get("sdk_host_only") is not True and line.get("type") not in ("command_lifecycle", "keep_alive")
 
 

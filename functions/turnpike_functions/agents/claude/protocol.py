@@ -9,7 +9,7 @@ from turnpike_core.contract.turns import Outcome, TurnWarning
 from turnpike_core.errors import AgentCrashed
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object, as_objects, as_text
-from turnpike_functions.agents.claude import omissions, steering
+from turnpike_functions.agents.claude import omissions, spare, steering
 from turnpike_functions.agents.claude.asking import Asking
 from turnpike_functions.agents.claude.messages import TITLE, control_request, mark, to_sdk, user_message
 from turnpike_functions.agents.claude.omissions import Omissions
@@ -68,7 +68,7 @@ class ClaudeProtocol(AgentProtocol):
         self.images_sent = 0
         """With the latest prompt."""
         self._setup, self._start = setup, start
-        self._cwds = (str(setup.cwd), str(real_cwd))
+        self._cwds: tuple[str, ...] = (str(setup.cwd), str(real_cwd))
         self._state: Literal["starting", "idle", "running", "closing"] = "starting"
         self._question: _Question | None = None
         self._exit: Exit | None = None
@@ -100,6 +100,10 @@ class ClaudeProtocol(AgentProtocol):
 
     def start(self) -> Actions:
         return ()  # The SDK begins the handshake.
+
+    def assign(self, turn: ResolvedTurn) -> Actions:
+        self._setup, self._cwds = Setup.of(turn), (str(turn.cwd),)
+        return self._start.claim(spare.claim(self._setup))
 
     def prompt(self, turn: ResolvedTurn) -> Actions:
         start, self._start = self._start, Start()

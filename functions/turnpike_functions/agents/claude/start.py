@@ -10,11 +10,15 @@ from turnpike_functions.agents.claude.progress import cause, lost_transcript
 from turnpike_functions.agents.protocol import Actions, Exit, Ready, SetTimer
 
 _SETTINGS_REQUEST = "late-settings"
+_CLAIM_REQUEST = "claim"
 _STEP_SECONDS = 60
 
 
 class Start:
-    """The SDK connects, the CLI takes any late settings, and then it shows whether it takes a deferred call up."""
+    """The SDK connects, the CLI takes any late settings, and then it shows whether it takes a deferred call up.
+
+    A spare has one more step, when its session comes.
+    """
 
     def __init__(
         self, agent: str | None = None, late_settings: JsonObject | None = None, deferral: Deferral | None = None
@@ -24,7 +28,11 @@ class Start:
         self.taken_up: Deferral | None = None
         """The call that the CLI goes on from, so that it needs no prompt."""
         self._agent, self._late_settings, self._deferral = agent, late_settings, deferral
-        self._connected = False
+        self._connected = self._claiming = False
+
+    def claim(self, request: JsonObject) -> Actions:
+        self._claiming = True
+        yield control_request(_CLAIM_REQUEST, request)
 
     def receive(self, line: JsonObject, at_ms: int) -> Actions:
         match line:
@@ -41,6 +49,8 @@ class Start:
             case {"type": "control_response"}:
                 if (response := as_object(line.get("response"))).get("request_id") == _SETTINGS_REQUEST:
                     self._check_settings(response)
+                elif response.get("request_id") == _CLAIM_REQUEST:
+                    self._check_claim(response)
             case {"type": "result", "terminal_reason": "tool_deferred_unavailable"}:
                 self._deferral = None
                 self.lines = [(early, at) for early, at in self.lines if early.get("type") == "system"]
@@ -49,7 +59,7 @@ class Start:
                 # A call that has become invalid fails without a hook, and the next round begins at once.
                 if self._deferral and (line.get("type") == "sdk" or line.get("subtype") == "init"):
                     self.taken_up, self._deferral = self._deferral, None
-        if self._connected and not (self._late_settings or self._deferral):
+        if self._connected and not (self._late_settings or self._deferral or self._claiming):
             yield Ready()
 
     def timer_expired(self) -> Actions:
@@ -71,6 +81,11 @@ class Start:
         # A plugin's agent may be named without its plugin.
         if wanted is not None and known and not any(name == wanted or name.endswith(f":{wanted}") for name in known):
             raise AgentStartFailed(f"options.agent is {quoted(wanted)}, and {TITLE} has only {', '.join(known)}")
+
+    def _check_claim(self, response: JsonObject) -> None:
+        if response.get("subtype") != "success":
+            raise AgentStartFailed(f"a spare {TITLE} refused its session: {as_text(response.get('error'))[:4000]}")
+        self._claiming = False
 
     def _check_settings(self, response: JsonObject) -> None:
         if response.get("subtype") != "success":
