@@ -9,8 +9,8 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from turnpike_cli.importing import lean_imports
 from turnpike_core.errors import ConfigError, TurnpikeError
-from turnpike_core.runtime.cancellation import keep_cancellations
 from turnpike_core.values.text import printable
 
 # Each command's name maps to its "module:attribute" under `turnpike_cli.commands`.
@@ -28,8 +28,8 @@ COMMANDS = {
     "result": "result:result",
     "stop": "control:stop",
     "inputs": "inputs:inputs",
-    "respond": "inputs:respond",
-    "turns": "history:turns",
+    "respond": "respond:respond",
+    "turns": "turns:turns",
     "fork": "history:fork",
     "rewind": "history:rewind",
     "diff": "workspace:diff",
@@ -106,7 +106,8 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module, _, attribute = COMMANDS[cmd_name].partition(":")
-        command: click.Command = getattr(importlib.import_module(f"turnpike_cli.commands.{module}"), attribute)
+        with lean_imports():
+            command: click.Command = getattr(importlib.import_module(f"turnpike_cli.commands.{module}"), attribute)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -121,10 +122,13 @@ class _Commands(click.Group):
         commands = [CompletionItem(name, help=summary) for name, summary in summaries if name.startswith(incomplete)]
         return commands + click.Command.shell_complete(self, ctx, incomplete)
 
-    def invoke(self, ctx: click.Context) -> Any:
-        # With the default thresholds, collecting garbage takes a tenth of the imports' time, and of a busy service's.
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        # With the default thresholds, collecting garbage takes a tenth of a busy service's time.
         gc.set_threshold(20_000, 10, 10)
         atexit.register(gc.freeze)  # On a busy machine, the collection at exit would run past a service's drain time.
+        return super().main(*arguments, **options)
+
+    def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except TurnpikeError as error:
@@ -143,4 +147,6 @@ class _Commands(click.Group):
 @click.version_option(package_name="iii-turnpike")
 def main() -> None:
     """Coding agents' turns for the iii bus, on any number of machines."""
+    from turnpike_core.runtime.cancellation import keep_cancellations  # asyncio would double the time of `--help`.
+
     keep_cancellations()

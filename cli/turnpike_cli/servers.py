@@ -1,36 +1,23 @@
-"""Reaching Redis and NATS from a command. Unlike a service, a command soon gives up on a server that is down."""
+"""Reaching Redis from a command. Unlike a service, a command soon gives up on a server that is down."""
 
-import asyncio
-import logging
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-from nats.aio.client import Client
-
 from turnpike_cli.running_dev import with_dev_servers
-from turnpike_cli.terminal import note
 from turnpike_core.agents import AGENTS
-from turnpike_core.archive import Waker
-from turnpike_core.blobs import Blobs, open_blobs
-from turnpike_core.broker import Broker
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.queries import InputsQuery
 from turnpike_core.contract.replies import ListedInput
-from turnpike_core.errors import ArchiveUnavailable, InvalidRequest, StoreUnavailable, TurnpikeError, UnknownSession
+from turnpike_core.errors import InvalidRequest, StoreUnavailable, UnknownSession
 from turnpike_core.queries.inputs import list_inputs
 from turnpike_core.store import Store
-from turnpike_core.store.effects import Effects
 from turnpike_core.store.keys import SessionKey, session_key
 from turnpike_core.values.text import quoted
 
 _REDIS_SECONDS = 0.5
 _FAILOVER_SECONDS = 10
-
-
-class BrokerUnavailable(TurnpikeError):
-    code = "broker_unavailable"
 
 
 @asynccontextmanager
@@ -51,43 +38,10 @@ def outlast_failover(store: Store) -> None:
     store.database.patience = _FAILOVER_SECONDS
 
 
-@asynccontextmanager
-async def open_broker(settings: Settings, seconds: float = 3) -> AsyncIterator[Broker]:
-    logging.getLogger("turnpike_core.broker").setLevel(logging.ERROR)  # The broker would log that it is waiting.
-    async with Broker.open(with_dev_servers(settings)[0]) as broker:
-        try:
-            await asyncio.wait_for(broker.reached(), seconds)
-        except TimeoutError:
-            raise BrokerUnavailable(f"NATS at {broker.address} is unavailable: {broker.why_not_connected}") from None
-        yield broker
-
-
-@asynccontextmanager
-async def open_blob_store(settings: Settings) -> AsyncIterator[Blobs]:
-    """S3 needs no connection to NATS."""
-    settings = with_dev_servers(settings)[0]
-    if settings.blob_url:
-        yield open_blobs(settings, Client())
-    else:
-        async with open_broker(settings) as broker:
-            yield open_blobs(settings, broker.client)
-
-
-async def announce(settings: Settings, effects: Effects, otherwise: str) -> None:
-    """Tell the services of a stored change. If NATS is down, say so, and what happens `otherwise`."""
-    try:
-        async with open_broker(settings, seconds=1) as broker:
-            await broker.announce(effects)
-    except BrokerUnavailable as error:
-        note(f"{error}. {otherwise}")
-
-
 async def _wake(settings: Settings, store: Store, session: SessionKey) -> None:
-    try:
-        async with open_blob_store(settings) as blobs, Waker.open(store.archives, blobs) as waker:
-            await waker.wake(session)
-    except BrokerUnavailable as error:
-        raise ArchiveUnavailable(f"the session is archived, and cannot be woken while {error}") from None
+    from turnpike_cli.messaging import wake  # Only an archived session makes a command that reads need NATS's client.
+
+    await wake(settings, store, session)
 
 
 async def agent_of_session(store: Store, session_id: str, agent: str | None) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nats.js.api import AccountInfo
 
-from turnpike_cli.servers import BrokerUnavailable, open_broker
+from turnpike_cli.messaging import BrokerUnavailable, open_broker
 from turnpike_core.broker import Broker, refusals
 from turnpike_core.broker.jetstream import RemoteStream
 from turnpike_core.broker.refusals import NATS_FAILURES, code_of, explained, remedy_for

@@ -6,8 +6,9 @@ import sys
 import click
 
 from turnpike_cli import completing
+from turnpike_cli.messaging import announce
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
-from turnpike_cli.servers import agent_of_session, announce, open_store
+from turnpike_cli.servers import agent_of_session, open_store
 from turnpike_cli.terminal import err, print_json, say
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration

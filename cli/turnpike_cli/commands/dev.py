@@ -21,9 +21,10 @@ from pydantic import SecretStr
 from rich.text import Text
 
 from turnpike_cli.caller import open_bus
+from turnpike_cli.messaging import open_broker
 from turnpike_cli.options import ENGINE, with_settings
 from turnpike_cli.running_dev import RunningDev, dev_directory, lock_dev_directory, publish_addresses
-from turnpike_cli.servers import open_broker, open_store
+from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import facts, line, out, print_table, say, working
 from turnpike_core.agents import AGENTS
 from turnpike_core.config.config_file import Configuration

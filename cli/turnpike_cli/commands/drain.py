@@ -6,8 +6,9 @@ import sys
 import click
 
 from turnpike_cli import completing
+from turnpike_cli.messaging import announce
 from turnpike_cli.options import SERVERS, json_option, with_settings
-from turnpike_cli.servers import announce, open_store
+from turnpike_cli.servers import open_store
 from turnpike_cli.terminal import err, line, out, print_json
 from turnpike_cli.waiting import UNFINISHED, poll, wait_options
 from turnpike_core.config.config_file import Configuration

@@ -1,11 +1,11 @@
 """`turnpike relay` and `turnpike handler`."""
 
 import asyncio
-import gc
 from collections.abc import Awaitable, Callable
 
 import click
 
+from turnpike_cli.importing import lean_imports
 from turnpike_cli.options import with_settings
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.runtime.tasks import Shutdown
@@ -16,7 +16,8 @@ from turnpike_core.telemetry import logs
 @with_settings()
 def relay(configuration: Configuration) -> None:
     """Join the iii engine and forward its calls to the handlers."""
-    from turnpike_relay.service import serve
+    with lean_imports():
+        from turnpike_relay.service import serve
 
     run_service(serve, configuration)
 
@@ -25,7 +26,8 @@ def relay(configuration: Configuration) -> None:
 @with_settings()
 def handler(configuration: Configuration) -> None:
     """Run agents' turns on this machine."""
-    from turnpike_functions.service import serve
+    with lean_imports():
+        from turnpike_functions.service import serve
 
     run_service(serve, configuration)
 
@@ -37,5 +39,4 @@ def run_service(serve: Callable[[Configuration, Shutdown], Awaitable[None]], con
         await serve(configuration, shutdown)
 
     logs.configure(configuration.settings)
-    gc.freeze()  # What the imports made is never garbage.
     asyncio.run(until_drained())

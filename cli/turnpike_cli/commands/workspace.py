@@ -11,9 +11,10 @@ from typing import NamedTuple
 import click
 
 from turnpike_cli import completing
+from turnpike_cli.messaging import open_blob_store
 from turnpike_cli.options import SERVERS, agent_option, json_option, with_settings
 from turnpike_cli.running_dev import with_dev_servers
-from turnpike_cli.servers import agent_of_session, open_blob_store, open_store
+from turnpike_cli.servers import agent_of_session, open_store
 from turnpike_cli.terminal import line, note, print_json, print_table, say, table
 from turnpike_core import snapshots
 from turnpike_core.blobs import Blobs

@@ -69,6 +69,7 @@ class _FirstSettings(BaseSettings):
         populate_by_name=True,
         frozen=True,
         allow_inf_nan=False,
+        defer_build=True,  # Only `Settings` is ever validated, so its bases are never built.
     )
 
     # The engine
@@ -162,7 +163,7 @@ _EXECUTABLES: dict[str, Any] = {
 _WithExecutables = create_model("_WithExecutables", __base__=_FirstSettings, **_EXECUTABLES)
 
 
-class Settings(_WithExecutables):
+class Settings(_WithExecutables, defer_build=False):
     # A handler, continued
     require_login: bool = True
     """Claim turns only for agents that are logged in. Switch it off if requests bring their own keys."""
