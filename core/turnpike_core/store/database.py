@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+import hiredis
 from redis import exceptions
 from redis.asyncio import Redis
 
@@ -80,7 +81,7 @@ class Database:
             # A script declares two keys of its slot that never exist. While the slot's keys are moving, both nodes
             # then refuse the script, which could otherwise take a key on the other node for a missing one.
             arguments = (2, self.key("absent"), self.key("absent too"), self.key(), *call.argv)
-            execute = self._replicate if replicated and self._replicas else Redis.execute_command
+            execute = self._replicate if replicated and self._replicas else _execute
             try:
                 return await execute(redis, "EVALSHA", script.sha, *arguments)
             except exceptions.NoScriptError:
@@ -157,7 +158,7 @@ class Database:
             )
         return None
 
-    async def _replicate(self, redis: Redis, *command: object) -> Any:
+    async def _replicate(self, redis: Redis, *command: Any) -> Any:
         """One connection carries the command and the wait, so that a failover cannot come between them."""
         pipeline = redis.pipeline(transaction=False)
         pipeline.execute_command(*command)
@@ -189,6 +190,16 @@ class Database:
 
     async def close(self) -> None:
         await self._nodes.close()
+
+
+async def _execute(redis: Redis, *command: Any) -> Any:
+    """`Redis.execute_command` takes three times the CPU, for retries, metrics and conversions that no script needs."""
+    connection = await redis.connection_pool.get_connection()  # type: ignore[no-untyped-call]
+    try:
+        await connection.send_packed_command(hiredis.pack_command(command))
+        return await connection.read_response()  # If this is cut short, it closes the connection.
+    finally:
+        await redis.connection_pool.release(connection)
 
 
 def _is_outage(error: Exception, needs_room: bool) -> bool:
