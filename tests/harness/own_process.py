@@ -3,14 +3,11 @@
 import asyncio
 import os
 import signal
-import sys
 import tempfile
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness.fork_server import drop_privileges
 from tests.harness.sandbox import NOBODY, give_away, open_directory
-from turnpike_core.runtime import threads
 
 
 def run(scenario):
@@ -44,5 +41,4 @@ def _become_a_new_process(directory):
     os.environ.clear()
     os.environ.update(PATH=os.defpath, HOME=str(directory / "home"))
     tempfile.tempdir = str(directory / "tmp")
-    threads._THREADS = ThreadPoolExecutor(sys.maxsize)  # The old pool counts on threads that a fork does not have.
     asyncio.set_event_loop_policy(None)

@@ -1,21 +1,22 @@
 """Blocking work, kept off the loop that renews leases."""
 
 import asyncio
-import sys
+import os
 import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, Literal, ParamSpec, TypeVar
+from queue import SimpleQueue
+from typing import IO, Any, Literal, NoReturn, ParamSpec, TypeVar
 
 from turnpike_core.runtime.tasks import uninterrupted
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The pool grows whenever no thread is idle, so one session's slow disk work cannot use up the threads that others need.
-_THREADS = ThreadPoolExecutor(sys.maxsize)
+_idle: list["_Worker"] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -25,7 +26,7 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
 
 async def to_the_end(work: Callable[[], T], hasten: Callable[[], None]) -> T:
     """Run `work` in a thread. If the caller is cancelled, call `hasten` and wait for `work` to return."""
-    return await uninterrupted(asyncio.get_running_loop().run_in_executor(_THREADS, work), hasten)
+    return await uninterrupted(_begin(work), hasten)
 
 
 @asynccontextmanager
@@ -39,15 +40,36 @@ async def opened(path: Path, mode: Literal["rb", "wb"]) -> AsyncIterator[IO[byte
 
 
 async def detached(work: Callable[[], T]) -> T:
-    """Run `work` in a thread that nothing waits for: not a cancellation, not a shared pool, not the process's exit."""
-    future = Future[T]()
+    """Run `work` in a thread that nothing waits for: not a cancellation, not other work, not the process's exit."""
+    return await _begin(work)
 
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+def _begin(work: Callable[[], T]) -> asyncio.Future[T]:
+    """A thread is added whenever none is idle, so one session's slow disk cannot use up those that others need."""
+    try:
+        worker = _idle.pop()
+    except IndexError:
+        (worker := _Worker()).start()
+    worker.jobs.put((work, future := asyncio.get_running_loop().create_future()))
+    return future
+
+
+class _Worker(threading.Thread):
+    """The process's exit would wait for the threads of a `ThreadPoolExecutor`, even for one on a dead mount."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.jobs = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]]()
+
+    def run(self) -> NoReturn:
+        while True:
+            self._do(*self.jobs.get())
+
+    def _do(self, work: Callable[[], T], future: asyncio.Future[T]) -> None:
+        try:
+            finish = partial(future.set_result, work())
+        except BaseException as error:
+            finish = partial(future.set_exception, error)
+        _idle.append(self)
+        with suppress(RuntimeError):  # The loop may have closed.
+            future.get_loop().call_soon_threadsafe(lambda: future.cancelled() or finish())
