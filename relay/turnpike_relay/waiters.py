@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from turnpike_core.engine.budget import Ticket, reading_bytes
+from turnpike_core.engine.budget import Ticket
 from turnpike_core.errors import RelayDraining, StoreUnavailable, UnknownTurn
 from turnpike_core.runtime.tasks import within
 from turnpike_core.store import Store
@@ -52,18 +52,15 @@ class Waiters:
             if not self._abandoned:
                 await waiter.wait()
                 waiter.clear()
+            if before_reading and not self._abandoned:
+                await before_reading()
             with suppress(StoreUnavailable):
                 await ticket.resume()
-                if (stored := await self._store.sizes.turn(turn)).over:
-                    if before_reading:
-                        ticket.rest()
-                        await before_reading()
-                        await ticket.resume()
-                    await ticket.need(reading_bytes(stored.size))
-                    if (view := await self._store.turns.read(turn)) is None:
-                        raise unknown_turn(turn_id)
-                    if view.closing:
-                        return view
+                if (view := await self._store.turns.read(turn, ticket.need_to_read)) is None:
+                    raise unknown_turn(turn_id)
+                if view.closing:
+                    return view
+                del view  # It has the session's id, which may be long.
             if self._abandoned:
                 raise RelayDraining(
                     f"the relay is shutting down, and turn {quoted(turn_id)} goes on without it; "

@@ -163,6 +163,9 @@ class Ticket(AbstractContextManager["Ticket", None]):
             await self._move_to(self._lane, heavy=True)
         self._work, self._work_bytes = await self._budget.work(size), size
 
+    async def need_to_read(self, stored: int) -> None:
+        await self.need(reading_bytes(stored))
+
     def hold(self, kept_bytes: int) -> None:
         """The call has let go of its request, but for `kept_bytes`, and now only waits."""
         if self._in_flight:

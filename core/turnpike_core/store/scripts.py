@@ -99,6 +99,6 @@ def stored_as(name: str) -> Any:
     return Field(validation_alias=name)
 
 
-def none_without(field: str) -> BeforeValidator:
-    """Marks a reply that stands for None when it lacks this field."""
-    return BeforeValidator(lambda reply: reply if field in reply else None)
+def none_without(*fields: str) -> BeforeValidator:
+    """Marks a reply that stands for None when it has none of these fields."""
+    return BeforeValidator(lambda reply: None if reply.keys().isdisjoint(fields) else reply)

@@ -3,24 +3,13 @@
 from dataclasses import dataclass
 
 from turnpike_core.store.database import Database
-from turnpike_core.store.keys import SessionKey, TurnKey
+from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.scripts import script
-
-
-@dataclass(frozen=True, slots=True)
-class TurnSize:
-    over: bool
-    """Whether the turn has settled or is gone. Until then it may gain an outcome of any size."""
-    size: int
 
 
 @dataclass(frozen=True, slots=True)
 class _SessionSize:
     size: int
-
-
-@script("sizes.lua")
-def _turn_size(*, turn: TurnKey) -> TurnSize: ...
 
 
 @script("sizes.lua")
@@ -30,9 +19,6 @@ def _session_size(*, session: SessionKey, feeds: bool, wake: bool) -> _SessionSi
 class Sizes:
     def __init__(self, database: Database) -> None:
         self._db = database
-
-    async def turn(self, turn: TurnKey) -> TurnSize:
-        return await self._db.run(_turn_size(turn=turn))
 
     async def session(self, session: SessionKey, *, feeds: bool = False, wake: bool = False) -> int:
         """The size of the record. `feeds` adds the whole feeds, since a closing repeats frames from outside a page.

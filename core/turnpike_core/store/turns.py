@@ -1,6 +1,6 @@
 """Turns as callers meet them: admitting, reading and stopping."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated, Literal, TypedDict, cast
@@ -38,9 +38,11 @@ from turnpike_core.store.scripts import LuaList, none_without, script, stored_as
 from turnpike_core.telemetry.tracing import NO_TRACE, Trace
 from turnpike_core.values import jsonio
 from turnpike_core.values.text import quoted
+from turnpike_core.values.units import KiB
 from turnpike_core.version import VERSION
 
 _EXCERPT = 200  # So many characters of a session's last prompt are kept uncompressed, to be listed and searched.
+_SMALL_BYTES = 32 * KiB  # No room is made for a turn of this size.
 _STOPPED, _STOPPED_SUMMARY = outcome_bytes(Outcome().aborted()), summary(Outcome().aborted())
 
 
@@ -208,8 +210,15 @@ class _StoredTurn(TurnProgress):
     closing: Annotated[bytes, stored_as("attached")]
 
 
+@dataclass(frozen=True)
+class _LargeTurn:
+    needs_bytes: int
+
+
 @script("read_turn.lua", reads="the turn")
-def _read_turn(*, turn: TurnKey) -> Annotated[_StoredTurn | None, none_without("state")]: ...
+def _read_turn(
+    *, turn: TurnKey, max_bytes: int | None
+) -> Annotated[_StoredTurn | _LargeTurn | None, none_without("state", "needs_bytes")]: ...
 
 
 @dataclass(frozen=True)
@@ -330,8 +339,14 @@ class Turns:
                     "max_queued; try again later, or raise the account's max_running"
                 )
 
-    async def read(self, turn: TurnKey) -> TurnView | None:
-        if (stored := await self._db.run(_read_turn(turn=turn))) is None:
+    async def read(self, turn: TurnKey, make_room: Callable[[int], Awaitable[None]] | None = None) -> TurnView | None:
+        """Before a large turn is read, `make_room` is given its size."""
+        stored = await self._db.run(_read_turn(turn=turn, max_bytes=_SMALL_BYTES if make_room else None))
+        while isinstance(stored, _LargeTurn):
+            assert make_room
+            await make_room(stored.needs_bytes)
+            stored = await self._db.run(_read_turn(turn=turn, max_bytes=stored.needs_bytes))
+        if stored is None:
             return None
         closing = parse_closing(stored.closing) if stored.closing or stored.state == "settled" else None
         if (session_id := closing.record.session_id if closing else stored.session_id) is None:

@@ -7,7 +7,7 @@ from turnpike_core.contract.agent import AnyContract
 from turnpike_core.contract.queries import EventsQuery, SessionQuery, SessionsQuery
 from turnpike_core.contract.replies import DeleteReply, EventsReply, SessionsReply, StatusReply
 from turnpike_core.engine import Call
-from turnpike_core.engine.budget import LIST_BYTES, reading_bytes
+from turnpike_core.engine.budget import LIST_BYTES
 from turnpike_core.queries import sessions
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, session_key
@@ -29,7 +29,7 @@ class SessionFunctions:
 
     async def status(self, call: Call) -> StatusReply:
         session_id = parse(SessionQuery, call, self._settings).session_id
-        await call.ticket.need(reading_bytes(await self._store.sizes.session(session_key(self._agent, session_id))))
+        await call.ticket.need_to_read(await self._store.sizes.session(session_key(self._agent, session_id)))
         return await sessions.status(self._store, self._contract, session_id)
 
     async def list(self, call: Call) -> SessionsReply:
@@ -44,5 +44,5 @@ class SessionFunctions:
     async def events(self, call: Call) -> EventsReply:
         query = parse(EventsQuery, call, self._settings)
         stored = await self._store.sizes.session(session_key(self._agent, query.session_id), feeds=True, wake=True)
-        await call.ticket.need(reading_bytes(stored))
+        await call.ticket.need_to_read(stored)
         return await sessions.list_events(self._store, self._agent, query, self._settings.max_bus_bytes)

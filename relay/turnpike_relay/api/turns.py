@@ -23,7 +23,6 @@ from turnpike_core.contract.replies import (
 )
 from turnpike_core.contract.requests import RunRequest
 from turnpike_core.engine import Call
-from turnpike_core.engine.budget import WORK_BYTES, reading_bytes
 from turnpike_core.errors import CannotSteer, InvalidRequest, StoreUnavailable
 from turnpike_core.queries.turns import result_reply, run_reply
 from turnpike_core.store import Store
@@ -41,7 +40,6 @@ from turnpike_relay.waiters import Waiters, unknown_turn
 
 log = logging.getLogger(__name__)
 
-_UNSETTLED_BYTES = WORK_BYTES // 4  # A turn may settle, with any outcome, between being measured and being read.
 _NO_LIVE_RUN = {"reason": "no live run"}
 
 
@@ -135,9 +133,7 @@ class TurnFunctions:
         return cast("StopReply", {"session_id": request.session_id, "stopped": True, **self._contract.stopped_reply})
 
     async def _read(self, key: TurnKey, call: Call) -> TurnView | None:
-        stored = await self._store.sizes.turn(key)
-        await call.ticket.need(reading_bytes(stored.size) + (0 if stored.over else _UNSETTLED_BYTES))
-        return await self._store.turns.read(key)
+        return await self._store.turns.read(key, call.ticket.need_to_read)
 
     def _request(self, call: Call) -> RunRequest:
         asked: RunRequest = admission.parse(self._contract.request_model, call, self._settings)

@@ -3,9 +3,7 @@
 from turnpike_core.contract.queries import DirectoryQuery, FileQuery, WorkspaceQuery
 from turnpike_core.contract.replies import DiffReply, DirectoryReply, FileReply
 from turnpike_core.engine import Call
-from turnpike_core.engine.budget import reading_bytes
 from turnpike_core.queries.workspace import WorkspaceReader
-from turnpike_core.snapshots.files import Reserve
 from turnpike_relay.admission import parse
 from turnpike_relay.resources import Resources
 
@@ -18,14 +16,10 @@ class WorkspaceFunctions:
         self._reader = WorkspaceReader(resources.store, resources.packs, agent, settings.max_bus_bytes)
 
     async def list(self, call: Call) -> DirectoryReply:
-        return await self._reader.list(parse(DirectoryQuery, call, self._settings), _from_budget(call))
+        return await self._reader.list(parse(DirectoryQuery, call, self._settings), call.ticket.need_to_read)
 
     async def read(self, call: Call) -> FileReply:
-        return await self._reader.read(parse(FileQuery, call, self._settings), _from_budget(call))
+        return await self._reader.read(parse(FileQuery, call, self._settings), call.ticket.need_to_read)
 
     async def diff(self, call: Call) -> DiffReply:
         return await self._reader.diff(parse(WorkspaceQuery, call, self._settings))
-
-
-def _from_budget(call: Call) -> Reserve:
-    return lambda size: call.ticket.need(reading_bytes(size))

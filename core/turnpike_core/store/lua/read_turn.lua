@@ -1,5 +1,6 @@
 #!lua flags=no-writes
 -- A turn's state and times, and its closing once it has settled.
+-- If its closing, or until then its session's id, is longer than `args.max_bytes`, the reply has only that length.
 --use accounts
 
 local loaded = load_joined(args.turn)
@@ -9,6 +10,11 @@ if not loaded.state then
 end
 if call('HEXISTS', name, 'slim') == 1 then
   return reply(must_wake(loaded.session) or {}) -- Otherwise the rest has expired with the session.
+end
+local size = loaded.state == 'settled' and call('HSTRLEN', name, 'closing')
+  or tonumber(redis.pcall('HSTRLEN', key('session', loaded.session), 'session_id')) or 0
+if size > (args.max_bytes or size) then
+  return reply({ needs_bytes = size })
 end
 local turn = fields(name, {
   'turn_id', 'session', 'state', 'pool', 'handler_name', 'admitted_at', 'first', 'next', 'waiting_ms', 'queued_ms',

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- The bytes of a turn's closing, or of a session's ids and perhaps its feeds, before compression. Nothing large is read.
+-- The bytes of a session's ids and perhaps its feeds, before compression. Nothing large is read.
 
 local LONG_FEED, UNMEASURED = 2000, 2 ^ 30
 
@@ -10,17 +10,6 @@ end
 
 local function ids(s)
   return measure('HSTRLEN', key('session', s), 'session_id') + measure('HSTRLEN', key('session', s), 'parent_session_id')
-end
-
-if args.turn then
-  local turn = load_joined(args.turn)
-  if turn.state and turn.state ~= 'settled' then
-    return reply({ over = false, size = ids(turn.session) })
-  end
-  if turn.state and measure('HEXISTS', key('turn', turn.key), 'slim') == 1 and must_wake(turn.session) then
-    return reply(must_wake(turn.session))
-  end
-  return reply({ over = true, size = measure('HSTRLEN', key('turn', turn.key), 'closing') })
 end
 
 local in_blocks = args.feeds and whole(fields(key('feed', args.session), { 'plain_bytes' }).plain_bytes) or 0
