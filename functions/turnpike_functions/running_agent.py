@@ -56,6 +56,7 @@ _OPEN_QUESTIONS = 10_000
 _ASSIGN_SECONDS = 10
 _SAVE_SECONDS = 1
 _POLL_SECONDS = 0.002
+_LOOK_AGAIN_SECONDS = 0.02
 _CATCH_UP_SECONDS = 0.1
 
 
@@ -68,7 +69,7 @@ class RunningAgent:
     def __init__(self, driver: Driver, program: Program, job: Job) -> None:
         self.job, self.protocol = job, program.protocol
         self.on_native_id: Callable[[str | None], None] = lambda native_id: None
-        self._files, self._adapter = program.files, program.adapter
+        self._program, self._files, self._adapter = program, program.files, program.adapter
         self._title, self._max_line_bytes = driver.entry.contract.title, driver.settings.max_line_bytes
         self._pid: int | None = None
         self._done: asyncio.Future[Ending | None] = asyncio.Future()  # This is the start, and then each turn.
@@ -118,13 +119,22 @@ class RunningAgent:
     def suits(self, turn: ResolvedTurn) -> bool:
         return self.reusable and self.protocol.suits(turn)
 
+    async def renew(self, driver: Driver, turn: ResolvedTurn) -> bool:
+        """Get a warm agent that `suits` the turn ready for its prompt. Unless this returns True, it is to be ended."""
+        async with asyncio.timeout(driver.settings.idle_seconds):
+            program = await driver.prepare_again(turn, self.job, self._program)
+            if program and program is not self._program:
+                self._program, self.protocol, self._files = program, program.protocol, program.files
+                self._done = asyncio.Future()
+                await self._get_ready(self.protocol.start)
+        return program is not None
+
     async def assign(self, turn: ResolvedTurn) -> None:
         """Get a spare ready for this turn's prompt. It is ended if that fails."""
         self._done = asyncio.Future()
         try:
             async with asyncio.timeout(_ASSIGN_SECONDS):
-                self._step(partial(self.protocol.assign, turn))
-                await self._until_done(max_bytes=self._max_line_bytes + _SLACK_BYTES)
+                await self._get_ready(partial(self.protocol.assign, turn))
         except BaseException as error:
             await self.end()
             if isinstance(error, TimeoutError):
@@ -147,7 +157,11 @@ class RunningAgent:
             return await in_thread(self._files.review, ending) if self._files else ending
 
     async def commands(self) -> list[str]:
-        return await self.job.tree.commands(detaches_helpers=self.protocol.detaches_helpers)
+        look = partial(self.job.tree.commands, detaches_helpers=self.protocol.detaches_helpers)
+        deadline = time.monotonic() + self.protocol.grace_seconds
+        while (running := await look()) and time.monotonic() < deadline:
+            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+        return running
 
     def steer(self, message: Steer) -> None:
         if self.is_in_turn:
@@ -179,10 +193,13 @@ class RunningAgent:
         self._pid, self._lines = self._child.pid, Lines(self._child, self._title, self._max_line_bytes)
         if self._adapter:
             self._adapting.start(f"talking to {self._title}", self._adapter.run(self._write, self._receive))
-        self._step(self.protocol.start)
-        await self._until_done(max_bytes=self._max_line_bytes + _SLACK_BYTES)
+        await self._get_ready(self.protocol.start)
         if self._files:
             await in_thread(self._files.load_state)
+
+    async def _get_ready(self, begin: Callable[[], Actions]) -> None:
+        self._step(begin)
+        await self._until_done(max_bytes=self._max_line_bytes + _SLACK_BYTES)
 
     async def _until_done(self, max_bytes: float = float("inf")) -> Ending | None:
         try:

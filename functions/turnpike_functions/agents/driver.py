@@ -73,9 +73,6 @@ class Program:
 
 
 class Driver(ABC):
-    rereads_home = False
-    """Whether a warm process loads its configuration anew for each turn, so that a sandbox's is reset each time."""
-
     def __init__(self, entry: AgentEntry, settings: Settings, environment: Mapping[str, str]) -> None:
         self.entry, self.settings = entry, settings
         self.environment = environment
@@ -151,6 +148,13 @@ class Driver(ABC):
     @abstractmethod
     async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
         """Write what the CLI will read, and describe its process. Raises `AgentStartFailed` or `OSError`."""
+
+    async def prepare_again(self, turn: ResolvedTurn, job: Job, used: Program) -> Program | None:
+        """`prepare` for a warm process whose protocol `suits` the turn. None, or any error, has a new one started.
+
+        If the result is not `used` itself, its protocol and files take over, beginning with `AgentProtocol.start`.
+        """
+        return used
 
     def spare_kind(self, turn: ResolvedTurn) -> object | None:
         """What a process must have been started with to run this first turn just as a new one would.

@@ -221,6 +221,11 @@ class AgentProtocol(ABC):
         """Bytes that the transcript gains with this turn's prompt. Once they are stored, the turn can be continued."""
 
     @property
+    def grace_seconds(self) -> float:
+        """How long the CLI's own programs may take to end, before they are taken for commands that it has left."""
+        return 0
+
+    @property
     def reusable(self) -> bool:
         """Whether the process is worth keeping, after a turn that it finished undisturbed."""
         return False

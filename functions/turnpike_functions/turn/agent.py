@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+from turnpike_core.errors import TurnFailed
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.store.transcripts import Manifest
@@ -50,12 +51,10 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: Wa
         unless_suited.push_async_callback(conversation.agent.end)
         is_in_place = conversation.directories == await mounted_directories(attempt)
         if is_in_place and conversation.agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
-            if driver.is_sandboxed and driver.rereads_home:
-                try:
-                    await in_thread(driver.reset_home)
-                except OSError:
-                    return None
-            attempt.resume(conversation.agent.job)
+            attempt.cover(conversation.agent.job)
+            with suppress(TurnFailed, OSError):  # A new process meets the same fault and reports it, or does better.
+                attempt.was_warm = await conversation.agent.renew(driver, turn)
+        if attempt.was_warm:
             unless_suited.pop_all()
             return conversation
     return None

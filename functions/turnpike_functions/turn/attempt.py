@@ -84,8 +84,7 @@ class Attempt:
             on_refusal=self._note_refusal,
             on_model_call=self.meter.proxied,
         )
-        self._was_warm = False
-        self.took_spare = False
+        self.was_warm = self.took_spare = False
 
     def new_job(self) -> Job:
         return self.cover(Job(self.host))
@@ -96,11 +95,6 @@ class Attempt:
         self.jobs.add(job)
         job.tree.allow_until(self.lease.deadline)
         return job
-
-    def resume(self, job: Job) -> None:
-        """Take over the job of a warm agent."""
-        self._was_warm = True
-        self.cover(job)
 
     def pause(self, job: Job) -> None:
         """Pause the job of an agent that is to be kept warm. No renewal of the lease resumes it."""
@@ -129,7 +123,7 @@ class Attempt:
             except CutShort:
                 span.end()  # A cut is no failure of the start.
                 raise
-            span.note(warm=self._was_warm, spare=self.took_spare)
+            span.note(warm=self.was_warm, spare=self.took_spare)
 
     def _holds_lease(self) -> bool:
         return time.monotonic() < self.lease.deadline and not self._is_shut_in

@@ -35,12 +35,12 @@ async def mark_spoilt_home(attempt: Attempt) -> None:
 
 
 async def mounted_directories(attempt: Attempt) -> tuple[object, ...]:
-    """A sandbox stays in the directories that it began with, even if a handler has since replaced them.
+    """A sandbox keeps the directories and files that it began with, even if they have since been replaced.
 
     Its mounts keep their inodes' numbers from being used again.
     """
     grant = attempt.grant
-    paths = (grant.home, grant.workspace, grant.set_aside)
+    paths = (grant.home, grant.workspace, grant.set_aside, *grant.needs.programs)
     return await in_thread(lambda: tuple(map(_identity, paths))) if attempt.host.isolates else ()
 
 

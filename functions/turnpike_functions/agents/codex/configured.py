@@ -4,7 +4,7 @@ import os
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +18,7 @@ from turnpike_functions.hosts.base import Job
 SYSTEM_FILE = Path("/etc/codex/config.toml")
 
 _LOGIN_SETTINGS = ("cli_auth_credentials_store", "forced_login_method")
+_LOGIN_FILES = ("auth.json", ".env")
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -37,6 +38,10 @@ class Configured:
     is_in_repository: bool
     untrusted: list[str]
     """The folders that a gated turn must not trust, under every name that Codex may know them by."""
+    needs_new_process: bool
+    """Whether a process exports telemetry as it exits, works on memories between turns, or reads a keyring."""
+    read_at_start: tuple[object, ...] = field(repr=False)
+    """The files that a process reads once. Codex adds to their `projects`, which it reads again for each thread."""
 
     @classmethod
     def read(cls, options: CodexOptions, home: Path, job: Job) -> Self:
@@ -47,6 +52,8 @@ class Configured:
         own, layers = [options.settings, *machine], [options.settings, *files, *machine]
         name = _first(own, "model_provider") or "openai"
         tables = (as_object(as_object(layer.get("model_providers")).get(name)) for layer in reversed(own))
+        login_settings = {key: value for key in _LOGIN_SETTINGS if (value := _first(own, key))}
+        has_keyring = login_settings.get("cli_auth_credentials_store") in ("keyring", "auto")
         return cls(
             home=home,
             model=options.turn.model or _first(layers, "model"),
@@ -54,10 +61,15 @@ class Configured:
             has_mcp_servers=any(layer.get("mcp_servers") or layer.get("plugins") for layer in layers),
             provider_name=name,
             provider={key: value for table in tables for key, value in table.items()},
-            login_settings={key: value for key in _LOGIN_SETTINGS if (value := _first(own, key))},
+            login_settings=login_settings,
             reviews_itself=_first(layers, "approvals_reviewer") in ("auto_review", "guardian_subagent"),
             is_in_repository=_root(cwd, job) is not None,
             untrusted=_untrusted(cwd, home, job) if options.turn.is_gated else [],
+            needs_new_process=has_keyring or any(map(_works_between_turns, layers)),
+            read_at_start=(
+                *(layer | {"projects": None} for layer in (*files, *machine)),
+                *(_changed_ns(home / file) for file in _LOGIN_FILES),
+            ),
         )
 
 
@@ -73,6 +85,16 @@ def read_strictly(file: Path) -> JsonObject:
 
 def _first(layers: list[JsonObject], key: str) -> str:
     return next(filter(None, (as_text(layer.get(key)) for layer in layers)), "")
+
+
+def _works_between_turns(layer: JsonObject) -> bool:
+    return bool(layer.get("otel") or as_object(layer.get("features")).get("memories"))
+
+
+def _changed_ns(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_ctime_ns
+    return None
 
 
 def _root(cwd: Path, job: Job) -> Path | None:

@@ -1,13 +1,15 @@
 """Codex's driver: where its CLI and its login are, and how a process is started for a turn."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from turnpike_core.agents.codex.contract import CodexConfig, decode_image, needs_named_price, prices, unpriced
 from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import AgentStartFailed, ModelNotPriced
+from turnpike_core.runtime import trees
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values import jsonio
 from turnpike_core.values.units import MiB
@@ -22,7 +24,7 @@ from turnpike_functions.agents.codex.launch import Launch
 from turnpike_functions.agents.codex.litter import Litter
 from turnpike_functions.agents.codex.protocol import CodexProtocol, ExecProtocol
 from turnpike_functions.agents.codex.sandbox import CodexNeeds
-from turnpike_functions.agents.codex.server import ServerProtocol
+from turnpike_functions.agents.codex.server import ServerProtocol, WarmProtocol
 from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared, shown_or_refused
 from turnpike_functions.hosts.base import Command, Job
@@ -34,6 +36,20 @@ _MAX_DATABASE_BYTES = 64 * MiB
 _NO_GATE = "codex may not run a gated turn: {executable} {why}, or take codex out of the live setting `gate`"
 _NO_SERVER = "has no app-server of version {}.{} or later; correct codex_executable".format(*probes.OLDEST_SERVER)
 _FOR_EXEC = "is a script that seems to add to `codex exec` alone; have it provide for `app-server` by name"
+
+
+class Basis(NamedTuple):
+    """What a process was started from, besides its command."""
+
+    cli: Installation
+    configured: Configured
+    login: login.Login
+    hook: str
+
+
+@dataclass(frozen=True)
+class CodexProgram(Program):
+    basis: Basis = field(kw_only=True)
 
 
 class CodexDriver(Driver):
@@ -76,31 +92,64 @@ class CodexDriver(Driver):
         found = await login.find(cli, configured, self.home, self.environment, job)
         uses_server = await self._uses_server(options, cli, found, job)
         blank_state = await self._probes.blank_state.answer(cli, job) or {}
-        if self.is_sandboxed and cli.is_pinned and (skills := await self._probes.own_skills(cli, job)):
-            await in_thread(_share_skills, skills, self.home, job.grant)
-        scratch, tag, litter = await job.make_scratch(), job.tree.environment(), Litter(self.home)
-        baseline, inputs, has_rows = await in_thread(self._lay_out, options, job, scratch, litter, blank_state)
+        await self._share_skills(cli, job)
+        scratch, tag = await job.make_scratch(), job.tree.environment()
+        baseline, inputs, litter = await in_thread(self._lay_out, options, job, scratch)
+        has_rows = await in_thread(self._write_state, turn, inputs.state, blank_state)
         sealed = await job.make_sealed() if turn.is_gated else None
+        basis = Basis(cli, configured, found, hook=gate.hook_command(sealed.inside / _SOCKET) if sealed else "")
         protocol: CodexProtocol
         if uses_server:
-            hook = gate.hook_command(sealed.inside / _SOCKET) if sealed else ""
-            launch = await in_thread(Launch.of, options, configured, inputs, tag, found.api_key, hook)
-            protocol, arguments = ServerProtocol(options.turn, launch), launch.arguments
+            launch = await in_thread(Launch.of, options, configured, inputs, tag, found.api_key, basis.hook)
+            # A wrapper may do anything as it starts, and only the pinned CLI is known to read the rest anew.
+            may_stay = cli.is_pinned and has_rows and not configured.needs_new_process
+            protocol, arguments = ServerProtocol(options.turn, launch, may_stay=may_stay), launch.arguments
         else:
             protocol = ExecProtocol(options.turn)
             arguments = await in_thread(_lay_out_exec, options, inputs, tag, scratch, litter)
         _note_losses(protocol, options, configured, has_rows=has_rows)
-        variables = {"CODEX_HOME": str(self.home), "TMPDIR": str(scratch / "tmp"), "PATH": cli.search_path}
-        if configured.has_mcp_servers:  # Commands inherit this variable, so it is set only where it is needed.
-            variables["RUST_LOG"] = f"{self.environment.get('RUST_LOG') or 'error'},{warnings.MCP_LOG_FILTER}"
-        return Program(
-            Command([str(cli.executable), *arguments], turn.cwd, variables | found.variables | turn.bus_variables),
+        return CodexProgram(
+            self._command(turn, basis, arguments, scratch),
             protocol,
-            CodexFiles(
-                options, protocol, self._home, baseline, inputs.state, litter, Copies.for_job(job, _MAX_DATABASE_BYTES)
-            ),
+            CodexFiles(options, protocol, self._home, baseline, inputs.state, litter, _copies(job)),
             gate.HookSocket(sealed.outside / _SOCKET, self.settings.max_line_bytes) if sealed else None,
+            basis=basis,
         )
+
+    async def prepare_again(self, turn: ResolvedTurn, job: Job, used: Program) -> Program | None:
+        assert isinstance(used, CodexProgram)
+        if isinstance(self.granted, CodexNeeds):
+            cli = used.basis.cli
+            if not await in_thread(self.granted.rewrite_home, Path(self.environment["HOME"]), self.home, cli):
+                return None
+            await self._share_skills(cli, job)
+        return await in_thread(self._prepare_again, turn, job, used, await job.make_scratch())
+
+    def _prepare_again(self, turn: ResolvedTurn, job: Job, used: CodexProgram, scratch: Path) -> Program | None:
+        basis, (options, cli, configured) = used.basis, self._resolve(turn, job)
+        if (cli, configured, turn.is_gated) != (basis.cli, basis.configured, bool(basis.hook)):
+            return None
+        if needs_named_price(options.request, turn.spec.live):
+            options = _priced(options, configured.model or self._probes.default_model.known(cli) or "")
+        baseline, inputs, litter = self._lay_out(options, job, scratch)
+        launch = Launch.of(options, configured, inputs, job.tree.environment(), basis.login.api_key, basis.hook)
+        if self._command(turn, basis, launch.arguments, scratch) != used.command:
+            return None
+        protocol = WarmProtocol(options.turn, launch)
+        _note_losses(protocol, options, configured, has_rows=True)
+        files = CodexFiles(options, protocol, self._home, baseline, inputs.state, litter, _copies(job))
+        return replace(used, protocol=protocol, files=files)
+
+    def _command(self, turn: ResolvedTurn, basis: Basis, arguments: list[str], scratch: Path) -> Command:
+        variables = {"CODEX_HOME": str(self.home), "TMPDIR": str(scratch / "tmp"), "PATH": basis.cli.search_path}
+        if basis.configured.has_mcp_servers:  # Commands inherit this variable, so it is set only where it is needed.
+            variables["RUST_LOG"] = f"{self.environment.get('RUST_LOG') or 'error'},{warnings.MCP_LOG_FILTER}"
+        variables |= basis.login.variables | turn.bus_variables
+        return Command([str(basis.cli.executable), *arguments], turn.cwd, variables)
+
+    async def _share_skills(self, cli: Installation, job: Job) -> None:
+        if self.is_sandboxed and cli.is_pinned and (skills := await self._probes.own_skills(cli, job)):
+            await in_thread(_link_skills, skills, self.home, job.grant)
 
     async def _uses_server(self, options: CodexOptions, cli: Installation, found: login.Login, job: Job) -> bool:
         """Raises `AgentStartFailed` if the turn is gated and the CLI offers only `exec`."""
@@ -127,18 +176,26 @@ class CodexDriver(Driver):
         cli = Installation.at(self.executable(options.config.executable), self.environment)
         return options, cli, Configured.read(options, self.home, job)
 
-    def _lay_out(
-        self, options: CodexOptions, job: Job, scratch: Path, litter: Litter, blank_state: dict[str, bytes]
-    ) -> tuple[Baseline, Inputs, bool]:
-        """Write what the process will read. The last of the results is whether the thread's rows could be restored."""
-        turn, baseline = options.turn, self._home.prepare(options)
-        inputs = _write_inputs(options, job, scratch, blank_state)
-        has_rows = not turn.native_id or state.load_rows(self._home.rows_file(turn.native_id), inputs.state)
+    def _lay_out(self, options: CodexOptions, job: Job, scratch: Path) -> tuple[Baseline, Inputs, Litter]:
+        """Write what the process will read for this turn."""
+        cwd, baseline, litter = options.turn.cwd, self._home.prepare(options), Litter(self.home)
+        images = [_image_file(image, index, cwd, scratch, job) for index, image in enumerate(options.images.values())]
         named = (
             shown_or_refused(f"additional_directories.{n}", path, job) for n, path in enumerate(options.directories)
         )
-        litter.begin([job.shown(turn.cwd), *named])
-        return baseline, inputs, has_rows
+        litter.begin([job.shown(cwd), *named])
+        return baseline, Inputs(scratch / "state", images), litter
+
+    def _write_state(self, turn: ResolvedTurn, folder: Path, blank_state: dict[str, bytes]) -> bool:
+        """Write a new process's databases. Returns False if the thread's rows could not be restored."""
+        folder.mkdir()
+        for name, data in blank_state.items():
+            (folder / name).write_bytes(data)
+        return not turn.native_id or state.load_rows(self._home.rows_file(turn.native_id), folder)
+
+
+def _copies(job: Job) -> Copies | None:
+    return Copies.for_job(job, _MAX_DATABASE_BYTES)
 
 
 def _priced(options: CodexOptions, model: str) -> CodexOptions:
@@ -148,7 +205,7 @@ def _priced(options: CodexOptions, model: str) -> CodexOptions:
     return replace(options, turn=replace(options.turn, model=model))
 
 
-def _share_skills(skills: Path, home: Path, grant: Grant) -> None:
+def _link_skills(skills: Path, home: Path, grant: Grant) -> None:
     """Unpacking these and deleting them again would add a fiftieth to each turn's CPU time."""
     if skills.is_dir():
         (link := home / probes.OWN_SKILLS).parent.mkdir(exist_ok=True)
@@ -170,15 +227,6 @@ def _note_losses(protocol: CodexProtocol, options: CodexOptions, configured: Con
         notices.note_ignored("under the approval gate, a project with a .codex folder is untrusted, AGENTS.md and all")
 
 
-def _write_inputs(options: CodexOptions, job: Job, scratch: Path, blank_state: dict[str, bytes]) -> Inputs:
-    (scratch / "state").mkdir()
-    for name, data in blank_state.items():
-        (scratch / "state" / name).write_bytes(data)
-    images = options.images.values()
-    paths = [_image_file(image, index, options.turn.cwd, scratch, job) for index, image in enumerate(images)]
-    return Inputs(scratch / "state", paths)
-
-
 def _lay_out_exec(
     options: CodexOptions, inputs: Inputs, tag: dict[str, str], scratch: Path, litter: Litter
 ) -> list[str]:
@@ -195,6 +243,7 @@ def _lay_out_exec(
 def _image_file(image: str, index: int, cwd: Path, scratch: Path, job: Job) -> Path:
     if decoded := decode_image(image):
         path = scratch / f"image-{index}.{decoded[0]}"
+        trees.remove(path)  # An earlier turn of the process may have left anything by this name.
         path.write_bytes(decoded[1])
         return path
     path = shown_or_refused(f"images.{index}", cwd / image, job)
@@ -203,6 +252,7 @@ def _image_file(image: str, index: int, cwd: Path, scratch: Path, job: Job) -> P
     if "," not in str(path):
         return path
     link = scratch / f"image-{index}{path.suffix.replace(',', '')}"  # `--image` splits its value at commas.
+    trees.remove(link)
     link.symlink_to(path)
     return link
 

@@ -13,7 +13,7 @@ from turnpike_functions.agents.codex import failures, refusals, rollout, state, 
 from turnpike_functions.agents.codex.command import CodexOptions
 from turnpike_functions.agents.codex.denials import denials
 from turnpike_functions.agents.codex.home import Baseline, Home
-from turnpike_functions.agents.codex.litter import Litter
+from turnpike_functions.agents.codex.litter import Litter, is_locked
 from turnpike_functions.agents.codex.protocol import CodexProtocol
 from turnpike_functions.agents.codex.threads import THREAD_ID
 from turnpike_functions.agents.codex.translate import tokens_between
@@ -35,6 +35,7 @@ class CodexFiles(ProcessFiles):
     copies: Copies | None = None
     _rollout: Path | None = None
     _examined_size: int = 0
+    _has_left_thread: bool = False
 
     def save_state(self) -> None:
         """A turn that loses its handler goes on from a checkpoint, which should have the thread's goal too."""
@@ -53,10 +54,14 @@ class CodexFiles(ProcessFiles):
         return False
 
     def review(self, ending: Ending) -> Ending:
+        self._has_left_thread = self.protocol.reusable
+        if self._has_left_thread and is_locked(self.home.path):
+            self.protocol.may_stay = False
         try:
             self._save_rows()
         except OSError:
             self.protocol.notices.note_lost_rows()
+            self.protocol.may_stay = False
         path = self.home.rollout(self.protocol.native_id)
         outcome = self._with_warnings(self._with_spending(ending.outcome, path), path)
         if path and outcome.is_error and outcome.result == self.protocol.seen.failure:
@@ -65,7 +70,8 @@ class CodexFiles(ProcessFiles):
 
     def clean_up(self, pid: int | None) -> None:
         seen, exit = self.protocol.seen, self.protocol.exit
-        self.litter.remove(self.protocol.native_id if pid else None)
+        # Codex deletes the files of a thread that it closes. Any that there are now belong to another handler.
+        self.litter.remove(self.protocol.native_id if pid and not self._has_left_thread else None)
         # Mount points are removed only if a command may have been killed: they could be another session's.
         if seen.open_calls or (seen.began and not (seen.finished or (exit and exit.between_calls))):
             self.litter.remove_mount_points()

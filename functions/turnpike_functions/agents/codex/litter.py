@@ -1,10 +1,13 @@
 """What a Codex process leaves outside its scratch directory, above all when it is killed."""
 
+import fcntl
 import os
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from turnpike_core.runtime.files import open_regular
 
 # The sandbox keeps commands from creating these paths by mounting over empty ones, which it makes for each command.
 _MOUNT_POINTS = (".git", ".codex", ".agents", ".aws")
@@ -47,6 +50,17 @@ def remove_thread_files(home: Path, thread_id: str) -> None:
         for path in (home / folder).glob("*"):
             if path.name.startswith(f"{thread_id}."):
                 path.unlink(missing_ok=True)
+
+
+def is_locked(home: Path) -> bool:
+    """Whether some process holds a lock on the whole home, as for a download of plugins. A pause would prolong that."""
+    for path in (*home.glob("*.lock"), *home.glob(".tmp/*.lock")):
+        try:
+            with open_regular(path) as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return True
+    return False
 
 
 def _remove_dead_profiles(home: Path) -> None:

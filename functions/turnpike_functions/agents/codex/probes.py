@@ -49,6 +49,9 @@ class Probe(Generic[T]):
                 if cli not in self._answers:
                     async with job.apart() as apart:
                         await self._ask(cli, apart)
+        return self.known(cli)
+
+    def known(self, cli: Installation) -> T | None:
         return self._answers.get(cli)
 
     async def _ask(self, cli: Installation, job: Job) -> None:

@@ -35,6 +35,8 @@ class CodexProtocol(AgentProtocol):
     def __init__(self, turn: ResolvedTurn) -> None:
         self.seen, self.notices, self.spending = Translator(turn.model), Notices(), Spending()
         self.interrupted = self.was_steered = False
+        self.may_stay = False
+        """Whether the process could run another turn, for all that is known so far."""
         self.exit: Exit | None = None
         self._resumed, self._prompt = turn.native_id, clean(turn.prompt_with_texts)
 
@@ -69,13 +71,16 @@ class CodexProtocol(AgentProtocol):
         """Whether Codex began a new thread where it was to resume one."""
         return self.seen.thread_id not in (None, self.native_id)
 
+    def _success(self) -> Ending:
+        outcome = Outcome(result=self.seen.result, ended_commands=self.seen.running_commands)
+        return Ending(outcome, last_mark=rollout.TURN_END_MARK)
+
     def _ending(self, exit: Exit) -> Ending:
         seen = self.seen
         if self._strayed:
             return Ending(Outcome().failed(failures.lost_thread(f"it began a new thread in place of {self._resumed}")))
         if seen.completed and seen.failure is None:
-            outcome = Outcome(result=seen.result, ended_commands=seen.running_commands)
-            return Ending(outcome, last_mark=rollout.TURN_END_MARK)
+            return self._success()
         if self.interrupted:
             return Ending(Outcome().aborted())
         if seen.failure is not None:

@@ -10,7 +10,7 @@ from turnpike_functions.agents.protocol import Actions, Send
 _UNWANTED = (
     *("item/agentMessage/delta", "item/plan/delta", "item/reasoning/summaryTextDelta", "item/reasoning/textDelta"),
     *("item/commandExecution/outputDelta", "item/fileChange/outputDelta", "item/fileChange/patchUpdated"),
-    *("turn/diff/updated", "thread/started"),
+    *("turn/diff/updated", "thread/started", "skills/changed"),
 )
 INITIALIZE: JsonObject = {
     "clientInfo": {"name": "turnpike", "version": "1"},
@@ -31,6 +31,10 @@ class Rpc:
     def __init__(self) -> None:
         self._last_id = 0
         self._awaited: dict[int, tuple[str, OnResult, OnError]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._awaited
 
     def request(self, method: str, params: JsonObject, then: OnResult = ignore, otherwise: OnError = ignore) -> Send:
         self._last_id += 1

@@ -32,6 +32,7 @@ from turnpike_functions.agents.tables import merged, places
 from turnpike_functions.hosts.grant import PLACEHOLDER_KEY
 
 _LINKED = ("AGENTS.md", "AGENTS.override.md", "agents", "hooks", "hooks.json", "plugins/cache", "prompts", "rules")
+_ALIASES = ("apply_patch", "applypatch", "codex-linux-sandbox")
 _POLICY = ("requirements.toml", "hooks.json", "rules", "skills")
 _SECRETS = (
     *("mcp_servers.*.env", "mcp_servers.*.http_headers", "mcp_servers.*.bearer_token"),
@@ -92,6 +93,18 @@ class CodexNeeds(CliNeeds):
         trusted = as_object(as_object(settings.get("hooks")).get("state"))
         trusted |= {key.replace(f"{self.operators_home}/", f"{home}/", 1): value for key, value in trusted.items()}
         (home / "config.toml").write_bytes(as_toml(settings).encode())
+
+    def rewrite_home(self, user_home: Path, home: Path, cli: Installation) -> bool:
+        """Reset the home of a process that lives on. This spares the links to itself that it has on its `PATH`.
+
+        Returns False, or raises `OSError`, if a command has changed those.
+        """
+        paths = [path for path in home.glob("tmp/*/*/*") if path.name != ".lock"]
+        links = sorted((path.name, path.readlink()) for path in paths)
+        if links != [(name, cli.executable.resolve()) for name in _ALIASES]:
+            return False
+        replace(self, kept=(*(self.kept or ()), "tmp")).write_home(user_home, home)
+        return True
 
     def applied_to(self, options: CodexOptions) -> CodexOptions:
         """Relative paths still start at the operator's home, of which a sandbox sees only what is mounted."""

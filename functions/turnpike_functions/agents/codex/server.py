@@ -1,4 +1,8 @@
-"""One `codex app-server`, from its handshake through a turn to its exit."""
+"""One turn on a `codex app-server`. It ends with the server's exit, or with its thread's close if the server may stay.
+
+Only the server is kept warm, and never its thread. So it holds no thread's lock, command or MCP server while it is
+paused, and for the next turn Codex itself reads anew the rollout, AGENTS.md and whatever else configures a thread.
+"""
 
 import signal
 from functools import partial
@@ -19,7 +23,9 @@ from turnpike_functions.agents.protocol import (
     Emit,
     Ending,
     Exit,
+    Finished,
     Later,
+    Ready,
     Send,
     SendAndClose,
     SetTimer,
@@ -30,15 +36,18 @@ from turnpike_functions.turn.prompts import Steer
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _EARLY_NOTICES = 100
+_SAID_AT_START = ("configWarning", "deprecationNotice")
 _QUIET_SECONDS = 0.25  # Codex tells of a call's end a moment before it has the call's result.
 _FINISH_SECONDS = 30  # By then Codex has handed a command back to the model, so it may be a server that never ends.
+_PROFILE_SECONDS = 1
 _NO_HOOK = "codex does not offer the approval gate's hook, so it may not run a gated turn; see its requirements.toml"
 _LET_THROUGH = "the approval gate's hook failed, so codex was killed; the call that it was asked about may have begun"
 
 
 class ServerProtocol(CodexProtocol):
-    def __init__(self, turn: ResolvedTurn, launch: Launch) -> None:
+    def __init__(self, turn: ResolvedTurn, launch: Launch, *, may_stay: bool = False) -> None:
         super().__init__(turn)
+        self.may_stay = may_stay
         self._launch, self._rpc, self._lines = launch, Rpc(), ExecLines()
         self._asks = Asks(turn, self._rpc, self.notices)
         self._early: list[tuple[str, JsonObject]] = []
@@ -47,13 +56,27 @@ class ServerProtocol(CodexProtocol):
         self._unsent: list[Steer] = []
         self._is_steer_unanswered = False
         self._is_put_off = self._is_handing_over = self._is_stopping = self._is_closed = False
+        self._is_leaving_thread = self._has_left_thread = False
         self._was_working, self._waited_seconds = False, 0.0
         self._failure: TurnFailed | None = None
+
+    @property
+    def reusable(self) -> bool:
+        return self.may_stay and self._has_left_thread
+
+    @property
+    def grace_seconds(self) -> float:
+        """Codex runs the shell's profile as it opens a thread, and a short turn may end first."""
+        return _PROFILE_SECONDS if self._has_left_thread else 0
+
+    def suits(self, turn: ResolvedTurn) -> bool:
+        """The driver compares the rest, which takes files."""
+        return turn.native_id == self.native_id and not turn.continuing
 
     def prompt(self, turn: ResolvedTurn) -> Actions:
         if refusal := self._launch.refusal or ("" if self._prompt.strip() else "No prompt provided"):
             return self._fail(AgentStartFailed(f"codex did not begin the turn: {refusal}"))
-        return [self._step("initialize", INITIALIZE, self._log_in)]
+        return self._begin()
 
     def receive(self, line: JsonObject, at_ms: int) -> Actions:
         method, params = as_text(line.get("method")), as_object(line.get("params"))
@@ -64,12 +87,19 @@ class ServerProtocol(CodexProtocol):
             yield Signal(signal.SIGKILL)
         elif self._is_closed:
             return
+        elif self._is_leaving_thread:
+            yield from self._follow_close(method, line)
         elif not method:
             yield from self._rpc.receive(line)
         elif "id" in line:
             yield from self._asks.receive(line["id"], method, params)
         else:
             yield from self._notified(method, params, at_ms)
+
+    def receive_stderr(self, lines: bytes) -> Actions:
+        if failures.sandbox_complaint(lines):  # The server says this only as it starts.
+            self.may_stay = False
+        return super().receive_stderr(lines)
 
     def steer(self, message: Steer) -> Actions:
         self.was_steered = True
@@ -113,6 +143,9 @@ class ServerProtocol(CodexProtocol):
     def _step_failed(self, error: str) -> Actions:
         return self._fail(failures.start_error(error))
 
+    def _begin(self) -> Actions:
+        yield self._step("initialize", INITIALIZE, self._log_in)
+
     def _log_in(self, _: JsonObject) -> Actions:
         yield Send({"method": "initialized"})
         if key := self._launch.api_key:
@@ -134,13 +167,16 @@ class ServerProtocol(CodexProtocol):
         if self._resumed:
             yield self._step("thread/read", {"threadId": self._resumed}, partial(self._resume_thread, params))
         else:
-            yield self._step("thread/start", params | {"threadSource": "user"}, self._start_turn)
+            yield self._step("thread/start", params | {"threadSource": "user"}, self._opened)
 
     def _resume_thread(self, params: JsonObject, read: JsonObject) -> Actions:
         """As with `exec`, naming a provider has the model and its effort come from the settings, not the rollout."""
         provider = params["config"].get("model_provider") or as_object(read.get("thread")).get("modelProvider")
         thread = {"threadId": self._resumed, "modelProvider": provider, "excludeTurns": True}
-        yield self._step("thread/resume", params | thread, self._start_turn)
+        yield self._step("thread/resume", params | thread, self._opened)
+
+    def _opened(self, opened: JsonObject) -> Actions:
+        return self._start_turn(opened)
 
     def _start_turn(self, opened: JsonObject) -> Actions:
         thread_id = self._asks.main_thread = as_text(as_object(opened.get("thread")).get("id"))
@@ -162,7 +198,10 @@ class ServerProtocol(CodexProtocol):
             if len(self._early) < _EARLY_NOTICES:
                 self._early.append((method, params))
             return
-        if params.get("threadId") not in (None, self.native_id):
+        is_subagents = params.get("threadId") not in (None, self.native_id)
+        if is_subagents or method == "thread/goal/updated":  # Either would keep the server at work after the turn.
+            self.may_stay = False
+        if is_subagents:
             yield Emit(None, [])  # A subagent at work shows that the agent is not idle.
         elif method == "turn/started":
             yield from self._turn_started(params, at_ms)
@@ -192,12 +231,29 @@ class ServerProtocol(CodexProtocol):
 
     def _finish(self, completed: JsonObject, _error: str = "") -> Actions:
         yield from self._print("turn/completed", completed, 0)
-        if not (self._is_put_off or self._is_stopping):
-            yield from self._asks.withdraw_all()
-        yield from self._close()
+        is_cut = self._is_put_off or self._is_stopping
+        yield from (dropped := [] if is_cut else list(self._asks.withdraw_all()))
+        is_clean = self.seen.completed and not (is_cut or dropped or self.seen.open_calls)
+        yield from self._leave_thread() if self.may_stay and is_clean else self._close()
+
+    def _leave_thread(self) -> Actions:
+        self._is_stopping = self._is_leaving_thread = True
+        yield self._rpc.request("thread/unsubscribe", {"threadId": self.native_id}, otherwise=self._close)
+        yield SetTimer(EXIT_SECONDS)
+
+    def _follow_close(self, method: str, line: JsonObject) -> Actions:
+        """By the time that it says `thread/closed`, Codex has written the rollout and given up its locks."""
+        if not method:
+            yield from self._rpc.receive(line)
+        elif method == "thread/closed" and as_object(line.get("params")).get("threadId") == self.native_id:
+            self._has_left_thread = True
+        if self._has_left_thread and self._rpc.is_idle:  # The next turn numbers its requests anew.
+            yield from [Finished(self._success())] if self.may_stay else self._close()
 
     def _print(self, method: str, params: JsonObject, at_ms: int) -> Actions:
         for line, call_id in self._lines.of(method, params):
+            if method in _SAID_AT_START:
+                self.may_stay = False
             yield Emit(line, self._asks.labelled(self._emit(line, at_ms).frames, call_id))
 
     def _send_steers(self) -> Actions:
@@ -225,6 +281,7 @@ class ServerProtocol(CodexProtocol):
     def _close(self, _error: str = "") -> Actions:
         """At the end of its input the server shuts its threads down. Left alone, it would pursue their goals."""
         was_stopping, self._is_stopping, self._is_closed = self._is_stopping, True, True
+        self.may_stay = False
         yield SendAndClose(b"")
         if not was_stopping:
             yield SetTimer(EXIT_SECONDS)
@@ -235,3 +292,27 @@ class ServerProtocol(CodexProtocol):
         if self._is_put_off and self.seen.failure is None:
             return Ending(Outcome().aborted()) if self.interrupted else Ending(Outcome(), unfinished=True)
         return super()._ending(exit)
+
+
+class WarmProtocol(ServerProtocol):
+    """A further turn on a server. Its thread is resumed before the prompt, so that a new server can still take over."""
+
+    def __init__(self, turn: ResolvedTurn, launch: Launch) -> None:
+        super().__init__(turn, launch, may_stay=True)
+        self._thread: JsonObject | None = None
+
+    def start(self) -> Actions:
+        # This makes the server forget the skills that it has read, and costs less than `skills/list`.
+        yield self._step("skills/extraRoots/set", {"extraRoots": []}, self._find_hook)
+
+    def exited(self, exit: Exit) -> Actions:
+        if self._thread is None:
+            raise self._failure or exit.failure("codex", AgentStartFailed)
+        return super().exited(exit)
+
+    def _opened(self, opened: JsonObject) -> Actions:
+        self._thread = opened
+        yield Ready()
+
+    def _begin(self) -> Actions:
+        return self._start_turn(self._thread or {})

@@ -27,8 +27,6 @@ _GATE = Path(__file__).with_name("gate.js")
 
 
 class PiDriver(Driver):
-    rereads_home = True
-
     @cached_property
     def _home(self) -> Home:
         return Home(self.home)
@@ -92,6 +90,11 @@ class PiDriver(Driver):
 
     async def prepare(self, turn: ResolvedTurn, job: Job) -> Program:
         return await in_thread(self._prepare, turn, await job.make_scratch())
+
+    async def prepare_again(self, turn: ResolvedTurn, job: Job, used: Program) -> Program | None:
+        if self.is_sandboxed:  # pi is about to load its extensions again.
+            await in_thread(self.reset_home)
+        return used
 
     def _prepare(self, turn: ResolvedTurn, scratch: Path) -> Program:
         setup, warnings = Setup.of(turn), []
