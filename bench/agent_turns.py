@@ -24,6 +24,7 @@ from turnpike_core.store import Store
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_dev.environment import agent_environment
 from turnpike_dev.model import ScriptedModel
+from turnpike_dev.services import Service
 
 _SAME_AS_THE_SDK: JsonObject = {"iii_context": False}
 
@@ -31,15 +32,20 @@ _SAME_AS_THE_SDK: JsonObject = {"iii_context": False}
 async def agent_turns() -> AsyncIterator[Figure]:
     async with rig(neighbours=True) as ours:
         url, home = ours.add_model(), ours.fleet.directory / "sdk-home"
-        ours.fleet.add_scripted_handler("warm", url, {"agents": "claude"})
-        cold = ours.fleet.add_scripted_handler("cold", url, {"agents": "claude", "pool": "cold", "warm_processes": 0})
+        ours.fleet.add_scripted_handler("warm", url, {"agents": "claude", "spare_processes": 0})
+        spare = ours.fleet.add_scripted_handler(
+            "spare", url, {"agents": "claude", "pool": "spare", "spare_processes": 1}
+        )
+        keeps_none = {"warm_processes": 0, "spare_processes": 0}
+        cold = ours.fleet.add_scripted_handler("cold", url, {"agents": "claude", "pool": "cold", **keeps_none})
         await ours.ready()
         # The SDK hands its process's whole environment to the CLI.
         with mock.patch.dict(os.environ, agent_environment(home, url), clear=True):
             for figure in await _follow_up(ours):
                 yield figure
-            yield await _first(ours)
             for figure in await _long_session(ours, cold.home, home):
+                yield figure
+            for figure in await _first(ours, spare):
                 yield figure
 
 
@@ -83,16 +89,33 @@ async def _follow_up(ours: Rig) -> list[Figure]:
         7,
     )
     return [
-        times.figure("Follow-up turn, time, to `query()` with resume", "ms", at_most=0.25),
+        times.figure("Follow-up turn, time, to `query()` with resume", "ms", at_most=0.15),
         Pairs(cpu.ours[1:], cpu.theirs[1:]).figure("Follow-up turn, CPU, to `query()` with resume", "ms", at_most=0.25),
     ]
 
 
-async def _first(ours: Rig) -> Figure:
+async def _first(ours: Rig, handler: Service) -> list[Figure]:
+    """Each turn has a new workspace. Only `handler` keeps a spare, from the round that is thrown away onwards."""
     sessions = (f"first-{number}" for number in itertools.count())
-    first = _after_a_rest(lambda: ours.turn(next(sessions), "hi", **_SAME_AS_THE_SDK))
-    pairs = await interleaved(first, _after_a_rest(lambda: _query(ours.cwd)), 15)
-    return pairs.figure("First turn, to `query()`", "ms", at_most=1.1)
+
+    def first(**fields: str) -> Trial:
+        return _after_a_rest(lambda: ours.turn(next(sessions), "hi", **_SAME_AS_THE_SDK, **fields))
+
+    async def on_a_spare() -> float:
+        duration = await first(pool="spare")()
+        async with asyncio.timeout(60):  # Neither side is timed while the next spare starts.
+            while "\nturnpike_handler_spare 1" not in (await asyncio.to_thread(handler.get, "/metrics"))[1]:
+                await asyncio.sleep(0.05)
+        return duration
+
+    theirs = _after_a_rest(lambda: _query(ours.cwd))
+    without, with_one = await interleaved(first(), theirs, 15), await interleaved(on_a_spare, theirs, 15)
+    memory = max(family(handler), key=psutil.Process.create_time).memory_full_info()
+    return [
+        with_one.figure("First turn with a spare ready, to `query()`", "ms", at_most=0.65),
+        without.figure("First turn with no spare, to `query()`", "ms", at_most=1.1),
+        Figure("A spare Claude Code process", [memory.rss / 1e6], note=f"MB resident, {memory.uss / 1e6:.0f} its own"),
+    ]
 
 
 async def _long_session(ours: Rig, handler_home: Path, sdk_home: Path) -> list[Figure]:
