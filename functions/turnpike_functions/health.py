@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import AgentStartFailed, StoredDataDamaged, StoreUnavailable
+from turnpike_core.runtime.tasks import Background, together
 from turnpike_core.store import Store
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.driver import Driver
@@ -47,6 +48,7 @@ class Health:
         self._min_free = settings.min_free_bytes
         self._folders = [settings.data_dir.expanduser(), settings.workspaces_dir, host.scratch]
         self._host = host
+        self._asking_host = asyncio.Lock()  # One proof of a sandbox serves every agent.
         self._saved: dict[str, JsonObject] = {}
         self._in_force = in_force(configuration, self._saved)
         self._caveats: dict[str, str | None] = {}
@@ -57,14 +59,21 @@ class Health:
 
     @property
     def checked(self) -> bool:
-        return len(self._own) == len(self._drivers)
+        return NOT_CHECKED not in self.problems.values()
 
     async def run(self) -> NoReturn:
-        while True:
-            await self._follow_configuration()
-            for agent in self._drivers:
-                await self._check(agent, thoroughly=time.monotonic() >= self._next_check[agent])
-            await asyncio.sleep(_INTERVAL)
+        """Agents are checked side by side, so a CLI that is slow to answer holds up no other agent's turns."""
+        checks = {agent: Background() for agent in self._drivers}
+        try:
+            while True:
+                await self._follow_configuration()
+                for agent, under_way in checks.items():
+                    if not under_way:
+                        is_due = time.monotonic() >= self._next_check[agent]
+                        under_way.start(f"checking {agent}", self._check(agent, thoroughly=is_due))
+                await asyncio.sleep(_INTERVAL)
+        finally:
+            await together(*(under_way.cancel() for under_way in checks.values()))
 
     async def check(self, agent: str) -> str | None:
         """What keeps this agent's turns from running now. If the caller is cancelled, `run` makes the check."""
@@ -149,8 +158,9 @@ class Health:
     async def _own_problem(self, agent: str, configuration: Configuration) -> str | None:
         driver, config, live = self._drivers[agent], configuration.agent(agent), configuration.live
         try:
-            if problem := await self._host.problem():
-                return problem
+            async with self._asking_host:
+                if problem := await self._host.problem():
+                    return problem
             async with Job(self._host) as job:
                 driver = await driver.for_checks(config, live, job)
                 if problem := await driver.problem(config, live, job):

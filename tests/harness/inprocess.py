@@ -20,6 +20,7 @@ from turnpike_core.runtime.tasks import Shutdown
 from turnpike_core.store import Store
 from turnpike_core.store.keys import turn_key
 from turnpike_functions import service
+from turnpike_functions.health import NOT_CHECKED
 from turnpike_relay import service as relay
 from turnpike_web import service as web
 
@@ -118,7 +119,7 @@ class Deployment:
 
         async def is_ready():
             presence = await self.presence(name)
-            return presence and presence.agents
+            return presence and presence.agents and NOT_CHECKED not in presence.problems.values()
 
         await until(is_ready)
         return handler

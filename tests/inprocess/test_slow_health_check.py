@@ -5,9 +5,11 @@ import asyncio
 import pytest
 
 from tests.harness.waiting import scaled, until
+from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import AgentStartFailed, AuthFailed
 from turnpike_functions.agents.protocol import Ending
+from turnpike_functions.health import NOT_CHECKED
 
 
 class SlowCheck:
@@ -68,6 +70,19 @@ async def test_a_drain_leaves_the_turn_to_another_handler(deployment, failure):
     await asyncio.wait_for(slow.exited(), scaled(30))
     assert "handed the turn over" in slow.log
     assert (await deployment.outcome("turn")).result == "done"
+
+
+async def test_a_new_handler_takes_one_agents_turns_while_it_still_checks_another(deployment):
+    own = {"name": "new", "agents": ("claude", "codex"), "data_dir": deployment.directory / "data"}
+    handler = deployment.start_handler(Configuration(deployment.settings.model_copy(update=own)), refuse_the_login)
+    handler.agent.login_problem = SlowCheck()
+
+    async def once_it_takes_turns():
+        presence = await deployment.presence("new")
+        return presence and presence.agents and presence
+
+    presence = await until(once_it_takes_turns)
+    assert (presence.agents, presence.problems) == (["codex"], {"claude": NOT_CHECKED})
 
 
 async def test_max_duration_ms_ends_the_turn_with_the_failure_of_its_start(deployment):
