@@ -29,6 +29,10 @@ from turnpike_relay.terms import publish_terms
 
 log = logging.getLogger(__name__)
 
+_FLEET = None, schema(Overview)
+_SPEND = schema(SpendQuery), outline(SpendReply)
+_DRAIN = schema(DrainRequest), outline(DrainReply)
+
 
 class BusService:
     def __init__(
@@ -86,11 +90,10 @@ class BusService:
         on_change, text = "turnpike::on-config-change", "Pools, handlers and running turns."
         spent = "What was spent, by day, account, pool, agent or model."
         draining = "Have a handler take no more turns, finish or hand over those that it has, and exit."
-        drain_formats = schema(DrainRequest), outline(DrainReply)
         functions = [
-            Function("turnpike::fleet", text, self._fleet, None, schema(Overview), lane=LISTS),
-            Function("turnpike::spend", spent, self._spend, schema(SpendQuery), outline(SpendReply), lane=SPEND),
-            Function("turnpike::handlers::drain", draining, self._drain_handler, *drain_formats, lane=URGENT),
+            Function("turnpike::fleet", text, self._fleet, *_FLEET, lane=LISTS),
+            Function("turnpike::spend", spent, self._spend, *_SPEND, lane=SPEND),
+            Function("turnpike::handlers::drain", draining, self._drain_handler, *_DRAIN, lane=URGENT),
             Function(on_change, "Read the live settings again.", self._reload, metadata={"internal": True}),
         ]
         await self._ownership.take("turnpike", functions)

@@ -103,6 +103,7 @@ def load(modules):
             if type(script) is scripts.Script:
                 _ = script.parse_reply, script.sha
     if functions := sys.modules.get("turnpike_relay.api.functions"):
+        functions.schema(sys.modules["turnpike_core.contract.live"].LiveSettings)
         for entry in sys.modules["turnpike_core.agents"].AGENTS.values():
             functions.schema(entry.contract.config_model)
             functions.schema(entry.contract.request_model)

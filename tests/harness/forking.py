@@ -29,13 +29,13 @@ _HANDLER = (
     "anyio._backends._asyncio",
     *_DRIVERS,
 )
-_CONTRACTS = tuple(f"turnpike_core.agents.{name}.contract" for name in AGENTS)
-_SERVICE = ("turnpike_cli.main", "turnpike_cli.commands.services", *_CONTRACTS)
+_ON_DEMAND = ("turnpike_core.runtime.cancellation", *(f"turnpike_core.agents.{name}.contract" for name in AGENTS))
+_SERVICE = ("turnpike_cli.main", "turnpike_cli.commands.services", *_ON_DEMAND)
 # `demo` and `dev` always start as a user starts them.
 _SHORT_LIVED = {name: at for name, at in COMMANDS.items() if name not in ("relay", "handler", "web", "demo", "dev")}
 _COMMANDS = (
     *dict.fromkeys(f"turnpike_cli.commands.{at.partition(':')[0]}" for at in _SHORT_LIVED.values()),
-    *_CONTRACTS,
+    *_ON_DEMAND,
 )
 # For the words that follow `python -m`, what their fork server imports.
 _IMPORTS = {

@@ -35,7 +35,8 @@ def load(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Co
     """Flags beat variables, which beat the file: `path`, TURNPIKE_CONFIG, III_CONFIG, or any ./config.yaml."""
     flags = flags or {}
     file = _find(path)
-    above_file = _settings(flags, file=None).model_fields_set
+    settings = _settings(flags, file=None)
+    above_file = settings.model_fields_set
     stock = stock_values(file, {*Settings.model_fields, *LiveSettings.model_fields, *AGENTS})
     sections = {name: file.values[name] for name in AGENTS if name in file.values}
 
@@ -44,7 +45,8 @@ def load(path: Path | None = None, flags: Mapping[str, Any] | None = None) -> Co
         # A stock worker's file that was pasted under a heading has the engine's address there.
         if isinstance(section, dict) and "engine_url" in section:
             own.setdefault("engine_url", section.pop("engine_url"))
-    settings = _settings({key: own[key] for key in own.keys() - above_file} | dict(flags), file)
+    if from_file := {key: own[key] for key in own.keys() - above_file}:
+        settings = _settings(from_file | dict(flags), file)
     for key in ("agents", "config_ids"):
         if unknown := set(getattr(settings, key)) - AGENTS.keys():
             where = key if key in above_file else file.at((key,))
