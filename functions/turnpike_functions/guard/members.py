@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__:
-    from turnpike_functions.guard.table import Row, has_variable, row, rows
+    from turnpike_functions.guard.table import Row, has_variable, pids, row, rows
 else:
-    from table import Row, has_variable, row, rows
+    from table import Row, has_variable, pids, row, rows
 
 TAG = "III_AGENT_TAG"
 _ROUNDS = 20  # A process may fork between being found and being stopped.
@@ -44,8 +44,8 @@ class TreeMembers:
 
     def find(self, among: list[Row] | None = None) -> list[Row]:
         """`among` is the process table without some that are known to be no members."""
-        born, table = self._root.started if self._root else 0, rows() if among is None else among
-        candidates = [process for process in table if process.started >= born and not process.ended]
+        table = rows() if among is None else among
+        candidates = [process for process in table if not (process.ended or self._is_too_old(process))]
         self._drop_lapsed_session(candidates)
         found: list[Row] = []
         children: dict[int, list[Row]] = {}
@@ -92,8 +92,11 @@ class TreeMembers:
 
     def _stop_all(self, select: Select = list) -> list[Row]:
         stopped: dict[tuple[int, float], Row] = {}
+        too_old: set[int] = set()  # These are most of the table, and are read in the first round alone.
         for _ in range(_ROUNDS):
-            if not (new := [process for process in select(self.find()) if _identity(process) not in stopped]):
+            table = rows(pids() - too_old)
+            too_old.update(process.pid for process in table if self._is_too_old(process))
+            if not (new := [process for process in select(self.find(table)) if _identity(process) not in stopped]):
                 break
             for process in new:
                 _send(process, signal.SIGSTOP)
@@ -106,6 +109,9 @@ class TreeMembers:
         leaders = [process for process in inside if process.pid == self._session]
         if not inside or any(_identity(leader) not in self._known for leader in leaders):
             self._session = None
+
+    def _is_too_old(self, process: Row) -> bool:
+        return self._root is not None and process.started < self._root.started
 
     def _is_tagged(self, process: Row) -> bool:
         return has_variable(process.pid, self._variable, self.tag)
