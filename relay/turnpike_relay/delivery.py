@@ -43,7 +43,7 @@ class Delivery:
 
     def hear(self, growth: Growth) -> None:
         for outlet in self._outlets if self.running else ():
-            if not outlet.sink.wants(growth.session, growth.feed):
+            if not outlet.sink.wants(growth.session, growth.feed, growth.may_be_child):
                 end = growth.first + growth.count
                 self.advance(growth.session, Cursor(outlet.sink.name, growth.feed, growth.epoch, end))
             elif follower := self._follower(growth.session, outlet):

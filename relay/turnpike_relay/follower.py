@@ -40,7 +40,7 @@ class Pause(NamedTuple):
 class Sink(Protocol):
     name: str
 
-    def wants(self, session: SessionKey, feed: FeedName) -> bool:
+    def wants(self, session: SessionKey, feed: FeedName, may_be_child: bool = True) -> bool:
         """If the sink does not want a feed, its cursor moves on without the events being read."""
 
     async def deliver(self, source: Source, page: Page) -> Pause | None:

@@ -25,7 +25,7 @@ class Sink:
     def __init__(self):
         self.feeds = []
 
-    def wants(self, session, feed):
+    def wants(self, session, feed, may_be_child=True):
         return True
 
     async def deliver(self, source, page):

@@ -17,8 +17,9 @@ from turnpike_core.values import jsonio
 # This fits the smallest `max_payload` worth running with. Larger events travel as their position alone.
 INLINE_BYTES = 48_000
 _ITEMS_AT_ONCE = 100
-# The events' stamp travels as a header, since a relay of an earlier release drops a message whose body has more in it.
+# These travel as headers, since a relay of an earlier release drops a message whose body has more in it.
 _STAMP_HEADER = "Stamp"
+_NO_PARENT_HEADER = "No-Parent"
 _STAMP = TypeAdapter(Stamp)
 
 
@@ -34,17 +35,24 @@ class News:
             feeds, settled = jsonio.loads(data)
             stamp = _STAMP.validate_json(headers[_STAMP_HEADER]) if _STAMP_HEADER in headers else None
             turns = [TurnKey(messages.key(turn)) for turn in settled]
-            return cls([_growth(stamp, *growth) for growth in feeds], turns)
+            return cls([_growth(stamp, _NO_PARENT_HEADER not in headers, *growth) for growth in feeds], turns)
 
 
 def _growth(
-    stamp: Stamp | None, session: str, feed: FeedName, epoch: str, first: int, count: int, events: Any = None
+    stamp: Stamp | None,
+    may_be_child: bool,
+    session: str,
+    feed: FeedName,
+    epoch: str,
+    first: int,
+    count: int,
+    events: Any = None,
 ) -> Growth:
     is_position = all(type(number) is int and 0 <= number < 2**40 for number in (first, count))
     are_events = events is None or (len(events) == count and all(isinstance(event, dict) for event in events))
     if not (feed in FEEDS and isinstance(epoch, str) and is_position and are_events):
         raise ValueError("not the growth of a feed")
-    return Growth(SessionKey(messages.key(session)), feed, epoch, first, count, events, stamp)
+    return Growth(SessionKey(messages.key(session)), feed, epoch, first, count, events, stamp, may_be_child)
 
 
 def encode(
@@ -58,8 +66,10 @@ def encode(
         + ([[orjson.Fragment(event) for event in events[g.feed]]] if inline and g.feed in events else [])
         for g in effects.feeds
     ]
-    headers = {_STAMP_HEADER: stamp} if inline and stamp else None
+    headers = {_STAMP_HEADER: stamp} if inline and stamp else {}
+    if feeds and not any(growth.may_be_child for growth in effects.feeds):
+        headers[_NO_PARENT_HEADER] = "1"
     return [
-        (orjson.dumps([feeds[at : at + _ITEMS_AT_ONCE], effects.settled[at : at + _ITEMS_AT_ONCE]]), headers)
+        (orjson.dumps([feeds[at : at + _ITEMS_AT_ONCE], effects.settled[at : at + _ITEMS_AT_ONCE]]), headers or None)
         for at in range(0, max(len(feeds), len(effects.settled)), _ITEMS_AT_ONCE)
     ]

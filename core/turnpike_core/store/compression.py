@@ -47,7 +47,8 @@ class _NextBlock:
 
 @dataclass(frozen=True)
 class _Stored:
-    stored: bool
+    more: bool
+    """Whether the block was stored, and further events follow it."""
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,4 @@ class Compression:
     async def _store(self, session: SessionKey, found: _NextBlock) -> bool:
         entries = [(feed, head.entry(data)) for (feed, head), data in zip(found.heads, found.data, strict=True)]
         block, size = await in_thread(blocks.compress, entries)
-        return (await self._db.run(_store_block(block, session=session, spans=found.spans, size=size))).stored
+        return (await self._db.run(_store_block(block, session=session, spans=found.spans, size=size))).more

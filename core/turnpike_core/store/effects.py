@@ -43,6 +43,8 @@ class Growth:
     """None if the events were too large for NATS, and must be read from Redis."""
     stamp: Stamp | None = None
     """That of each of the events."""
+    may_be_child: bool = True
+    """False if the session is known to have no parent."""
 
 
 @dataclass(slots=True)

@@ -129,7 +129,7 @@ class BindingSink:
     def __init__(self, link: Link, agent: str, triggers: dict[FeedName, FeedTrigger]) -> None:
         self._link, self._agent, self._triggers = link, agent, triggers
 
-    def wants(self, session: SessionKey, feed: FeedName) -> bool:
+    def wants(self, session: SessionKey, feed: FeedName, may_be_child: bool = True) -> bool:
         return self._triggers[feed].has_consumers(session)
 
     async def deliver(self, source: Source, page: Page) -> Pause | None:

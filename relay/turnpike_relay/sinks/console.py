@@ -54,8 +54,13 @@ class ConsoleSink:
         self._errands, self._backlog = Background(), Room(_BACKLOG_BYTES)
         self._showing = asyncio.Semaphore(_SHOWN_AT_ONCE)
 
-    def wants(self, session: SessionKey, feed: FeedName) -> bool:
-        return feed == "agent"
+    @property
+    def _is_mirroring(self) -> bool:
+        return self._mirror and self._state.expected
+
+    def wants(self, session: SessionKey, feed: FeedName, may_be_child: bool = True) -> bool:
+        """Without a state worker, only a child session has anything to show."""
+        return feed == "agent" and (may_be_child or self._state.expected)
 
     def admitted(self, turn: NewTurn) -> None:
         """Show a new turn, without waiting. If the backlog is full, the session appears when the turn settles."""
@@ -65,6 +70,8 @@ class ConsoleSink:
 
     def changed(self, session: SessionKey, child: _Child | None = None) -> None:
         """Show the session's record as it is now, without waiting."""
+        if not (child or self._is_mirroring):
+            return
         texts = (child.session_id, child.parent, child.prompt, child.trace.baggage) if child else ()
         if share := self._backlog.take_now(_ERRAND_BYTES + sum(map(sys.getsizeof, texts))):
             show = self._show(session, child)
@@ -154,7 +161,7 @@ class ConsoleSink:
 
     async def _mirror_record(self, session: SessionKey) -> bool:
         """Write the record as it is now, so that a late write cannot bring back an earlier one."""
-        if not (self._mirror and self._state.expected):
+        if not self._is_mirroring:
             return False
         if record := (await self._store.sessions.read(session)).record:
             if record.native_id is None and record.turns == 0:

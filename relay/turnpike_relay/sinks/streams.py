@@ -17,7 +17,7 @@ class StreamSink:
         self._streams = Neighbour(link, "stream")
         self._config, self._on = config, on
 
-    def wants(self, session: SessionKey, feed: FeedName) -> bool:
+    def wants(self, session: SessionKey, feed: FeedName, may_be_child: bool = True) -> bool:
         """While streams are off the cursors still move, so that switching them on sends nothing from the past."""
         return self._on and self._streams.expected
 

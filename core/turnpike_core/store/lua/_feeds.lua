@@ -1,6 +1,7 @@
 -- Appending to feeds. A feed's length is its next `seq`, so it cannot have a gap.
 
 local FEEDS = { 'raw', 'agent' }
+local FEW_EVENTS = 100
 
 -- Counts the events at the start of a feed that have moved from its stream into blocks.
 local function compressed_length(s, feed)
@@ -33,29 +34,39 @@ local function begin_feed(s, feed)
   return new_epoch(s, feed), feed_length(s, feed)
 end
 
+local function keep_feeds(s, ms)
+  keep_until(ms, key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
+end
+
 -- Each entry is a list of fields and values. Its stamp comes last, since earlier releases read the others by position.
-local function append(s, feed, entries, turn_id, keep_ms)
-  local stream, cursors = key('feed', s, feed), key('feed', s)
-  local epoch, first = call('HGET', cursors, feed), feed_length(s, feed)
+-- The caller sees to `keep_feeds`.
+local function append(s, feed, entries, turn_id)
+  local stream = key('feed', s, feed)
+  local epoch, first = call('HGET', key('feed', s), feed), feed_length(s, feed)
   if first == 0 or not epoch then
     epoch, first = begin_feed(s, feed)
   end
+  local stamp = turn_id and { 'turn', turn_id, 'at', tostring(now) } or {}
   for i, entry in ipairs(entries) do
-    for _, item in ipairs(turn_id and { 'turn', turn_id, 'at', now } or {}) do
-      table.insert(entry, item)
+    for _, item in ipairs(stamp) do
+      entry[#entry + 1] = item
     end
     call('XADD', stream, (first + i - 1) .. '-1', unpack(entry))
   end
-  keep_until(now + keep_ms, stream, cursors)
   call('ZADD', key('undelivered'), 'NX', now, s)
   table.insert(effects.feeds, {
     session = s, feed = feed, epoch = epoch, first = first, count = #entries, stamp = turn_id and { turn_id, now } or nil,
+    may_be_child = redis.pcall('HEXISTS', key('session', s), 'parent_session_id') ~= 0,
   })
   return first
 end
 
 -- Has the sweeper compress the session's settled events. Only format 2 has blocks.
+-- While the events are few, each turn puts that off again, so that turns in quick succession share a block.
 local function compress_later(s)
+  if (tonumber(redis.pcall('XLEN', key('feed', s, 'agent'))) or 0) < FEW_EVENTS then
+    return call('ZADD', key('uncompressed'), now, s)
+  end
   call('ZADD', key('uncompressed'), 'LT', now, s)
 end
 

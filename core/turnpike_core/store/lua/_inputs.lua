@@ -13,7 +13,8 @@ local WITHDRAWN = '{"decision":"deny","by":"turn"}'
 -- `json` is an object with the frame's further fields. It may hold text that Lua's JSON would refuse.
 local function append_input_frame(turn, start, json)
   local turn_id = call('HGET', key('turn', turn.key), 'turn_id')
-  append(turn.session, 'agent', { { 'event', start .. json:sub(2) } }, turn_id, turn.keep_feed + GRACE)
+  keep_feeds(turn.session, now + turn.keep_feed + GRACE)
+  append(turn.session, 'agent', { { 'event', start .. json:sub(2) } }, turn_id)
 end
 
 local function unlist_input(t)

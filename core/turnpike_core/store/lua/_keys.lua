@@ -60,20 +60,26 @@ local GRACE = 7 * DAY
 --   trash, trash:blobs     sets    blob prefixes and single blobs to delete
 --   pools, agents, paused  sets
 --   handlers, leader, limits, config, stats, archive, frozen   hashes
-local function key(...)
-  return ARGV[1] .. ':' .. table.concat({ ... }, ':')
+local root = ARGV[1] .. ':'
+local function key(kind, id, ...)
+  if ... then
+    return root .. kind .. ':' .. id .. ':' .. table.concat({ ... }, ':')
+  end
+  return id == nil and root .. kind or root .. kind .. ':' .. id
 end
 
 local function member(name)
-  return name:sub(#ARGV[1] + 2)
+  return name:sub(#root + 1)
 end
 
 -- Sets when the sweeper removes these keys. An expiry, which an earlier release may have set, would let Redis evict them.
 local function keep_until(ms, ...)
-  for _, name in ipairs({ ... }) do
+  local entries = {}
+  for i, name in ipairs({ ... }) do
     call('PERSIST', name)
-    call('ZADD', key('lifetimes'), ms, member(name))
+    entries[2 * i - 1], entries[2 * i] = ms, member(name)
   end
+  call('ZADD', key('lifetimes'), unpack(entries))
 end
 
 local function remove(...)
@@ -110,8 +116,10 @@ local function fields(name, wanted)
   if values.err then
     table.insert(faults, { 'reading ' .. name, values.err })
   end
-  for i, field in ipairs(wanted) do
-    found[field] = values[i] or nil
+  for i = 1, #values do
+    if values[i] then -- Even a nil would take a slot, and make the table grow.
+      found[wanted[i]] = values[i]
+    end
   end
   return found
 end
@@ -122,6 +130,18 @@ local function whole_hash(name)
     found[values[i]] = values[i + 1]
   end
   return found
+end
+
+-- Sets the fields that a table has, with one command.
+local function set_fields(name, values)
+  local flat = {}
+  for field, value in pairs(values) do
+    flat[#flat + 1] = field
+    flat[#flat + 1] = value
+  end
+  if flat[1] then
+    call('HSET', name, unpack(flat))
+  end
 end
 
 -- Sets a field, or with nil removes it.

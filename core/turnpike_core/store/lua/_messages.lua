@@ -26,9 +26,7 @@ local function join(turn, t)
   local kept = fields(name, JOINED)
   call('UNLINK', name)
   call('HSET', name, 'state', 'settled', 'joined', turn.key)
-  for field, value in pairs(kept) do
-    call('HSET', name, field, value)
-  end
+  set_fields(name, kept)
   -- A handler of format 1 would settle the turn without its messages.
   call('HSET', host, 'messages', (call('HGET', host, 'messages') or '') .. t .. ' ', 'format', 2)
 end

@@ -5,7 +5,8 @@
 
 local BUCKETS = { 0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600 }
 
-local function enter_phase(turn, phase)
+-- Further fields and values are set with the phase.
+local function enter_phase(turn, phase, ...)
   if turn.phase then
     local ms, bucket = math.max(0, now - turn.since), '+Inf'
     for i = #BUCKETS, 1, -1 do
@@ -16,13 +17,12 @@ local function enter_phase(turn, phase)
     count(turn, ms / 1000, 'phase', turn.phase, 'sum')
   end
   turn.phase, turn.since = phase, now
-  call('HSET', key('turn', turn.key), 'phase', phase, 'since', now)
+  call('HSET', key('turn', turn.key), 'phase', phase, 'since', now, ...)
 end
 
 local function set_state(turn, state, phase, deadline)
   turn.state = state
-  call('HSET', key('turn', turn.key), 'state', state)
-  enter_phase(turn, phase)
+  enter_phase(turn, phase, 'state', state)
   if deadline then
     call('ZADD', key('deadlines'), deadline, turn.key)
   else
@@ -32,8 +32,7 @@ end
 
 local function keep_session(turn)
   local s = turn.session
-  local feed_ms = turn.keep_feed + (turn.state == 'settled' and 0 or GRACE)
-  keep_until(now + feed_ms, key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
+  keep_feeds(s, now + turn.keep_feed + (turn.state == 'settled' and 0 or GRACE))
   for _, name in ipairs({ 'session', 'manifest', 'transcript' }) do
     call('PERSIST', key(name, s)) -- These go when the session expires.
   end
@@ -189,7 +188,7 @@ local function park(turn)
   local s, expires = turn.session, turn.input_until
   end_hold(turn)
   set_state(turn, 'queued', 'needs_input', '+inf')
-  keep_until(expires + turn.keep_feed + GRACE, key('feed', s), key('feed', s, 'raw'), key('feed', s, 'agent'))
+  keep_feeds(s, expires + turn.keep_feed + GRACE)
   keep_until(expires + turn.keep_turn + YEAR, key('turn', turn.key))
   make_way(turn)
 end
@@ -217,15 +216,15 @@ local function take_lock(turn)
   local session, first = key('session', turn.session), feed_length(turn.session, 'agent')
   local asked = fields(key('turn', turn.key), { 'set_model', 'set_pool', 'set_workspace', 'set_parent_session_id' })
   asked.set_workspace = asked.set_workspace and with_earlier_repo(session, asked.set_workspace)
-  if not has_history(turn.session) or (whole(call('HGET', key('turn', turn.key), 'format')) or 1) >= 2 then
+  local about = fields(key('turn', turn.key), { 'format', 'traceparent', 'baggage' })
+  if not has_history(turn.session) or (whole(about.format) or 1) >= 2 then
     call('HSET', key('turn', turn.key), 'found', cjson.encode(before_lock(turn.session)))
   end
   for field, value in pairs(asked) do
     call('HSET', session, field:sub(5), value)
   end
-  local trace = call('HMGET', key('turn', turn.key), 'traceparent', 'baggage')
   call('HSET', session, 'live', turn.key, 'status', 'working', 'updated_at_ms', now,
-    'traceparent', trace[1] or '', 'baggage', trace[2] or '')
+    'traceparent', about.traceparent or '', 'baggage', about.baggage or '')
   local last = fields(session, { 'pool', 'handler', 'handler_pool' })
   turn.pool = last.pool or turn.pool
   call('HSET', key('turn', turn.key), 'pool', turn.pool, 'first', first)
@@ -257,7 +256,7 @@ end
 
 local function append_closing(turn, closing, turn_id, first)
   local entries = { { 'turn_end', closing, 'first', first or feed_length(turn.session, 'agent') }, { 'agent_end', '' } }
-  return append(turn.session, 'agent', entries, turn_id, turn.keep_feed) + 2
+  return append(turn.session, 'agent', entries, turn_id) + 2
 end
 
 local function promote(s)
@@ -335,17 +334,18 @@ local function settle(turn, summary, outcome)
     end
     return
   end
+  local is_listed = has_history(s)
   boundary('closing a turn in the feed of session ' .. s, function()
     call('HSET', name, 'next', append_closing(turn, closing, about.turn_id, turn.first))
     for _, deferred in ipairs(call('LRANGE', deferred_closings, 0, -1)) do
       append_closing(turn, deferred, object(deferred).turn_id)
     end
-    if has_history(s) then
+    if is_listed then
       compress_later(s)
     end
   end)
   call('DEL', deferred_closings)
-  if has_history(s) and not must_wake(s) then
+  if is_listed and not must_wake(s) then
     boundary('adding to the history of session ' .. s, add_to_history, turn, summary)
   end
   keep_session(turn)

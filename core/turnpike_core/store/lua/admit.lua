@@ -79,9 +79,7 @@ end
 local format = account == '' and args.format or math.max(args.format, 2) -- A handler of format 1 knows no accounts.
 call('HSET', name, 'session', s, 'agent', args.agent, 'pool', pool, 'admitted_at', now, 'spec', ARGV[3],
   'fingerprint', args.fingerprint, 'format', format, 'on_busy', args.on_busy, 'prompt', ARGV[5])
-for field, value in pairs(args.fields) do
-  call('HSET', name, field, value)
-end
+set_fields(name, args.fields)
 local turn = load_turn(args.turn)
 keep_until(now + turn.keep_turn + YEAR, name)
 boundary('writing the ledger', call, 'SADD', key('unentered'), turn.key)

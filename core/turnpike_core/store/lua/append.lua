@@ -22,15 +22,16 @@ for i = 3, #ARGV do
   table.insert(i - 2 <= args.raw and entries.raw or entries.agent, { 'event', ARGV[i] })
 end
 increase(key('turn', turn.key), 'feed_bytes', bytes)
-for _, entry in ipairs(call('HEXISTS', key('turn', turn.key), 'at_rest') == 1 and entries.agent or {}) do
+local about = fields(key('turn', turn.key), { 'turn_id', 'at_rest' })
+for _, entry in ipairs(about.at_rest and entries.agent or {}) do
   if entry[2]:find('"function_execution_start"', 1, true) then
     call('HDEL', key('turn', turn.key), 'at_rest')
   end
 end
-local turn_id = call('HGET', key('turn', turn.key), 'turn_id')
+keep_feeds(turn.session, now + turn.keep_feed + GRACE)
 for _, feed in ipairs(FEEDS) do
   if #entries[feed] > 0 then
-    append(turn.session, feed, entries[feed], turn_id, turn.keep_feed + GRACE)
+    append(turn.session, feed, entries[feed], about.turn_id)
   end
 end
 return reply({ answer = 'ok' })

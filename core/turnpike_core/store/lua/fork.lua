@@ -25,9 +25,7 @@ end
 
 add_session(s, args.agent, args.session_id)
 call('HSET', name, 'format', 2, 'scoped', 1, 'origin', origin, 'origin_files', point.has_files and 1 or 0)
-for field, value in pairs(fields(key('session', parent), { 'account', 'last_permission' })) do
-  call('HSET', name, field, value)
-end
+set_fields(name, fields(key('session', parent), { 'account', 'last_permission' }))
 restore_point(s, point)
 if point.position > 0 then
   call('COPY', key('history', parent), key('history', s), 'REPLACE')
