@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
-import hiredis
 from redis import exceptions
 from redis.asyncio import Redis
 
@@ -24,6 +24,7 @@ from turnpike_core.store.encoding import PARSE_ERRORS, damaged
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.store.layout import Layout, find_layout
 from turnpike_core.store.nodes import Nodes
+from turnpike_core.store.pipelining import Pipelining
 from turnpike_core.store.scripts import ScriptCall
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
@@ -58,6 +59,7 @@ class Database:
         self._prefix = settings.prefix
         self._replicas = settings.redis_replicas
         self._nodes = Nodes(settings)
+        self._pipelining = Pipelining()
         self._layout: Layout | None = None
         self._lane = asyncio.Semaphore(_CONNECTIONS)
         self._urgent_lane = asyncio.Semaphore(2)
@@ -75,13 +77,13 @@ class Database:
         A `replicated` script also waits for the replicas. An `urgent` one does not queue for a connection.
         A script that needs an archived session changes nothing, and is run again once that has been woken.
         """
-        script = call.script
+        script, is_replicated = call.script, replicated and self._replicas
+        execute = self._replicate if is_replicated else partial(self._pipelining.execute, alone=urgent)
 
         async def send(redis: Redis) -> Any:
             # A script declares two keys of its slot that never exist. While the slot's keys are moving, both nodes
             # then refuse the script, which could otherwise take a key on the other node for a missing one.
             arguments = (2, self.key("absent"), self.key("absent too"), self.key(), *call.argv)
-            execute = self._replicate if replicated and self._replicas else _execute
             try:
                 return await execute(redis, "EVALSHA", script.sha, *arguments)
             except exceptions.NoScriptError:
@@ -189,17 +191,8 @@ class Database:
         return await self.command(ask)
 
     async def close(self) -> None:
+        await self._pipelining.close()
         await self._nodes.close()
-
-
-async def _execute(redis: Redis, *command: Any) -> Any:
-    """`Redis.execute_command` takes three times the CPU, for retries, metrics and conversions that no script needs."""
-    connection = await redis.connection_pool.get_connection()  # type: ignore[no-untyped-call]
-    try:
-        await connection.send_packed_command(hiredis.pack_command(command))
-        return await connection.read_response()  # If this is cut short, it closes the connection.
-    finally:
-        await redis.connection_pool.release(connection)
 
 
 def _is_outage(error: Exception, needs_room: bool) -> bool:
