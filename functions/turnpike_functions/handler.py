@@ -25,6 +25,7 @@ from turnpike_core.store.fleet import Presence
 from turnpike_core.store.keys import TurnKey, agent_of
 from turnpike_core.store.leases import Lease
 from turnpike_core.telemetry import logs
+from turnpike_core.values.units import KiB
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.hosts.base import Host
 from turnpike_functions.turn.attempt import Attempt
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1
 _LONGEST_LEAVE_SECONDS = 60
+_SMALL_REQUEST_BYTES = 32 * KiB  # A larger one is checked in a thread, since one full of images can take a second.
 
 
 class Handler:
@@ -218,8 +220,8 @@ class Handler:
     async def _is_for_another(self, key: TurnKey, preview: Preview) -> bool:
         agent, health = agent_of(key), self._health
         contract = self._drivers[agent].entry.contract
-        # Checking a request that is full of images can take a second.
-        if unknown := await in_thread(not_understood, contract, preview):
+        examine = partial(not_understood, contract, preview)
+        if unknown := examine() if preview.size <= _SMALL_REQUEST_BYTES else await in_thread(examine):
             advice = "Such turns are left for a handler of a newer release, so upgrade this one"
             report("understanding a turn", TurnpikeError(f"turn {key}: {unknown[:300]}. {advice}"))
             return True

@@ -43,6 +43,8 @@ class Preview:
     refused_by: Annotated[tuple[str, ...], BeforeValidator(lambda names: names.split())] = ()
     """The handlers whose login the model's API has refused in this turn, if that is why the turn is queued."""
     since: int
+    size: int = 0
+    """The bytes of the stored `spec`."""
 
 
 @dataclass(frozen=True)

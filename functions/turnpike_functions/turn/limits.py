@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import NoReturn
 
@@ -25,6 +25,8 @@ _DISK_REST = 50  # The pause after a measurement is this multiple of its duratio
 
 
 def limiting_duration(attempt: Attempt, turn: ResolvedTurn) -> AbstractAsyncContextManager[None]:
+    if turn.max_duration_ms is None:
+        return nullcontext()
     return watching("limiting a turn's duration", partial(_limit_duration, attempt, turn.max_duration_ms))
 
 
@@ -45,13 +47,12 @@ async def drop_oversized_workspace(attempt: Attempt, cache: Cache, workspaces: W
                     await in_thread(homes.delete, attempt.grant.home)
 
 
-async def _limit_duration(attempt: Attempt, limit_ms: int | None) -> None:
-    if limit_ms is not None:
-        claim, held = attempt.claim, attempt.held
-        deadline = time.monotonic() + (limit_ms - max(0, claim.running_ms - claim.held_ms)) / 1000
-        while (left := deadline + held.seconds - time.monotonic()) > 0 or held.is_running:
-            await asyncio.sleep(max(left, _HELD_POLL_SECONDS) if held.is_running else left)
-        attempt.inbox.put(Fail(DurationExceeded(f"the turn ran for {limit_ms} ms, which is its max_duration_ms")))
+async def _limit_duration(attempt: Attempt, limit_ms: int) -> None:
+    claim, held = attempt.claim, attempt.held
+    deadline = time.monotonic() + (limit_ms - max(0, claim.running_ms - claim.held_ms)) / 1000
+    while (left := deadline + held.seconds - time.monotonic()) > 0 or held.is_running:
+        await asyncio.sleep(max(left, _HELD_POLL_SECONDS) if held.is_running else left)
+    attempt.inbox.put(Fail(DurationExceeded(f"the turn ran for {limit_ms} ms, which is its max_duration_ms")))
 
 
 async def _limit_disk(attempt: Attempt, workspaces: Workspaces) -> NoReturn:

@@ -13,5 +13,5 @@ local session = fields(key('session', turn.session), { 'format', 'cwd', 'workspa
 return reply({
   answer = 'queued', since = turn.since, format = math.max(whole(stored.format) or 1, whole(session.format) or 1),
   release = stored.release, cwd = session.cwd, workspace = session.workspace, snapshot = session.snapshot,
-  refused_by = stored.refusal and stored.refused_by,
+  refused_by = stored.refusal and stored.refused_by, size = #(stored.spec or ''),
 }, stored.spec or '')
