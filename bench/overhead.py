@@ -12,7 +12,7 @@ async def noop_turns() -> AsyncIterator[Figure]:
         ours.add_noop_handler("handler", slots=64, warm_processes=64)
         await ours.ready()
         pairs = await interleaved(median_ms(lambda: ours.noop("one"), 200), median_ms(task, 200), 7)
-        yield pairs.figure("No-op turn, median latency, to a bare work queue", "ms", at_most=10)
+        yield pairs.figure("No-op turn, median latency, to a bare work queue", "ms", at_most=8)
         turns = rate(lambda caller: ours.noop(f"caller-{caller}"), 64, 3)
         pairs = await interleaved(turns, rate(lambda _: task(), 64, 3), 5)
         yield pairs.figure("No-op turns a second, 64 callers, to a bare work queue", "a second", at_least=1 / 18)

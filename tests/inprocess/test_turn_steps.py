@@ -1,13 +1,17 @@
-"""What the steps of a turn leave behind when one of them fails."""
+"""What the steps of a turn ask of Redis, and what they leave behind when one of them fails."""
 
 from dataclasses import replace
 
 import pytest
 
 from tests.harness.fake_agent import FakeProtocol, answer
+from tests.harness.sessions import Session
 from tests.harness.store import new_turn
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.errors import AuthFailed
+from turnpike_core.store.database import Database
+from turnpike_core.store.keys import turn_key
+from turnpike_core.values import jsonio
 from turnpike_functions.agents.protocol import Ending
 from turnpike_functions.health import Health
 from turnpike_functions.turn.checkpoints import Checkpoints
@@ -22,6 +26,23 @@ def clis(monkeypatch):
 
 def noting(clis):
     return lambda cli: clis.append(cli) or answer(cli)
+
+
+def test_a_turn_runs_these_scripts_and_its_outcome_is_read_once(fleet, monkeypatch):
+    run, scripts = Database.run, []
+
+    def note(database, call, **options):
+        if jsonio.loads(call.argv[0]).get("turn") == turn_key("claude", "turn"):
+            scripts.append(call.script.file.removesuffix(".lua"))
+        return run(database, call, **options)
+
+    monkeypatch.setattr(Database, "run", note)
+    fleet.add_services()
+    Session(fleet.caller()).run(turn_id="turn")
+    # How often these run depends on the machine's speed, and a reading of the meter may go with the settling.
+    timed = {"preview", "claim", "append", "checkpoint", "spend"}
+    assert [script for script in scripts if script not in timed] == ["admit", "prompted", "settle", "read_turn"]
+    assert {*scripts, "spend"} > timed
 
 
 async def test_a_fault_in_examining_the_handler_leaves_the_turn_its_own_ending(deployment, monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import redis
@@ -114,6 +115,23 @@ async def test_a_large_turn_is_compressed_and_read_in_pieces_and_a_large_event_w
     assert [size > 3 * MiB for size in asked if size] == [True, True]
     assert len((await page(store, "raw")).events) <= 8
     assert await replay(store, "raw") == before
+
+
+async def test_a_large_outcome_waits_for_room_and_a_small_one_does_not(store):
+    for turn_id, size in (("small", 1000), ("large", MiB)):
+        await store.leases.settle(lease := await begin(store, turn_id), Outcome(result="x" * size))
+        view = await store.turns.read(lease.turn, make_room := mock.AsyncMock())
+        assert len(view.closing.outcome.result) == size
+        assert [call.args[0] > MiB for call in make_room.await_args_list] == [True] * (turn_id == "large")
+
+
+async def test_later_turns_put_compression_off_only_while_the_events_are_few(store):
+    index, put_off = store.database.key("uncompressed"), []
+    for count in (1, 50):
+        store.redis.zadd(index, {SESSION: 1})
+        await run(store, f"says {count}", *["text"] * count)
+        put_off.append(store.redis.zscore(index, SESSION) > 1)
+    assert put_off == [True, False]
 
 
 async def test_events_of_an_earlier_release_gain_no_turn_or_time(store):

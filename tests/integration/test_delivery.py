@@ -6,17 +6,23 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
+
 from tests.harness.store import claim, new_turn
 from tests.harness.waiting import until
+from turnpike_core.agents import AGENTS
+from turnpike_core.broker import news
 from turnpike_core.config.settings import Settings
 from turnpike_core.contract.requests import RunRequest
-from turnpike_core.contract.turns import TurnSpec
+from turnpike_core.contract.turns import Outcome, TurnSpec
+from turnpike_core.engine import EngineError
 from turnpike_core.runtime.tasks import Background, forever, race
 from turnpike_core.store import Store
-from turnpike_core.store.keys import turn_key
+from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.leases import Lease
 from turnpike_core.store.turns import NewTurn
 from turnpike_relay.delivery import Delivery
+from turnpike_relay.sinks.console import ConsoleSink
 
 
 class Sink:
@@ -47,6 +53,25 @@ async def test_a_feed_that_begins_after_the_other_is_delivered_without_waiting_f
 
         await race(delivery.run(), emit())
         assert sink.feeds == ["raw", "agent"]
+
+
+@pytest.mark.parametrize("parent", [None, "parent"])
+async def test_without_a_state_worker_the_console_reads_only_the_feeds_of_children(redis_url, parent):
+    async with Store.open(Settings(redis_url=redis_url, prefix=f"t{uuid.uuid4().hex[:12]}")) as store:
+        await store.turns.admit(new_turn("turn", parent_session_id=parent))
+        await claim(store, lease := Lease(turn_key("claude", "turn")))
+        ((message, headers),) = news.encode(await store.leases.settle(lease, Outcome()), {}, news.INLINE_BYTES)
+        link = mock.AsyncMock(**{"call.side_effect": EngineError("function_not_found", "")})
+        console = ConsoleSink(link, store, AGENTS["claude"].contract, mirror=True)
+
+        def wants(headers):
+            (growth,) = news.News.decode(message, headers or {}).feeds
+            return console.wants(growth.session, growth.feed, growth.may_be_child)
+
+        assert wants(headers)
+        with mock.patch("turnpike_core.engine.neighbour._ASK_AGAIN_SECONDS", 3600):
+            await console.removed(session_key("claude", "other"), "other", was_child=False)
+        assert (wants(headers), wants({})) == (parent is not None, True)  # An earlier release sends no header.
 
 
 @asynccontextmanager
