@@ -6,7 +6,7 @@ from contextlib import suppress
 from turnpike_core.blobs import Blobs
 from turnpike_core.errors import BlobsUnavailable, StoreUnavailable
 from turnpike_core.runtime.tasks import together
-from turnpike_core.snapshots.format import damage_report
+from turnpike_core.snapshots.format import damage_report, stored_index
 from turnpike_core.store.garbage import Garbage
 
 _CALLERS_PATIENCE = 5
@@ -40,8 +40,8 @@ class Trash:
             if is_prefix:
                 await self._blobs.delete_prefix(name)
             else:
-                await self._blobs.delete(damage_report(name))
-                await self._blobs.delete(name)
+                for blob in (damage_report(name), stored_index(name), name):
+                    await self._blobs.delete(blob)
         except BlobsUnavailable as error:
             return error
         await self._garbage.deleted(name, is_prefix=is_prefix)

@@ -22,7 +22,7 @@ from tests.harness.redis_cluster import client
 from turnpike_core.blobs import open_blobs
 from turnpike_core.broker.streams import blob_stream
 from turnpike_core.config.settings import Settings
-from turnpike_core.snapshots.format import Snapshot, damage_report
+from turnpike_core.snapshots.format import Snapshot, damage_report, stored_index
 
 _STREAM = blob_stream(Settings())
 _META, _CHUNKS = "$O.turnpike-blobs.M.", "$O.turnpike-blobs.C."
@@ -83,11 +83,11 @@ async def _look_in_blobs(url, stock, replicas):
         subjects = set((await stream.stream_info(_STREAM.name, subjects_filter=">")).state.subjects or ())
         subjects.discard(_STREAM.probe_subject)  # What a killed probe leaves goes with later ones, minutes apart.
         chunks = {subject for subject in subjects if subject.startswith(_CHUNKS)}
-        reports = set(map(damage_report, stock.used))  # A report goes with its blob.
+        companions = {*map(damage_report, stock.used), *map(stored_index, stock.used)}  # They go with their blob.
         for subject in subjects - chunks:
             with contextlib.suppress(nats.js.errors.NotFoundError):
                 chunks.discard(_CHUNKS + json.loads((await stream.get_last_msg(_STREAM.name, subject)).data)["nuid"])
-                stock.stored |= {urlsafe_b64decode(subject.removeprefix(_META)).decode()} - reports
+                stock.stored |= {urlsafe_b64decode(subject.removeprefix(_META)).decode()} - companions
         stock.stray_chunks = sorted(chunks)
 
 

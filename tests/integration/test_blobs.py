@@ -1,3 +1,4 @@
+import asyncio
 import os
 import random
 import sys
@@ -109,7 +110,8 @@ async def test_a_blob_passes_a_server_with_a_small_max_payload(tmp_path, file):
         async with await nats.connect(server.url) as client:
             assert client.max_payload == 65536
             blobs = open_blobs(Settings(), client)
-            await blobs.put("s/a", file)
+            (shorter := tmp_path / "shorter").write_bytes(bytes(200_000))
+            await asyncio.gather(blobs.put("s/a", file), blobs.put("s/b", shorter))  # Some of their chunks alternate.
             assert await blobs.get("s/a", tmp_path / "out")
     assert (tmp_path / "out").read_bytes() == file.read_bytes()
 

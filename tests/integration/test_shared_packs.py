@@ -1,6 +1,7 @@
 """Sessions from one repository share its packs. Each session here has machines, and so a clone cache, of its own."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.harness.git_server import git
 from tests.harness.workspaces import sh
 from turnpike_core.errors import BlobsUnavailable, WorkspaceFailed
 from turnpike_core.snapshots.compaction import base_of, size_of
-from turnpike_core.snapshots.format import damage_report
+from turnpike_core.snapshots.format import damage_report, stored_index
 from turnpike_core.snapshots.git import GitFailed
 from turnpike_core.snapshots.repo import SnapshotRepo
 
@@ -46,6 +47,17 @@ def added_by(one, *earlier):
     return size_of(set(one.stored.packs).difference(*(other.stored.packs for other in earlier)))
 
 
+@pytest.fixture
+def downloads(session, monkeypatch):
+    asked, get = [], session.blobs.get
+    monkeypatch.setattr(session.blobs, "get", lambda name, file: asked.append(name) or get(name, file))
+    return asked
+
+
+def large_files(root):
+    return [file for file in root.rglob("*") if file.lstat().st_size > 100_000]
+
+
 async def objects_in(one, packs):
     """The id of every object that these packs hold."""
     store = SnapshotRepo(one.root / "inspected", one.root)
@@ -67,6 +79,45 @@ async def test_a_further_session_adds_little_and_equals_a_fresh_clone(held, sess
     await first.delete()
     unshared = await session.turn("plain", STATE, repo=repo, ref=refs[1])
     assert await second.turn("b", STATE) == unshared
+
+
+async def test_a_machine_downloads_a_base_once_and_asks_the_origin_only_for_the_rest(held, origin, repo, downloads):
+    first = await started(held, "first", repo=repo)
+    (base,), cache = base_of(first.stored.packs), origin.root.parent / "cache"
+    origin.commit("app", {"f": "3"})
+    max(large_files(origin.root / "app" / ".git")).unlink()  # The origin could no longer serve a whole clone.
+    cache.mkdir()
+
+    async def downloads_for(name, script):
+        (one := held(name)).path("a").parent.mkdir(parents=True)
+        (one.root / "a" / "clones").symlink_to(cache)
+        downloads.clear()
+        assert await one.turn("a", f"git fsck; cat f; {script}", repo=repo) == "3"
+        return one, downloads.copy()
+
+    spoil_packs = "for f in .git/objects/pack/*; do chmod u+w $f; echo spoilt > $f; done"
+    assert (await downloads_for("new", spoil_packs))[1] == [base.blob, stored_index(base.blob)]
+    warm, asked = await downloads_for("warm", "")
+    assert asked == []
+    assert await warm.turn("b", "git fsck; git status -s; cat f") == "3"
+
+    sh(cache, "chmod u+w *.base/pack; printf spoilt | dd of=$(echo *.base)/pack bs=1 seek=9999 conv=notrunc")
+    assert (await downloads_for("damaged", ""))[1] == [base.blob, stored_index(base.blob)]
+    assert await warm.machines["a"].trim_clones(0) == 0
+    assert not large_files(cache)
+
+
+@pytest.mark.parametrize("drop", ["git reset -q --hard HEAD~2", "git tag -d v1; git rev-parse HEAD > .git/shallow"])
+async def test_a_machine_keeps_nothing_of_a_base_whose_history_the_origin_has_dropped(held, origin, repo, drop):
+    origin.commit("app", {"secret": "a password"})
+    origin.commit("app", {"secret": ""})
+    secret = git(origin.root / "app", "rev-parse", "HEAD~:secret")
+    first = await started(held, "first", repo=repo)
+    sh(origin.root / "app", drop)
+    second = await started(held, "second", repo=repo)
+    assert first.stored.packs[0].size not in [file.stat().st_size for file in large_files(second.root)]
+    for path in (second.path("a") / ".git", *second.root.glob("a/clones/*.git")):
+        sh(path, f"git --git-dir=. fsck; ! git --git-dir=. cat-file -e {secret}")
 
 
 async def test_much_new_history_is_stored_once_and_so_are_submodules(held, origin, repo):
@@ -93,16 +144,17 @@ async def test_a_base_has_only_what_the_origin_still_gives_and_goes_with_its_las
     await first.delete()
     assert [await first.blobs.exists(pack.blob) for pack in (trunk, branches)] == [True, False]
     await second.delete()
-    assert not await first.blobs.exists(trunk.blob)
+    assert [await first.blobs.exists(name) for name in (trunk.blob, stored_index(trunk.blob))] == [False, False]
     assert not deployment.redis.keys(deployment.key("bases", "*"))
 
 
-async def test_a_base_is_of_no_use_to_a_handler_that_the_origin_refuses(held, repo, monkeypatch):
+async def test_a_base_is_of_no_use_to_a_handler_that_the_origin_refuses(held, repo, downloads, monkeypatch):
     await started(held, "first", repo=repo)
     monkeypatch.delenv("GIT_CONFIG_COUNT")
     with pytest.raises(WorkspaceFailed, match="could not be cloned"):
         await (second := held("second")).open("a", repo=repo)
-    assert not [file for file in second.root.rglob("*") if file.lstat().st_size > 100_000]
+    assert not downloads
+    assert not large_files(second.root)
 
 
 @pytest.mark.parametrize("fault", ["lost", "rotten"])
@@ -143,6 +195,7 @@ async def test_a_session_starts_while_the_blob_store_is_away(held, repo, monkeyp
 
 async def test_a_handler_whose_own_git_fails_does_not_condemn_a_base(held, repo, monkeypatch):
     first, run = await started(held, "first", repo=repo), SnapshotRepo.git
+    await first.blobs.put(stored_index(first.stored.packs[0].blob), Path(os.devnull))  # A bad index is made anew.
 
     async def killed_while_unpacking(self, *arguments, **options):
         if arguments[0] == "index-pack":

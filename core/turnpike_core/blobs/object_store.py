@@ -10,8 +10,9 @@ import hashlib
 import json
 import secrets
 from base64 import b64decode, urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,12 +26,14 @@ from turnpike_core.broker.refusals import NATS_FAILURES, NO_MESSAGE, explained
 from turnpike_core.broker.streams import blob_stream
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import BlobsUnavailable
+from turnpike_core.runtime.tasks import together
 from turnpike_core.runtime.threads import in_thread, opened
 from turnpike_core.runtime.watch import Problem
 from turnpike_core.values.units import KiB
 
 _CHUNK = 256 * KiB
 _BATCH = 16  # So many chunks are read or written in one call to a thread.
+_WINDOW = 4  # So many are asked for at once.
 _HEADROOM = 4 * KiB  # The server counts headers against max_payload.
 _TIMEOUT = 10
 
@@ -42,6 +45,27 @@ class _Info(BaseModel):
     size: int
     chunks: int
     digest: str
+
+
+class _Reader:
+    """Reads a blob's chunks in order. It asks for several at once for as long as they lie in a row in the stream."""
+
+    def __init__(self, next_chunk: Callable[[int], Awaitable[tuple[int, bytes] | None]], count: int) -> None:
+        self._next_chunk, self.left = next_chunk, count
+        self._position, self._window = 0, 1
+
+    async def batch(self) -> list[bytes]:
+        """Empty after the last chunk that the store has."""
+        batch: list[bytes] = []
+        while self.left and len(batch) < _BATCH:
+            asked = range(self._position, self._position + min(self._window, self.left))
+            # Another message among the chunks makes two of the answers the same.
+            if not (found := dict(filter(None, await together(*map(self._next_chunk, asked))))):
+                break
+            batch += found.values()
+            self._position, self.left = max(found), self.left - len(found)
+            self._window = min(2 * self._window, _WINDOW) if self._position == asked.stop else 1
+        return batch
 
 
 class NatsBlobs:
@@ -70,22 +94,19 @@ class NatsBlobs:
     async def get(self, name: str, file: Path) -> bool:
         if not (info := await self._info(name)):
             return False
-        digest, position, batch = hashlib.sha256(), 0, []
+        digest, reader = hashlib.sha256(), _Reader(partial(self._next_chunk, self._chunks(info.nuid)), info.chunks)
 
-        def write(target: IO[bytes], data: bytes) -> None:
-            digest.update(data)
-            target.write(data)
+        def write(target: IO[bytes], batch: list[bytes]) -> list[bytes]:
+            for chunk in batch:
+                digest.update(chunk)
+                target.write(chunk)
+            return batch
 
         async with opened(file, "wb") as target:
-            for number in range(1, info.chunks + 1):
-                if not (found := await self._next_chunk(self._chunks(info.nuid), position)):
-                    return False
-                position, chunk = found
-                batch.append(chunk)
-                if len(batch) == _BATCH or number == info.chunks:
-                    await in_thread(write, target, b"".join(batch))
-                    batch.clear()
-        return info.digest == _digest(digest.digest())
+            batch = await reader.batch()
+            while batch:
+                _, batch = await together(in_thread(write, target, batch), reader.batch())
+        return not reader.left and info.digest == _digest(digest.digest())
 
     async def exists(self, name: str, size: int | None = None) -> bool:
         if not (info := await self._info(name)) or size not in (None, info.size):

@@ -67,6 +67,8 @@ class Pack(BaseModel):
     size: int
     shared: bool = Field(False, exclude_if=lambda shared: not shared)
     """Whether it is part of a shared base. Format 1 has none, and forbids the field."""
+    index: ObjectId | None = Field(None, exclude_if=lambda index: not index)
+    """The checksum of its `stored_index`, if it has one. That covers the pack's own checksum."""
 
 
 Packs = tuple[Pack, ...]
@@ -75,6 +77,11 @@ Packs = tuple[Pack, ...]
 def damage_report(blob: str) -> str:
     """The name of the empty blob that marks this pack, and so each chain that has it, as unreadable."""
     return f"{blob}.damaged"
+
+
+def stored_index(blob: str) -> str:
+    """The name of git's index of a large shared pack, which saves each reader from hashing every object again."""
+    return f"{blob}.idx"
 
 
 class Snapshot(BaseModel):

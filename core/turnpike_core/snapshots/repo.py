@@ -6,17 +6,18 @@ import io
 import os
 import secrets
 import zlib
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from turnpike_core.blobs import Blobs
-from turnpike_core.errors import WorkspaceFailed, WorkspaceLost
+from turnpike_core.errors import BlobsUnavailable, WorkspaceFailed, WorkspaceLost
 from turnpike_core.runtime.threads import in_thread, opened
 from turnpike_core.runtime.trees import remove
+from turnpike_core.snapshots import pack_files
 from turnpike_core.snapshots.compaction import landmarks
-from turnpike_core.snapshots.format import TREE, Pack, Packs, Snapshot, is_inside, lost
+from turnpike_core.snapshots.format import TREE, Pack, Packs, Snapshot, is_inside, lost, stored_index
 from turnpike_core.snapshots.git import GitFailed, run_git, split_paths
 from turnpike_core.values.units import MiB
 
@@ -199,9 +200,30 @@ class SnapshotRepo:
         """Download the packs that are not here yet."""
         packs = snapshot.packs
         for pack in packs[await in_thread(self.packs_here, packs) :]:
-            await self._download(pack, blobs)
+            await self.download(pack, blobs)
             # Git completes a thin pack with a copy of each file that it changes, so the repo grows quickly.
             await self.repack_if_grown(pack.commit, *landmarks(packs))
+
+    async def download(self, pack: Pack, blobs: Blobs) -> Path:
+        """Add a pack whose forerunners are here, and return its file."""
+        async with self.scratch() as file:
+            if not await blobs.get(pack.blob, file):
+                raise lost(f'"{pack.blob}" is missing from the blob store, whole or in part', BlobMissing)
+            return await self._with_stored_index(pack, file, blobs) or await self._with_new_index(pack, file)
+
+    def adopt(self, pack: Pack, file: Path, index: Path) -> Path | None:
+        """Add a pack that has been indexed before, and return its file here. None if either file is damaged."""
+        found = pack_files.checksum(index)
+        if not found or pack.index not in (None, found):
+            return None
+        if (name := pack_files.indexed_by(index)) != pack_files.checksum(file):
+            return None
+        for part, source in (("pack", file), ("idx", index)):
+            with self._draft() as draft:
+                pack_files.link_or_copy(source, draft)
+                draft.replace(self.packs / f"pack-{name}.{part}")
+        self._note_complete(pack.commit)
+        return self.packs / f"pack-{name}.pack"
 
     async def pack_changes(self, commit: str, since: str | None, file: Path) -> None:
         # --shallow lets `since` serve as a base for deltas although it is no ancestor.
@@ -209,13 +231,16 @@ class SnapshotRepo:
         revisions = f"{commit}\n^{since}\n" if since else f"{commit}\n"
         await self.git_into(file, "pack-objects", *options, stdin=revisions.encode())
 
-    async def pack_whole(self, *commits: str) -> Path:
-        """Pack all of these commits, and drop every other object."""
-        options = ("--revs", "--delta-base-offset", "-q")
-        revisions = "".join(f"{commit}\n" for commit in commits).encode()
-        name = await self.git("pack-objects", *options, self.packs / "pack", stdin=revisions)
-        pack = self.packs / f"pack-{name.decode().strip()}.pack"
-        await in_thread(self._keep_only, commits, pack)
+    async def pack(self, objects: Iterable[str], *options: str) -> Path:
+        """Add a pack of these objects to the repo, and return its file."""
+        listed = "".join(f"{name}\n" for name in objects).encode()
+        name = await self.git("pack-objects", "--delta-base-offset", "-q", *options, self.packs / "pack", stdin=listed)
+        return self.packs / f"pack-{name.decode().strip()}.pack"
+
+    async def pack_whole(self, *commits: str, beside: Sequence[Path] = ()) -> Path:
+        """Pack all of these commits, less what the packs `beside` hold, and drop every other object."""
+        pack = await self.pack(commits, "--revs", *(f"--keep-pack={file.name}" for file in beside))
+        await in_thread(self._keep_only, commits, [pack, *beside])
         return pack
 
     async def repack_if_grown(self, *keep: str) -> None:
@@ -227,27 +252,33 @@ class SnapshotRepo:
         if await in_thread(self._has_outgrown_its_pack):
             await self.pack_whole(*await in_thread(lambda: [commit for commit in keep if self.has(commit)]))
 
-    async def _download(self, pack: Pack, blobs: Blobs) -> None:
-        async with self.scratch() as file:
-            if not await blobs.get(pack.blob, file):
-                raise lost(f'"{pack.blob}" is missing from the blob store, whole or in part', BlobMissing)
-            try:
-                async with opened(file, "rb") as source:
-                    await self.git("index-pack", "--stdin", "--fix-thin", stdin=source)
-            except GitFailed as error:
-                # A report would make every session that shares the pack upload its own copy, so it takes proof.
-                if pack.shared and await in_thread(_has_good_checksum, file):
-                    raise
-                raise lost(f'"{pack.blob}" is damaged ({error})') from error
+    async def _with_stored_index(self, pack: Pack, file: Path, blobs: Blobs) -> Path | None:
+        if pack.index:
+            async with self.scratch() as index:
+                with suppress(BlobsUnavailable):  # S3 may answer so for a missing blob.
+                    if await blobs.get(stored_index(pack.blob), index):
+                        return await in_thread(self.adopt, pack, file, index)
+        return None
+
+    async def _with_new_index(self, pack: Pack, file: Path) -> Path:
+        try:
+            async with opened(file, "rb") as source:
+                said = await self.git("index-pack", "--stdin", "--fix-thin", stdin=source)
+        except GitFailed as error:
+            # A report would make every session that shares the pack upload its own copy, so it takes proof.
+            if pack.shared and await in_thread(pack_files.checksum, file) is not None:
+                raise
+            raise lost(f'"{pack.blob}" is damaged ({error})') from error
         await in_thread(self._note_complete, pack.commit)
+        return self.packs / f"pack-{said.split()[1].decode()}.pack"
 
     def _has_outgrown_its_pack(self) -> bool:
         packed = [file.stat().st_size for file in self.packs.glob("*.pack")]
         loose = sum(file.stat().st_blocks * 512 for file in self.packs.parent.glob("??/*"))
         return sum(packed) + loose > 1.5 * max(packed, default=0) + MiB
 
-    def _keep_only(self, commits: Iterable[str], pack: Path) -> None:
-        kept = {*commits, pack.stem}
+    def _keep_only(self, commits: Iterable[str], packs: Iterable[Path]) -> None:
+        kept = {*commits, *(pack.stem for pack in packs)}
         for file in (*(self.path / "complete").iterdir(), *(self.path / "tmp").iterdir(), *self.packs.iterdir()):
             if file.stem not in kept:
                 remove(file)
@@ -273,14 +304,3 @@ def _paths_inside(listed: bytes) -> list[str]:
     paths = [path for path in split_paths(listed) if len(path) <= _MAX_PATH_CHARACTERS]
     slashed = b"/" + listed.replace(b"\0", b"/")
     return list(filter(is_inside, paths)) if any(odd in slashed for odd in (b"//", b"/./", b"/../")) else paths
-
-
-def _has_good_checksum(pack: Path) -> bool:
-    """A git pack ends in the SHA-1 of all that precedes it."""
-    digest = hashlib.sha1()
-    left = pack.stat().st_size - digest.digest_size
-    with pack.open("rb") as source:
-        while left > 0 and (chunk := source.read(min(left, MiB))):
-            digest.update(chunk)
-            left -= len(chunk)
-        return source.read() == digest.digest()

@@ -120,14 +120,16 @@ def _clear_repositories(repo: SnapshotRepo, wanted: dict[str, TreeEntry], dot_gi
     return same
 
 
-async def write_files(repo: SnapshotRepo, entries: dict[str, TreeEntry]) -> dict[str, TreeEntry]:
-    """Write files that git's checkout would not, and return their entries with stamps."""
+async def write_files(
+    repo: SnapshotRepo, entries: dict[str, TreeEntry], root: Path | None = None
+) -> dict[str, TreeEntry]:
+    """Write files that git's checkout would not, by default in the workspace, and return their entries with stamps."""
     if not entries:
         return {}
     oids = "".join(f"{entry.oid}\n" for entry in entries.values()).encode()
     async with repo.scratch() as file:
         await repo.git_into(file, "cat-file", "--batch=%(objectsize)", "--buffer", stdin=oids)
-        return await in_thread(_unpack, repo.work_tree, entries, file)
+        return await in_thread(_unpack, root or repo.work_tree, entries, file)
 
 
 def _unpack(root: Path, entries: dict[str, TreeEntry], batch: Path) -> dict[str, TreeEntry]:

@@ -103,7 +103,7 @@ class Snapshotter:
     async def _load(self) -> None:
         await in_thread(self.repo.prepare)
         await kept.switch_to(self.repo, self._keep)
-        paths = split_paths(await self.repo.git("ls-files", "-z"))
+        paths = split_paths(await self.repo.git("ls-files", "-z")) if await in_thread(self.repo.index.exists) else []
         self._sizes, self._modes, self._directories = dict.fromkeys(paths, 0), {}, {""}
         await in_thread(lambda: self._note(listing.stat_files(self._root, paths)))
         self._git_files = await in_thread(repositories.load_known, self.repo)
@@ -112,6 +112,9 @@ class Snapshotter:
     async def _changes(self) -> tuple[set[str], listing.Untracked]:
         """The paths that differ from the index, and what is new among them."""
         finding = listing.untracked(self.repo)
+        if not self._sizes:  # The index is empty.
+            everything = await finding
+            return set(everything.files), everything
         output, new = await together(self.repo.git("diff-files", "-z", "--name-only", "--ignore-submodules"), finding)
         assert isinstance(output, bytes)
         assert isinstance(new, listing.Untracked)
@@ -201,7 +204,7 @@ class Snapshotter:
         """Unindex files that were saved before a rule ignored them, as when `npm install` precedes .gitignore."""
         rules = (await in_thread(self._exclude_stamp), tracked)
         unchanged, self._rules = rules == self._rules, rules
-        if unchanged and not any(path.endswith(".gitignore") for path in changed):
+        if not self._sizes or (unchanged and not any(path.endswith(".gitignore") for path in changed)):
             return set()
         options = await listing.ignore_rules(self.repo)
         ignored = await self.repo.git("ls-files", "-z", "--cached", "--ignored", *options)

@@ -12,8 +12,8 @@ from turnpike_core.blobs import Blobs
 from turnpike_core.errors import BlobsUnavailable, WorkspaceLost
 from turnpike_core.runtime.tasks import together
 from turnpike_core.runtime.threads import in_thread
-from turnpike_core.snapshots import compaction
-from turnpike_core.snapshots.format import Pack, Packs, Snapshot, damage_report
+from turnpike_core.snapshots import compaction, pack_files
+from turnpike_core.snapshots.format import Pack, Packs, Snapshot, damage_report, stored_index
 from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.store import Store
 from turnpike_core.store.leases import Lease
@@ -103,10 +103,19 @@ class HeldChain(PackChain):
         exists, is_reported = await together(self._blobs.exists(pack.blob, pack.size), self._is_reported(pack))
         return exists and not is_reported
 
-    async def upload(self, commit: str, file: Path) -> Pack:
+    async def download(self, packs: Packs) -> Path:
+        """Download the last of these packs, and return its file in the repo."""
+        async with self.reporting_damage(packs):
+            return await self.repo.download(packs[-1], self._blobs)
+
+    async def upload(self, commit: str, file: Path, index: Path | None = None) -> Pack:
         name = f"packs/{secrets.token_hex(12)}"
         async with self.store.leases.uploading(self.lease, name):
-            return await self._put(name, commit, file)
+            pack = await self._put(name, commit, file)
+            if not index:
+                return pack
+            await self._blobs.put(stored_index(name), index)
+            return pack.model_copy(update={"index": await in_thread(pack_files.checksum, index)})
 
     async def _add(self, packs: Packs, commit: str) -> Packs:
         if not packs:

@@ -9,10 +9,10 @@ import re
 import secrets
 import stat
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 from urllib.parse import quote
 
 from turnpike_core.config.settings import Settings
@@ -25,23 +25,40 @@ from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent, 
 
 log = logging.getLogger(__name__)
 
+BASE_SUFFIX = ".base"
+
 _LOCK_POLL_SECONDS = 0.05
 # A sandbox could write to the cache's files through a hard link, and the operator's template may hold secrets.
 _FOR_SANDBOX = ("--no-hardlinks", "--template=")
+# Given a depth, git asks the origin even if it has every object already, and so learns whether that is shallow.
+_WHOLE_HISTORY = "--depth=2147483647"
+_REFS = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+
+
+class Seed(NamedTuple):
+    """History that can be had for less than the origin asks, should the origin prove to have it."""
+
+    tips: set[str]
+    write: Callable[[Path], Awaitable[bool]]
+    """Put its packs in an empty git directory, and say whether that worked."""
+
+
+def cache_directory(settings: Settings) -> Path:
+    return settings.data_dir.expanduser().absolute() / "clones"
 
 
 class CloneCache:
     def __init__(self, settings: Settings) -> None:
-        self._root = settings.data_dir.expanduser().absolute() / "clones"
+        self._root = cache_directory(settings)
         self._max_wait = settings.idle_seconds / 10
 
     async def clone(
-        self, git: HandlerGit, repo: str, ref: str | None, directory: Path
+        self, git: HandlerGit, repo: str, ref: str | None, directory: Path, seed: Seed | None = None
     ) -> tuple[str | None, str | None]:
         """Clone into an empty directory with no checkout. Returns the branch that `ref` names, and its commit."""
         async with self._locked_clone(git, repo) as bare:
             try:
-                return await bare.clone(ref, directory)
+                return await bare.clone(ref, directory, seed)
             except GitFailed as error:
                 if isinstance(error, ServerSilent) or not await bare.is_damaged():
                     raise
@@ -56,9 +73,12 @@ class CloneCache:
             (self._path(repo) / "usable").unlink()
 
     def trim(self, max_bytes: int) -> int:
-        """Delete the least recently used clones until the rest fit, and return their size. This blocks."""
+        """Delete the least recently used clones and shared packs until the rest fit, and return their size.
+
+        This blocks.
+        """
         used = {}
-        for path in self._root.glob("*.git"):
+        for path in (*self._root.glob("*.git"), *self._root.glob(f"*{BASE_SUFFIX}")):
             with boundary(f"measuring the cached clone {str(path)!r}"), suppress(FileNotFoundError):
                 used[path] = (path.lstat().st_mtime, disk_usage(path))
         total = sum(size for _, size in used.values())
@@ -66,7 +86,7 @@ class CloneCache:
             if total <= max_bytes:
                 break
             with boundary(f"deleting the cached clone {str(path)!r}"), closing(_FileLock(path)) as lock:
-                if lock.acquire():
+                if path.suffix == BASE_SUFFIX or lock.acquire():
                     total -= size  # A clone that cannot be deleted is subtracted too, or it would push out every other.
                     _discard(path)
         return total
@@ -130,8 +150,8 @@ class _BareClone:
         _discard(self.path)
         self.lock.path.unlink(missing_ok=True)
 
-    async def clone(self, ref: str | None, directory: Path) -> tuple[str | None, str | None]:
-        await self._update()
+    async def clone(self, ref: str | None, directory: Path, seed: Seed | None = None) -> tuple[str | None, str | None]:
+        await self._update(seed)
         found = await self._resolve(ref)
         self._fetched = True
         options = _FOR_SANDBOX if self._git.is_for_sandbox else ()
@@ -152,18 +172,42 @@ class _BareClone:
             return True
         return False
 
-    async def _update(self) -> None:
+    async def _update(self, seed: Seed | None) -> None:
         if self._cached:
-            await self._fetch("--prune", "--", self._repo, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
-            listed = await self._remote("ls-remote", "--symref", "--", self._repo, "HEAD")
-            if default := re.match(r"ref: (refs/heads/\S+)", listed):
-                await self._local("symbolic-ref", "HEAD", default[1])
+            await self._fetch("--prune", "--", self._repo, *_REFS)
+            if default := await self._default_branch():
+                await self._local("symbolic-ref", "HEAD", default)
             # gc runs apart from the fetch, since its long silences would look like a silent server.
             with suppress(GitFailed):
                 await self._local("gc", "--auto", "--quiet")
-        else:
+        elif not (seed and await self._grow_from(seed)):
             await self._remote("clone", "--progress", "--bare", "--no-local", "--template=", "--", self._repo, ".")
         await in_thread(self._mark_used)
+
+    async def _grow_from(self, seed: Seed) -> bool:
+        """Fetch only what the seed lacks. Unless the origin's refs then reach all of it, nothing of it is kept."""
+        if not (default := await self._default_branch()):  # The origin lets us in before anything is downloaded.
+            return False
+        try:
+            await self._local("init", "-q", "--bare", "--template=", f"--initial-branch={default.split('/', 2)[2]}")
+            if await seed.write(self.path):
+                # As no ref vouches for the seed yet, the fetch checks that none of the history is missing.
+                known = (f"--negotiation-tip={tip}" for tip in seed.tips)
+                await self._fetch(_WHOLE_HISTORY, *known, "--", self._repo, *_REFS)
+                unreached = await self._local("rev-list", "--objects", "-n1", *seed.tips, "--not", "--all")
+                if not unreached and not await in_thread((self.path / "shallow").exists):
+                    await self._local("pack-refs", "--all")
+                    return True
+        except ServerSilent:
+            raise
+        except GitFailed as error:
+            log.warning("a shared pack could not start the cached clone %s: %s", self.path, error)
+        await in_thread(self.clear)
+        return False
+
+    async def _default_branch(self) -> str | None:
+        listed = await self._remote("ls-remote", "--symref", "--", self._repo, "HEAD")
+        return found[1] if (found := re.match(r"ref: (refs/heads/\S+)", listed)) else None
 
     async def _resolve(self, ref: str | None) -> tuple[str | None, str | None]:
         name = ref if ref and ref != "HEAD" else await self._local("symbolic-ref", "HEAD")

@@ -17,13 +17,13 @@ from turnpike_core.snapshots.git import GitFailed, printable_path
 from turnpike_core.snapshots.repo import SnapshotRepo
 from turnpike_core.snapshots.repositories import object_format
 from turnpike_functions.guard import ProcessTree
-from turnpike_functions.workspaces.clone_cache import CloneCache, make_empty
+from turnpike_functions.workspaces.clone_cache import CloneCache, Seed, make_empty
 from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent, is_local
 from turnpike_functions.workspaces.lfs import delete_logs, fetch_lfs
 from turnpike_functions.workspaces.size_limit import file_bytes
 from turnpike_functions.workspaces.submodules import Submodule, submodules_of
 
-__all__ = ["Checkout", "Clones", "link_packs"]
+__all__ = ["Checkout", "Clones", "copy_packs"]
 
 _MAX_SUBMODULES = 1000  # A few small repositories that name each other can multiply without end.
 _SERVER = re.compile(r"[^/]*//[^/]*|[^/:]*:|")
@@ -45,13 +45,19 @@ class Clones:
         self._cache = CloneCache(settings)
 
     async def check_out(
-        self, repo: str, ref: str | None, directory: Path, tree: ProcessTree, wrapper: Sequence[str] = ()
+        self,
+        repo: str,
+        ref: str | None,
+        directory: Path,
+        tree: ProcessTree,
+        wrapper: Sequence[str] = (),
+        seed: Seed | None = None,
     ) -> Checkout:
         """Clone into an empty directory, which no sandbox has seen. `wrapper` is the host's."""
         git = HandlerGit(self._settings, tree, wrapper)
         cloning = _Cloning(self._settings, self._cache, git, directory)
         try:
-            commit = await cloning.clone(repo, ref, directory)
+            commit = await cloning.clone(repo, ref, directory, seed)
             await cloning.fill_submodules()
             await cloning.fetch_lfs()
         except GitFailed as error:
@@ -75,9 +81,9 @@ class _Cloning:
         self._silent_servers: set[str] = set()
         self._room = 0
 
-    async def clone(self, repo: str, ref: str | None, directory: Path) -> str | None:
+    async def clone(self, repo: str, ref: str | None, directory: Path, seed: Seed | None = None) -> str | None:
         git = self._git
-        branch, commit = await self._cache.clone(git, repo, ref, directory)
+        branch, commit = await self._cache.clone(git, repo, ref, directory, seed)
         await git.local(directory, "remote", "set-url", "--", "origin", repo)
         try:
             if commit and branch:
@@ -139,18 +145,16 @@ class _Cloning:
         self.warnings.append(TurnWarning(code="submodule_not_fetched", message=f'submodule "{path}" is empty: {why}'))
 
 
-def link_packs(snapshot_repo: SnapshotRepo) -> None:
-    """Link a fresh clone's packs into its snapshot repo, which then need not compress each file again.
+def copy_packs(snapshot_repo: SnapshotRepo) -> None:
+    """Copy a fresh clone's packs into its snapshot repo, which then need not compress each file again.
 
-    They are copied if a sandbox is to have the clone.
+    Git touches a pack in which it finds an object, so with a link the clone's packs would look changed.
     """
     snapshot_repo.prepare()
-    repository, packs = snapshot_repo.work_tree / ".git", snapshot_repo.packs
+    repository = snapshot_repo.work_tree / ".git"
     if object_format(repository) == "sha1":  # A snapshot repo reads no other packs.
         for pattern in ("*.pack", "*.idx"):
             for file in (repository / "objects" / "pack").glob(pattern):
                 with suppress(OSError):  # Without them, the first capture is only slower.
-                    if snapshot_repo.confined_to:
-                        shutil.copyfile(file, snapshot_repo.path / "tmp" / file.name).replace(packs / file.name)
-                    else:
-                        (packs / file.name).hardlink_to(file)
+                    draft = shutil.copyfile(file, snapshot_repo.path / "tmp" / file.name)
+                    draft.replace(snapshot_repo.packs / file.name)

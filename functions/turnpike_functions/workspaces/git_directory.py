@@ -66,13 +66,9 @@ class GitDirectory:
 
     async def gather_stored(self, repo: SnapshotRepo, stored: dict[str, TreeEntry]) -> dict[str, TreeEntry]:
         """Write those of the stored files that are this repository's packs, and return their entries with stamps."""
-        places = {
-            f"{self.name}/{_STAGING}/objects/pack/{name}": path
-            for path in stored
-            if path == f"{self.name}/objects/pack/{(name := path.rpartition('/')[2])}"
-        }
-        written = await write_files(repo, {staged: stored[path] for staged, path in places.items()})
-        return {places[staged]: entry for staged, entry in written.items()}
+        await in_thread(self._staging.mkdir, exist_ok=True)
+        written = await write_files(repo, packs_of(self.name, stored), self._staging)
+        return {f"{self.name}/{path}": entry for path, entry in written.items()}
 
     async def exchange(self, *, verify: bool) -> None:
         """Replace the clone's objects with the gathered packs. If these prove not to be enough, nothing changes."""
@@ -97,6 +93,15 @@ class GitDirectory:
 
     async def _run(self, *arguments: str | Path, stdin: bytes = b"") -> str:
         return await self._git.local(self._checkout, *arguments, stdin=stdin)
+
+
+def packs_of(name: str, stored: dict[str, TreeEntry]) -> dict[str, TreeEntry]:
+    """Those of a snapshot's git files that are the packs of one git directory, by their paths inside it."""
+    return {
+        path.removeprefix(f"{name}/"): entry
+        for path, entry in stored.items()
+        if path.rpartition("/")[0] == f"{name}/objects/pack"
+    }
 
 
 def _range(tips: set[str], beyond: set[str]) -> bytes:

@@ -15,11 +15,12 @@ from turnpike_core.snapshots.git import GitFailed, run_git
 from turnpike_functions.guard import ProcessTree
 
 _OVERRIDES = {
+    "checkout.workers": "0",  # As many as there are cores.
     "core.hooksPath": os.devnull,
     "core.fsmonitor": "false",
     "gc.autoDetach": "false",  # No git may outlive the lock on the cached clone.
     "maintenance.autoDetach": "false",
-    "fetch.unpackLimit": "1",  # Packs, unlike loose objects, are linked into the snapshot repo.
+    "fetch.unpackLimit": "1",  # Packs, unlike loose objects, are copied into the snapshot repo.
     "http.lowSpeedLimit": "1",  # Over HTTP, git itself gives up on a silent server.
     "http.lowSpeedTime": "120",
     "submodule.recurse": "false",  # A submodule's URL must be checked before it is used.

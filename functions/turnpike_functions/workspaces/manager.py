@@ -17,15 +17,18 @@ from turnpike_core.snapshots.restore import restore
 from turnpike_core.store import Store
 from turnpike_core.store.leases import Lease
 from turnpike_functions.hosts.base import Job
+from turnpike_functions.workspaces.base_cache import BaseCache
+from turnpike_functions.workspaces.base_packs import BasePacks
 from turnpike_functions.workspaces.capture import Snapshotter
 from turnpike_functions.workspaces.chain import HeldChain, PackChain
-from turnpike_functions.workspaces.clones import Clones, link_packs
+from turnpike_functions.workspaces.clone_cache import Seed
+from turnpike_functions.workspaces.clones import Checkout, Clones, copy_packs
 from turnpike_functions.workspaces.marker import NOTHING, Marker, read_marker
 from turnpike_functions.workspaces.owned_chain import OwnedChain
 from turnpike_functions.workspaces.places import Place, Places
 from turnpike_functions.workspaces.sandboxed_repo import SandboxedRepo
 from turnpike_functions.workspaces.setup import run_setup
-from turnpike_functions.workspaces.sharing import Sharing
+from turnpike_functions.workspaces.sharing import clone_and_share
 from turnpike_functions.workspaces.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -40,7 +43,7 @@ class Workspaces:
         self._settings = settings
         self._blobs = blobs
         self._places = Places(settings)
-        self._clones = Clones(settings)
+        self._clones, self._bases = Clones(settings), BaseCache(settings)
         # For each key, this holds the last turn's token and its snapshotter.
         self._snapshotters: dict[str, tuple[str, Snapshotter]] = {}
 
@@ -128,7 +131,7 @@ class Workspaces:
             return await in_thread(lambda: any(place.holds_unsaved() for place in self._places.ours(key)))
 
     async def trim_clones(self, max_bytes: int) -> int:
-        """Delete the least recently used clones until the rest fit, and return their size."""
+        """Delete the least recently used clones and shared packs until the rest fit, and return their size."""
         with disk_errors():
             return await in_thread(self._clones.trim, max_bytes)
 
@@ -149,12 +152,17 @@ class Workspaces:
 
     async def _clone(self, url: str, ref: str | None, workspace: Workspace, chain: PackChain, job: Job) -> None:
         wrapper = await job.host.wrapper(job) if self._settings.repo_paths else ()
-        checkout = await self._clones.check_out(url, ref, workspace.path, job.tree, wrapper)
-        workspace.warnings += checkout.warnings
+
+        async def check_out(seed: Seed | None = None) -> Checkout:
+            checkout = await self._clones.check_out(url, ref, workspace.path, job.tree, wrapper, seed)
+            workspace.warnings += checkout.warnings
+            return checkout
+
         if isinstance(chain, HeldChain):
-            await Sharing(chain, url, checkout).around(lambda: workspace.begin_at(checkout.commit))
+            await clone_and_share(BasePacks(chain, self._bases), url, check_out, workspace.begin_at)
         else:
-            await in_thread(link_packs, chain.repo)
+            checkout = await check_out()
+            await in_thread(copy_packs, chain.repo)
             await workspace.begin_at(checkout.commit)
 
     async def _set_aside(

@@ -8,23 +8,21 @@ history in it, so it gets nothing that the origin has withheld from its handler,
 
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated
-
-from pydantic import BaseModel, Field, ValidationError
+from pathlib import Path
 
 from turnpike_core.errors import BlobsUnavailable, WorkspaceLost
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.snapshots import repositories
 from turnpike_core.snapshots.compaction import heavy_ends, size_of
-from turnpike_core.snapshots.format import EMPTY_TREE, FILE, TREE, Pack, Snapshot, SnapshotManifest
-from turnpike_core.snapshots.git import GitFailed
+from turnpike_core.snapshots.format import EMPTY_TREE, FILE, TREE, SnapshotManifest
 from turnpike_core.snapshots.repositories import TreeEntry
 from turnpike_core.snapshots.restore import read_contents
-from turnpike_functions.workspaces.chain import HeldChain, file_size
-from turnpike_functions.workspaces.clones import Checkout, link_packs
+from turnpike_functions.workspaces.base_packs import BasePack, BasePacks, Tips
+from turnpike_functions.workspaces.chain import file_size
+from turnpike_functions.workspaces.clone_cache import Seed
+from turnpike_functions.workspaces.clones import Checkout, copy_packs
 from turnpike_functions.workspaces.git_directory import GitDirectory, HistoryIncomplete
 from turnpike_functions.workspaces.size_limit import file_bytes
 
@@ -35,17 +33,6 @@ _MIN_PACK_BYTES = 32_000
 _SHARE_OF_BASE = 200  # Less than this share of the base is not worth a pack that every later session must download.
 _MAX_BASE_PACKS = 8
 _MAX_TIPS = 5000  # Each is stored in Redis.
-
-Tips = dict[str, set[Annotated[str, Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]]]
-"""For each git directory in a workspace, ids of commits and tags, which stand for all that they reach."""
-
-
-class BasePack(BaseModel):
-    pack: Pack
-    after: str | None
-    """The blob of the pack that this one is built on."""
-    tips: Tips
-    """What this pack adds to the history in those before it."""
 
 
 @dataclass
@@ -59,30 +46,40 @@ class _Stage:
     git_packs: list[str] = field(default_factory=list)
 
 
-class Sharing:
-    """The sharing of one fresh clone. It only saves storage, so a step that fails is logged and fails no turn."""
+async def clone_and_share(
+    packs: BasePacks,
+    url: str,
+    check_out: Callable[[Seed | None], Awaitable[Checkout]],
+    capture: Callable[[str | None], Awaitable[str]],
+) -> None:
+    """Clone, and give the chain its base. `capture` takes the clone's first snapshot, and returns its commit.
 
-    def __init__(self, chain: HeldChain, url: str, checkout: Checkout) -> None:
-        self._chain, self._repo, self._checkout = chain, chain.repo, checkout
-        self._bases, self._lease = chain.store.bases, chain.lease
+    Sharing only saves storage and time, so a step of it that fails is logged and fails no turn.
+    """
+    async with packs.seeding(url) as seed:
+        sharing = _Sharing(packs, url, checkout := await check_out(seed))
+        with boundary("building a clone on shared packs"):
+            await sharing.rebuild_clone()
+    if not packs.chain.base:  # A base has the files already, and the copies would only cause a repack.
+        await in_thread(copy_packs, packs.chain.repo)
+    commit = await capture(checkout.commit)
+    with boundary("sharing a clone's packs"):
+        await sharing.offer_stages(commit)
+
+
+class _Sharing:
+    """The sharing of one fresh clone."""
+
+    def __init__(self, packs: BasePacks, url: str, checkout: Checkout) -> None:
+        self._packs, self._chain, self._repo, self._checkout = packs, packs.chain, packs.chain.repo, checkout
         # A handler that could not fetch LFS files or submodules shares nothing with one that could.
         self._origin = " ".join([url, *sorted({warning.code for warning in checkout.warnings})])
         self._directories: dict[str, GitDirectory] = {}
-        self._borrowed: list[BasePack] = []
+        self._borrowed = packs.borrowed
         self._git_files: dict[str, TreeEntry] = {}
         self._stages: list[_Stage] = []
 
-    async def around(self, capture: Callable[[], Awaitable[str]]) -> None:
-        """Give the chain its base. `capture` takes the clone's first snapshot, and returns its commit."""
-        with boundary("building a clone on shared packs"):
-            await self._rebuild_clone()
-        if not self._chain.base:  # A base has the files already, and the links would only cause a repack.
-            await in_thread(link_packs, self._repo)
-        commit = await capture()
-        with boundary("sharing a clone's packs"):
-            await self._offer_stages(commit)
-
-    async def _rebuild_clone(self) -> None:
+    async def rebuild_clone(self) -> None:
         root, checkout = self._repo.work_tree, self._checkout
         if not checkout.commit or (size := await in_thread(file_bytes, root)) < _MIN_CLONE_BYTES:
             return
@@ -94,14 +91,14 @@ class Sharing:
             self._directories[directory.name] = directory
         await in_thread(self._repo.prepare)
         try:
-            await self._borrow(await self._choose(max_bytes=2 * size))
+            await self._packs.borrow(self._origin, await self._choose(max_bytes=2 * size))
         except BlobsUnavailable as error:  # S3 may also answer so for a missing blob, which a new base then replaces.
             log.warning("a shared pack could not be fetched: %s", error)
         try:
             await self._exchange_packs()
         except (HistoryIncomplete, WorkspaceLost):
             for base in self._borrowed:
-                await self._bases.withdraw(self._origin, base.pack.blob)
+                await self._chain.store.bases.withdraw(self._origin, base.pack.blob)
             raise
         finally:
             for directory in directories:
@@ -109,10 +106,7 @@ class Sharing:
 
     async def _choose(self, max_bytes: int) -> list[BasePack]:
         """The chain of offered packs to build on. Where it branches, the most recently used wins."""
-        offered, chosen = list[BasePack](), list[BasePack]()
-        for about in await self._bases.offered(self._origin):
-            with suppress(ValidationError):
-                offered.append(BasePack.model_validate_json(about))
+        offered, chosen = await self._packs.offered(self._origin), list[BasePack]()
         for _ in range(_MAX_BASE_PACKS):
             after = chosen[-1].pack.blob if chosen else None
             for base in (base for base in offered if base.after == after and base.pack.size <= max_bytes):
@@ -130,25 +124,6 @@ class Sharing:
             if name not in self._directories or not await self._directories[name].reaches(wanted):
                 return False
         return True
-
-    async def _borrow(self, chosen: list[BasePack]) -> None:
-        """Download as many of the packs as are whole, so that no session is built on bytes that it has not read."""
-        for base in chosen:
-            if not await self._bases.borrow(self._lease, self._origin, base.pack.blob):
-                break
-            if not await self._fetch_if_whole(base.pack):
-                log.warning('the shared pack "%s" is lost or damaged, and is offered no longer', base.pack.blob)
-                await self._bases.withdraw(self._origin, base.pack.blob)
-                break
-            self._borrowed.append(base)
-
-    async def _fetch_if_whole(self, pack: Pack) -> bool:
-        try:
-            if is_sound := await self._chain.is_sound(pack):
-                await self._chain.fetch(Snapshot(packs=(*(base.pack for base in self._borrowed), pack)))
-        except (WorkspaceLost, GitFailed):
-            return False
-        return is_sound
 
     async def _exchange_packs(self) -> None:
         """Give each repository the borrowed git packs, one for each stage, and one for whatever is left."""
@@ -181,13 +156,14 @@ class Sharing:
         tree = await main.tree_of(trunk) if not self._borrowed and len(trunk) == len(EMPTY_TREE) else None
         return [_Stage({name: {trunk}}, tree=tree), *branches, checkout]
 
-    async def _offer_stages(self, captured: str) -> None:
+    async def offer_stages(self, captured: str) -> None:
         """Upload and offer each stage that is large enough. A smaller one goes with the next, or with the snapshot."""
         if not self._stages:
             return
         stored = (await read_contents(self._repo, captured)).git_files
         files = await self._tree(self._chain.base[-1].commit, "files") if self._chain.base else EMPTY_TREE
         tips: Tips = {}
+        first: Path | None = None
         for stage in self._stages:
             paths = stage.git_packs
             if stage.has_checkout:  # The rest of a `.git` tells of the handler and the time, and is small.
@@ -197,8 +173,16 @@ class Sharing:
             self._git_files |= {path: stored[path] for path in paths if path in stored}
             for name, added in stage.tips.items():
                 tips[name] = tips.get(name, set()) | added
-            if paths and await self._offer(await self._commit(files), tips):
+            if not paths:
+                continue
+            commit = await self._commit(files)
+            if not self._chain.base:
+                first = await self._offer_first(commit, tips)
+                tips = {} if first else tips
+            elif await self._offer_further(commit, tips):
                 tips = {}
+        if first:  # The repo has all of that pack twice over, and a plain repack would write it once more.
+            await self._repo.pack_whole(captured, *(pack.commit for pack in self._chain.base), beside=[first])
 
     async def _commit(self, files: str) -> str:
         """A commit that has the shape of a snapshot. It includes the one before, so no later pack repeats that."""
@@ -214,16 +198,23 @@ class Sharing:
 
         return await in_thread(write)
 
-    async def _offer(self, commit: str, tips: Tips) -> bool:
+    async def _offer_first(self, commit: str, tips: Tips) -> Path | None:
+        """Returns the pack's file in the repo, if it was large enough."""
+        # Git would spend most of its time on compressing the git packs again, unless it finds them packed.
+        git_packs = [entry.oid for path, entry in self._git_files.items() if path.endswith(".pack")]
+        await self._repo.pack(git_packs, "--compression=0", "--window=0")
+        if await file_size(file := await self._repo.pack([commit], "--revs")) < _MIN_PACK_BYTES:
+            return None
+        await self._packs.offer(self._origin, commit, tips, file, file.with_suffix(".idx"))
+        return file
+
+    async def _offer_further(self, commit: str, tips: Tips) -> bool:
         base = self._chain.base
         async with self._repo.scratch() as file:
-            await self._repo.pack_changes(commit, base[-1].commit if base else None, file)
+            await self._repo.pack_changes(commit, base[-1].commit, file)
             if await file_size(file) < max(_MIN_PACK_BYTES, size_of(base) / _SHARE_OF_BASE):
                 return False
-            pack = (await self._chain.upload(commit, file)).model_copy(update={"shared": True})
-        self._chain.base = (*base, pack)
-        offer = BasePack(pack=pack, after=base[-1].blob if base else None, tips=tips)
-        await self._bases.offer(self._lease, self._origin, pack.blob, offer.model_dump_json())
+            await self._packs.offer(self._origin, commit, tips, file)
         return True
 
     async def _tree(self, commit: str, path: str = "") -> str:
