@@ -6,6 +6,7 @@ it has a real process, which idles.
 """
 
 import asyncio
+import gc
 import json
 import signal
 import uuid
@@ -130,4 +131,6 @@ def _drivers(settings: Settings) -> dict[str, Driver]:
 
 if __name__ == "__main__":
     keep_cancellations()
+    gc.set_threshold(20_000, 10, 10)  # The collector is set as in `turnpike handler`.
+    gc.freeze()
     run_service(partial(serve, drivers_for=_drivers, open_host=lambda _: NoopHost.open()), config_file.load())
