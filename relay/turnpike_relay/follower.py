@@ -14,7 +14,7 @@ from turnpike_core.runtime.room import Room
 from turnpike_core.runtime.tasks import within
 from turnpike_core.store import Store
 from turnpike_core.store.effects import FEEDS, FeedName, Growth
-from turnpike_core.store.feeds import PAGE_EVENTS, Cursor, Page, Reading, Source
+from turnpike_core.store.feeds import PAGE_EVENTS, Cursor, NeedsRoom, Page, Reading, Source
 from turnpike_core.store.keys import SessionKey
 from turnpike_core.values import jsonio
 from turnpike_core.values.units import KiB, MiB
@@ -23,6 +23,7 @@ _LINGER_SECONDS = 2
 _PAST_THE_END = 2**45  # This is still a whole number after a trip through Lua.
 _PAGES_BYTES = 16 * MiB
 _SMALL_PAGES_BYTES = 256 * KiB  # Pages below this size are not worth measuring.
+_SMALL_READ_BYTES = 40 * KiB  # A read of this size makes such pages.
 _READS_AT_ONCE = 16
 _MAX_HEARD = 256  # Each piece of news holds at most one NATS message's events.
 _MAX_LINGERING = 2000
@@ -144,19 +145,27 @@ class Follower:
             self._behind = True
 
     async def _catch_up(self) -> None:
+        try:
+            await self._read_and_deliver(_SMALL_READ_BYTES, is_guess=True)
+        except NeedsRoom as feeds:
+            await self._read_and_deliver(feeds.size, is_guess=False)
+
+    async def _read_and_deliver(self, stored: int, *, is_guess: bool) -> None:
         """Room for a page is taken before it is read, and is held until the sink has had the page."""
-        async with self._outlet.reads:
-            needed = reading_bytes(await self._store.sizes.session(self._session, feeds=True))
+        needed = reading_bytes(stored)
         with await self._outlet.pages.take(min(needed, _PAGES_BYTES // 2)) as share:
             async with self._outlet.reads:
                 with await self._budget.work(needed):
                     self._behind = False
                     wanted = [feed for feed in FEEDS if self._sink.wants(self._session, feed)]
+                    starts, room = self._starts(wanted), stored if is_guess else None
                     reading = await self._store.feeds.read(
-                        self._session, self._starts(wanted), sink=self._sink.name, count=self._page_events
+                        self._session, starts, sink=self._sink.name, count=self._page_events, room=room
                     )
                     self._page_events = PAGE_EVENTS
-                    if needed > _SMALL_PAGES_BYTES:
+                    if is_guess:
+                        share.resize(reading_bytes(reading.size))
+                    elif needed > _SMALL_PAGES_BYTES:
                         share.resize(_size(reading))
             await self._deliver_reading(reading, wanted)
 

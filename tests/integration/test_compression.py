@@ -13,7 +13,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.contract.turns import Outcome
 from turnpike_core.store import Store, compression
 from turnpike_core.store.effects import FEEDS
-from turnpike_core.store.feeds import Cursor
+from turnpike_core.store.feeds import Cursor, NeedsRoom
 from turnpike_core.store.keys import session_key, turn_key
 from turnpike_core.store.leases import Lease
 from turnpike_core.values import jsonio
@@ -115,6 +115,23 @@ async def test_a_large_turn_is_compressed_and_read_in_pieces_and_a_large_event_w
     assert [size > 3 * MiB for size in asked if size] == [True, True]
     assert len((await page(store, "raw")).events) <= 8
     assert await replay(store, "raw") == before
+
+
+async def test_a_page_needs_room_if_its_streams_are_large_or_it_reaches_into_a_block(store, monkeypatch):
+    async def needs(start):
+        try:
+            await page(store, "agent", start, room=MiB // 20)
+        except NeedsRoom as error:
+            return error.size > MiB
+        return None
+
+    await run(store, "large", "x" * MiB)
+    assert await needs(3) is True
+    monkeypatch.setattr(compression, "BLOCK_EVENTS", 3)
+    await store.compression._store(SESSION, await store.compression._read(SESSION, 4 * MiB))
+    await run(store, "small", "one")
+    assert in_streams(store) == [1, 6]  # The first turn's closing is still there, and its frames are in the block.
+    assert [await needs(start) for start in range(8)] == [True] * 4 + [None] * 3 + [True]
 
 
 async def test_a_large_outcome_waits_for_room_and_a_small_one_does_not(store):

@@ -80,6 +80,13 @@ class Reading:
     """None if the session is gone."""
     expired_at_ms: int | None
     pages: list[Page]
+    size: int = 0
+    """For a read with `room`, the most bytes that it can have brought."""
+
+
+class NeedsRoom(Exception):
+    def __init__(self, size: int) -> None:
+        self.size = size
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +119,8 @@ class _FeedsReply(Traced):
     session_id: str | None = None
     parent_session_id: str | None = None
     expired_at: int | None = None
+    size: int = 0
+    too_large: bool = False
     pages: LuaList[_PageHead]
     attached: list[bytes]
     """The blocks and entries of all pages, in order."""
@@ -133,7 +142,13 @@ class _FramesReply:
 
 @script("read_feeds.lua")
 def _read_feeds(
-    *, session: SessionKey, feeds: Mapping[FeedName, int], sink: str | None, count: int, max_bytes: int
+    *,
+    session: SessionKey,
+    feeds: Mapping[FeedName, int],
+    sink: str | None,
+    count: int,
+    max_bytes: int,
+    room: int | None,
 ) -> _FeedsReply: ...
 
 
@@ -165,13 +180,16 @@ class Feeds:
         sink: str | None = None,
         count: int = PAGE_EVENTS,
         bare_closings: bool = False,
+        room: int | None = None,
     ) -> Reading:
         """A page of each feed in `starts`, from there or from the sink's cursor, whichever is further.
 
         With `bare_closings` the closing frames have only their `type`, which saves reading their whole turn again.
+        Raises `NeedsRoom` if the pages could take more than `room` bytes.
         """
-        call = _read_feeds(session=session, feeds=starts, sink=sink, count=count, max_bytes=_PAGE_BYTES)
-        reply = await self._db.run(call)
+        call = _read_feeds(session=session, feeds=starts, sink=sink, count=count, max_bytes=_PAGE_BYTES, room=room)
+        if (reply := await self._db.run(call)).too_large:
+            raise NeedsRoom(reply.size)
         pages, attached = [], iter(reply.attached)
         for head in reply.pages:
             pages.append(page := Page(head.feed, head.epoch, head.first, [], head.length))
@@ -179,7 +197,7 @@ class Feeds:
         source = None
         if reply.session_id is not None:
             source = Source(session, reply.session_id, reply.parent_session_id, reply.trace)
-        return Reading(source, reply.expired_at, pages)
+        return Reading(source, reply.expired_at, pages, reply.size)
 
     async def _expand(self, session: SessionKey, page: Page, entries: list[Entry], bare_closings: bool) -> None:
         """Fill the page. A turn's closing frames are stored as its outcome, and are made here."""
@@ -202,7 +220,8 @@ class Feeds:
                 page.events.append(_event(session, data))
 
     async def _second_closing_frame(self, session: SessionKey, page: Page) -> JsonObject:
-        call = _read_feeds(session=session, feeds={"agent": page.first - 1}, sink=None, count=1, max_bytes=_PAGE_BYTES)
+        starts: dict[FeedName, int] = {"agent": page.first - 1}
+        call = _read_feeds(session=session, feeds=starts, sink=None, count=1, max_bytes=_PAGE_BYTES, room=None)
         reply = await self._db.run(call)
         for first, _, data in reply.pages[0].read(iter(reply.attached), 1):
             if isinstance(first, int):

@@ -13,16 +13,16 @@ class _SessionSize:
 
 
 @script("sizes.lua")
-def _session_size(*, session: SessionKey, feeds: bool, wake: bool) -> _SessionSize: ...
+def _session_size(*, session: SessionKey, feeds: bool) -> _SessionSize: ...
 
 
 class Sizes:
     def __init__(self, database: Database) -> None:
         self._db = database
 
-    async def session(self, session: SessionKey, *, feeds: bool = False, wake: bool = False) -> int:
+    async def session(self, session: SessionKey, *, feeds: bool = False) -> int:
         """The size of the record. `feeds` adds the whole feeds, since a closing repeats frames from outside a page.
 
-        `wake` brings archived feeds back first, so that their reader does not wait for that with its room taken.
+        Archived feeds are brought back first, so that their reader does not wait for that with its room taken.
         """
-        return (await self._db.run(_session_size(session=session, feeds=feeds, wake=wake))).size
+        return (await self._db.run(_session_size(session=session, feeds=feeds))).size

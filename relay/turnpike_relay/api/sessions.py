@@ -43,6 +43,6 @@ class SessionFunctions:
 
     async def events(self, call: Call) -> EventsReply:
         query = parse(EventsQuery, call, self._settings)
-        stored = await self._store.sizes.session(session_key(self._agent, query.session_id), feeds=True, wake=True)
+        stored = await self._store.sizes.session(session_key(self._agent, query.session_id), feeds=True)
         await call.ticket.need_to_read(stored)
         return await sessions.list_events(self._store, self._agent, query, self._settings.max_bus_bytes)
