@@ -164,6 +164,10 @@ class AgentRig:
         await self.finish(process, ending)
         return process, ending
 
+    async def keeps(self, process, turn):
+        """Whether a handler would run the turn on this used process, which is then ready for it."""
+        return not await process.commands() and process.suits(turn) and await process.renew(self.driver, turn)
+
     async def finish(self, process, ending):
         """End an agent once its transcript has the turn's last message."""
         if ending.last_mark:

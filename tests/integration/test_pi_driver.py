@@ -61,7 +61,11 @@ async def test_a_warm_process_reads_the_context_files_again_and_keeps_the_cost_c
     turn = rig.resolve(
         script(*({"shell": f"touch {name}"} for name in "abc")), native_id=process.native_id, budget_usd=0.001
     )
-    assert process.suits(turn)
+    models = (file := rig.driver.home / "models.json").read_text()
+    file.write_text(models.replace("/v1", "/v2"))
+    assert not await rig.keeps(process, turn)
+    file.write_text(models)
+    assert await rig.keeps(process, turn)
     model.reset()
     ending = await process.run(turn)
 

@@ -14,10 +14,10 @@ LISTED = {"data": [{"hooks": [{"command": "hook", "source": "sessionFlags", "key
 class Server:
     """`actions` are all that the protocol has asked for."""
 
-    def __init__(self, **fields):
+    def __init__(self, *, may_stay=False, **fields):
         turn = resolved(**fields)
         launch = Launch(Path("/workspace"), {"cwd": "/workspace", "config": {}}, hook="hook" if turn.is_gated else "")
-        self.protocol = ServerProtocol(turn, launch)
+        self.protocol = ServerProtocol(turn, launch, may_stay=may_stay)
         self.actions = list(self.protocol.prompt(turn))
 
     def begin(self):
@@ -25,6 +25,7 @@ class Server:
         if self.sent("hooks/list"):
             self.respond("hooks/list", LISTED)
         self.respond("thread/start", {"thread": {"id": "main"}})
+        self.respond("turn/start")
         self.notify("turn/started", turn={"id": "turn"})
         return self
 

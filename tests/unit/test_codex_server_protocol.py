@@ -10,15 +10,19 @@ from tests.harness.examples import examples
 from tests.harness.replay import emitted, resolved
 from tests.unit.codex_server import Server
 from turnpike_functions.agents.codex import gate
+from turnpike_functions.agents.codex.server import WarmProtocol
 from turnpike_functions.agents.protocol import (
     Allow,
     AskGate,
     Deny,
+    Finished,
     Later,
+    Ready,
     Send,
     SendAndClose,
     SetTimer,
     Signal,
+    Spent,
     WithdrawAsk,
 )
 from turnpike_functions.turn.prompts import Steer
@@ -176,6 +180,51 @@ def test_without_waiting_every_request_of_the_servers_is_turned_down():
     for method in (APPROVE_COMMAND, "item/tool/requestUserInput"):
         assert "error" in server.request(7, method)[0].line
     assert server.request(7, "mcpServer/elicitation/request")[0].line["result"] == {"action": "cancel"}
+
+
+def steer_and_answer(server):
+    server.do(server.protocol.steer(STEER))
+    server.respond("turn/steer")
+
+
+def steer_to_the_end(server):
+    steer_and_answer(server)
+    server.notify("item/completed", item={"type": "userMessage", "clientId": STEER.id})
+    server.notify("item/completed", item={"type": "agentMessage"})
+
+
+LOOSE_ENDS = {
+    "a goal": lambda server: server.notify("thread/goal/updated"),
+    "an MCP server": lambda server: server.notify("mcpServer/startupStatus/updated"),
+    "a subagent": lambda server: server.notify("turn/started", threadId="subagent"),
+    "a command": lambda server: server.notify("item/started", item={"type": "commandExecution", "id": "a"}),
+    "a question": lambda server: server.hook("a"),
+    "a warning": lambda server: server.notify("configWarning", summary="a key is ignored"),
+    "a sandbox that failed": lambda server: server.protocol.receive_stderr(b"bwrap: no permissions\n"),
+    "a message that is held": steer_and_answer,
+    "an interrupt": lambda server: server.do(server.protocol.interrupt()),
+}
+
+
+@pytest.mark.parametrize("what", [None, *LOOSE_ENDS])
+def test_a_server_stays_only_if_nothing_of_its_turn_could_reach_the_next(what):
+    server = Server(may_stay=True, is_gated=True).begin()
+    LOOSE_ENDS.get(what, steer_to_the_end)(server)
+    last = server.complete()[-1]
+    assert (server.protocol.reusable, isinstance(last, Finished), not server.of(SendAndClose)) == (what is None,) * 3
+
+
+def test_a_warm_turn_does_not_count_the_last_turns_call_again():
+    counts = {"tokenUsage": {"total": {"inputTokens": 100}, "last": {"inputTokens": 100}}}
+    (server := Server(may_stay=True).begin()).notify("thread/tokenUsage/updated", **counts)
+    server.complete()
+    server.protocol = WarmProtocol(turn := resolved(native_id="main"), server.protocol._launch, server.protocol)
+    server.do(server.protocol.start())
+    assert server.respond("skills/extraRoots/set") == [Ready()]
+    server.do(server.protocol.prompt(turn))
+    server.notify("turn/started", turn={"id": "next"})
+    server.notify("thread/tokenUsage/updated", **counts)  # Codex repeats them after some errors.
+    assert len(server.of(Spent)) == 1
 
 
 METHODS = st.sampled_from(

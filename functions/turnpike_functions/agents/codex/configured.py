@@ -18,7 +18,6 @@ from turnpike_functions.hosts.base import Job
 SYSTEM_FILE = Path("/etc/codex/config.toml")
 
 _LOGIN_SETTINGS = ("cli_auth_credentials_store", "forced_login_method")
-_LOGIN_FILES = ("auth.json", ".env")
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -35,13 +34,13 @@ class Configured:
     """Where a login is stored, and which kind is allowed."""
     reviews_itself: bool
     """Whether requests for approval go to a model."""
-    is_in_repository: bool
+    repository: Path | None
+    has_project: bool
+    """Whether the turn reads a project's `.codex` folder."""
     untrusted: list[str]
     """The folders that a gated turn must not trust, under every name that Codex may know them by."""
-    needs_new_process: bool
-    """Whether a process exports telemetry as it exits, works on memories between turns, or reads a keyring."""
-    read_at_start: tuple[object, ...] = field(repr=False)
-    """The files that a process reads once. Codex adds to their `projects`, which it reads again for each thread."""
+    layers: list[JsonObject] = field(repr=False, compare=False)
+    """The turn's settings and each file's, the highest first."""
 
     @classmethod
     def read(cls, options: CodexOptions, home: Path, job: Job) -> Self:
@@ -52,8 +51,6 @@ class Configured:
         own, layers = [options.settings, *machine], [options.settings, *files, *machine]
         name = _first(own, "model_provider") or "openai"
         tables = (as_object(as_object(layer.get("model_providers")).get(name)) for layer in reversed(own))
-        login_settings = {key: value for key in _LOGIN_SETTINGS if (value := _first(own, key))}
-        has_keyring = login_settings.get("cli_auth_credentials_store") in ("keyring", "auto")
         return cls(
             home=home,
             model=options.turn.model or _first(layers, "model"),
@@ -61,15 +58,12 @@ class Configured:
             has_mcp_servers=any(layer.get("mcp_servers") or layer.get("plugins") for layer in layers),
             provider_name=name,
             provider={key: value for table in tables for key, value in table.items()},
-            login_settings=login_settings,
+            login_settings={key: value for key in _LOGIN_SETTINGS if (value := _first(own, key))},
             reviews_itself=_first(layers, "approvals_reviewer") in ("auto_review", "guardian_subagent"),
-            is_in_repository=_root(cwd, job) is not None,
+            repository=_root(cwd, job),
+            has_project=bool(folders),
             untrusted=_untrusted(cwd, home, job) if options.turn.is_gated else [],
-            needs_new_process=has_keyring or any(map(_works_between_turns, layers)),
-            read_at_start=(
-                *(layer | {"projects": None} for layer in (*files, *machine)),
-                *(_changed_ns(home / file) for file in _LOGIN_FILES),
-            ),
+            layers=layers,
         )
 
 
@@ -85,16 +79,6 @@ def read_strictly(file: Path) -> JsonObject:
 
 def _first(layers: list[JsonObject], key: str) -> str:
     return next(filter(None, (as_text(layer.get(key)) for layer in layers)), "")
-
-
-def _works_between_turns(layer: JsonObject) -> bool:
-    return bool(layer.get("otel") or as_object(layer.get("features")).get("memories"))
-
-
-def _changed_ns(path: Path) -> int | None:
-    with suppress(OSError):
-        return path.stat().st_ctime_ns
-    return None
 
 
 def _root(cwd: Path, job: Job) -> Path | None:

@@ -1,6 +1,6 @@
 """Codex's driver: where its CLI and its login are, and how a process is started for a turn."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values import jsonio
 from turnpike_core.values.units import MiB
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
-from turnpike_functions.agents.codex import forks, gate, install, login, probes, state, warnings, wrappers
+from turnpike_functions.agents.codex import forks, gate, install, login, probes, state, warmth, warnings, wrappers
 from turnpike_functions.agents.codex.command import CodexOptions, Inputs
 from turnpike_functions.agents.codex.configured import Configured, read_strictly
 from turnpike_functions.agents.codex.files import CodexFiles
@@ -39,17 +39,19 @@ _FOR_EXEC = "is a script that seems to add to `codex exec` alone; have it provid
 
 
 class Basis(NamedTuple):
-    """What a process was started from, besides its command."""
+    """What a process and its thread were started from. Turns with equal ones can share them."""
 
     cli: Installation
     configured: Configured
-    login: login.Login
-    hook: str
+    launch: Launch
+    bus: dict[str, str]
+    is_gated: bool
+    files: object
 
 
 @dataclass(frozen=True)
 class CodexProgram(Program):
-    basis: Basis = field(kw_only=True)
+    basis: Basis | None = None
 
 
 class CodexDriver(Driver):
@@ -60,6 +62,10 @@ class CodexDriver(Driver):
     @cached_property
     def _probes(self) -> probes.Probes:
         return self.outside._probes if self.is_sandboxed else probes.Probes()
+
+    @property
+    def _user_home(self) -> Path:
+        return Path(self.environment.get("HOME", self.home.parent))
 
     def needs(self, config: AgentConfig, live: LiveSettings) -> CodexNeeds:
         assert isinstance(config, CodexConfig)
@@ -97,55 +103,67 @@ class CodexDriver(Driver):
         baseline, inputs, litter = await in_thread(self._lay_out, options, job, scratch)
         has_rows = await in_thread(self._write_state, turn, inputs.state, blank_state)
         sealed = await job.make_sealed() if turn.is_gated else None
-        basis = Basis(cli, configured, found, hook=gate.hook_command(sealed.inside / _SOCKET) if sealed else "")
         protocol: CodexProtocol
+        basis = None
         if uses_server:
-            launch = await in_thread(Launch.of, options, configured, inputs, tag, found.api_key, basis.hook)
-            # A wrapper may do anything as it starts, and only the pinned CLI is known to read the rest anew.
-            may_stay = cli.is_pinned and has_rows and not configured.needs_new_process
-            protocol, arguments = ServerProtocol(options.turn, launch, may_stay=may_stay), launch.arguments
+            hook = gate.hook_command(sealed.inside / _SOCKET) if sealed else ""
+            launch = await in_thread(Launch.of, options, configured, inputs, tag, found.api_key, hook)
+            basis = await in_thread(self._basis, options, cli, configured, launch, job) if has_rows else None
+            protocol, arguments = ServerProtocol(options.turn, launch, may_stay=bool(basis)), launch.arguments
         else:
             protocol = ExecProtocol(options.turn)
             arguments = await in_thread(_lay_out_exec, options, inputs, tag, scratch, litter)
         _note_losses(protocol, options, configured, has_rows=has_rows)
+        variables = {"CODEX_HOME": str(self.home), "TMPDIR": str(scratch / "tmp"), "PATH": cli.search_path}
+        if configured.has_mcp_servers:  # Commands inherit this variable, so it is set only where it is needed.
+            variables["RUST_LOG"] = f"{self.environment.get('RUST_LOG') or 'error'},{warnings.MCP_LOG_FILTER}"
         return CodexProgram(
-            self._command(turn, basis, arguments, scratch),
+            Command([str(cli.executable), *arguments], turn.cwd, variables | found.variables | turn.bus_variables),
             protocol,
-            CodexFiles(options, protocol, self._home, baseline, inputs.state, litter, _copies(job)),
+            CodexFiles(
+                options, protocol, self._home, baseline, inputs.state, litter, Copies.for_job(job, _MAX_DATABASE_BYTES)
+            ),
             gate.HookSocket(sealed.outside / _SOCKET, self.settings.max_line_bytes) if sealed else None,
-            basis=basis,
+            basis,
         )
 
     async def prepare_again(self, turn: ResolvedTurn, job: Job, used: Program) -> Program | None:
         assert isinstance(used, CodexProgram)
+        assert used.basis
         if isinstance(self.granted, CodexNeeds):
-            cli = used.basis.cli
-            if not await in_thread(self.granted.rewrite_home, Path(self.environment["HOME"]), self.home, cli):
+            if not await in_thread(self.granted.rewrite_home, self._user_home, self.home, used.basis.cli):
                 return None
-            await self._share_skills(cli, job)
-        return await in_thread(self._prepare_again, turn, job, used, await job.make_scratch())
+            await self._share_skills(used.basis.cli, job)
+        return await in_thread(self._prepare_again, turn, job, used, used.basis, await job.make_scratch())
 
-    def _prepare_again(self, turn: ResolvedTurn, job: Job, used: CodexProgram, scratch: Path) -> Program | None:
-        basis, (options, cli, configured) = used.basis, self._resolve(turn, job)
-        if (cli, configured, turn.is_gated) != (basis.cli, basis.configured, bool(basis.hook)):
-            return None
+    def _prepare_again(
+        self, turn: ResolvedTurn, job: Job, used: CodexProgram, basis: Basis, scratch: Path
+    ) -> Program | None:
+        assert isinstance(used.protocol, ServerProtocol)
+        assert isinstance(used.files, CodexFiles)
+        options, cli, configured = self._resolve(turn, job)
         if needs_named_price(options.request, turn.spec.live):
             options = _priced(options, configured.model or self._probes.default_model.known(cli) or "")
-        baseline, inputs, litter = self._lay_out(options, job, scratch)
-        launch = Launch.of(options, configured, inputs, job.tree.environment(), basis.login.api_key, basis.hook)
-        if self._command(turn, basis, launch.arguments, scratch) != used.command:
+        if not ((path := self._home.rollout(turn.native_id)) and used.files.has_open(path)):
             return None
-        protocol = WarmProtocol(options.turn, launch)
+        size, (baseline, inputs, litter) = path.stat().st_size, self._lay_out(options, job, scratch)
+        launch = Launch.of(options, configured, inputs, job.tree.environment(), basis.launch.api_key, basis.launch.hook)
+        has_news = baseline.sizes.get(path) != size  # An open thread does not read what is added to its rollout.
+        if has_news or self._basis(options, cli, configured, launch, job) != basis:
+            return None
+        protocol = WarmProtocol(options.turn, launch, used.protocol)
         _note_losses(protocol, options, configured, has_rows=True)
-        files = CodexFiles(options, protocol, self._home, baseline, inputs.state, litter, _copies(job))
+        files = CodexFiles(options, protocol, self._home, baseline, inputs.state, litter, used.files.copies)
         return replace(used, protocol=protocol, files=files)
 
-    def _command(self, turn: ResolvedTurn, basis: Basis, arguments: list[str], scratch: Path) -> Command:
-        variables = {"CODEX_HOME": str(self.home), "TMPDIR": str(scratch / "tmp"), "PATH": basis.cli.search_path}
-        if basis.configured.has_mcp_servers:  # Commands inherit this variable, so it is set only where it is needed.
-            variables["RUST_LOG"] = f"{self.environment.get('RUST_LOG') or 'error'},{warnings.MCP_LOG_FILTER}"
-        variables |= basis.login.variables | turn.bus_variables
-        return Command([str(basis.cli.executable), *arguments], turn.cwd, variables)
+    def _basis(
+        self, options: CodexOptions, cli: Installation, configured: Configured, launch: Launch, job: Job
+    ) -> Basis | None:
+        """None if the process is not to be kept. Only of the pinned CLI is it known what it reads, and when."""
+        turn = options.turn
+        files = cli.is_pinned and warmth.fingerprint(configured, turn.cwd, self.outside.home, self._user_home, job)
+        for_any_turn = replace(launch, images=[], output_schema=None, refusal="")
+        return Basis(cli, configured, for_any_turn, turn.bus_variables, turn.is_gated, files) if files else None
 
     async def _share_skills(self, cli: Installation, job: Job) -> None:
         if self.is_sandboxed and cli.is_pinned and (skills := await self._probes.own_skills(cli, job)):
@@ -192,10 +210,6 @@ class CodexDriver(Driver):
         for name, data in blank_state.items():
             (folder / name).write_bytes(data)
         return not turn.native_id or state.load_rows(self._home.rows_file(turn.native_id), folder)
-
-
-def _copies(job: Job) -> Copies | None:
-    return Copies.for_job(job, _MAX_DATABASE_BYTES)
 
 
 def _priced(options: CodexOptions, model: str) -> CodexOptions:

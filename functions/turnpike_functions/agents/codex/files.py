@@ -35,7 +35,9 @@ class CodexFiles(ProcessFiles):
     copies: Copies | None = None
     _rollout: Path | None = None
     _examined_size: int = 0
-    _has_left_thread: bool = False
+    _has_left_a_script: bool = False
+    _inode: int | None = None
+    """That of the rollout which an idle process has open."""
 
     def save_state(self) -> None:
         """A turn that loses its handler goes on from a checkpoint, which should have the thread's goal too."""
@@ -54,27 +56,40 @@ class CodexFiles(ProcessFiles):
         return False
 
     def review(self, ending: Ending) -> Ending:
-        self._has_left_thread = self.protocol.reusable
-        if self._has_left_thread and is_locked(self.home.path):
-            self.protocol.may_stay = False
         try:
             self._save_rows()
         except OSError:
             self.protocol.notices.note_lost_rows()
             self.protocol.may_stay = False
         path = self.home.rollout(self.protocol.native_id)
+        if self.protocol.reusable:
+            self.protocol.may_stay = False
+            with suppress(OSError):
+                self.protocol.may_stay = path is not None and self._make_ready_to_pause(path)
         outcome = self._with_warnings(self._with_spending(ending.outcome, path), path)
         if path and outcome.is_error and outcome.result == self.protocol.seen.failure:
             outcome = self._with_api_error(outcome, path)
         return replace(ending, outcome=outcome, model=self._model(path))
 
+    def has_open(self, path: Path) -> bool:
+        """A handler that shares the home may have replaced the rollout, even if it never came to its prompt."""
+        return path.stat().st_ino == self._inode
+
     def clean_up(self, pid: int | None) -> None:
         seen, exit = self.protocol.seen, self.protocol.exit
-        # Codex deletes the files of a thread that it closes. Any that there are now belong to another handler.
-        self.litter.remove(self.protocol.native_id if pid and not self._has_left_thread else None)
+        self.litter.remove(self.protocol.native_id if pid else None)
         # Mount points are removed only if a command may have been killed: they could be another session's.
-        if seen.open_calls or (seen.began and not (seen.finished or (exit and exit.between_calls))):
+        was_cut = seen.began and not (seen.finished or (exit and exit.between_calls))
+        if seen.open_calls or was_cut or self._has_left_a_script:
             self.litter.remove_mount_points()
+
+    def _make_ready_to_pause(self, path: Path) -> bool:
+        self._has_left_a_script = rollout.has_left_a_script(path, self.baseline.sizes.get(path, 0))
+        if self._has_left_a_script or is_locked(self.home.path):
+            return False
+        self.litter.unlock(self.protocol.native_id or "")
+        self._inode = path.stat().st_ino
+        return True
 
     def _save_rows(self) -> None:
         thread_id = self.protocol.native_id

@@ -64,7 +64,6 @@ class Launch:
         at_start = _at_start(options, settings, configured.provider_name) | {"sqlite_home": str(inputs.state)}
         # The server would exit at an `untrusted` in the home's file, which the turn's own policy displaces.
         at_start["approval_policy"] = "never" if policy == "never" else "on-request"
-        at_start["thread_unload_delay_secs"] = 0  # A thread is closed as soon as its turn lets go of it.
         if api_key:
             at_start["cli_auth_credentials_store"] = "ephemeral"
         if hook:
@@ -79,7 +78,7 @@ class Launch:
             output_schema=options.request.output_schema,
             api_key=api_key,
             hook=hook,
-            refusal="" if options.skips_git_check or configured.is_in_repository else _NO_REPOSITORY,
+            refusal="" if options.skips_git_check or configured.repository else _NO_REPOSITORY,
         )
 
 

@@ -11,6 +11,9 @@ from turnpike_core.runtime.files import open_regular
 
 # The sandbox keeps commands from creating these paths by mounting over empty ones, which it makes for each command.
 _MOUNT_POINTS = (".git", ".codex", ".agents", ".aws")
+_LOCKS = "thread-writer-locks"
+
+SNAPSHOTS = "shell_snapshots"
 
 
 class Litter:
@@ -38,6 +41,10 @@ class Litter:
             with suppress(OSError):
                 remove_thread_files(self._home, thread_id)
 
+    def unlock(self, thread_id: str) -> None:
+        """Let another process open the thread while this one is paused. It is then never prompted again."""
+        (self._home / _LOCKS / f"{thread_id}.lock").unlink(missing_ok=True)
+
     def remove_mount_points(self) -> None:
         while self._mount_points:
             with suppress(OSError):  # The path is absent, or no longer empty and so the agent's work.
@@ -46,7 +53,7 @@ class Litter:
 
 def remove_thread_files(home: Path, thread_id: str) -> None:
     """Delete a thread's lock, and its shell snapshots, which hold the environment."""
-    for folder in ("shell_snapshots", "thread-writer-locks"):
+    for folder in (SNAPSHOTS, _LOCKS):
         for path in (home / folder).glob("*"):
             if path.name.startswith(f"{thread_id}."):
                 path.unlink(missing_ok=True)

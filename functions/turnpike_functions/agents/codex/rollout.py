@@ -19,6 +19,7 @@ TURN_END_MARK = b'"type":"task_complete"'
 INSTRUCTIONS = "generic.developer_instructions"
 
 _TURN_EVENTS = ("task_started", "task_complete", "turn_aborted")
+_SCRIPT_RUNS_ON = b"Script running with cell ID"
 _REPLACED = "These instructions replace the developer instructions that this conversation began with:\n\n"
 _WITHDRAWN = "The developer instructions that this conversation had until now no longer apply."
 _ABANDONED = (
@@ -111,6 +112,11 @@ def is_between_calls(path: Path) -> bool:
         elif (call_id and call_id not in answered) or (entry.payload.get("role") == "assistant" and not answered):
             return False
     return False
+
+
+def has_left_a_script(path: Path, start: int) -> bool:
+    """Whether a script has gone back to the model unfinished since this offset. Codex does not say when it ends."""
+    return any(_SCRIPT_RUNS_ON in line for _, line in jsonl.forwards(path, start))
 
 
 def prepare_resume(path: Path, instructions: str, *, continuing: bool) -> None:

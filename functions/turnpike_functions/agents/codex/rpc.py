@@ -10,7 +10,9 @@ from turnpike_functions.agents.protocol import Actions, Send
 _UNWANTED = (
     *("item/agentMessage/delta", "item/plan/delta", "item/reasoning/summaryTextDelta", "item/reasoning/textDelta"),
     *("item/commandExecution/outputDelta", "item/fileChange/outputDelta", "item/fileChange/patchUpdated"),
-    *("turn/diff/updated", "thread/started", "skills/changed"),
+    *("turn/diff/updated", "thread/started"),
+    # These may come after a turn's end, and a server that has said more is not kept.
+    *("skills/changed", "thread/status/changed", "thread/readState/changed", "account/rateLimits/updated"),
 )
 INITIALIZE: JsonObject = {
     "clientInfo": {"name": "turnpike", "version": "1"},

@@ -16,6 +16,7 @@ from turnpike_functions.agents.codex.command import CodexOptions, as_toml, neste
 from turnpike_functions.agents.codex.home import FOLDERS
 from turnpike_functions.agents.codex.install import Installation
 from turnpike_functions.agents.codex.launch import anchored
+from turnpike_functions.agents.codex.litter import SNAPSHOTS
 from turnpike_functions.agents.codex.providers import BUILT_IN, Providers
 from turnpike_functions.agents.driver import Driver
 from turnpike_functions.agents.needs import CliNeeds
@@ -95,15 +96,15 @@ class CodexNeeds(CliNeeds):
         (home / "config.toml").write_bytes(as_toml(settings).encode())
 
     def rewrite_home(self, user_home: Path, home: Path, cli: Installation) -> bool:
-        """Reset the home of a process that lives on. This spares the links to itself that it has on its `PATH`.
+        """Reset the home of a process that lives on. This spares its shell's snapshot, and its links on `PATH`.
 
-        Returns False, or raises `OSError`, if a command has changed those.
+        Returns False, or raises `OSError`, if a command has changed those links.
         """
         paths = [path for path in home.glob("tmp/*/*/*") if path.name != ".lock"]
         links = sorted((path.name, path.readlink()) for path in paths)
         if links != [(name, cli.executable.resolve()) for name in _ALIASES]:
             return False
-        replace(self, kept=(*(self.kept or ()), "tmp")).write_home(user_home, home)
+        replace(self, kept=(*(self.kept or ()), "tmp", SNAPSHOTS)).write_home(user_home, home)
         return True
 
     def applied_to(self, options: CodexOptions) -> CodexOptions:

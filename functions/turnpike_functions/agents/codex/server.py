@@ -1,8 +1,4 @@
-"""One turn on a `codex app-server`. It ends with the server's exit, or with its thread's close if the server may stay.
-
-Only the server is kept warm, and never its thread. So it holds no thread's lock, command or MCP server while it is
-paused, and for the next turn Codex itself reads anew the rollout, AGENTS.md and whatever else configures a thread.
-"""
+"""One turn on a `codex app-server`, from the handshake until the server exits, or is idle and may stay."""
 
 import signal
 from functools import partial
@@ -36,7 +32,9 @@ from turnpike_functions.turn.prompts import Steer
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _EARLY_NOTICES = 100
-_SAID_AT_START = ("configWarning", "deprecationNotice")
+_COUNTS = "thread/tokenUsage/updated"
+_OUTLASTING = ("thread/goal/updated", "mcpServer/startupStatus/updated")  # As do subagents, these go on after a turn.
+_WARNINGS = ("warning", "configWarning", "deprecationNotice")
 _QUIET_SECONDS = 0.25  # Codex tells of a call's end a moment before it has the call's result.
 _FINISH_SECONDS = 30  # By then Codex has handed a command back to the model, so it may be a server that never ends.
 _PROFILE_SECONDS = 1
@@ -52,22 +50,27 @@ class ServerProtocol(CodexProtocol):
         self._asks = Asks(turn, self._rpc, self.notices)
         self._early: list[tuple[str, JsonObject]] = []
         """What the server said before the thread was open, since the feed begins with the thread."""
+        self._opened: JsonObject = {}
+        self._counts: JsonObject = {}
+        """With `_opened`, what the server has said of its thread, and will not say again in a further turn."""
         self._turn_id = ""
         self._unsent: list[Steer] = []
+        self._unreceived: set[str] = set()
+        """The ids of the messages that Codex may be holding."""
         self._is_steer_unanswered = False
         self._is_put_off = self._is_handing_over = self._is_stopping = self._is_closed = False
-        self._is_leaving_thread = self._has_left_thread = False
+        self._is_idle = False
         self._was_working, self._waited_seconds = False, 0.0
         self._failure: TurnFailed | None = None
 
     @property
     def reusable(self) -> bool:
-        return self.may_stay and self._has_left_thread
+        return self.may_stay and self._is_idle
 
     @property
     def grace_seconds(self) -> float:
         """Codex runs the shell's profile as it opens a thread, and a short turn may end first."""
-        return _PROFILE_SECONDS if self._has_left_thread else 0
+        return _PROFILE_SECONDS if self._is_idle else 0
 
     def suits(self, turn: ResolvedTurn) -> bool:
         """The driver compares the rest, which takes files."""
@@ -87,8 +90,6 @@ class ServerProtocol(CodexProtocol):
             yield Signal(signal.SIGKILL)
         elif self._is_closed:
             return
-        elif self._is_leaving_thread:
-            yield from self._follow_close(method, line)
         elif not method:
             yield from self._rpc.receive(line)
         elif "id" in line:
@@ -167,18 +168,16 @@ class ServerProtocol(CodexProtocol):
         if self._resumed:
             yield self._step("thread/read", {"threadId": self._resumed}, partial(self._resume_thread, params))
         else:
-            yield self._step("thread/start", params | {"threadSource": "user"}, self._opened)
+            yield self._step("thread/start", params | {"threadSource": "user"}, self._start_turn)
 
     def _resume_thread(self, params: JsonObject, read: JsonObject) -> Actions:
         """As with `exec`, naming a provider has the model and its effort come from the settings, not the rollout."""
         provider = params["config"].get("model_provider") or as_object(read.get("thread")).get("modelProvider")
         thread = {"threadId": self._resumed, "modelProvider": provider, "excludeTurns": True}
-        yield self._step("thread/resume", params | thread, self._opened)
-
-    def _opened(self, opened: JsonObject) -> Actions:
-        return self._start_turn(opened)
+        yield self._step("thread/resume", params | thread, self._start_turn)
 
     def _start_turn(self, opened: JsonObject) -> Actions:
+        self._opened = opened
         thread_id = self._asks.main_thread = as_text(as_object(opened.get("thread")).get("id"))
         self.spending.model = as_text(opened.get("model")) or self.seen.model
         yield self._emit({"type": "thread.started", "thread_id": thread_id}, 0)
@@ -199,7 +198,7 @@ class ServerProtocol(CodexProtocol):
                 self._early.append((method, params))
             return
         is_subagents = params.get("threadId") not in (None, self.native_id)
-        if is_subagents or method == "thread/goal/updated":  # Either would keep the server at work after the turn.
+        if is_subagents or method in _OUTLASTING:
             self.may_stay = False
         if is_subagents:
             yield Emit(None, [])  # A subagent at work shows that the agent is not idle.
@@ -211,6 +210,9 @@ class ServerProtocol(CodexProtocol):
             item = as_object(params.get("item"))  # A background command or a subagent may end at any moment.
             if method == "item/completed" and item.get("type") in ("userMessage", "agentMessage"):
                 self._is_steer_unanswered = bool(item.get("clientId"))
+                self._unreceived.discard(as_text(item.get("clientId")))
+            elif method == _COUNTS:
+                self._counts = params
             yield from self._print(method, params, at_ms)
         if not self._is_stopping:  # An interrupt ends every open question, which needs no warning.
             yield from self._asks.follow(method, params)
@@ -233,33 +235,23 @@ class ServerProtocol(CodexProtocol):
         yield from self._print("turn/completed", completed, 0)
         is_cut = self._is_put_off or self._is_stopping
         yield from (dropped := [] if is_cut else list(self._asks.withdraw_all()))
-        is_clean = self.seen.completed and not (is_cut or dropped or self.seen.open_calls)
-        yield from self._leave_thread() if self.may_stay and is_clean else self._close()
-
-    def _leave_thread(self) -> Actions:
-        self._is_stopping = self._is_leaving_thread = True
-        yield self._rpc.request("thread/unsubscribe", {"threadId": self.native_id}, otherwise=self._close)
-        yield SetTimer(EXIT_SECONDS)
-
-    def _follow_close(self, method: str, line: JsonObject) -> Actions:
-        """By the time that it says `thread/closed`, Codex has written the rollout and given up its locks."""
-        if not method:
-            yield from self._rpc.receive(line)
-        elif method == "thread/closed" and as_object(line.get("params")).get("threadId") == self.native_id:
-            self._has_left_thread = True
-        if self._has_left_thread and self._rpc.is_idle:  # The next turn numbers its requests anew.
-            yield from [Finished(self._success())] if self.may_stay else self._close()
+        has_loose_ends = dropped or self.seen.open_calls or self._unreceived or not self._rpc.is_idle
+        if self.may_stay and self.seen.completed and not (is_cut or has_loose_ends):
+            self._is_stopping = self._is_closed = self._is_idle = True
+            yield Finished(self._success())
+        else:
+            yield from self._close()
 
     def _print(self, method: str, params: JsonObject, at_ms: int) -> Actions:
         for line, call_id in self._lines.of(method, params):
-            if method in _SAID_AT_START:
+            if method in _WARNINGS:  # A further turn might not repeat it.
                 self.may_stay = False
             yield Emit(line, self._asks.labelled(self._emit(line, at_ms).frames, call_id))
 
     def _send_steers(self) -> Actions:
         """A message that Codex refuses, or still holds when it is interrupted, leaves no mark and is not acted on."""
         while self._unsent and self._turn_id and not (self._is_put_off or self._is_handing_over or self._is_stopping):
-            message = self._unsent.pop(0)
+            self._unreceived.add((message := self._unsent.pop(0)).id)
             params = {"threadId": self.native_id, "expectedTurnId": self._turn_id, "clientUserMessageId": message.id}
             yield self._rpc.request("turn/steer", params | {"input": steering.items(message, self._launch.cwd)})
 
@@ -281,7 +273,6 @@ class ServerProtocol(CodexProtocol):
     def _close(self, _error: str = "") -> Actions:
         """At the end of its input the server shuts its threads down. Left alone, it would pursue their goals."""
         was_stopping, self._is_stopping, self._is_closed = self._is_stopping, True, True
-        self.may_stay = False
         yield SendAndClose(b"")
         if not was_stopping:
             yield SetTimer(EXIT_SECONDS)
@@ -295,24 +286,30 @@ class ServerProtocol(CodexProtocol):
 
 
 class WarmProtocol(ServerProtocol):
-    """A further turn on a server. Its thread is resumed before the prompt, so that a new server can still take over."""
+    """A further turn on a server whose thread is still open."""
 
-    def __init__(self, turn: ResolvedTurn, launch: Launch) -> None:
+    def __init__(self, turn: ResolvedTurn, launch: Launch, earlier: ServerProtocol) -> None:
         super().__init__(turn, launch, may_stay=True)
-        self._thread: JsonObject | None = None
+        self._opened, self._counts = earlier._opened, earlier._counts
+        self._is_ready = False
+
+    @property
+    def grace_seconds(self) -> float:
+        return 0
 
     def start(self) -> Actions:
-        # This makes the server forget the skills that it has read, and costs less than `skills/list`.
-        yield self._step("skills/extraRoots/set", {"extraRoots": []}, self._find_hook)
+        """The request makes the server forget the skills that it has read, and its answer shows that it is alive."""
+        yield from self.receive({"method": _COUNTS, "params": self._counts}, 0)  # A resume would tell of these.
+        yield self._step("skills/extraRoots/set", {"extraRoots": []}, self._ready)
 
     def exited(self, exit: Exit) -> Actions:
-        if self._thread is None:
+        if not self._is_ready:
             raise self._failure or exit.failure("codex", AgentStartFailed)
         return super().exited(exit)
 
-    def _opened(self, opened: JsonObject) -> Actions:
-        self._thread = opened
+    def _ready(self, _: JsonObject) -> Actions:
+        self._is_ready = True
         yield Ready()
 
     def _begin(self) -> Actions:
-        return self._start_turn(self._thread or {})
+        return self._start_turn(self._opened)

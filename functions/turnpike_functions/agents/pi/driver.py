@@ -1,6 +1,8 @@
 """pi's driver: where its CLI and its login are, and how a process is started for a turn."""
 
 import os
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -8,9 +10,11 @@ from turnpike_core.agents.pi.contract import PiConfig
 from turnpike_core.contract.agent import AgentConfig
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import AgentStartFailed
+from turnpike_core.runtime.files import read_regular
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted
+from turnpike_core.values.units import MiB
 from turnpike_functions.agents.borrowed import Borrowed, Renaming
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared, version_of
 from turnpike_functions.agents.needs import CliNeeds
@@ -24,6 +28,13 @@ from turnpike_functions.turn.resolve import ResolvedTurn
 
 _EXTENSION = Path(__file__).with_name("extension.js")
 _GATE = Path(__file__).with_name("gate.js")
+_MAX_MODELS_BYTES = 64 * MiB
+
+
+@dataclass(frozen=True)
+class PiProgram(Program):
+    models: bytes = field(default=b"", repr=False)
+    """The `models.json` that it starts with. After a reload, pi would use the old one for one more turn."""
 
 
 class PiDriver(Driver):
@@ -92,9 +103,10 @@ class PiDriver(Driver):
         return await in_thread(self._prepare, turn, await job.make_scratch())
 
     async def prepare_again(self, turn: ResolvedTurn, job: Job, used: Program) -> Program | None:
+        assert isinstance(used, PiProgram)
         if self.is_sandboxed:  # pi is about to load its extensions again.
             await in_thread(self.reset_home)
-        return used
+        return used if await in_thread(self._models, Setup.of(turn)) == used.models else None
 
     def _prepare(self, turn: ResolvedTurn, scratch: Path) -> Program:
         setup, warnings = Setup.of(turn), []
@@ -113,7 +125,13 @@ class PiDriver(Driver):
             (context := scratch / "iii-context.md").write_text(setup.iii_context, "utf-8", "replace")
             argv += ["--turnpike-iii-context", str(context)]
         variables = self._variables(self._agent_dir(setup.agent_dir), scratch)
-        return Program(Command(argv, turn.cwd, variables | setup.bus), PiProtocol(setup, turn, warnings))
+        command = Command(argv, turn.cwd, variables | setup.bus)
+        return PiProgram(command, PiProtocol(setup, turn, warnings), models=self._models(setup))
+
+    def _models(self, setup: Setup) -> bytes:
+        with suppress(OSError):  # A file that cannot be read is left for pi to complain of.
+            return read_regular(self._agent_dir(setup.agent_dir) / "models.json", _MAX_MODELS_BYTES)
+        return b""
 
     def _variables(self, agent_dir: Path, scratch: Path) -> dict[str, str]:
         return {self.entry.home_variable: str(agent_dir), "TMPDIR": str(scratch / "tmp")}

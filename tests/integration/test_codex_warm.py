@@ -1,0 +1,133 @@
+"""When Codex's app-server serves a further turn, and what it holds meanwhile."""
+
+import fcntl
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from tests.harness.agents import Listener
+from tests.harness.media import PNG
+from tests.integration.codex_rig import Judge, program
+from tests.integration.codex_rig import rig as rig  # the fixture
+from turnpike_core.errors import TurnFailed
+from turnpike_dev.model import script
+from turnpike_functions.agents.protocol import Deny
+
+
+async def first_turn(rig, prompt="hi", listener=None, **fields):
+    """The process, which is left running, and a turn like its first."""
+    process = await rig.start(turn := rig.resolve(prompt, **fields))
+    assert (await process.run(turn, listener)).outcome.is_success
+    return process, lambda prompt="hi", **more: rig.resolve(prompt, native_id=process.native_id, **fields | more)
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+async def test_each_turn_has_its_own_gate_images_schema_and_skills(rig, model):
+    def write_instructions(word):
+        for folder in (rig.cwd / ".agents", rig.driver.home, rig.driver.home.parent / ".agents"):
+            name = f"skill-{len(str(folder))}"
+            write(folder / "skills" / name / "SKILL.md", f"---\nname: {name}\ndescription: {word}\n---\n")
+        write(rig.driver.home / "AGENTS.md", word)
+
+    write_instructions("QUINCE")
+    process, again = await first_turn(rig, script({"shell": "true"}), first := Judge(), is_gated=True)
+    write_instructions("MEDLAR")
+    request = {"images": [f"data:image/png;base64,{PNG}"], "output_schema": {"type": "object"}}
+    assert await rig.keeps(process, turn := again(script({"shell": "touch denied"}), request=request))
+    outcome = (await process.run(turn, second := Judge(lambda asked: Deny("no")))).outcome
+
+    assert (first.calls, second.calls) == tuple([("codex::shell", {"command": c})] for c in ("true", "touch denied"))
+    assert ([warning.code for warning in outcome.warnings], (rig.cwd / "denied").exists()) == (["tool_denied"], False)
+    assert [model.requests[-1].text.count(words) for words in ("MEDLAR", '"input_image"', "json_schema")] == [4, 1, 1]
+
+    assert await rig.keeps(process, turn := again())
+    outcome = (await process.run(turn, heard := Listener())).outcome
+    assert (outcome.warnings, outcome.usage["input_tokens"], outcome.tokens["input_tokens"]) == ([], 500, 100)
+    assert [line["type"] for line in heard.lines] == [
+        "thread.started",
+        "turn.started",
+        "item.completed",
+        "turn.completed",
+    ]
+    assert (heard.lines[2]["item"]["id"], "json_schema" in model.requests[-1].text) == ("item_0", False)
+
+
+async def test_whatever_an_open_thread_would_not_take_in_starts_a_new_process(rig):
+    process, again = await first_turn(rig)
+    home, rollout = rig.driver.home, rig.rollout(process.native_id)
+    stored = rollout.read_bytes()
+
+    async def is_kept(turn):
+        return process.suits(turn) and bool(await rig.driver.prepare_again(turn, rig.job, process._program))
+
+    rig.configure_home('[projects."/another/session"]\ntrust_level = "trusted"\n')
+    assert await is_kept(again())
+    (rig.cwd / "work-of-the-agent").touch()
+    requests = [
+        {"sandbox_mode": "read-only"},
+        {"reasoning_effort": "high"},
+        {"codex_config": {"model_verbosity": "low"}},
+    ]
+    for fields in (
+        *({"request": request} for request in (*requests, {"additional_directories": ["more"]})),
+        *({"model": "gpt-5.4"}, {"cwd": rig.root}, {"is_gated": True}, {"continuing": True}, {"iii_context": "BUS"}),
+    ):
+        assert not await is_kept(again(**fields)), fields
+    assert not await is_kept(replace(again(), native_id=None))
+    assert not await is_kept(again())  # The rollout has been told of the iii context, and now of its withdrawal.
+    rollout.write_bytes(stored)
+
+    for path in (
+        *(rig.cwd / name for name in ("AGENTS.md", "../AGENTS.override.md", ".codex/rules/a.rules", ".git/HEAD")),
+        *(home / name for name in ("auth.json", ".env", "hooks.json", "rules/a.rules", "../.bashrc")),
+    ):
+        write(path, "")
+        assert not await is_kept(again()), path
+        path.unlink()
+        if not any(path.parent.iterdir()):
+            path.parent.rmdir()
+        assert await is_kept(again()), path
+    settings = (home / "config.toml").read_text()
+    write(home / "config.toml", f'model_verbosity = "low"\n{settings}')
+    assert not await is_kept(again())
+    write(home / "config.toml", settings)
+    assert await is_kept(again())
+
+    shutil.copy(rollout, rig.root / "restored").replace(rollout)
+    assert not await is_kept(again())
+
+
+async def test_a_paused_process_keeps_nobody_from_its_home_or_its_thread_and_may_die_as_it_wakes(rig):
+    process, again = await first_turn(rig)
+    (paused := rig.cli()).suspend()
+    assert process.reusable
+
+    other = await rig.start(again())
+    assert (await other.run(again())).outcome.result == "reply 2"
+
+    assert other.suits(again())
+    rig.cli().kill()
+    with pytest.raises(TurnFailed, match="SIGKILL"):
+        await other.renew(rig.driver, again())
+    rig.configure(idle_seconds=0.1)
+    with pytest.raises(TimeoutError):
+        await process.renew(rig.driver, again())
+    assert paused.is_running()
+
+
+@pytest.mark.parametrize("what", ["a script", "a lock on the home"])
+async def test_a_process_is_not_kept_with_work_that_would_outlast_its_turn(rig, what):
+    if what == "a script":
+        waiting = '// @exec: {"yield_time_ms": 1}\nawait new Promise((done) => setTimeout(done, 600_000))'
+        process, _ = await first_turn(rig, script(program(waiting), {"text": "done"}), model="gpt-6-sol")
+    else:
+        write(lock := rig.driver.home / ".tmp" / "plugins.sync.lock", "")
+        with lock.open() as held:
+            fcntl.flock(held, fcntl.LOCK_EX)
+            process, _ = await first_turn(rig)
+    assert (process.protocol._is_idle, process.reusable) == (True, False)
