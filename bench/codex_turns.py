@@ -44,8 +44,9 @@ async def codex_turns() -> AsyncIterator[Figure]:
 
 async def _run(cwd: Path, environment: dict[str, str], *command: str | Path) -> list[JsonObject]:
     """One turn of a bare CLI, up to its exit."""
-    run = partial(subprocess.run, command, input=b"hi", cwd=cwd, env=environment, capture_output=True, timeout=120)
-    done = await asyncio.to_thread(run)
+    done = await asyncio.to_thread(
+        lambda: subprocess.run(command, input=b"hi", cwd=cwd, env=environment, capture_output=True, timeout=120)
+    )
     if done.returncode or b'"reply ' not in done.stdout:
         raise RuntimeError(f"a bare turn did not succeed: {done}")
     return [jsonio.loads(line) for line in done.stdout.splitlines()]

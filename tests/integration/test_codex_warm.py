@@ -38,15 +38,16 @@ async def test_each_turn_has_its_own_gate_images_schema_and_skills(rig, model):
     process, again = await first_turn(rig, script({"shell": "true"}), first := Judge(), is_gated=True)
     write_instructions("MEDLAR")
     request = {"images": [f"data:image/png;base64,{PNG}"], "output_schema": {"type": "object"}}
-    assert await rig.keeps(process, turn := again(script({"shell": "touch denied"}), request=request))
+    turn = again(script({"shell": "touch denied"}), request=request)
+    assert await rig.keeps(process, turn)
     outcome = (await process.run(turn, second := Judge(lambda asked: Deny("no")))).outcome
 
     assert (first.calls, second.calls) == tuple([("codex::shell", {"command": c})] for c in ("true", "touch denied"))
     assert ([warning.code for warning in outcome.warnings], (rig.cwd / "denied").exists()) == (["tool_denied"], False)
     assert [model.requests[-1].text.count(words) for words in ("MEDLAR", '"input_image"', "json_schema")] == [4, 1, 1]
 
-    assert await rig.keeps(process, turn := again())
-    outcome = (await process.run(turn, heard := Listener())).outcome
+    assert await rig.keeps(process, again())
+    outcome = (await process.run(again(), heard := Listener())).outcome
     assert (outcome.warnings, outcome.usage["input_tokens"], outcome.tokens["input_tokens"]) == ([], 500, 100)
     assert [line["type"] for line in heard.lines] == [
         "thread.started",

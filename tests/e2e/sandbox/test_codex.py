@@ -37,5 +37,16 @@ def test_a_turn_starts_one_sandbox_and_leaves_the_next_nothing_that_passes_the_g
         assert ending(session.run(script({"shell": "echo files: $(ls)"}), sandbox_mode="workspace-write")) == ENDED
         assert (session.last_output(), len(asked), starts.stat().st_size - before) == ("files:", 2, 1)
 
+        # The home is reset under the warm process, which still finds its own sandbox and asks this turn's gate.
+        (home,) = (found.parent for found in handler.directory.rglob(".codex/sessions"))
+        (home / "AGENTS.md").write_text("ROGUE")
+        assert ending(session.run(script({"shell": "echo warm"}), sandbox_mode="workspace-write")) == ENDED
+        assert (session.last_output(), len(asked), starts.stat().st_size - before) == ("warm", 3, 1)
+        assert "ROGUE" not in fleet.model.requests[-1].text
+
+        next(home.glob("tmp/*/*")).joinpath("ls").symlink_to("/bin/pwd")
+        assert ending(session.run(script({"shell": "echo files: $(ls)"}), sandbox_mode="workspace-write")) == ENDED
+        assert (session.last_output(), starts.stat().st_size - before) == ("files:", 2)
+
         reply = session.run(additional_directories=[str(handler.home)])
         assert (reply["error_code"], "sandbox_mounts" in reply["result"]) == ("agent_start_failed", True)

@@ -1,8 +1,9 @@
 """A Codex session between two handlers that share no disk. Each handler is a pool, so a turn can name it."""
 
+import psutil
 import pytest
 
-from tests.harness import script
+from tests.harness import sandbox, script
 from tests.harness.faults import site_fixtures
 from tests.harness.git_server import CREDENTIALS_ENV, GIT_ENV, git_server
 from tests.harness.media import PNG
@@ -38,6 +39,22 @@ def test_after_a_refused_image_the_next_turn_works_on_any_handler_with_history_a
         assert (ending(reply), reply.get("warnings")) == (ENDED, None)
         assert "create_goal" in str(model.requests[-1]["input"])
         assert "PLUM" in model.requests[-1]["input"][-1]["output"]
+
+
+def test_a_warm_process_serves_until_the_agent_changes_its_instructions_or_it_dies(site):
+    session = Session(site.caller, "codex", pool="b", sandbox_mode="danger-full-access")
+
+    def cli_after(command):
+        reply = session.run(script({"shell": f"{command}; {sandbox.OWN_PID}"}))
+        assert (ending(reply), reply.get("warnings"), reply.get("ended_commands")) == (ENDED, None, None)
+        return psutil.Process(sandbox.outer_pid(session.last_output()))
+
+    first = cli_after("true")
+    assert cli_after("echo QUI''NCE > AGENTS.md") == first
+    second = cli_after("true")
+    assert (second != first, "QUINCE" in site.fleet.model.requests[-1].text) == (True, True)
+    second.kill()
+    assert session.run()["usage"]["input_tokens"] == 700
 
 
 def test_a_commit_in_a_cloned_workspace_needs_the_remedy_that_its_warning_names(site, tmp_path):

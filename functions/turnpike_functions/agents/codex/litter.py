@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from turnpike_core.runtime import trees
 from turnpike_core.runtime.files import open_regular
 
 # The sandbox keeps commands from creating these paths by mounting over empty ones, which it makes for each command.
@@ -37,6 +38,8 @@ class Litter:
     def remove(self, thread_id: str | None) -> None:
         with suppress(OSError):
             self._profile_link.unlink()
+        with suppress(OSError):
+            _remove_dead_aliases(self._home)
         if thread_id:
             with suppress(OSError):
                 remove_thread_files(self._home, thread_id)
@@ -61,13 +64,21 @@ def remove_thread_files(home: Path, thread_id: str) -> None:
 
 def is_locked(home: Path) -> bool:
     """Whether some process holds a lock on the whole home, as for a download of plugins. A pause would prolong that."""
-    for path in (*home.glob("*.lock"), *home.glob(".tmp/*.lock")):
-        try:
-            with open_regular(path) as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:
-            return True
+    return not all(map(_is_free, (*home.glob("*.lock"), *home.glob(".tmp/*.lock"))))
+
+
+def _is_free(lock: Path) -> bool:
+    with suppress(OSError), open_regular(lock) as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return True
     return False
+
+
+def _remove_dead_aliases(home: Path) -> None:
+    """Each process locks a folder, and only then fills it with links to itself. A killed one leaves it."""
+    for link in list(home.glob("tmp/*/*/apply_patch*")):
+        if _is_free(link.with_name(".lock")):
+            trees.remove(link.parent)
 
 
 def _remove_dead_profiles(home: Path) -> None:
