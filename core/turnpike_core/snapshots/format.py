@@ -80,7 +80,7 @@ def damage_report(blob: str) -> str:
 
 
 def stored_index(blob: str) -> str:
-    """The name of git's index of a large shared pack, which saves each reader from hashing every object again."""
+    """The name of git's index of a shared base's first pack, which saves a reader from hashing its objects again."""
     return f"{blob}.idx"
 
 

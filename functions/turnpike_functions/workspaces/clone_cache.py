@@ -19,6 +19,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.runtime.boundaries import boundary
 from turnpike_core.runtime.threads import in_thread
 from turnpike_core.runtime.trees import remove
+from turnpike_core.snapshots.format import EMPTY_TREE
 from turnpike_core.snapshots.git import GitFailed
 from turnpike_functions.disk import disk_usage
 from turnpike_functions.workspaces.handler_git import HandlerGit, ServerSilent, is_local
@@ -188,8 +189,12 @@ class _BareClone:
         """Fetch only what the seed lacks. Unless the origin's refs then reach all of it, nothing of it is kept."""
         if not (default := await self._default_branch()):  # The origin lets us in before anything is downloaded.
             return False
+        branch = default.removeprefix("refs/heads/")
+        hashes = "sha1" if all(len(tip) == len(EMPTY_TREE) for tip in seed.tips) else "sha256"
         try:
-            await self._local("init", "-q", "--bare", "--template=", f"--initial-branch={default.split('/', 2)[2]}")
+            await self._local(
+                "init", "--bare", "--template=", f"--initial-branch={branch}", f"--object-format={hashes}"
+            )
             if await seed.write(self.path):
                 # As no ref vouches for the seed yet, the fetch checks that none of the history is missing.
                 known = (f"--negotiation-tip={tip}" for tip in seed.tips)
