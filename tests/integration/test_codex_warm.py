@@ -12,7 +12,8 @@ from tests.integration.codex_rig import Judge, program
 from tests.integration.codex_rig import rig as rig  # the fixture
 from turnpike_core.errors import TurnFailed
 from turnpike_dev.model import script
-from turnpike_functions.agents.protocol import Deny
+from turnpike_functions.agents.protocol import Allow, Deny, Later
+from turnpike_functions.turn.prompts import Steer
 
 
 async def first_turn(rig, prompt="hi", listener=None, **fields):
@@ -27,7 +28,7 @@ def write(path, text):
     path.write_text(text)
 
 
-async def test_each_turn_has_its_own_gate_images_schema_and_skills(rig, model):
+async def test_each_turn_has_its_own_gate_images_schema_skills_and_messages(rig, model):
     def write_instructions(word):
         for folder in (rig.cwd / ".agents", rig.driver.home, rig.driver.home.parent / ".agents"):
             name = f"skill-{len(str(folder))}"
@@ -35,7 +36,8 @@ async def test_each_turn_has_its_own_gate_images_schema_and_skills(rig, model):
         write(rig.driver.home / "AGENTS.md", word)
 
     write_instructions("QUINCE")
-    process, again = await first_turn(rig, script({"shell": "true"}), first := Judge(), is_gated=True)
+    asking = {"is_gated": True, "waits_for_input": True}
+    process, again = await first_turn(rig, script({"shell": "true"}), first := Judge(), **asking)
     write_instructions("MEDLAR")
     request = {"images": [f"data:image/png;base64,{PNG}"], "output_schema": {"type": "object"}}
     turn = again(script({"shell": "touch denied"}), request=request)
@@ -56,6 +58,17 @@ async def test_each_turn_has_its_own_gate_images_schema_and_skills(rig, model):
         "turn.completed",
     ]
     assert (heard.lines[2]["item"]["id"], "json_schema" in model.requests[-1].text) == ("item_0", False)
+
+    def steer_then_put_off(asked):
+        if asked.args["command"] == "touch later":
+            return Later()
+        process.steer(Steer("id", again("ASIDE SLOE").spec))
+        return Allow()
+
+    turn = again(script({"shell": "true"}, {"shell": "touch later"}))
+    assert await rig.keeps(process, turn)
+    ending = await process.run(turn, Judge(steer_then_put_off))
+    assert (ending.unfinished, process.reusable, "SLOE" in model.requests[-1].text) == (True, False, True)
 
 
 async def test_whatever_an_open_thread_would_not_take_in_starts_a_new_process(rig):
