@@ -53,8 +53,9 @@ def test_a_warm_process_serves_until_the_agent_changes_its_instructions_or_it_di
     assert cli_after("echo QUI''NCE > AGENTS.md") == first
     second = cli_after("true")
     assert (second != first, "QUINCE" in site.fleet.model.requests[-1].text) == (True, True)
+    assert cli_after("true") == second
     second.kill()
-    assert session.run()["usage"]["input_tokens"] == 700
+    assert session.run()["usage"]["input_tokens"] == 900
 
 
 def test_a_commit_in_a_cloned_workspace_needs_the_remedy_that_its_warning_names(site, tmp_path):

@@ -28,7 +28,6 @@ from turnpike_functions.agents.codex.server import ServerProtocol, WarmProtocol
 from turnpike_functions.agents.databases import Copies
 from turnpike_functions.agents.driver import Driver, Program, not_to_be_shared, shown_or_refused
 from turnpike_functions.hosts.base import Command, Job
-from turnpike_functions.hosts.grant import Grant
 from turnpike_functions.turn.resolve import ResolvedTurn
 
 _SOCKET = "gate"
@@ -98,7 +97,8 @@ class CodexDriver(Driver):
         found = await login.find(cli, configured, self.home, self.environment, job)
         uses_server = await self._uses_server(options, cli, found, job)
         blank_state = await self._probes.blank_state.answer(cli, job) or {}
-        await self._share_skills(cli, job)
+        if skills := await self._share_skills(cli, job):
+            job.grant.needs = replace(job.grant.needs, programs=[*job.grant.needs.programs, skills])
         scratch, tag = await job.make_scratch(), job.tree.environment()
         baseline, inputs, litter = await in_thread(self._lay_out, options, job, scratch)
         has_rows = await in_thread(self._write_state, turn, inputs.state, blank_state)
@@ -165,9 +165,10 @@ class CodexDriver(Driver):
         for_any_turn = replace(launch, images=[], output_schema=None, refusal="")
         return Basis(cli, configured, for_any_turn, turn.bus_variables, turn.is_gated, files) if files else None
 
-    async def _share_skills(self, cli: Installation, job: Job) -> None:
-        if self.is_sandboxed and cli.is_pinned and (skills := await self._probes.own_skills(cli, job)):
-            await in_thread(_link_skills, skills, self.home, job.grant)
+    async def _share_skills(self, cli: Installation, job: Job) -> Path | None:
+        """Link a sandbox's home to the handler's copy of Codex's own skills, which is returned."""
+        skills = await self._probes.own_skills(cli, job) if self.is_sandboxed and cli.is_pinned else None
+        return skills and await in_thread(_link_skills, skills, self.home)
 
     async def _uses_server(self, options: CodexOptions, cli: Installation, found: login.Login, job: Job) -> bool:
         """Raises `AgentStartFailed` if the turn is gated and the CLI offers only `exec`."""
@@ -219,12 +220,13 @@ def _priced(options: CodexOptions, model: str) -> CodexOptions:
     return replace(options, turn=replace(options.turn, model=model))
 
 
-def _link_skills(skills: Path, home: Path, grant: Grant) -> None:
+def _link_skills(skills: Path, home: Path) -> Path | None:
     """Unpacking these and deleting them again would add a fiftieth to each turn's CPU time."""
-    if skills.is_dir():
-        (link := home / probes.OWN_SKILLS).parent.mkdir(exist_ok=True)
-        link.symlink_to(skills)
-        grant.needs = replace(grant.needs, programs=[*grant.needs.programs, skills])
+    if not skills.is_dir():
+        return None
+    (link := home / probes.OWN_SKILLS).parent.mkdir(exist_ok=True)
+    link.symlink_to(skills)
+    return skills
 
 
 def _note_losses(protocol: CodexProtocol, options: CodexOptions, configured: Configured, *, has_rows: bool) -> None:
