@@ -8,6 +8,7 @@ import click
 
 from bench import (
     agent_turns,
+    codex_turns,
     day,
     events,
     forks,
@@ -18,6 +19,7 @@ from bench import (
     scale,
     sharing,
     snapshots,
+    starts,
     storage,
     waiting,
 )
@@ -26,6 +28,9 @@ from turnpike_core.runtime.cancellation import keep_cancellations
 
 GROUPS: dict[str, Callable[[], AsyncIterator[Figure]]] = {
     "agent": agent_turns.agent_turns,
+    "codex": codex_turns.codex_turns,
+    "starts": starts.starts,
+    "repositories": sharing.repositories,
     "sandbox": sandbox.sandbox,
     "noop": overhead.noop_turns,
     "events": events.events,
