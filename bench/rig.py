@@ -79,7 +79,7 @@ async def rig(*, neighbours: bool = False, **settings: object) -> AsyncIterator[
         fleet.add_nats()
         bus = fleet.add_bus(options=BusOptions(streams=neighbours, state=neighbours))
         await asyncio.to_thread(fleet.wait_ready)
-        fleet.settings |= {"log_level": "warning", "drain_seconds": 2, **settings}
+        fleet.settings |= {"log_level": "warning", "drain_seconds": 2, "spare_processes": 0, **settings}
         relay = fleet.add_relay()
         await asyncio.to_thread(fleet.wait_ready)
         async with Link.open(Settings(engine_url=bus.url), "bench") as link:

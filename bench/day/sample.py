@@ -31,7 +31,7 @@ class Costs:
 async def measure(sessions: list[Session]) -> Costs:
     names, calls = [f"s{number}" for number in range(len(sessions))], sum(map(calls_in, sessions))
     async with rig(neighbours=True) as ours:
-        settings = {"agents": "claude", "slots": len(names), "warm_processes": len(names), "spare_processes": 0}
+        settings = {"agents": "claude", "slots": len(names), "warm_processes": len(names)}
         handler = ours.fleet.add_scripted_handler("handler", ours.add_model(), settings)
         await ours.ready()
         pieces, before = _Pieces(ours.cwd), await redis_bytes(ours)

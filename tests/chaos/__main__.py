@@ -13,7 +13,7 @@ import click
 from tests.chaos.checker import check
 from tests.chaos.history import History
 from tests.chaos.nemesis import KINDS_FOR
-from tests.chaos.plan import draw
+from tests.chaos.plan import SESSION_TURNS, draw
 from tests.chaos.run import run
 from tests.chaos.summary import summary, untested
 from tests.harness import sandbox
@@ -33,6 +33,13 @@ from tests.harness.tools import installed_agents
 )
 @click.option("--agent", "agents", multiple=True, type=click.Choice(installed_agents()), help="Use only these agents.")
 @click.option("--callers", type=click.IntRange(1), default=8, help="Sessions under way at once.")
+@click.option(
+    "--session-turns",
+    type=(click.IntRange(1), click.IntRange(1)),
+    default=SESSION_TURNS,
+    metavar="LEAST MOST",
+    help="Short sessions have more first turns, and so take spare processes.",
+)
 @click.option("--handlers", type=click.IntRange(2), default=3)
 @click.option(
     "--isolation",
@@ -42,7 +49,7 @@ from tests.harness.tools import installed_agents
 )
 @click.option("--keep", is_flag=True, help="Keep the history and the logs of a run that passes, too.")
 @click.option("--check", "saved", type=click.File(), help="Run nothing, and check this history again.")
-def main(seed, turns, faults, only, servers, agents, callers, handlers, isolation, keep, saved):
+def main(seed, turns, faults, only, servers, agents, callers, session_turns, handlers, isolation, keep, saved):
     """Run Turnpike under faults and check its promises. Exits with 1 if one was broken, or 3 if P11 went untested."""
     if saved:
         sys.exit(_report(History.model_validate_json(saved.read())))
@@ -56,7 +63,7 @@ def main(seed, turns, faults, only, servers, agents, callers, handlers, isolatio
     seed = random.randrange(1_000_000) if seed is None else seed
     directory = Path(tempfile.mkdtemp(prefix="chaos-"))
     click.echo(f"Seed {seed}, in {directory}", err=True)
-    plan = draw(seed, turns, faults, only or kinds, callers, agents or installed_agents())
+    plan = draw(seed, turns, faults, only or kinds, callers, agents or installed_agents(), sorted(session_turns))
     shape = {"callers": callers, "handlers": handlers, "servers": servers, "isolation": isolation}
     history = run(plan, directory, **shape, progress=_show_progress)
     status = _report(history)

@@ -2,14 +2,13 @@
 
 import itertools
 import random
-from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel
 
 from turnpike_core.agents import AGENTS
 
-_SESSION_TURNS = (8, 24)
+SESSION_TURNS = (8, 24)
 _MOVES = {"run": 50, "start": 14, "twice": 6, "enqueue": 7, "interrupt": 4, "stop": 4, "intrude": 4}
 _WITH_PEOPLE = {"ask": 12, "steer": 12}
 _RESTORES = {"fork": 10, "rewind": 9, "bequeath": 4}
@@ -139,12 +138,12 @@ class Plan(BaseModel):
         return sorted({"claude", *(session.agent for session in self.sessions)})
 
 
-def draw(seed: int, turns: int, faults: int, kinds: Sequence[str], callers: int, agents: Sequence[str]) -> Plan:
+def draw(seed, turns, faults, kinds, callers, agents, session_turns=SESSION_TURNS):
     dice, sessions, left = random.Random(seed), [], turns
     rota = itertools.cycle(agent for agent in _ROTA if agent in agents)
     ids = (f"s{number}" for number in itertools.count())
     while left > 0:
-        length = min(dice.randint(*_SESSION_TURNS), left, -(-turns // callers))
+        length = min(dice.randint(*session_turns), left, -(-turns // callers))
         drawing = _Drawing(dice, ids, agent := next(rota), cloned=len(sessions) % 3 != 1)
         if takes_people(agent) and all(session.agent != agent for session in sessions):
             drawing.meet_people()
