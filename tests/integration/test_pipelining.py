@@ -2,17 +2,19 @@
 
 import asyncio
 import socket
+import uuid
 
 import pytest
 from redis import exceptions
 from redis.asyncio import Redis
 
+from tests.harness.waiting import until
 from turnpike_core.store.pipelining import Pipelining
 
 
 @pytest.fixture
 async def client(redis_url):
-    async with Redis.from_url(redis_url) as client:
+    async with Redis.from_url(redis_url, socket_timeout=None) as client:
         yield client
 
 
@@ -28,6 +30,30 @@ async def test_commands_of_one_moment_share_a_connection_and_each_gets_its_own_r
     dropped.cancel()
     _, one, other, error = await asyncio.gather(*tasks, return_exceptions=True)
     assert (one, type(error), await kept) == (other, exceptions.ResponseError, b"kept")
+
+
+async def test_the_reply_to_a_caller_that_has_left_goes_to_no_other(client):
+    commands = ("PING",), ("PING",), ("BLPOP", key := uuid.uuid4().hex, 0), ("ECHO", "kept")
+    *answered, left, kept = send_together(Pipelining(), client, *commands)
+    await asyncio.gather(*answered)
+    left.cancel()
+    await client.rpush(key, "late")
+    assert await kept == b"kept"
+
+
+async def test_a_connection_is_given_up_once_all_its_callers_have_left(client):
+    pipelining, commands = Pipelining(), (("PING",), ("PING",), ("BLPOP", uuid.uuid4().hex, 0))
+    *answered, left = send_together(pipelining, client, *commands)
+    await asyncio.gather(*answered)
+    left.cancel()
+    await until(lambda: not client.connection_pool._in_use_connections)
+    assert await pipelining.execute(client, "ECHO", "next", alone=True) == b"next"
+
+
+async def test_a_lost_connection_fails_only_the_commands_that_have_no_reply(client):
+    tasks = send_together(Pipelining(), client, ("PING",), ("ECHO", "before"), ("QUIT",), ("ECHO", "after"))
+    _, before, _, after = await asyncio.gather(*tasks, return_exceptions=True)
+    assert (before, type(after)) == (b"before", exceptions.ConnectionError)
 
 
 @pytest.fixture

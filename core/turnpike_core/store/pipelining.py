@@ -41,13 +41,17 @@ class Pipelining:
             reply.cancel()  # Otherwise an error that came with a cancellation would be logged as unseen.
 
     async def close(self) -> None:
-        await self._sending.cancel()
         self._due.clear()
+        await self._sending.cancel()
         for reply in self._awaited:
             _settle(reply, ConnectionError("the client was closed"))
 
     async def _send_due(self, redis: Redis) -> None:
-        await _exchange(redis, self._due.pop(redis))
+        """This ends with its last caller, since only callers are counted against the connections and the memory."""
+        batch, task = self._due.pop(redis), asyncio.current_task()
+        assert task
+        asyncio.gather(*batch, return_exceptions=True).add_done_callback(lambda _: task.cancel())
+        await _exchange(redis, batch)
 
 
 async def _exchange(redis: Redis, batch: _Batch) -> None:
