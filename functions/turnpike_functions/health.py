@@ -19,6 +19,7 @@ from turnpike_core.config.config_file import Configuration
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.errors import AgentStartFailed, StoredDataDamaged, StoreUnavailable
 from turnpike_core.runtime.tasks import Background, together
+from turnpike_core.runtime.threads import detached
 from turnpike_core.store import Store
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_functions.agents.driver import Driver
@@ -92,7 +93,7 @@ class Health:
             if configuration is self._in_force:  # After a change meanwhile, the next check stays due.
                 self._schedule(agent)
         folders = self._folders if self._host.isolates else [*self._folders, self._drivers[agent].home]
-        on_disk = await asyncio.to_thread(disk_problem, folders, self._min_free)
+        on_disk = await detached(lambda: disk_problem(folders, self._min_free))
         problem = self._own[agent] or on_disk
         if problem != self.problems.get(agent):
             if problem:

@@ -1,6 +1,8 @@
 """A health check runs the agent's CLI, and may take minutes. A turn that waits for one can still be ended."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -83,6 +85,24 @@ async def test_a_new_handler_takes_one_agents_turns_while_it_still_checks_anothe
 
     presence = await until(once_it_takes_turns)
     assert (presence.agents, presence.problems) == (["codex"], {"claude": NOT_CHECKED})
+
+
+async def test_a_dead_mount_does_not_take_the_threads_that_look_up_servers(deployment, monkeypatch):
+    stuck, mounted = threading.Event(), threading.Event()
+
+    def look_at_the_disk(folders, min_free):
+        stuck.set()
+        mounted.wait()
+
+    monkeypatch.setattr("turnpike_functions.health.disk_problem", look_at_the_disk)
+    (loop := asyncio.get_running_loop()).set_default_executor(ThreadPoolExecutor(1))
+    handler = asyncio.create_task(deployment.add_handler("new", refuse_the_login))
+    try:
+        await until(stuck.is_set)
+        await until(lambda: loop.getaddrinfo("127.0.0.1", None))
+    finally:
+        mounted.set()
+        await handler
 
 
 async def test_max_duration_ms_ends_the_turn_with_the_failure_of_its_start(deployment):
