@@ -43,7 +43,10 @@ async def starts(rounds: int = 15) -> AsyncIterator[Figure]:
 
 
 async def _new_handler(ours: Rig, url: str, rounds: int) -> Figure:
-    """Each process has a new home, and each handler an empty `data_dir`. Neither side's exit is timed."""
+    """Each process has a new home, and each handler an empty `data_dir`. Neither Python process's exit is timed.
+
+    The baseline replies as the stock worker does, when `query()` has ended, which is after its CLI has exited.
+    """
     names, homes = (f"new-{n}" for n in itertools.count()), (f"sdk-{n}" for n in itertools.count())
 
     async def handler() -> float:

@@ -1,4 +1,7 @@
-"""A simulated pool of handlers, which follows `/load` as the chart has KEDA and Kubernetes do. No service runs."""
+"""A simulated pool of handlers, which follows `/load` as the chart has KEDA and Kubernetes do. No service runs.
+
+Unlike the chart's, this pool has no `maxReplicas`, and a node is always there for a new pod.
+"""
 
 import math
 import random

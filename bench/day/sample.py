@@ -1,4 +1,7 @@
-"""What some of the day's sessions cost when they really run, on Claude Code against a scripted model."""
+"""What some of the day's sessions cost when they really run, on Claude Code against a scripted model.
+
+They run without their pauses and approvals.
+"""
 
 import asyncio
 import itertools
@@ -6,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.day.workload import Call, Session, calls_in
+from bench.day.workload import DAY, Call, Session, calls_in
 from bench.rig import Rig, family, rig
 from bench.storage import archive, python_source, redis_bytes
 from bench.usage import Parts, usage_of
@@ -32,6 +35,7 @@ async def measure(sessions: list[Session]) -> Costs:
     names, calls = [f"s{number}" for number in range(len(sessions))], sum(map(calls_in, sessions))
     async with rig(neighbours=True) as ours:
         settings = {"agents": "claude", "slots": len(names), "warm_processes": len(names)}
+        settings["warm_seconds"] = DAY  # Each CLI must still be there to be measured when the last session ends.
         handler = ours.fleet.add_scripted_handler("handler", ours.add_model(), settings)
         await ours.ready()
         pieces, before = _Pieces(ours.cwd), await redis_bytes(ours)
