@@ -35,11 +35,12 @@ async def test_the_model_and_its_commands_get_from_a_spare_what_they_get_from_a_
 
     async def seen_from(process):
         rig.model.reset()
-        await process.run(turn)
+        await process.run(turn, listener := Listener())
+        (mode,) = (line["permissionMode"] for line in listener.lines if line.get("subtype") == "init")
         variables = dict(entry.split("=", 1) for entry in (rig.root / "env").read_text().split("\0")[:-1])
         assert variables.pop("III_AGENT_TAG") == rig.job.tree.environment()["III_AGENT_TAG"]
         del variables["CLAUDE_CODE_MESSAGING_TOKEN"]
-        seen = json.dumps([rig.model.requests[0], variables], indent=1, sort_keys=True)
+        seen = json.dumps([rig.model.requests[0], mode, variables], indent=1, sort_keys=True)
         for own in (process.native_id, str(rig.scratch), f'"{process.pid}"', f"/{process.pid}.sock"):
             seen = seen.replace(own, "")
         return seen
@@ -77,13 +78,17 @@ async def test_a_spare_that_refuses_its_session_says_why_and_leaves_nothing(rig)
     assert (left - {"backups", "plugins"}, rig.scratch.exists(), rig.model.requests) == (set(), False, [])
 
 
-async def test_a_spare_that_never_answers_is_ended(rig, monkeypatch):
-    monkeypatch.setattr("turnpike_functions.running_agent._ASSIGN_SECONDS", 0.01)
+@pytest.mark.parametrize(
+    ("our_seconds", "turns_seconds", "error"), [(0, None, AgentStartFailed), (60, 0, TimeoutError)]
+)
+async def test_a_silent_spare_is_ended_in_time_or_with_its_turn(rig, monkeypatch, our_seconds, turns_seconds, error):
+    monkeypatch.setattr("turnpike_functions.running_agent._ASSIGN_SECONDS", our_seconds)
     spare = await rig.start_spare(like=(turn := rig.resolve(config=rig.fake_cli("pass"))))
     cli = rig.cli()
-    with pytest.raises(AgentStartFailed, match="did not answer"):
-        await spare.assign(turn)
-    assert not cli.is_running()
+    with pytest.raises(error):
+        async with asyncio.timeout(turns_seconds):
+            await spare.assign(turn)
+    assert (cli.is_running(), rig.scratch.exists()) == (False, False)
 
 
 async def test_a_spare_serves_only_turns_that_would_start_the_cli_as_it_was_started(rig):
@@ -116,12 +121,14 @@ async def test_a_spare_serves_only_turns_that_would_start_the_cli_as_it_was_star
     (link := rig.root / "link").symlink_to(rig.cwd)
     assert kind(replace(plain, cwd=link)) is None
     assert kind(resolve(request={"allowed_tools": ["Bash(" + "x" * 20_000 + ")"]})) is None
-    for options in ({"env": {"TOKEN": "mine"}}, {"settings": {"language": "French"}}):
+    helper = {"description": "helps", "prompt": "Help"}
+    assert kind(resolve(request={"options": {"agents": {"helper": helper}}}))
+    servers = [{"own": {"command": "./server", "env": {"TOKEN": "mine"}}}]
+    for options in ({"env": {"TOKEN": "mine"}}, {"agents": {"helper": helper | {"mcpServers": servers}}}):
         assert kind(resolve(request={"options": options})) is None
     for options in (
         {"settingSources": ["user"]},
-        {"settings": {"hooks": {}}},
-        {"settings": "/etc/settings.json"},
+        {"settings": {"permissions": {"additionalDirectories": ["../shared"]}}},
         {"mcpServers": {"local": {"command": "./server"}}},
         {"additionalDirectories": [".."]},
     ):

@@ -24,8 +24,8 @@ _PORTABLE = {
     *("disallowed_tools", "effort", "enable_file_checkpointing", "env", "fallback_model", "forward_subagent_text"),
     *("include_hook_events", "include_partial_messages", "max_budget_usd", "max_thinking_tokens", "max_turns", "model"),
     *("output_format", "permission_mode", "permission_prompts", "plan_mode_instructions", "prompt_suggestions"),
-    *("setting_sources", "settings", "skills", "strict_mcp_config", "system_prompt", "task_budget", "thinking"),
-    *("tool_aliases", "tools", "verbatim_prompts"),
+    *("setting_sources", "skills", "strict_mcp_config", "system_prompt", "task_budget", "thinking", "tool_aliases"),
+    *("tools", "verbatim_prompts"),
 }
 _NO_OPTIONS = Options()
 _LOGIN_STATE = ("env", "primaryApiKey", "oauthAccount")  # Any process may rewrite the rest of that file.
@@ -60,11 +60,9 @@ def is_possible(setup: Setup, turn: ResolvedTurn) -> bool:
     options, own = setup.options, as_object(turn.spec.request.get("options"))
     return not (
         any(getattr(options, name) != getattr(_NO_OPTIONS, name) for name in Options.model_fields.keys() - _PORTABLE)
-        or own.get("env")  # These two may hold the caller's secrets, which no process is to keep after the session.
-        or own.get("settings")
+        or own.get("env")  # This may hold the caller's secrets, which no process is to keep after the session.
+        or any(agent.model_extra for agent in (options.agents or {}).values())  # So may their MCP servers and hooks.
         or "user" in options.setting_sources  # Unlike a project's, these files would be read before the claim.
-        or isinstance(options.settings, str)
-        or as_object(options.settings).keys() & {"hooks", "sandbox"}
         or command.late_settings(setup)
         or os.path.realpath(setup.cwd) != str(setup.cwd)  # A claim resolves links, so commands would get another PWD.
     )
