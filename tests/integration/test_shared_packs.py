@@ -1,18 +1,20 @@
 """Sessions from one repository share its packs. Each session here has machines, and so a clone cache, of its own."""
 
+import asyncio
 import os
 from pathlib import Path
 
 import pytest
 
 from tests.harness import workspaces
-from tests.harness.git_server import git
+from tests.harness.git_server import CREDENTIALS_ENV, git
 from tests.harness.workspaces import sh
 from turnpike_core.errors import BlobsUnavailable, WorkspaceFailed
 from turnpike_core.snapshots.compaction import base_of, size_of
 from turnpike_core.snapshots.format import damage_report, stored_index
 from turnpike_core.snapshots.git import GitFailed
 from turnpike_core.snapshots.repo import SnapshotRepo
+from turnpike_functions.workspaces.handler_git import HandlerGit
 
 session, origin, held = workspaces.session, workspaces.origin, workspaces.held
 
@@ -54,6 +56,12 @@ def downloads(session, monkeypatch):
     return asked
 
 
+def sharing_a_cache(one, cache):
+    one.path("a").parent.mkdir(parents=True)
+    (one.root / "a" / "clones").symlink_to(cache)
+    return one
+
+
 def large_files(root):
     return [file for file in root.rglob("*") if file.lstat().st_size > 100_000]
 
@@ -89,8 +97,7 @@ async def test_a_machine_downloads_a_base_once_and_asks_the_origin_only_for_the_
     cache.mkdir()
 
     async def downloads_for(name, script):
-        (one := held(name)).path("a").parent.mkdir(parents=True)
-        (one.root / "a" / "clones").symlink_to(cache)
+        one = sharing_a_cache(held(name), cache)
         downloads.clear()
         assert await one.turn("a", f"git fsck; cat f; {script}", repo=repo) == "3"
         return one, downloads.copy()
@@ -118,6 +125,26 @@ async def test_a_machine_keeps_nothing_of_a_base_whose_history_the_origin_has_dr
     assert first.stored.packs[0].size not in [file.stat().st_size for file in large_files(second.root)]
     for path in (second.path("a") / ".git", *second.root.glob("a/clones/*.git")):
         sh(path, f"git --git-dir=. fsck; ! git --git-dir=. cat-file -e {secret}")
+
+
+async def test_a_clone_that_was_cancelled_with_a_base_in_it_is_never_used(held, origin, repo, monkeypatch):
+    dropped, remote = origin.commit("app", {"secret": "a password"}), HandlerGit.remote
+    await started(held, "first", repo=repo)
+    sh(origin.root / "app", "git reset -q --hard HEAD~")
+
+    async def cancelled_after_fetching(self, directory, verb, *arguments, **options):
+        output = await remote(self, directory, verb, *arguments, **options)
+        if verb == "fetch":
+            raise asyncio.CancelledError
+        return output
+
+    with monkeypatch.context() as patch:
+        patch.setattr(HandlerGit, "remote", cancelled_after_fetching)
+        with pytest.raises(asyncio.CancelledError):
+            await (second := held("second")).open("a", repo=repo)
+    sh(cached := next(second.root.glob("a/clones/*.git")), f"git --git-dir=. cat-file -e {dropped}")
+    await second.turn("a", f"! git cat-file -e {dropped}", repo=repo)
+    sh(cached, f"! git --git-dir=. cat-file -e {dropped}")
 
 
 async def test_much_new_history_is_stored_once_and_so_are_submodules(held, origin, repo):
@@ -148,13 +175,20 @@ async def test_a_base_has_only_what_the_origin_still_gives_and_goes_with_its_las
     assert not deployment.redis.keys(deployment.key("bases", "*"))
 
 
-async def test_a_base_is_of_no_use_to_a_handler_that_the_origin_refuses(held, repo, downloads, monkeypatch):
+async def test_a_base_is_of_no_use_to_a_handler_until_the_origin_lets_it_in(held, repo, downloads, monkeypatch):
     await started(held, "first", repo=repo)
     monkeypatch.delenv("GIT_CONFIG_COUNT")
     with pytest.raises(WorkspaceFailed, match="could not be cloned"):
         await (second := held("second")).open("a", repo=repo)
     assert not downloads
     assert not large_files(second.root)
+
+    login, config = second.root / "login", second.root / "gitconfig"
+    git(second.root, "config", "-f", login, "credential.helper", CREDENTIALS_ENV["GIT_CONFIG_VALUE_0"])
+    git(second.root, "config", "-f", config, f"includeIf.hasconfig:remote.*.url:{repo}.path", login)
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(config))  # Only a repository with this remote has the password.
+    await second.open("a", repo=repo)
+    assert downloads
 
 
 @pytest.mark.parametrize("fault", ["lost", "rotten"])
@@ -163,7 +197,12 @@ async def test_a_bad_base_is_replaced_for_new_sessions_and_mended_for_the_old(he
     bad = first.stored.packs[0]
     (tmp_path / "rot").write_bytes(bytes(bad.size))
     await (first.blobs.delete(bad.blob) if fault == "lost" else first.blobs.put(bad.blob, tmp_path / "rot"))
-    second, third = await started(held, "second", repo=repo), await started(held, "third", repo=repo)
+    second = held("second")
+    if fault == "lost":  # Even a machine that has a copy builds nothing on it.
+        sharing_a_cache(second, first.root / "a" / "clones")
+    await second.turn("a", repo=repo)
+    assert bad not in second.stored.packs
+    third = await started(held, "third", repo=repo)
     assert added_by(third, second) < added_by(second) / 100
     await first.turn("a")
     assert await first.turn("b", "cat f") == await third.turn("b", "cat f") == "2"

@@ -176,8 +176,7 @@ class _BareClone:
     async def _update(self, seed: Seed | None) -> None:
         if self._cached:
             await self._fetch("--prune", "--", self._repo, *_REFS)
-            if default := await self._default_branch():
-                await self._local("symbolic-ref", "HEAD", default)
+            await self._follow_default_branch()
             # gc runs apart from the fetch, since its long silences would look like a silent server.
             with suppress(GitFailed):
                 await self._local("gc", "--auto", "--quiet")
@@ -187,15 +186,12 @@ class _BareClone:
 
     async def _grow_from(self, seed: Seed) -> bool:
         """Fetch only what the seed lacks. Unless the origin's refs then reach all of it, nothing of it is kept."""
-        if not (default := await self._default_branch()):  # The origin lets us in before anything is downloaded.
-            return False
-        branch = default.removeprefix("refs/heads/")
         hashes = "sha1" if all(len(tip) == len(EMPTY_TREE) for tip in seed.tips) else "sha256"
+        await self._local("init", "--bare", "--template=", f"--object-format={hashes}")
+        await self._local("config", "--", "remote.origin.url", self._repo)  # An `includeIf` may pick credentials by it.
+        has_default = await self._follow_default_branch()  # The origin lets us in before anything is downloaded.
         try:
-            await self._local(
-                "init", "--bare", "--template=", f"--initial-branch={branch}", f"--object-format={hashes}"
-            )
-            if await seed.write(self.path):
+            if has_default and await seed.write(self.path):
                 # As no ref vouches for the seed yet, the fetch checks that none of the history is missing.
                 known = (f"--negotiation-tip={tip}" for tip in seed.tips)
                 await self._fetch(_WHOLE_HISTORY, *known, "--", self._repo, *_REFS)
@@ -210,9 +206,12 @@ class _BareClone:
         await in_thread(self.clear)
         return False
 
-    async def _default_branch(self) -> str | None:
+    async def _follow_default_branch(self) -> bool:
+        """Point HEAD at the origin's default branch, and say whether it has one."""
         listed = await self._remote("ls-remote", "--symref", "--", self._repo, "HEAD")
-        return found[1] if (found := re.match(r"ref: (refs/heads/\S+)", listed)) else None
+        if default := re.match(r"ref: (refs/heads/\S+)", listed):
+            await self._local("symbolic-ref", "HEAD", default[1])
+        return bool(default)
 
     async def _resolve(self, ref: str | None) -> tuple[str | None, str | None]:
         name = ref if ref and ref != "HEAD" else await self._local("symbolic-ref", "HEAD")

@@ -15,7 +15,7 @@ from turnpike_core.snapshots.git import GitFailed, run_git
 from turnpike_functions.guard import ProcessTree
 
 _OVERRIDES = {
-    "checkout.workers": "0",  # As many as there are cores.
+    "checkout.workers": "4",  # With 0, git would start one for each core of the host, whatever a container's limit.
     "core.hooksPath": os.devnull,
     "core.fsmonitor": "false",
     "gc.autoDetach": "false",  # No git may outlive the lock on the cached clone.
