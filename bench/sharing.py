@@ -11,8 +11,6 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-import nats
-
 from bench.figures import Figure, Trial, interleaved
 from bench.rig import Rig, rig
 from bench.snapshots import git
@@ -102,15 +100,9 @@ async def _origin() -> AsyncIterator[Path]:
 async def _added_by_session(ours: Rig, name: str, origin: Path, **source: str) -> int:
     ours.add_noop_handler(name, pool=name)
     await ours.ready()
-    before = await _stored_bytes(ours)
+    before = await ours.blob_bytes()
     await ours.turn(name, pool=name, workspace={"repo": str(origin), **source})
-    return await _stored_bytes(ours) - before
-
-
-async def _stored_bytes(ours: Rig) -> int:
-    async with await nats.connect(ours.settings.nats_url.get_secret_value()) as client:
-        streams = await client.jetstream().streams_info()
-    return sum(stream.state.bytes for stream in streams if str(stream.config.name).startswith("OBJ_"))
+    return await ours.blob_bytes() - before
 
 
 async def _commit(origin: Path, files: range, version: int) -> None:
