@@ -53,7 +53,7 @@ OnSpent = Callable[[Spent | Recount], None]
 
 _SLACK_BYTES = 4 * MiB  # Unread input, and output before a start is done, may exceed a longest line by this.
 _OPEN_QUESTIONS = 10_000
-_ASSIGN_SECONDS = 10
+_WAKE_SECONDS = 10  # A warm or spare process that has not answered by then gives way to a new one.
 _SAVE_SECONDS = 1
 _POLL_SECONDS = 0.002
 _LOOK_AGAIN_SECONDS = 0.02
@@ -119,26 +119,30 @@ class RunningAgent:
     def suits(self, turn: ResolvedTurn) -> bool:
         return self.reusable and self.protocol.suits(turn)
 
-    async def renew(self, driver: Driver, turn: ResolvedTurn) -> bool:
-        """Get a warm agent that `suits` the turn ready for its prompt. Unless this returns True, it is to be ended."""
+    async def prepare_again(self, driver: Driver, turn: ResolvedTurn) -> Program | None:
+        """What `renew` takes, if this warm agent can serve a turn that it `suits`. The agent may still be paused."""
         async with asyncio.timeout(driver.settings.idle_seconds):
-            program = await driver.prepare_again(turn, self.job, self._program)
-            if program and program is not self._program:
-                self._program, self.protocol, self._files = program, program.protocol, program.files
-                self._done = asyncio.Future()
+            with _as_start_failure(f"{self._title}'s files could not be written"):
+                return await driver.prepare_again(turn, self.job, self._program)
+
+    async def renew(self, program: Program) -> None:
+        """Get a warm agent ready for its prompt. It is to be ended if that fails."""
+        if program is not self._program:
+            self._program, self.protocol, self._files = program, program.protocol, program.files
+            self._done = asyncio.Future()
+            async with asyncio.timeout(_WAKE_SECONDS):
                 await self._get_ready(self.protocol.start)
-        return program is not None
 
     async def assign(self, turn: ResolvedTurn) -> None:
         """Get a spare ready for this turn's prompt. It is ended if that fails."""
         self._done = asyncio.Future()
         try:
-            async with asyncio.timeout(_ASSIGN_SECONDS):
+            async with asyncio.timeout(_WAKE_SECONDS):
                 await self._get_ready(partial(self.protocol.assign, turn))
         except BaseException as error:
             await self.end()
             if isinstance(error, TimeoutError):
-                raise AgentStartFailed(f"a spare {self._title} did not answer within {_ASSIGN_SECONDS:g} s") from None
+                raise AgentStartFailed(f"a spare {self._title} did not answer within {_WAKE_SECONDS:g} s") from None
             raise
 
     async def run(self, turn: ResolvedTurn, on_emit: OnEmit, gate: Gate, on_spent: OnSpent) -> Ending:

@@ -166,7 +166,10 @@ class AgentRig:
 
     async def keeps(self, process, turn):
         """Whether a handler would run the turn on this used process, which is then ready for it."""
-        return not await process.commands() and process.suits(turn) and await process.renew(self.driver, turn)
+        is_suited = not await process.commands() and process.suits(turn)
+        if program := is_suited and await process.prepare_again(self.driver, turn):
+            await process.renew(program)
+        return bool(program)
 
     async def finish(self, process, ending):
         """End an agent once its transcript has the turn's last message."""

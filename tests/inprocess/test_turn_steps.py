@@ -12,8 +12,10 @@ from turnpike_core.errors import AuthFailed
 from turnpike_core.store.database import Database
 from turnpike_core.store.keys import turn_key
 from turnpike_core.values import jsonio
+from turnpike_functions.agents.driver import Driver
 from turnpike_functions.agents.protocol import Ending
 from turnpike_functions.health import Health
+from turnpike_functions.turn.attempt import Attempt
 from turnpike_functions.turn.checkpoints import Checkpoints
 
 
@@ -64,6 +66,17 @@ async def test_a_turn_that_fails_in_its_workspace_ends_the_warm_agent_there(depl
     routed = replace(routed, spec=routed.spec.model_copy(update={"subdir": "absent"}))
     await deployment.broker.announce((await deployment.store.turns.admit(routed)).effects)
     assert ((await deployment.outcome("routed")).error_code, clis[0].closed.is_set()) == ("cwd_not_found", True)
+
+
+async def test_a_warm_agent_stays_paused_while_its_files_are_written(deployment, clis, monkeypatch):
+    await deployment.add_handler(behave=noting(clis))
+    await deployment.run("first", "session")
+    monkeypatch.setattr(FakeProtocol, "suits", lambda protocol, turn: True)
+    steps, prepare, cover = [], Driver.prepare_again, Attempt.cover
+    monkeypatch.setattr(Driver, "prepare_again", lambda *args: steps.append("prepare") or prepare(*args))
+    monkeypatch.setattr(Attempt, "cover", lambda attempt, job: steps.append(job) or cover(attempt, job))
+    assert (await deployment.run("second", "session")).result == "done"
+    assert steps.index("prepare") < steps.index(clis[0].job)
 
 
 @pytest.mark.parametrize("warm_processes", [0, 1])

@@ -5,11 +5,14 @@ import os
 import shutil
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
 from tests.harness.agents import AgentRig, Listener
+from tests.harness.waiting import until
 from turnpike_dev.model import script
+from turnpike_functions.agents.codex.rollout import TURN_END_MARK
 from turnpike_functions.agents.protocol import Allow
 
 _MCP_SERVER = """
@@ -58,11 +61,20 @@ def subagent(*steps):
 
 class Rig(AgentRig):
     @asynccontextmanager
-    async def started(self, prompt, thread=None, *, context=None, live=None, continuing=False, model="", **request):
+    async def started(
+        self, prompt, thread=None, *, context=None, live=None, continuing=False, model="", warm=False, **request
+    ):
+        """With `warm`, the process has had a turn already."""
         fields = {"model": model, "native_id": thread, "continuing": continuing, "turns_used": int(continuing)}
         resolved = self.resolve(prompt, request=request, live=live, iii_context=context, **fields)
         turn = Listener()
-        turn.process = await self.start(resolved)
+        if warm:
+            turn.process = await self.start(first := self.resolve(live=live))
+            await turn.process.run(first)
+            resolved = replace(resolved, native_id=turn.process.native_id)
+            assert await self.keeps(turn.process, resolved)
+        else:
+            turn.process = await self.start(resolved)
         turn.tree, turn.scratch = self.job.tree, self.scratch
         turn.run = lambda: asyncio.create_task(turn.process.run(resolved, turn))
         try:
@@ -75,6 +87,14 @@ class Rig(AgentRig):
             turn.ending = await turn.run()
         turn.outcome, turn.thread = turn.ending.outcome, turn.process.native_id
         return turn
+
+    async def keeps(self, process, turn):
+        await self.at_rest(process)
+        return await super().keeps(process, turn)
+
+    async def at_rest(self, process):
+        """Wait, as a handler does, until the rollout has the end of the last turn."""
+        await until(lambda: TURN_END_MARK in self.transcript(process).rpartition(b'"type":"task_started"')[2])
 
     def configure_home(self, text):
         with (self.driver.home / "config.toml").open("a") as config:

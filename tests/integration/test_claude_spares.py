@@ -82,7 +82,7 @@ async def test_a_spare_that_refuses_its_session_says_why_and_leaves_nothing(rig)
     ("our_seconds", "turns_seconds", "error"), [(0, None, AgentStartFailed), (60, 0, TimeoutError)]
 )
 async def test_a_silent_spare_is_ended_in_time_or_with_its_turn(rig, monkeypatch, our_seconds, turns_seconds, error):
-    monkeypatch.setattr("turnpike_functions.running_agent._ASSIGN_SECONDS", our_seconds)
+    monkeypatch.setattr("turnpike_functions.running_agent._WAKE_SECONDS", our_seconds)
     spare = await rig.start_spare(like=(turn := rig.resolve(config=rig.fake_cli("pass"))))
     cli = rig.cli()
     with pytest.raises(error):

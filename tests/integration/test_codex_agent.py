@@ -151,8 +151,9 @@ async def test_a_missing_image_is_named(rig):
         await rig.turn("hi", images=["absent.png"])
 
 
-async def test_a_stop_in_a_command_leaves_no_litter_and_is_not_carried_on(rig, model):
-    async with rig.started(script({"shell": "true"}, {"shell": "sleep 20; touch done"}), live=PRICES) as turn:
+async def test_a_stop_in_a_warm_turns_command_leaves_no_litter_and_is_not_carried_on(rig, model):
+    prompt = script({"shell": "true"}, {"shell": "sleep 20; touch done"})
+    async with rig.started(prompt, live=PRICES, warm=True) as turn:
         running = turn.run()
         await until(lambda: has_commands(turn, ["sleep 20"]))
         turn.process.interrupt()
@@ -185,7 +186,7 @@ async def test_a_turn_that_is_handed_over_counts_once_sends_its_images_once_and_
     images = [f"data:image/png;base64,{PNG}"]
     for leg in range(3):
         model.release(str(leg))
-        async with rig.started(prompt, thread, continuing=leg > 0, images=images, live=PRICES) as turn:
+        async with rig.started(prompt, thread, continuing=leg > 0, warm=leg == 0, images=images, live=PRICES) as turn:
             turn.process.hand_over()
             ending = await turn.run()
         assert ending.unfinished == (leg < 2)

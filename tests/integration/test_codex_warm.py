@@ -20,7 +20,12 @@ async def first_turn(rig, prompt="hi", listener=None, **fields):
     """The process, which is left running, and a turn like its first."""
     process = await rig.start(turn := rig.resolve(prompt, **fields))
     assert (await process.run(turn, listener)).outcome.is_success
+    await rig.at_rest(process)
     return process, lambda prompt="hi", **more: rig.resolve(prompt, native_id=process.native_id, **fields | more)
+
+
+def trust(folder, level):
+    return f'[projects."{folder}"]\ntrust_level = "{level}"\n'
 
 
 def write(path, text):
@@ -77,9 +82,9 @@ async def test_whatever_an_open_thread_would_not_take_in_starts_a_new_process(ri
     stored = rollout.read_bytes()
 
     async def is_kept(turn):
-        return process.suits(turn) and bool(await rig.driver.prepare_again(turn, rig.job, process._program))
+        return process.suits(turn) and bool(await process.prepare_again(rig.driver, turn))
 
-    rig.configure_home('[projects."/another/session"]\ntrust_level = "trusted"\n')
+    rig.configure_home(trust("/another/session", "untrusted") + trust(rig.cwd, "trusted"))
     assert await is_kept(again())
     (rig.cwd / "work-of-the-agent").touch()
     requests = [
@@ -107,8 +112,9 @@ async def test_whatever_an_open_thread_would_not_take_in_starts_a_new_process(ri
             path.parent.rmdir()
         assert await is_kept(again()), path
     settings = (home / "config.toml").read_text()
-    write(home / "config.toml", f'model_verbosity = "low"\n{settings}')
-    assert not await is_kept(again())
+    for changed in (f'model_verbosity = "low"\n{settings}', settings + trust(rig.root, "untrusted")):
+        write(home / "config.toml", changed)
+        assert not await is_kept(again()), changed
     write(home / "config.toml", settings)
     assert await is_kept(again())
 
@@ -116,7 +122,7 @@ async def test_whatever_an_open_thread_would_not_take_in_starts_a_new_process(ri
     assert not await is_kept(again())
 
 
-async def test_a_paused_process_keeps_nobody_from_its_home_or_its_thread_and_may_die_as_it_wakes(rig):
+async def test_a_paused_process_keeps_nobody_from_its_home_or_its_thread_and_may_die_or_hang(rig, monkeypatch):
     process, again = await first_turn(rig)
     (paused := rig.cli()).suspend()
     assert process.reusable
@@ -124,13 +130,15 @@ async def test_a_paused_process_keeps_nobody_from_its_home_or_its_thread_and_may
     other = await rig.start(again())
     assert (await other.run(again())).outcome.result == "reply 2"
 
-    assert other.suits(again())
+    await rig.at_rest(other)
+    renewed = await other.prepare_again(rig.driver, again())
     rig.cli().kill()
     with pytest.raises(TurnFailed, match="SIGKILL"):
-        await other.renew(rig.driver, again())
-    rig.configure(idle_seconds=0.1)
+        await other.renew(renewed)
+    renewed = await process.prepare_again(rig.driver, again())
+    monkeypatch.setattr("turnpike_functions.running_agent._WAKE_SECONDS", 0.1)
     with pytest.raises(TimeoutError):
-        await process.renew(rig.driver, again())
+        await process.renew(renewed)
     assert paused.is_running()
 
 

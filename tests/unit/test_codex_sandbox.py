@@ -186,3 +186,16 @@ def test_the_model_is_told_once_that_its_images_are_in_another_home(tmp_path, ol
     for _ in range(2):
         Home(tmp_path, "/homes/p/", is_sandboxed=is_sandboxed).prepare(resuming)
     assert sum(f"{tmp_path}/generated_images/" in str(entry.payload) for entry in rollout.entries(path)) == is_told
+
+
+@pytest.mark.parametrize("linked", [None, ".codex", ".codex/tmp/arg0/one"])
+async def test_a_warm_process_is_given_up_if_its_home_or_its_aliases_lie_behind_a_link(operator, tmp_path, linked):
+    driver, cli = await operator.inside({"CODEX_API_KEY": "key"}), SimpleNamespace(executable=tmp_path / "codex")
+    (aliases := driver.home / "tmp/arg0/one").mkdir(parents=True)
+    for name in ("apply_patch", "applypatch", "codex-linux-sandbox"):
+        (aliases / name).symlink_to(cli.executable.resolve())
+    (canary := driver.home / "canary").touch()
+    if linked:
+        (place := driver.home.parent / linked).symlink_to(place.rename(tmp_path / "elsewhere"))
+    is_kept = driver.granted.rewrite_home(driver.home.parent, driver.home, cli)
+    assert (is_kept, canary.exists()) == (not linked, bool(linked))

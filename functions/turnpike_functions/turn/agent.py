@@ -48,12 +48,15 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: Wa
     if not (conversation := await warm.take(claim.session, claim.incarnation, claim.last_lease)):
         return None
     async with AsyncExitStack() as unless_suited:
-        unless_suited.push_async_callback(conversation.agent.end)
+        unless_suited.push_async_callback((agent := conversation.agent).end)
         is_in_place = conversation.directories == await mounted_directories(attempt)
-        if is_in_place and conversation.agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
-            attempt.cover(conversation.agent.job)
+        if is_in_place and agent.suits(turn) and await in_thread(conversation.mirror.begin_turn):
+            agent.job.grant = attempt.grant
             with suppress(TurnFailed, OSError):  # A new process meets the same fault and reports it, or does better.
-                attempt.was_warm = await conversation.agent.renew(driver, turn)
+                if program := await agent.prepare_again(driver, turn):
+                    attempt.cover(agent.job)  # Any sooner, a sandbox could swap links into the home as that is reset.
+                    await agent.renew(program)
+                    attempt.was_warm = True
         if attempt.was_warm:
             unless_suited.pop_all()
             return conversation

@@ -98,9 +98,11 @@ class CodexNeeds(CliNeeds):
     def rewrite_home(self, user_home: Path, home: Path, cli: Installation) -> bool:
         """Reset the home of a process that lives on. This spares its shell's snapshot, and its links on `PATH`.
 
-        Returns False, or raises `OSError`, if a command has changed those links.
+        Returns False, or raises `OSError`, if a command has changed those links or a folder above them.
         """
         paths = [path for path in home.glob("tmp/*/*/*") if path.name != ".lock"]
+        if any(path.parent.resolve() != user_home.resolve() / path.parent.relative_to(user_home) for path in paths):
+            return False
         links = sorted((path.name, path.readlink()) for path in paths)
         if links != [(name, cli.executable.resolve()) for name in _ALIASES]:
             return False

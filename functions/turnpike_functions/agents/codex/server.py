@@ -37,7 +37,7 @@ _OUTLASTING = ("thread/goal/updated", "mcpServer/startupStatus/updated")  # As d
 _WARNINGS = ("warning", "configWarning", "deprecationNotice")
 _QUIET_SECONDS = 0.25  # Codex tells of a call's end a moment before it has the call's result.
 _FINISH_SECONDS = 30  # By then Codex has handed a command back to the model, so it may be a server that never ends.
-_PROFILE_SECONDS = 1
+_PROFILE_SECONDS = 3
 _NO_HOOK = "codex does not offer the approval gate's hook, so it may not run a gated turn; see its requirements.toml"
 _LET_THROUGH = "the approval gate's hook failed, so codex was killed; the call that it was asked about may have begun"
 

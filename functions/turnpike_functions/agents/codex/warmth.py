@@ -18,6 +18,7 @@ _OF_A_FOLDER = ("AGENTS.md", "AGENTS.override.md")
 _OF_THE_HOME = ("auth.json", ".env")
 _OF_THE_SYSTEM = ("requirements.toml", "managed_config.toml")
 _PROFILES = (".profile", ".bash_profile", ".bash_login", ".bashrc", ".zshenv", ".zprofile", ".zshrc")
+_TRUSTED = {"trust_level": "trusted"}
 # These start programs, act as a thread opens or closes, or name files of their own.
 _NOT_WITH = (
     *("mcp_servers", "plugins", "hooks", "otel"),
@@ -52,9 +53,9 @@ def _needs_new_process(layer: JsonObject) -> bool:
 
 
 def _for_folders(layer: JsonObject, folders: list[Path]) -> JsonObject:
-    """Other sessions add their own directories to the home's `projects`."""
-    projects = as_object(layer.get("projects"))
-    return layer | {"projects": [projects.get(str(folder)) for folder in folders]}
+    """Codex notes its trust in each repository that it first works in. Without a `.codex` folder, that does nothing."""
+    projects = [as_object(layer.get("projects")).get(str(folder)) for folder in folders]
+    return layer | {"projects": projects if any(entry not in (None, _TRUSTED) for entry in projects) else []}
 
 
 def _stamps(paths: list[Path], job: Job | None = None) -> Iterator[tuple[Path, int, int]]:
