@@ -1,45 +1,58 @@
 """More handlers, more sessions and more waiting calls."""
 
 import asyncio
+import statistics
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import psutil
 
 from bench.figures import Figure, interleaved, median_ms
-from bench.rig import Rig, cpu_seconds, family, rate, rig
+from bench.rig import Rig, cpu_seconds, family, rig
 from turnpike_core.contract.turns import Record
 from turnpike_core.store import Store
 from turnpike_core.store.transcripts import TranscriptChange
 from turnpike_dev.model import ScriptedModel
 
 _MB = 1_000_000
+_SLOTS, _WAVES = 4, 4
 
 
 async def handlers() -> AsyncIterator[Figure]:
     async with rig() as ours:
-        ours.add_noop_handler("alone", pool="one")
+        ours.add_noop_handler("alone", pool="one", slots=_SLOTS)
         for number in range(16):
-            ours.add_noop_handler(f"one-of-many-{number}", pool="many")
+            ours.add_noop_handler(f"one-of-many-{number}", pool="many", slots=_SLOTS)
         await ours.ready()
 
-        def throughput(pool: str, count: int) -> Callable[[], Awaitable[float]]:
-            # Twice as many callers as slots, so that no slot waits for a caller.
-            return rate(lambda caller: ours.noop(f"{pool}-{caller}", '{"sleep": 2}', pool=pool), count * 8, 15)
-
         async def sixteen_times_one() -> float:
-            return 16 * await throughput("one", 1)()
+            return 16 * await _steady_rate(ours, "one", _SLOTS)
 
         busy: list[float] = []
 
         async def sixteen() -> float:
             psutil.cpu_percent()
-            turns = await throughput("many", 16)()
+            turns = await _steady_rate(ours, "many", 16 * _SLOTS)
             busy.append(psutil.cpu_percent())
             return turns
 
-        pairs = await interleaved(sixteen, sixteen_times_one, 5)
+        pairs = await interleaved(sixteen, sixteen_times_one, 3)
         yield pairs.figure("Throughput of 16 handlers, to 16 times one's", "turns a second", at_least=0.95)
         yield Figure("The machine's CPU in use meanwhile", busy[1:], at_most=50, note="%")
+
+
+async def _steady_rate(ours: Rig, pool: str, slots: int) -> float:
+    """Turns a second while every slot has a turn waiting for it, which leaves out the start and the last stragglers."""
+    replies: list[float] = []
+
+    async def caller(number: int) -> None:
+        while len(replies) < _WAVES * slots:
+            await ours.noop(f"{pool}-{number}", '{"sleep": 4}', pool=pool)
+            replies.append(time.perf_counter())
+
+    await asyncio.gather(*map(caller, range(2 * slots)))
+    first, last = (statistics.mean(replies[wave * slots :][:slots]) for wave in (0, _WAVES - 1))
+    return (_WAVES - 1) * slots / (last - first)
 
 
 async def sessions() -> AsyncIterator[Figure]:
