@@ -14,6 +14,8 @@ from turnpike_core.runtime.files import FULL_DISK
 from turnpike_core.snapshots.scrub import scrub_credentials
 
 _PROGRESS = re.compile(rb"^(?:remote: )?[A-Z][\w ]+: +\d.*(?:\r|, done\. *$)\n?", re.M)
+# A parallel checkout does not say why a write has failed.
+_OF_A_FULL_DISK = ("Out of diskspace", "error: unable to write file '", *map(os.strerror, FULL_DISK))
 
 
 class GitFailed(WorkspaceFailed):
@@ -47,7 +49,7 @@ async def run_git(
         return output or b""
     said = _PROGRESS.sub(b"", scrub_credentials(errors)[-16_000:])
     cause = said.decode(errors="replace").strip()[-2000:] or f"status {status}"
-    if "Out of diskspace" in cause or any(os.strerror(number) in cause for number in FULL_DISK):
+    if any(sign in cause for sign in _OF_A_FULL_DISK):
         raise _disk_full(cause)
     raise GitFailed(f"git {arguments[0]} failed: {cause}")
 
