@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -18,8 +19,9 @@ import click
 import psutil
 from claude_agent_sdk import ClaudeAgentOptions, ResultMessage, query
 
-from bench.figures import Figure, Pairs, Trial, interleaved, median_ms
-from bench.rig import Rig, cpu_seconds, family, rig
+from bench.figures import Figure, Trial, interleaved
+from bench.rig import Rig, family, rig
+from bench.usage import time_and_cpu
 from turnpike_core.store import Store
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_dev.environment import agent_environment
@@ -32,12 +34,11 @@ _SAME_AS_THE_SDK: JsonObject = {"iii_context": False}
 async def agent_turns() -> AsyncIterator[Figure]:
     async with rig(neighbours=True) as ours:
         url, home = ours.add_model(), ours.fleet.directory / "sdk-home"
-        ours.fleet.add_scripted_handler("warm", url, {"agents": "claude", "spare_processes": 0})
+        ours.fleet.add_scripted_handler("warm", url, {"agents": "claude"})
         spare = ours.fleet.add_scripted_handler(
             "spare", url, {"agents": "claude", "pool": "spare", "spare_processes": 1}
         )
-        keeps_none = {"warm_processes": 0, "spare_processes": 0}
-        cold = ours.fleet.add_scripted_handler("cold", url, {"agents": "claude", "pool": "cold", **keeps_none})
+        cold = ours.fleet.add_scripted_handler("cold", url, {"agents": "claude", "pool": "cold", "warm_processes": 0})
         await ours.ready()
         # The SDK hands its process's whole environment to the CLI.
         with mock.patch.dict(os.environ, agent_environment(home, url), clear=True):
@@ -65,32 +66,11 @@ async def _query(cwd: Path, resume: str | None = None) -> str:
 
 async def _follow_up(ours: Rig) -> list[Figure]:
     conversation = await _query(ours.cwd)
-    await ours.turn("follow-up", "hi", **_SAME_AS_THE_SDK)
-    cpu = Pairs([], [])
-
-    def with_cpu(
-        step: Callable[[], Awaitable[object]], whose: Callable[[], list[psutil.Process]], to: list[float]
-    ) -> Trial:
-        async def trial() -> float:
-            before = cpu_seconds(whose())
-            duration = await median_ms(step, 5)()
-            to.append((cpu_seconds(whose()) - before) * 1000 / 5)
-            return duration
-
-        return trial
-
-    def deployment() -> list[psutil.Process]:
-        names = ("bus", "redis", "nats", "relay", "warm")
-        return [psutil.Process(), *(process for name in names for process in family(ours.fleet.processes[name]))]
-
-    times = await interleaved(
-        with_cpu(lambda: ours.turn("follow-up", "hi", **_SAME_AS_THE_SDK), deployment, cpu.ours),
-        with_cpu(lambda: _query(ours.cwd, conversation), lambda: [psutil.Process()], cpu.theirs),
-        7,
-    )
+    await (turn := partial(ours.turn, "follow-up", "hi", **_SAME_AS_THE_SDK))()
+    times, cpu = await time_and_cpu(ours, "warm", turn, partial(_query, ours.cwd, conversation), turns=5)
     return [
         times.figure("Follow-up turn, time, to `query()` with resume", "ms", at_most=0.15),
-        Pairs(cpu.ours[1:], cpu.theirs[1:]).figure("Follow-up turn, CPU, to `query()` with resume", "ms", at_most=0.25),
+        cpu.figure("Follow-up turn, CPU, to `query()` with resume", "ms", at_most=0.25),
     ]
 
 

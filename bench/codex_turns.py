@@ -2,23 +2,21 @@
 
 import asyncio
 import subprocess
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 
 import codex_cli_bin
 import psutil
 
-from bench.figures import Figure, Pairs, Trial, interleaved, median_ms
-from bench.rig import Rig, cpu_seconds, family, rig
+from bench.figures import Figure
+from bench.rig import Rig, family, rig
+from bench.usage import Step, time_and_cpu
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_dev.environment import agent_environment
 
 _PI = Path(__file__).parents[1] / ".tools" / "pi" / "bin" / "pi"
-_ROUNDS, _TURNS = 7, 3
-
-Step = Callable[[], Awaitable[object]]
 
 
 async def codex_turns() -> AsyncIterator[Figure]:
@@ -53,27 +51,13 @@ async def _run(cwd: Path, environment: dict[str, str], *command: str | Path) -> 
 
 
 async def _follow_up(ours: Rig, title: str, resume: Step, against: str, at_most: float | None = None) -> list[Figure]:
-    agent, cpu = title.lower(), Pairs([], [])
+    agent = title.lower()
     await (turn := partial(ours.turn, "follow-up", "hi", agent, iii_context=False))()
-
-    def with_cpu(step: Step, services: tuple[str, ...], to: list[float]) -> Trial:
-        def spent() -> float:
-            theirs = (process for name in services for process in family(ours.fleet.processes[name]))
-            return cpu_seconds([psutil.Process(), *theirs])
-
-        async def trial() -> float:
-            before, duration = spent(), await median_ms(step, _TURNS)()
-            to.append((spent() - before) * 1000 / _TURNS)
-            return duration
-
-        return trial
-
-    deployment = ("bus", "redis", "nats", "relay", agent)
-    times = await interleaved(with_cpu(turn, deployment, cpu.ours), with_cpu(resume, (), cpu.theirs), _ROUNDS)
+    times, cpu = await time_and_cpu(ours, agent, turn, resume, turns=3)
     paused = (process for process in family(ours.fleet.processes[agent]) if process.status() == psutil.STATUS_STOPPED)
     memory = next(paused).memory_full_info()
     return [
         times.figure(f"{title}'s follow-up, time, to {against}", "ms", at_most=at_most),
-        Pairs(cpu.ours[1:], cpu.theirs[1:]).figure(f"{title}'s follow-up, CPU, to {against}", "ms"),
+        cpu.figure(f"{title}'s follow-up, CPU, to {against}", "ms"),
         Figure(f"A warm {title} process", [memory.rss / 1e6], note=f"MB resident, {memory.uss / 1e6:.0f} its own"),
     ]

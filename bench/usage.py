@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from bench.figures import Pairs, Trial, interleaved, median_ms
 from bench.rig import Rig, cpu_seconds, family
 from turnpike_dev.services import Service
 
@@ -15,6 +16,7 @@ _MB = 1_000_000
 _SAMPLE_SECONDS = 0.01
 
 Parts = dict[str, float]
+Step = Callable[[], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Usage:
     """The peak of resident memory, in MB above where it stood before the work."""
 
 
-async def usage_of(work: Callable[[], Awaitable[object]], ours: Rig, handlers: Sequence[Service]) -> Usage:
+async def usage_of(work: Step, ours: Rig, handlers: Sequence[Service]) -> Usage:
     services = {"relay": [ours.relay], "handler": handlers, "Redis": [ours.fleet.processes["redis"]]}
     parts = {name: [psutil.Process(service.pid) for service in some] for name, some in services.items()}
 
@@ -60,6 +62,27 @@ async def usage_of(work: Callable[[], Awaitable[object]], ours: Rig, handlers: S
         children_cpu={"": abs(round(children_cpu() - children_before, 2))},
         memory=_less(peaks, at_rest),
     )
+
+
+async def time_and_cpu(ours: Rig, handler: str, turn: Step, bare: Step, *, turns: int) -> tuple[Pairs, Pairs]:
+    """Milliseconds for a turn on that handler, and for one without Turnpike. CPU counts every process but the model."""
+    cpu = Pairs([], [])
+
+    def with_cpu(step: Step, services: Sequence[str], samples: list[float]) -> Trial:
+        def spent() -> float:
+            theirs = (process for name in services for process in family(ours.fleet.processes[name]))
+            return cpu_seconds([psutil.Process(), *theirs])
+
+        async def trial() -> float:
+            before, duration = spent(), await median_ms(step, turns)()
+            samples.append((spent() - before) * 1000 / turns)
+            return duration
+
+        return trial
+
+    deployment = ("bus", "redis", "nats", "relay", handler)
+    times = await interleaved(with_cpu(turn, deployment, cpu.ours), with_cpu(bare, (), cpu.theirs), 7)
+    return times, Pairs(cpu.ours[1:], cpu.theirs[1:])
 
 
 def _less(after: Parts, before: Parts) -> Parts:
