@@ -31,7 +31,7 @@ from turnpike_core.snapshots.cache import PackCache
 from turnpike_core.store import Store
 from turnpike_core.store.fleet import Overview
 from turnpike_core.store.keys import SessionKey, agent_of
-from turnpike_core.store.turns import unknown_pool
+from turnpike_core.store.missing import unknown_pool
 from turnpike_core.telemetry import logs, tracing
 from turnpike_relay import metrics
 from turnpike_relay.agent_service import AgentService, ServedAgent

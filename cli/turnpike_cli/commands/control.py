@@ -15,7 +15,7 @@ from turnpike_core.config.config_file import Configuration
 from turnpike_core.config.settings import Settings
 from turnpike_core.store.fleet import PoolLoad
 from turnpike_core.store.keys import session_key
-from turnpike_core.store.turns import unknown_pool
+from turnpike_core.store.missing import unknown_pool
 from turnpike_core.values.amounts import counted
 from turnpike_core.values.text import quoted
 

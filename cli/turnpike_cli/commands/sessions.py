@@ -26,7 +26,7 @@ from turnpike_core.queries.describing import what_waits
 from turnpike_core.queries.diagnosis import HELD_BY_ACCOUNT, why_queued
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
-from turnpike_core.store.turns import expired, unknown_pool
+from turnpike_core.store.missing import expired, unknown_pool
 from turnpike_core.values.amounts import dollars, duration
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted

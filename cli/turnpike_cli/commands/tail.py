@@ -16,7 +16,7 @@ from turnpike_core.store import Store
 from turnpike_core.store.effects import FeedName
 from turnpike_core.store.feeds import Page
 from turnpike_core.store.keys import session_key
-from turnpike_core.store.turns import expired
+from turnpike_core.store.missing import expired
 from turnpike_core.values.text import quoted
 
 _POLL_SECONDS = 0.1

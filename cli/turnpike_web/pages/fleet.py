@@ -8,7 +8,7 @@ from turnpike_core.queries import handlers
 from turnpike_core.queries.diagnosis import judge
 from turnpike_core.queries.findings import warning
 from turnpike_core.store.fleet import PoolLoad
-from turnpike_core.store.turns import unknown_pool
+from turnpike_core.store.missing import unknown_pool
 from turnpike_web.rendering import done, render
 from turnpike_web.site import Fields, Site
 

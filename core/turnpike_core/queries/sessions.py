@@ -17,8 +17,8 @@ from turnpike_core.contract.turns import Record
 from turnpike_core.errors import UnknownCursor
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
+from turnpike_core.store.missing import missing_session, unknown_pool
 from turnpike_core.store.sessions import LastTurn
-from turnpike_core.store.turns import missing_session, unknown_pool
 from turnpike_core.values import jsonio
 from turnpike_core.values.text import quoted
 

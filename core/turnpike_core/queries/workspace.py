@@ -21,7 +21,7 @@ from turnpike_core.snapshots.layers import Owner
 from turnpike_core.snapshots.objects import Objects
 from turnpike_core.store import Store
 from turnpike_core.store.keys import session_key
-from turnpike_core.store.turns import missing_session
+from turnpike_core.store.missing import missing_session
 from turnpike_core.values import jsonio
 from turnpike_core.values.text import quoted
 from turnpike_core.values.units import KiB, MiB

@@ -12,8 +12,9 @@ from turnpike_core.errors import InvalidRequest, NotRestorable, SessionBusy, Ses
 from turnpike_core.store.database import Database
 from turnpike_core.store.encoding import damaged, each_readable, milliseconds, new_attempt_id, parse_closing
 from turnpike_core.store.keys import SessionKey, TurnKey, session_key, turn_key
+from turnpike_core.store.missing import missing_session
 from turnpike_core.store.scripts import LuaList, script, stored_as
-from turnpike_core.store.turns import TurnProgress, missing_session
+from turnpike_core.store.turns import TurnProgress
 from turnpike_core.values import jsonio
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.text import quoted

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Annotated, Literal, TypedDict, cast
 
 import zstandard
@@ -15,10 +14,7 @@ from turnpike_core.errors import (
     AccountConflict,
     OverBudget,
     QueueFull,
-    SessionExpired,
     TurnConflict,
-    UnknownPool,
-    UnknownSession,
     UnknownTurn,
 )
 from turnpike_core.store.database import Database
@@ -34,6 +30,7 @@ from turnpike_core.store.encoding import (
     summary,
 )
 from turnpike_core.store.keys import SessionKey, TurnKey, session_key, turn_key
+from turnpike_core.store.missing import expired, unknown_pool
 from turnpike_core.store.scripts import LuaList, none_without, script, stored_as
 from turnpike_core.telemetry.tracing import NO_TRACE, Trace
 from turnpike_core.values import jsonio
@@ -385,23 +382,3 @@ class Turns:
         if reply.unknown:
             raise UnknownTurn(f"session {quoted(session_id)} has no turn {quoted(turn_id or '')}")
         return reply.stopped, reply.effects
-
-
-def expired(session_id: str, at_ms: int) -> SessionExpired:
-    return SessionExpired(
-        f"session {quoted(session_id)} expired on {datetime.fromtimestamp(at_ms / 1000, UTC):%Y-%m-%d %H:%M} UTC, "
-        "with its transcript and workspace; send new_conversation: true to use its id afresh"
-    )
-
-
-def missing_session(session_id: str, expired_at_ms: int | None) -> SessionExpired | UnknownSession:
-    if expired_at_ms:
-        return expired(session_id, expired_at_ms)
-    return UnknownSession(f"there is no session {quoted(session_id)}")
-
-
-def unknown_pool(pool: str, known: Sequence[str]) -> UnknownPool:
-    return UnknownPool(
-        f"there is no pool {quoted(pool)}; the pools are {', '.join(sorted({'default', *known}))}. "
-        "List it under `pools`, or start a handler in it"
-    )
