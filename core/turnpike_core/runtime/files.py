@@ -22,6 +22,11 @@ def read_regular(path: Path | str, max_bytes: int) -> bytes:
         return file.read(size)
 
 
+def stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """What changes when a file is written to or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _regular(path: str, flags: int) -> int:
     descriptor = os.open(path, flags | os.O_NONBLOCK, 0o600)
     if not (stat.S_ISREG(mode := os.fstat(descriptor).st_mode) or stat.S_ISDIR(mode)):  # `open` refuses a directory.

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import zstandard
 
 from turnpike_core.errors import TranscriptNotSaved, TranscriptTooLarge
-from turnpike_core.runtime.files import open_regular
+from turnpike_core.runtime.files import open_regular, stamp
 from turnpike_core.snapshots.git import printable_path
 from turnpike_core.store.transcripts import Manifest, StoredFile, TranscriptChange
 from turnpike_core.values.text import quoted
@@ -61,7 +61,7 @@ class Mirror:
         self._manifest_at_turn_start = self._manifest
         for name, stored in manifest.items():
             with open_regular(driver.home / name) as file:
-                self._last_read[name] = _LastRead(_stamp(os.fstat(file.fileno())), _tail(file, stored.size))
+                self._last_read[name] = _LastRead(stamp(os.fstat(file.fileno())), _tail(file, stored.size))
 
     def begin_turn(self) -> bool:
         """Start another turn of the same process. Returns False if a stored file has since shrunk or gone."""
@@ -136,7 +136,7 @@ class Mirror:
     def _read(self, name: str, growth: TranscriptGrowth) -> None:
         path, change = self._driver.home / name, growth.change
         stored, last_read = (None, None) if change.replace else (self._manifest.get(name), self._last_read.get(name))
-        if last_read and last_read.stamp == _stamp(path.stat()):
+        if last_read and last_read.stamp == stamp(path.stat()):
             return
         with open_regular(path) as file:
             status = os.fstat(file.fileno())
@@ -153,7 +153,7 @@ class Mirror:
             for piece in pieces(file, base.size, end):
                 chunks.append(zstandard.compress(piece))
                 size, crc = size + len(piece), zlib.crc32(piece, crc)
-            growth.last_read[name] = _LastRead(_stamp(status), _tail(file, size))
+            growth.last_read[name] = _LastRead(stamp(status), _tail(file, size))
         if not stored or (size, crc) != (stored.size, stored.crc):
             change.files[name] = StoredFile(size, crc, base.chunks + len(chunks))
             change.first_chunks[name] = base.chunks
@@ -176,10 +176,6 @@ class Mirror:
                 f"the session's transcript has grown to {total} bytes, and max_transcript_bytes is {self._max_bytes}; "
                 f"raise the limit, or {REMEDY}"
             )
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _tail(file: BinaryIO, end: int) -> bytes:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from turnpike_core.agents.claude.options import Options, PresetPrompt
+from turnpike_core.runtime.files import stamp
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_object
 from turnpike_functions.agents.claude import command
@@ -76,6 +77,5 @@ def claim(setup: Setup) -> JsonObject:
 
 def _version(file: Path) -> object:
     with suppress(OSError):
-        status = file.stat()
-        return file, status.st_ino, status.st_size, status.st_mtime_ns
+        return file, stamp(file.stat())
     return None
