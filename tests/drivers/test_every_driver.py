@@ -6,11 +6,11 @@ import re
 import signal
 from dataclasses import replace
 
-import psutil
 import pytest
 from pydantic import TypeAdapter
 
 from tests.harness.agents import Listener, files_holding
+from tests.harness.faults import are_gone
 from tests.harness.waiting import scaled, until
 from turnpike_core.contract.frames import Frame
 from turnpike_core.contract.turns import Outcome
@@ -138,7 +138,7 @@ async def test_a_stopped_turn_is_aborted_and_its_session_goes_on_without_it(rig,
     stopped = (await asyncio.wait_for(running, scaled(15))).outcome
     assert (stopped.stop_reason, stopped.is_error, process.reusable) == ("aborted", False, False)
     await process.end()
-    await until(lambda: not any(map(is_alive, programs)))
+    await until(lambda: are_gone(programs))
     native_id = process.native_id if rig.transcript(process) else None
     _, ending = await rig.run(rig.resolve(script({"text": "next"}), native_id=native_id))
     assert (ending.outcome.result, ending.outcome.num_turns, "later" in logged(rig)) == ("next", 1, False)
@@ -148,13 +148,6 @@ async def test_a_stopped_turn_is_aborted_and_its_session_goes_on_without_it(rig,
         assert stopped.cost_usd == pytest.approx(2 * ending.outcome.cost_usd)
     elif moment != "while streaming":
         assert stopped.cost_usd == 0
-
-
-def is_alive(program):
-    try:
-        return program.is_running() and program.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 async def test_a_turn_that_is_handed_over_in_every_step_runs_each_once_and_is_prompted_once(rig):

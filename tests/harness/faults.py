@@ -97,6 +97,12 @@ def are_gone(processes):
     return set(answers_of(processes, "status").values()) <= {psutil.STATUS_ZOMBIE}
 
 
+def is_gone(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return are_gone([psutil.Process(pid)])
+    return True
+
+
 def why_not_ready(service):
     with contextlib.suppress(OSError):
         status, text = service.get("/readyz")

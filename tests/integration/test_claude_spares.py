@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from tests.harness.agents import Listener
+from tests.harness.files import write
 from tests.harness.waiting import until
 from tests.integration.claude_rig import rig as rig  # the fixture
 from tests.integration.test_claude_steering import message
@@ -15,11 +16,6 @@ from turnpike_core.errors import AgentStartFailed
 from turnpike_dev.model import script
 
 PROJECT = {"options": {"settingSources": ["project"]}}
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
 
 
 async def test_the_model_and_its_commands_get_from_a_spare_what_they_get_from_a_new_process(rig):
@@ -128,7 +124,7 @@ async def test_a_spare_serves_only_turns_that_would_start_the_cli_as_it_was_star
         assert kind(resolve(request={"options": options})) is None
     for options in (
         {"settingSources": ["user"]},
-        {"settings": {"permissions": {"additionalDirectories": ["../shared"]}}},
+        {"settings": {"permissions": {"additionalDirectories": ["../library"]}}},
         {"mcpServers": {"local": {"command": "./server"}}},
         {"additionalDirectories": [".."]},
     ):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.harness.agents import Listener
+from tests.harness.files import write
 from tests.harness.media import PNG
 from tests.integration.codex_rig import Judge, program
 from tests.integration.codex_rig import rig as rig  # the fixture
@@ -26,11 +27,6 @@ async def first_turn(rig, prompt="hi", listener=None, **fields):
 
 def trust(folder, level):
     return f'[projects."{folder}"]\ntrust_level = "{level}"\n'
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
 
 
 async def test_each_turn_has_its_own_gate_images_schema_skills_and_messages(rig, model):

@@ -1,6 +1,5 @@
 """Local servers and processes, and the checks with which the harness fails a test."""
 
-import contextlib
 import signal
 import subprocess
 import sys
@@ -10,18 +9,13 @@ import pytest
 from websockets.sync.client import connect
 
 from tests.harness import Collector, InvocationError, eventually
+from tests.harness.faults import is_gone
 from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError
 from turnpike_dev.fleet import LocalFleet
 from turnpike_dev.processes import Process, StartFailed, reserved_port
 from turnpike_dev.servers import find_program
 from turnpike_dev.services import ScriptedHandler, settings_environment
-
-
-def is_gone(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_servers_come_back_on_their_ports_with_their_data(fleet):

@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 
+from tests.harness.faults import is_gone
 from tests.harness.waiting import until
 from turnpike_core.values.units import KiB, MiB
 from turnpike_functions.hosts.base import Command, Job, how_it_ended
@@ -22,13 +23,6 @@ async def job():
 @pytest.fixture
 def sh(tmp_path):
     return lambda script, *more, **fields: Command(("/bin/sh", "-c", script), tmp_path, *more, **fields)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 async def test_a_command_changes_the_environment_or_replaces_it(job, sh, monkeypatch):

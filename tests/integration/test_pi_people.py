@@ -9,6 +9,7 @@ import pytest
 
 from tests.harness import script
 from tests.harness.agents import Listener
+from tests.harness.files import write
 from tests.harness.waiting import until
 from tests.integration.pi_rig import PIXEL, codes
 from tests.integration.pi_rig import rig as rig  # the fixture
@@ -51,11 +52,6 @@ async def queued(listener, count):
         return line["type"] == "queue_update" and len(line["steering"] + line["followUp"]) == count
 
     await until(lambda: any(map(is_queued, listener.lines)))
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
 
 
 def files(rig):

@@ -1,0 +1,6 @@
+"""Making the files that a test needs."""
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
