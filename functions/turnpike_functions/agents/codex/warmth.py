@@ -21,7 +21,7 @@ _PROFILES = (".profile", ".bash_profile", ".bash_login", ".bashrc", ".zshenv", "
 _TRUSTED = {"trust_level": "trusted"}
 # These start programs, act as a thread opens or closes, or name files of their own.
 _NOT_WITH = (
-    *("mcp_servers", "plugins", "hooks", "otel"),
+    *("mcp_servers", "plugins", "hooks", "notify", "otel"),
     *("model_instructions_file", "experimental_compact_prompt_file", "model_catalog_json"),
 )
 
