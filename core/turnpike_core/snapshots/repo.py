@@ -225,11 +225,10 @@ class SnapshotRepo:
         self._note_complete(pack.commit)
         return self.packs / f"pack-{name}.pack"
 
-    async def pack_changes(self, commit: str, since: str | None, file: Path) -> None:
+    async def pack_changes(self, commit: str, since: str, file: Path) -> None:
         # --shallow lets `since` serve as a base for deltas although it is no ancestor.
         options = ("--revs", "--thin", "--shallow", "--delta-base-offset", "--stdout", "-q")
-        revisions = f"{commit}\n^{since}\n" if since else f"{commit}\n"
-        await self.git_into(file, "pack-objects", *options, stdin=revisions.encode())
+        await self.git_into(file, "pack-objects", *options, stdin=f"{commit}\n^{since}\n".encode())
 
     async def pack(self, objects: Iterable[str], *options: str) -> Path:
         """Add a pack of these objects to the repo, and return its file."""

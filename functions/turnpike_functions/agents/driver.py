@@ -150,7 +150,7 @@ class Driver(ABC):
         """Write what the CLI will read, and describe its process. Raises `AgentStartFailed` or `OSError`."""
 
     async def prepare_again(self, turn: ResolvedTurn, job: Job, used: Program) -> Program | None:
-        """`prepare` for a paused process whose protocol `suits` the turn. None, or any error, has a new one started.
+        """`prepare` for a paused process whose protocol `suits` the turn. None, or its errors, have a new one started.
 
         If the result is not `used` itself, its protocol and files take over, beginning with `AgentProtocol.start`.
         """
