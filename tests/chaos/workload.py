@@ -30,7 +30,7 @@ class Workload:
         self._reader, self._person = Reader(self._client, history), Person(self._client, history)
         self._notes, self._repo = fleet.shared / "commands.txt", deployment.repo
         self._errands = ThreadPoolExecutor(16)
-        self._sessions, self._deleted, self._numbers = [], set(), itertools.count(planned_sessions)
+        self._sessions, self._deleted, self._numbers = {}, set(), itertools.count(planned_sessions)
         self._fork_calls, self._frames = {}, Counter()
         self._bindings.serve("policy::check_permissions", policy)
         for feed in FEEDS:
@@ -67,7 +67,7 @@ class Workload:
             binding = {"function_id": f"chaos::{feed}", "config": {"session_id": session.id}}
             self._bindings.sdk.register_trigger({"type": f"{session.agent}::{feed}-event", **binding})
         self._consumer.ask(session.agent, "status", session.id)  # a round trip, behind the bindings
-        self._sessions.append(session)
+        self._sessions[session.id] = session
 
     def _make(self, move, session):
         self._history.turns.extend(move.turns)
@@ -150,6 +150,7 @@ class Workload:
 
             began = time.time()
             if point and (call := ask()).reply:
+                self._sessions[fork.id] = fork  # to be deleted, even if the run is abandoned before its first move
                 self._fork_calls[fork.id] = ask
                 inherited = self._reader.turns(fork)
                 if move.choice and inherited:
@@ -185,14 +186,14 @@ class Workload:
     def read_back(self):
         """With every fault mended, and most sessions in the archive."""
         with self._giving_up():
-            kept = [session for session in self._sessions if session.id not in self._deleted]
+            kept = [session for session in self._sessions.values() if session.id not in self._deleted]
             list(self._errands.map(self._reader.everything, kept))
         self._reader.finish()
         self._history.commands = witness.commands(self._notes)
 
     def delete_all(self):
         with self._giving_up():
-            list(self._errands.map(self._delete, self._sessions))
+            list(self._errands.map(self._delete, self._sessions.values()))
 
     def close(self):
         self._pace.abandon()
