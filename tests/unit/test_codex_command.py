@@ -3,12 +3,14 @@ import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.harness.examples import examples
 from turnpike_core.contract.live import LiveSettings
 from turnpike_core.contract.turns import TurnSpec
+from turnpike_functions.agents.codex import warmth
 from turnpike_functions.agents.codex.command import CodexOptions, Inputs
 from turnpike_functions.agents.codex.configured import Configured
 from turnpike_functions.agents.codex.launch import Launch
@@ -88,6 +90,21 @@ def test_relative_paths_start_at_the_home_as_in_a_profile():
     assert '--config=model_catalog_json="/no/home/a"' in launch.arguments
     assert launch.thread["config"]["skills.config"] == [{"path": "/no/home/c"}, {"path": "/d"}]
     assert launch.thread["config"]["agents.b.config_file"] == "~/b"
+
+
+@pytest.mark.parametrize(
+    ("config", "may_stay"),
+    [
+        ({"model_verbosity": "low"}, True),
+        ({"notify": ["say", "done"]}, False),
+        ({"mcp_servers.files.command": "serve"}, False),
+        ({"features.memories": True}, False),
+    ],
+)
+def test_no_process_is_kept_that_would_be_paused_with_work_of_its_own(config, may_stay):
+    home = Path("/no/home")
+    configured = Configured.read(options({"codex_config": config}), home, JOB)
+    assert (warmth.fingerprint(configured, Path("/w"), home, home, JOB) is not None) == may_stay
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=examples())
