@@ -247,7 +247,8 @@ class History(BaseModel):
     stocks: list[Stock] = []
     archive_moves: dict[str, int] = {}
     """How often a session was `archived` and `woken`, by the relay's metrics."""
-    spares_taken: int = 0
+    ready_processes: dict[str, int] = {}
+    """How many turns began on a `warm` process, and how many on a `spare`."""
     relay_peak_bytes: int = 0
     incidents: list[str] = []
     """Services that did not come back, callers that gave up, and whatever was left behind."""

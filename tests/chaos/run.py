@@ -46,7 +46,7 @@ def run(plan, directory, *, callers, handlers=3, servers="single", isolation=Non
                 history.incidents += _slots_still_taken(fleet)
                 workload.read_back()
                 history.archive_moves = _archive_moves(fleet)
-                history.spares_taken = sum(one.log.count("took a spare process") for one in fleet.handlers.values())
+                history.ready_processes = _ready_processes(fleet)
                 take_stock(deployment, history, emptied=False)
                 workload.delete_all()
                 take_stock(deployment, history, emptied=True)
@@ -89,6 +89,11 @@ def _archive_moves(fleet):
         return max(gauge(relay, "turnpike_archive_moves_total", direction=direction) or 0 for relay in fleet.relays)
 
     return {direction: int(count(direction)) for direction in ("archived", "woken")}
+
+
+def _ready_processes(fleet):
+    logs = "".join(handler.log for handler in fleet.handlers.values())
+    return {kind: logs.count(f"took a {kind} process") for kind in ("warm", "spare")}
 
 
 def _left_behind(fleet):

@@ -22,7 +22,7 @@ def summary(history, violations):
         "Outcomes": _tally(outcome.get("error_code") or outcome["stop_reason"] for outcome in index.outcomes.values()),
         "Turn times": _times(index),
         "Moves": _moves(index),
-        "Spares": f"{history.spares_taken} first turns began on one",
+        "Ready CLIs": _tally(history.ready_processes),
         "Messages": _tally(_fate(index, message, heard) for message in index.messages),
         "Heard": _tally(index.messages[message].agent for message in heard),
         "Inputs": _tally(f"{ending.decision} by {ending.by}" for ending in index.resolved.values()),

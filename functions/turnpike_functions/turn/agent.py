@@ -58,6 +58,7 @@ async def _resume(attempt: Attempt, turn: ResolvedTurn, driver: Driver, warm: Wa
                     await agent.renew(program)
                     attempt.was_warm = True
         if attempt.was_warm:
+            log.info("took a warm process")
             unless_suited.pop_all()
             return conversation
     return None
