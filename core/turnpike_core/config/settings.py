@@ -170,7 +170,7 @@ class Settings(_WithExecutables, defer_build=False):
     warm_processes: int = Field(4, ge=0)
     """Agent processes kept paused for their session's next turn; 0 switches this off."""
     warm_seconds: Seconds = 300
-    """How long a warm process is kept."""
+    """How long a warm or a spare process is kept."""
     spare_processes: int = Field(1, ge=0)
     """Agent processes started ahead, for new sessions' first turns; 0 switches this off."""
     exit_after_turns: PositiveInt | None = None
