@@ -53,8 +53,10 @@ set_option = click.option(
 def check_flags(agent: str, permission_mode: str | None, more: JsonObject) -> None:
     """Refuse, or remark on, the flags that this agent would ignore."""
     contract = AGENTS[agent].contract
+    if own := more.keys() & {"session_id", "turn_id"}:
+        raise click.UsageError(f"--set cannot give {min(own)}, which this command sets itself")
     # The relay ignores fields that it does not know, and a typing error would go unnoticed.
-    if unknown := more.keys() - (contract.request_model.model_fields.keys() - {"session_id", "turn_id"}):
+    if unknown := more.keys() - contract.request_model.model_fields.keys():
         raise click.UsageError(f"--set cannot give {agent}::run a field {quoted(min(unknown))}")
     if permission_mode and contract.permission_field != "permission_mode":
         note(f"--permission-mode does not limit {contract.title}; use --set {contract.permission_field}=...")

@@ -105,6 +105,7 @@ def test_failures_and_refusals_are_named_and_exit_with_1(shared_fleet, shell):
     assert 'there is no pool "nope"' in shell.run("run", "--pool", "nope", "hi", status=1).err
     shell.refuses("run", " ", saying="the prompt is empty", status=2)
     shell.refuses("run", "--set", "max_truns=1", "hi", saying='"max_truns"', status=2)
+    shell.refuses("run", "--set", "turn_id=mine", "hi", saying="turn_id, which this command sets itself", status=2)
     shell.refuses("run", "--ref", "main", "hi", saying="--ref needs --repo", status=2)
 
 
