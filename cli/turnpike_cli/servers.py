@@ -14,7 +14,7 @@ from turnpike_core.errors import InvalidRequest, StoreUnavailable, UnknownSessio
 from turnpike_core.queries.inputs import list_inputs
 from turnpike_core.store import Store
 from turnpike_core.store.keys import SessionKey, session_key
-from turnpike_core.values.text import quoted
+from turnpike_core.values.text import joined, quoted
 
 _REDIS_SECONDS = 0.5
 _FAILOVER_SECONDS = 10
@@ -63,7 +63,7 @@ def unknown_session(session_id: str, agent: str | None) -> UnknownSession:
 
 def only_agent(found: list[str], thing: str) -> str:
     if len(found) > 1:
-        raise InvalidRequest(f"{' and '.join(found)} each have {thing}; choose with --agent")
+        raise InvalidRequest(f"{joined(found)} each have {thing}; choose with --agent")
     return found[0]
 
 

@@ -10,6 +10,7 @@ from turnpike_core.engine import Disconnected, EngineError
 from turnpike_core.queries.findings import ANSWER_SECONDS, Finding, ok, warning
 from turnpike_core.values.jsonio import JsonObject
 from turnpike_core.values.shapes import as_list
+from turnpike_core.values.text import joined
 
 
 async def check(settings: Settings, configs: Mapping[str, JsonObject], functions: Collection[str]) -> list[Finding]:
@@ -55,7 +56,7 @@ def judge(
         problem = f"{CHECK_PERMISSIONS} is not listed, yet a call of it gets {answer}, so {EVALUATE} is never asked"
         yield warning("gate", problem, f"set gate_function to {EVALUATE}, or let III_TOKEN call the policy")
     elif asked := _asked(configs, functions, chosen):
-        yield ok("gate", f"{asked} is asked about each {' and '.join(gated)} tool call")
+        yield ok("gate", f"{asked} is asked about each {joined(gated)} tool call")
     else:
         problem = (
             f"it is on, and nobody serves {' or '.join(_candidates(configs, chosen))}, so every tool call is denied"

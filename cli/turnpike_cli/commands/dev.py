@@ -32,7 +32,7 @@ from turnpike_core.config.settings import Settings
 from turnpike_core.errors import ConfigError, TurnpikeError
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.values.amounts import counted
-from turnpike_core.values.text import quoted
+from turnpike_core.values.text import joined, quoted
 from turnpike_dev import launch
 from turnpike_dev.bus import VERSIONS, BusOptions
 from turnpike_dev.environment import scripted_seeds
@@ -245,13 +245,13 @@ def _welcome(
     stand_in: str | None,
 ) -> None:
     bus = f"a stand-in for iii {stand_in}" if stand_in else "your iii engine"
-    agents = " and ".join(AGENTS[name].contract.title for name in settings.agents if name not in problems)
+    agents = joined(AGENTS[name].contract.title for name in settings.agents if name not in problems)
     model = line("scripted: no key is used, and nothing is spent", "yellow") if scripted else "real, on your own login"
     is_sandboxed = settings.isolation == "sandbox"
     say("Turnpike is ready.", "bold green")
     rows = {
         "Bus": f"{without_credentials(settings.engine_url)} ({bus})",
-        "Handlers": f"{' and '.join(_HANDLERS)}, running {agents}",
+        "Handlers": f"{joined(_HANDLERS)}, running {agents}",
         **{f"No {AGENTS[name].contract.title}": line(problem, "yellow") for name, problem in problems.items()},
         "Model": model,
         **({"Sandbox": "on: `run` works in a workspace, not in your directory"} if is_sandboxed else {}),

@@ -7,6 +7,7 @@ from turnpike_core.queries.findings import Finding, fault, ok, warning
 from turnpike_core.store.fleet import Overview, PoolLoad, Presence
 from turnpike_core.store.keys import FORMAT
 from turnpike_core.values.amounts import counted, duration
+from turnpike_core.values.text import joined
 
 _LATE_MS = 60_000
 _STARTING_MS = 60_000  # An autoscaler needs this long to bring up a pool's first handler.
@@ -35,7 +36,7 @@ def problems(handlers: list[Presence], agent: str | None = None) -> list[str]:
                 affected[problem].append((name, handler))
     lines = []
     for problem, pairs in affected.items():
-        agents = " and ".join(dict.fromkeys(name for name, _ in pairs))
+        agents = joined(dict.fromkeys(name for name, _ in pairs))
         names = list({handler.id: handler.name for _, handler in pairs}.values())
         lines.append(f"{agents} on {named(names)}: {problem}")
     return lines
@@ -70,7 +71,7 @@ def _handlers(handlers: list[Presence]) -> Iterator[Finding]:
     if not handlers:
         yield warning("handlers", "there are none", "start `turnpike handler`, unless they scale from zero")
     elif able := [handler for handler in handlers if handler.agents]:
-        agents = " and ".join(sorted({agent for handler in able for agent in handler.agents}))
+        agents = joined(sorted({agent for handler in able for agent in handler.agents}))
         slots = counted(sum(handler.slots for handler in able), "slot")
         yield ok("handlers", f"{len(able)} with {slots}, taking {agents} turns")
 

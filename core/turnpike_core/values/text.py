@@ -1,6 +1,7 @@
 """Users' text inside our own messages."""
 
 import json
+from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
@@ -11,6 +12,12 @@ def printable(text: str) -> str:
 def quoted(text: str, limit: int = 200) -> str:
     """Put text on one line and in double quotes, shortened to `limit` characters."""
     return printable(json.dumps(text if len(text) <= limit else text[:limit] + "…", ensure_ascii=False))
+
+
+def joined(names: Iterable[str]) -> str:
+    """As in "a, b and c"."""
+    each = list(names)
+    return " and ".join(filter(None, [", ".join(each[:-1]), *each[-1:]]))
 
 
 def is_blank(text: str) -> bool:
