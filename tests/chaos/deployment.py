@@ -32,6 +32,7 @@ class Deployment:
 
     def __init__(self, fleet, stack):
         self.fleet, self.links = fleet, {}
+        self.sandboxed = set()
         self.bus = stack.enter_context(BusLink(fleet.engine.port))
         """How the relays and the callers reach the engine."""
         self.clock = None
@@ -64,6 +65,8 @@ class Deployment:
         for number in range(handlers):
             self.install_cli(name := f"h{number + 1}")
             host = sandbox.alternating(number + 1) if isolation == "mixed" else isolation
+            if host == "sandbox":
+                self.sandboxed.add(name)
             own = {"claude_executable": self.cli(name), "isolation": host, **self._own_link(name)}
             fleet.add_handler(name, wait=False, env=env | witness.keys_of(name), **own)
         fleet.wait_ready()

@@ -238,6 +238,8 @@ class History(BaseModel):
     """How many requests held no prompt of ours."""
     ledger: dict[str, dict[str, int]] | None = None
     """Each agent's tokens by `turnpike::spend`, once every session had been deleted."""
+    sandboxed: set[str] = set()
+    """The handlers that run their agents in a sandbox."""
     commands: list[Command] = []
     faults: list[Fault] = []
     exits: list[Exit] = []

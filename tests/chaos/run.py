@@ -29,6 +29,7 @@ def run(plan, directory, *, callers, handlers=3, servers="single", isolation=Non
     shape["isolation"] = isolation or sandbox.ISOLATION or "none"
     with deployed(directory, lease=history.lease, hold=history.hold, env=env or {}, **shape) as deployment:
         fleet, began = deployment.fleet, time.monotonic()
+        history.sandboxed = deployment.sandboxed
         planned = sum(len(session.family) for session in plan.sessions)
         workload, vitals = Workload(deployment, history, pace, planned), Vitals(fleet, history)
         with ThreadPoolExecutor(callers + 1) as pool:

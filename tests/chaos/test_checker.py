@@ -32,6 +32,12 @@ def lose_handler(s, at, calls):
     s.ledger(calls)
 
 
+def estimate_cut_call(s, sandboxed, calls=6):
+    lose_handler(s, 13.2, calls)
+    s.history.sandboxed = {sandboxed}
+    s.history.ledger["claude"]["input_tokens"] += 15_000
+
+
 # None of these may cost a turn, move one or end a service.
 HARMLESS = ("neighbour_silent", "replies_dropped", "nats_junk", "relay_flooded", "redis_clock_stepped")
 
@@ -55,6 +61,8 @@ BROKEN = [
     ("ledger", "of 0 calls", lambda s: setattr(s.history, "ledger", {})),
     ("ledger", "output_tokens of 0.6", lambda s: (s.ledger(6), s.history.ledger["claude"].update(output_tokens=6))),
     ("ledger", "of 4 calls by claude, and the model served 6, of which 1", lambda s: lose_handler(s, 13.2, calls=4)),
+    ("ledger", "input_tokens of 156 calls", lambda s: estimate_cut_call(s, sandboxed="h2")),
+    ("ledger", "output_tokens of 7 calls", lambda s: estimate_cut_call(s, sandboxed="h1", calls=7)),
     ("P1", "both before and after", lambda s: s.ask_again(s.closing[A], time=12)),
     ("P1", "overlap", lambda s: s.result[B].reply["frames"].update(from_seq=2)),
     ("P1", "overtook", swap_frames),
@@ -102,6 +110,7 @@ ALLOWED = {
     "the ledger has every call": lambda s: s.ledger(6),
     "the ledger lacks the call in flight": lambda s: lose_handler(s, 13.2, calls=5),
     "the ledger lacks the calls of an agent without its handler": lambda s: lose_handler(s, 10.9, calls=4),
+    "a sandbox's proxy estimates the call in flight": lambda s: estimate_cut_call(s, sandboxed="h1"),
     "an event arrives twice": lambda s: s.history.received.append(s.history.received[0]),
     "a dying engine drops an event": lambda s: (s.history.received.pop(4), s.fault("engine_restarted", "engine", 13)),
     "a failover changes the epoch": lambda s: (s.change_epoch(), s.fault("redis_failed_over", "redis", 6)),
