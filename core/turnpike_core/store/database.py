@@ -15,7 +15,6 @@ from turnpike_core.errors import (
     StoredDataDamaged,
     StoreFull,
     StoreUnavailable,
-    TurnFailed,
 )
 from turnpike_core.net.urls import without_credentials
 from turnpike_core.runtime.boundaries import report
@@ -85,9 +84,9 @@ class Database:
             # then refuse the script, which could otherwise take a key on the other node for a missing one.
             arguments = (2, self.key("absent"), self.key("absent too"), self.key(), *call.argv)
             try:
-                return await execute(redis, "EVALSHA", script.sha, *arguments)
+                return await _failing_lightly(execute(redis, "EVALSHA", script.sha, *arguments))
             except exceptions.NoScriptError:
-                return await execute(redis, "EVAL", script.source, *arguments)
+                return await _failing_lightly(execute(redis, "EVAL", script.source, *arguments))
 
         while True:
             text, *attached = await self.command(send, patience=patience, urgent=urgent, needs_room=script.needs_room)
@@ -140,25 +139,23 @@ class Database:
                     if _is_outage(error, needs_room):
                         await self._nodes.failed(client)
                         raise self._unavailable(error) from error
-                    if refusal := self._refusal(error):
-                        raise refusal from error
+                    self._raise_if_refusal(error)
                     raise
         raise self._unavailable("the cluster's nodes do not agree which of them has its slot")
 
     def _unavailable(self, cause: object) -> StoreUnavailable:
         return StoreUnavailable(f"Redis at {self.address} is unavailable: {cause}")
 
-    def _refusal(self, error: Exception) -> TurnFailed | None:
+    def _raise_if_refusal(self, error: Exception) -> None:
         if isinstance(error, exceptions.OutOfMemoryError) or "MISCONF" in str(error):
-            return StoreFull(
+            raise StoreFull(
                 f"Redis at {self.address} is full ({error}); give it more memory or disk, or delete sessions"
-            )
+            ) from error
         if "WRONGTYPE" in str(error):
-            return StoredDataDamaged(
+            raise StoredDataDamaged(
                 f"a key in Redis at {self.address} is of the wrong type; only Turnpike may write under "
                 f"{self._prefix}:*. If one session is affected, delete it"
-            )
-        return None
+            ) from error
 
     async def _replicate(self, redis: Redis, *command: Any) -> Any:
         """One connection carries the command and the wait, so that a failover cannot come between them."""
@@ -167,9 +164,8 @@ class Database:
         pipeline.eval(_WRITE, 1, self.key("writes"))
         pipeline.wait(self._replicas, _REPLICATION_MS)
         replies = await pipeline.execute(raise_on_error=False)  # The library's error would quote the command.
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
+        if errors := [_cut_loose(reply) for reply in replies if isinstance(reply, Exception)]:
+            raise errors[0]
         if (copies := replies[-1]) < self._replicas:
             raise TooFewReplicas(
                 f"Redis at {self.address} is unavailable: {copies} of {self._replicas} replicas answered; "
@@ -193,6 +189,22 @@ class Database:
     async def close(self) -> None:
         await self._pipelining.close()
         await self._nodes.close()
+
+
+async def _failing_lightly(script: Awaitable[T]) -> T:
+    try:
+        return await script
+    except (exceptions.RedisError, OSError) as error:
+        raise _cut_loose(error) from None
+
+
+def _cut_loose(error: Exception) -> Exception:
+    """Drop the frames that an error has come through, which hold both it and a script's arguments.
+
+    Only the collector frees such a cycle, and a few failures of large scripts can keep hundreds of MB until it runs.
+    """
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _is_outage(error: Exception, needs_room: bool) -> bool:
