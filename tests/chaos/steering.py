@@ -3,6 +3,7 @@
 Most checks are about turns. In the folded history, a message is a turn only where it ran as one.
 """
 
+import math
 from operator import attrgetter
 
 
@@ -45,10 +46,12 @@ def _only_adds_messages(before, request):
 
 def _start_of(message, requests, calls):
     """The request with which a message began as a turn. Any that had it before belongs to the turn that it steered."""
-    if not (arrivals := [request for request in requests if message in request.arrivals]):
+    ends = {call.turn: call for call in sorted(calls, key=attrgetter("ended"), reverse=True) if call.outcome}
+    # If its turn failed before any answer, the next message's turn begins with a request that ends with both.
+    over = ends[message].ended if message in ends else math.inf
+    if not (arrivals := [request for request in requests if message in request.arrivals and request.time <= over]):
         return None
     start = arrivals[-1]
-    ends = {call.turn: call for call in sorted(calls, key=attrgetter("ended"), reverse=True) if call.outcome}
     # A turn that failed may have given the message to the model, and the message's own turn then have got nowhere.
     earlier = start.prompts[: start.prompts.index(message)]
     failed = (ends[turn] for turn in earlier if turn in ends and ends[turn].outcome["is_error"])

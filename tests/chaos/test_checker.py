@@ -8,6 +8,7 @@ from tests.chaos.checker import CHECKS, check
 from tests.chaos.history import Command, Fault
 from tests.chaos.nemesis import KINDS
 from tests.chaos.plan import draw
+from tests.chaos.steering import folded, joined_turns
 from tests.chaos.story import A, B, C, D, F, Family, M, N, People, Story
 from turnpike_core.agents import AGENTS
 
@@ -321,6 +322,14 @@ def test_what_the_promises_allow_is_no_violation(tell, change):
     story = tell()
     change(story)
     assert check(story.history) == []
+
+
+def test_a_message_that_is_left_unanswered_began_its_turn_before_the_next_message_did():
+    story, later = People(), "s0t10"
+    story.history.turns.append(story.turn[N].model_copy(update={"id": later}))
+    story.ask_again(story.opening[N], time=60, prompts=[*story.opening[N].prompts, later], arrivals=[N, later])
+    requests = folded(story.history, joined_turns(story.history)).requests
+    assert [request.turn for request in requests if request.latest == "prompt"][-2:] == [N, later]
 
 
 def test_a_saved_history_is_checked_again_with_a_true_exit_code(tmp_path):
