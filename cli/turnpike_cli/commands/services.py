@@ -37,6 +37,7 @@ def run_service(serve: Callable[[Configuration, Shutdown], Awaitable[None]], con
         shutdown = Shutdown()
         shutdown.on_signals()
         await serve(configuration, shutdown)
+        shutdown.ignore_signals()
 
     logs.configure(configuration.settings)
     asyncio.run(until_drained())

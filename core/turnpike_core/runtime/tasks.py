@@ -14,6 +14,7 @@ from turnpike_core.runtime.retries import Backoff
 T = TypeVar("T")
 
 _RESTART_SECONDS = 1
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 async def race(*contenders: Awaitable[T], expected: tuple[type[Exception], ...] = ()) -> T:
@@ -118,8 +119,14 @@ class Shutdown:
         self._since = 0.0
 
     def on_signals(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self.ask)
+
+    def ignore_signals(self) -> None:
+        """The drain is over. Once the loop has closed, a late signal would turn a clean exit into a death."""
+        for number in _SIGNALS:
+            asyncio.get_running_loop().remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
 
     def ask(self) -> None:
         if self.asked.is_set():
