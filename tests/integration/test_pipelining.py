@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 import uuid
 
 import pytest
@@ -30,6 +31,16 @@ async def test_commands_of_one_moment_share_a_connection_and_each_gets_its_own_r
     dropped.cancel()
     _, one, other, error = await asyncio.gather(*tasks, return_exceptions=True)
     assert (one, type(error), await kept) == (other, exceptions.ResponseError, b"kept")
+
+
+async def test_a_shared_write_keeps_no_reply_that_its_caller_has_taken(client):
+    async def holders():
+        reply = await pipelining.execute(client, "ECHO", "large", alone=False)
+        return sys.getrefcount(reply)
+
+    pipelining = Pipelining()
+    by_itself, *shared = await asyncio.gather(holders(), holders(), holders())
+    assert shared == [by_itself] * 2
 
 
 async def test_the_reply_to_a_caller_that_has_left_goes_to_no_other(client):

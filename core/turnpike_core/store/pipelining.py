@@ -35,7 +35,7 @@ class Pipelining:
             else:
                 self._due[redis] = {reply: packed}
                 self._sending.start("sending scripts", self._send_due(redis))
-            return await reply
+            return (await reply).pop()  # The loop holds the future until the caller next waits, so it is emptied.
         finally:
             self._awaited.remove(reply)
             reply.cancel()  # Otherwise an error that came with a cancellation would be logged as unseen.
@@ -82,4 +82,4 @@ def _settle(reply: asyncio.Future[Any], result: object) -> None:
     if isinstance(result, Exception):
         reply.set_exception(result)
     else:
-        reply.set_result(result)
+        reply.set_result([result])
